@@ -1,0 +1,1 @@
+"""A fusion executor for Lightning Thunder."""

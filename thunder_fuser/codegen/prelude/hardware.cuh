@@ -1,0 +1,129 @@
+// Every intrinsic and all inline PTX. The emulator supplies a twin of this file, and shares the rest of the prelude.
+// Beyond it, kernels use only threadIdx.x, blockIdx.x, gridDim.x, CUDA's math library and its function attributes.
+#pragma once
+
+#define DEVICE __device__ __forceinline__
+
+// ---- Bits
+
+DEVICE float float_from_bits(unsigned bits) { return __uint_as_float(bits); }
+DEVICE unsigned bits_of(float x) { return __float_as_uint(x); }
+DEVICE double double_from_bits(unsigned long long bits) { return __longlong_as_double(bits); }
+DEVICE unsigned long long bits_of(double x) { return __double_as_longlong(x); }
+
+// Two floats, each rounded to the nearest even 16-bit value, as the low and the high half of a word.
+DEVICE unsigned pack_bf16(float low, float high) {
+  unsigned word;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  return word;
+}
+DEVICE unsigned pack_f16(float low, float high) {
+  unsigned word;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  return word;
+}
+DEVICE float unpack_f16(unsigned short bits) {
+  float x;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits));
+  return x;
+}
+
+// Hides a word's origin, so that the compiler unpacks it again and does not keep the wider values alive.
+DEVICE void forget_origin(unsigned& word) { asm volatile("" : "+r"(word)); }
+
+// ---- Arithmetic
+
+// A product that is never contracted into a fused multiply-add.
+DEVICE float rounded_mul(float a, float b) { return __fmul_rn(a, b); }
+DEVICE double rounded_mul(double a, double b) { return __dmul_rn(a, b); }
+
+// NaN if either operand is.
+DEVICE float maximum(float a, float b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+DEVICE float minimum(float a, float b) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
+// Each is within 2 ulp. The `flushed` ones take subnormal operands and results to zero.
+DEVICE float approx_exp2(float x) {
+  asm("ex2.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+DEVICE float flushed_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+DEVICE float flushed_reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+DEVICE float approx_div(float a, float b) {
+  asm("div.full.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
+// ---- Global memory. Every access goes through these, at an address that is a multiple of its size.
+
+template <int Bytes> struct Chunk { alignas(Bytes) unsigned words[Bytes / 4]; };
+template <> struct Chunk<2> { unsigned short words[1]; };
+template <> struct Chunk<1> { unsigned char words[1]; };
+
+template <int Bytes> DEVICE Chunk<Bytes> read_global(const void* address) {
+  return *static_cast<const Chunk<Bytes>*>(address);
+}
+template <int Bytes> DEVICE void write_global(void* address, Chunk<Bytes> chunk) {
+  *static_cast<Chunk<Bytes>*>(address) = chunk;
+}
+
+// Stops the kernel; the next synchronisation reports a device-side assert.
+DEVICE void report_index_out_of_range() {
+  __assertfail("index out of range", "thunder_fuser", 0, "an indirect load", 1);
+}
+
+// ---- Shared memory, aligned to 16 bytes
+
+DEVICE char* shared_memory() {
+  extern __shared__ __align__(16) char dynamic_shared[];
+  return dynamic_shared;
+}
+
+// Starts a copy of 4, 8 or 16 bytes. It is in place only after `wait_for_copies` has covered its batch.
+template <int Bytes> DEVICE void copy_async(void* shared, const void* global) {
+  const unsigned address = __cvta_generic_to_shared(shared);
+  if constexpr (Bytes == 16) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(address), "l"(global) : "memory");
+  } else {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(address), "l"(global), "n"(Bytes) : "memory");
+  }
+}
+// Closes this thread's batch of copies, which may be empty.
+DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+// Waits until at most the `Pending` newest batches of this thread are unfinished.
+template <int Pending> DEVICE void wait_for_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
+}
+
+// ---- Threads. All 32 lanes of a warp take part in a shuffle, and all threads of a block in a barrier.
+
+DEVICE void sync_block() { __syncthreads(); }
+DEVICE unsigned shuffle_xor(unsigned word, int mask) { return __shfl_xor_sync(0xffffffff, word, mask); }
+DEVICE unsigned shuffle_from(unsigned word, int lane) { return __shfl_sync(0xffffffff, word, lane); }
+
+#if __CUDA_ARCH__ >= 900
+// A split barrier over all threads of the cluster: each arrives, and later waits. Only `cluster_publish` orders
+// this thread's earlier writes before the others' reads.
+DEVICE void cluster_publish() { asm volatile("barrier.cluster.arrive.release.aligned;" ::: "memory"); }
+DEVICE void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory"); }
+DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait.acquire.aligned;" ::: "memory"); }
+
+// The word at the same place in the shared memory of block `rank` of the cluster, which must still be running.
+DEVICE unsigned read_peer(const unsigned* shared, int rank) {
+  unsigned address = __cvta_generic_to_shared(shared), word;
+  asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
+  asm volatile("ld.shared::cluster.u32 %0, [%1];" : "=r"(word) : "r"(address) : "memory");
+  return word;
+}
+#endif

@@ -1,0 +1,131 @@
+"""What the compiler hands to the runtime: buffers to allocate, kernels to launch and tensors to return."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+
+from ..ir.graph import Number, Shape
+from ..scheduling.settings import Override
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    """An argument, or a dense allocation. Its name is a unique identifier in both Python and C++."""
+
+    name: str
+    shape: Shape
+    strides: Shape
+    dtype: torch.dtype
+
+
+@dataclass(frozen=True)
+class View:
+    """A window on `base`; `offset` counts elements from the first one of `base`."""
+
+    base: Buffer
+    shape: Shape
+    strides: Shape
+    offset: int
+
+
+@dataclass(frozen=True)
+class Pointer:
+    """A kernel parameter: the address of the buffer's first element."""
+
+    buffer: Buffer
+    written: bool
+
+
+@dataclass(frozen=True)
+class ByValue:
+    """A kernel parameter: the value of a scalar argument.
+
+    It is passed as a double if the buffer's dtype is a floating one, else as a 64-bit integer with wrap-around.
+    """
+
+    buffer: Buffer
+
+
+@dataclass(frozen=True)
+class Constant:
+    """A kernel parameter that is the same in every call. It stays out of the source, so that other sizes share it."""
+
+    value: Number
+    dtype: torch.dtype  # int32, int64, float32 or float64.
+
+
+Parameter = Pointer | ByValue | Constant
+
+
+@dataclass(frozen=True)
+class Launch:
+    """One launch of an `extern "C"` kernel. Grids and blocks have one dimension."""
+
+    kernel: str
+    grid: int
+    block: int
+    shared_bytes: int  # All of it dynamic.
+    cluster: int  # Blocks in a cluster; the source states it too, through `__cluster_dims__`.
+    parameters: tuple[Parameter, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class KernelSegment:
+    """Allocate `allocations`, then make the launches in order."""
+
+    scheduler: str
+    cuda_source: str  # Includes "prelude.cuh".
+    launches: tuple[Launch, ...]
+    allocations: tuple[Buffer, ...]
+    bytes_moved: int  # Each operand read once and each result written once.
+    schedule: Override  # The fields of the schedule; as an override it gives this same kernel.
+    alternatives: Callable[[], list[Override]]  # Other valid schedules that are worth timing.
+    refusals: tuple[str, ...]  # Why other schedulers, and merges with neighbours, were turned down.
+    fusion_ir: Callable[[], str]  # The segment's ops with their loop axes and schedule, just before lowering.
+    kernel_ir: Callable[[], str]
+
+
+@dataclass(frozen=True)
+class LibraryCall:
+    """`result = OPS[op].aten(*operands)`, which must be made contiguous if it is not."""
+
+    op: str
+    operands: tuple[Buffer | View, ...]
+    result: Buffer
+
+
+@dataclass(frozen=True)
+class CopyBack:
+    """`target.copy_(source)`, for an update that no kernel could make in place."""
+
+    target: Buffer
+    source: Buffer
+
+
+@dataclass(frozen=True, eq=False)
+class AtenSegment:
+    """Work that ATen does. With no steps it stands for outputs that are only views, or empty."""
+
+    steps: tuple[LibraryCall | CopyBack, ...]
+    allocations: tuple[Buffer, ...]  # To allocate first; a library call allocates its own result.
+    bytes_moved: int
+    description: str
+
+    scheduler: ClassVar[str] = "aten"
+    cuda_source: ClassVar[None] = None
+
+
+Segment = KernelSegment | AtenSegment
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    """Valid for one graph and one set of argument layouts. A buffer may be freed after its last use."""
+
+    arguments: tuple[Buffer, ...]
+    segments: tuple[Segment, ...]
+    outputs: tuple[Buffer | View, ...]

@@ -1,0 +1,72 @@
+"""Immutable graphs of single-valued nodes with static shapes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+Shape = tuple[int, ...]
+Number = bool | int | float
+
+NARROW_FLOATS = (torch.float16, torch.bfloat16)
+FLOATS = (*NARROW_FLOATS, torch.float32, torch.float64)
+INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+DTYPES = (torch.bool, *INTEGERS, *FLOATS)
+
+
+class GraphError(ValueError):
+    """An op was given operands or attributes that its type rule rejects."""
+
+
+@dataclass(frozen=True, eq=False, repr=False, slots=True)
+class Node:
+    """One value. Nodes compare by identity, and `id` grows in topological order."""
+
+    id: int
+    op: str
+    args: tuple[Node, ...]
+    attrs: Mapping[str, Any]
+    shape: Shape
+    dtype: torch.dtype
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.numel * self.dtype.itemsize
+
+    def __repr__(self) -> str:
+        return f"<{self.op} #{self.id} {list(self.shape)} {str(self.dtype).removeprefix('torch.')}>"
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    """A pure function of its inputs, followed by its updates.
+
+    Every node reads an input as it was before the call. Each update `(input, value)` then overwrites that input.
+    An output that is a view of an input aliases it, and so shows the update.
+    """
+
+    nodes: tuple[Node, ...]
+    inputs: tuple[Node, ...]
+    outputs: tuple[Node, ...]
+    updates: tuple[tuple[Node, Node], ...] = ()
+
+
+def ancestors(roots: Iterable[Node], stop: Callable[[Node], bool] = lambda node: False) -> list[Node]:
+    """`roots` and all that they read, in topological order. A node for which `stop` holds is kept but not entered."""
+    seen = set(roots)
+    pending = list(seen)
+    while pending:
+        for arg in pending.pop().args:
+            if arg not in seen:
+                seen.add(arg)
+                if not stop(arg):
+                    pending.append(arg)
+    return sorted(seen, key=lambda node: node.id)

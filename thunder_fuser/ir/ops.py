@@ -1,0 +1,190 @@
+"""The op table: each op's type rule, its meaning in ATen and its CUDA form."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import Enum, auto
+from functools import partial
+from typing import Any
+
+import torch
+
+from . import aten, rules
+from .graph import DTYPES, FLOATS, INTEGERS, Shape
+
+
+class Kind(Enum):
+    SOURCE = auto()  # Reads no tensor.
+    ELEMENTWISE = auto()  # Operands have the result's shape, or rank 0.
+    REINDEX = auto()  # Each element is one element of the operand.
+    SELECT = auto()  # Each element comes from one of several operands.
+    INDIRECT = auto()  # Another tensor holds the positions to read.
+    REDUCTION = auto()
+    LIBRARY = auto()  # Only ATen evaluates it.
+
+
+@dataclass(frozen=True)
+class Op:
+    """`infer(*nodes, **attrs)` is the type rule, and `aten(*tensors, **attrs)` the meaning.
+
+    An elementwise op's `cuda` is a C++ expression of `{0}`, `{1}`, ..., where `{f}` is the suffix of a float math
+    function. A reduction's names the reducer of the prelude that holds its state, and the method that reads it.
+    """
+
+    kind: Kind
+    infer: Callable[..., tuple[Shape, torch.dtype]]
+    aten: Callable[..., Any] | None = None
+    cuda: str = ""
+    cuda_integer: str = ""  # For integers and bool, where it differs.
+    cuda_approx: str = ""  # For float32 results that end up in 16 bits.
+    exact: bool = False  # The result needs no rounding to 16 bits if the operands need none.
+    smooth: bool = True  # A tiny error in an operand stays tiny in the result.
+    cost: int = 1  # Rough count of SASS instructions.
+
+
+NUMBERS = (*INTEGERS, *FLOATS)
+BITS = (torch.bool, *INTEGERS)
+WIDE_FLOATS = (torch.float32, torch.float64)
+
+
+def elementwise(
+    arity: int,
+    meaning: Callable[..., Any],
+    cuda: str,
+    dtypes: tuple[torch.dtype, ...] = FLOATS,
+    result: torch.dtype | None = None,
+    **traits: Any,
+) -> Op:
+    return Op(Kind.ELEMENTWISE, partial(rules.elementwise, arity, dtypes, result), meaning, cuda, **traits)
+
+
+def libm(name: str, meaning: Callable[..., Any], cost: int = 20, **traits: Any) -> Op:
+    return elementwise(1, meaning, name + "{f}({0})", cost=cost, **traits)
+
+
+def rounding(name: str, meaning: Callable[..., Any]) -> Op:
+    return libm(name, meaning, 1, dtypes=NUMBERS, cuda_integer="{0}", exact=True, smooth=False)
+
+
+def comparison(sign: str, meaning: Callable[..., Any]) -> Op:
+    return elementwise(2, meaning, "{0} " + sign + " {1}", DTYPES, torch.bool, smooth=False)
+
+
+def reduction(
+    meaning: Callable[..., Any],
+    cuda: str,
+    dtypes: tuple[torch.dtype, ...] = DTYPES,
+    result: torch.dtype | None = None,
+    *,
+    of_nothing: bool = True,
+    **traits: Any,
+) -> Op:
+    infer = rules.variance if meaning is aten.var else rules.reduction
+    return Op(Kind.REDUCTION, partial(infer, dtypes, result, of_nothing), meaning, cuda, **traits)
+
+
+OPS: dict[str, Op] = {
+    "input": Op(Kind.SOURCE, rules.tensor),
+    "scalar": Op(Kind.SOURCE, rules.scalar),
+    "constant": Op(Kind.SOURCE, rules.constant),
+    "iota": Op(Kind.SOURCE, rules.iota),
+    "uniform": Op(Kind.SOURCE, rules.uniform, aten.uniform, cost=14),
+    "full": Op(Kind.SOURCE, rules.full, aten.full, cost=0),
+    "cast": Op(Kind.ELEMENTWISE, rules.cast, aten.cast),
+    "clone": elementwise(1, torch.clone, "{0}", DTYPES, exact=True, cost=0),
+    "where": Op(Kind.ELEMENTWISE, rules.where, torch.where, "{0} ? {1} : {2}", exact=True),
+    "abs": elementwise(1, aten.absolute, "fabs{f}({0})", DTYPES, cuda_integer="wrapping_abs({0})", exact=True),
+    "neg": elementwise(1, torch.neg, "-{0}", NUMBERS, cuda_integer="wrapping_neg({0})", exact=True),
+    "sign": elementwise(1, torch.sign, "sign({0})", DTYPES, exact=True, smooth=False),
+    "signbit": elementwise(1, torch.signbit, "sign_bit({0})", DTYPES, torch.bool, smooth=False),
+    "isfinite": elementwise(1, torch.isfinite, "is_finite({0})", DTYPES, torch.bool, cuda_integer="true"),
+    "bitwise_not": elementwise(1, torch.bitwise_not, "invert({0})", BITS),
+    "reciprocal": elementwise(1, torch.reciprocal, "1 / {0}", cuda_approx="approx_div(1.0f, {0})", cost=10),
+    "ceil": rounding("ceil", torch.ceil),
+    "floor": rounding("floor", torch.floor),
+    "round": rounding("rint", torch.round),
+    "trunc": rounding("trunc", torch.trunc),
+    "acos": libm("acos", torch.acos),
+    "acosh": libm("acosh", torch.acosh, 40),
+    "asin": libm("asin", torch.asin),
+    "asinh": libm("asinh", torch.asinh, 40),
+    "atan": libm("atan", torch.atan),
+    "atanh": libm("atanh", torch.atanh, 40),
+    "cos": libm("cos", torch.cos, 30),
+    "cosh": libm("cosh", torch.cosh),
+    "erf": libm("erf", torch.erf, 30),
+    "erfc": libm("erfc", torch.erfc, 50),
+    "erfcinv": libm("erfcinv", aten.erfcinv, 50),
+    "erfinv": libm("erfinv", torch.erfinv, 40),
+    "exp": libm("exp", torch.exp, 9, cuda_approx="approx_exp({0})"),
+    "exp2": libm("exp2", torch.exp2, 4),
+    "expm1": libm("expm1", torch.expm1),
+    "lgamma": libm("lgamma", torch.lgamma, 100),
+    "log": libm("log", torch.log),
+    "log10": libm("log10", torch.log10),
+    "log1p": libm("log1p", torch.log1p, 30),
+    "log2": libm("log2", torch.log2),
+    "ndtri": libm("normcdfinv", aten.ndtri, 50),
+    "rsqrt": libm("rsqrt", torch.rsqrt, 4),
+    "sin": libm("sin", torch.sin, 30),
+    "sinh": libm("sinh", torch.sinh),
+    "sqrt": libm("sqrt", torch.sqrt, 10),
+    "tan": libm("tan", torch.tan, 40),
+    "tanh": libm("tanh", torch.tanh, 17, cuda_approx="approx_tanh({0})"),
+    "mantissa": elementwise(1, lambda x: torch.frexp(x)[0], "mantissa({0})", exact=True, smooth=False),
+    "exponent": elementwise(1, lambda x: torch.frexp(x)[1], "exponent({0})", FLOATS, torch.int32, smooth=False),
+    "add": elementwise(2, torch.add, "{0} + {1}", DTYPES, cuda_integer="wrapping_add({0}, {1})"),
+    "sub": elementwise(2, torch.sub, "{0} - {1}", NUMBERS, cuda_integer="wrapping_sub({0}, {1})"),
+    "mul": elementwise(2, torch.mul, "{0} * {1}", DTYPES, cuda_integer="wrapping_mul({0}, {1})"),
+    "div": elementwise(
+        2, aten.div, "{0} / {1}", NUMBERS, cuda_integer="truncating_div({0}, {1})",
+        cuda_approx="approx_div({0}, {1})", cost=13,
+    ),
+    "fmod": elementwise(
+        2, torch.fmod, "fmod{f}({0}, {1})", NUMBERS, cuda_integer="truncating_mod({0}, {1})", smooth=False, cost=40
+    ),
+    "remainder": elementwise(2, torch.remainder, "floor_mod({0}, {1})", NUMBERS, smooth=False, cost=40),
+    "pow": elementwise(2, torch.pow, "pow{f}({0}, {1})", NUMBERS, cuda_integer="integer_pow({0}, {1})", cost=76),
+    "atan2": elementwise(2, torch.atan2, "atan2{f}({0}, {1})", cost=40),
+    "nextafter": elementwise(2, torch.nextafter, "nextafter{f}({0}, {1})", WIDE_FLOATS, smooth=False, cost=10),
+    "maximum": elementwise(2, torch.maximum, "maximum({0}, {1})", DTYPES, exact=True),
+    "minimum": elementwise(2, torch.minimum, "minimum({0}, {1})", DTYPES, exact=True),
+    "bitwise_and": elementwise(2, torch.bitwise_and, "{0} & {1}", BITS),
+    "bitwise_or": elementwise(2, torch.bitwise_or, "{0} | {1}", BITS),
+    "bitwise_xor": elementwise(2, torch.bitwise_xor, "{0} ^ {1}", BITS),
+    "bitwise_left_shift": elementwise(2, torch.bitwise_left_shift, "shift_left({0}, {1})", INTEGERS),
+    "bitwise_right_shift": elementwise(2, torch.bitwise_right_shift, "shift_right({0}, {1})", INTEGERS),
+    "eq": comparison("==", torch.eq),
+    "ne": comparison("!=", torch.ne),
+    "lt": comparison("<", torch.lt),
+    "le": comparison("<=", torch.le),
+    "gt": comparison(">", torch.gt),
+    "ge": comparison(">=", torch.ge),
+    "lerp": elementwise(3, torch.lerp, "interpolate({0}, {1}, {2})", cost=5),
+    "broadcast": Op(Kind.REINDEX, rules.broadcast, aten.broadcast, cost=0),
+    "reshape": Op(Kind.REINDEX, rules.reshape, torch.reshape, cost=0),
+    "permute": Op(Kind.REINDEX, rules.permute, aten.permute, cost=0),
+    "slice": Op(Kind.REINDEX, rules.slice_, aten.slice_, cost=0),
+    "flip": Op(Kind.REINDEX, rules.flip, aten.flip, cost=0),
+    "contiguous": Op(Kind.REINDEX, rules.contiguous, aten.contiguous, cost=0),
+    "cat": Op(Kind.SELECT, rules.cat, aten.cat),
+    "pad": Op(Kind.SELECT, rules.pad, aten.pad),
+    "take": Op(Kind.INDIRECT, rules.take, aten.take),
+    "gather": Op(Kind.INDIRECT, rules.gather, aten.gather),
+    "sum": reduction(aten.sum_, "Sum.value"),
+    "prod": reduction(aten.prod, "Product.value"),
+    "amax": reduction(aten.amax, "Max.value", of_nothing=False, exact=True),
+    "amin": reduction(aten.amin, "Min.value", of_nothing=False, exact=True),
+    "argmax": reduction(aten.argmax, "ArgMax.position", NUMBERS, torch.int64, of_nothing=False, smooth=False),
+    "argmin": reduction(aten.argmin, "ArgMin.position", NUMBERS, torch.int64, of_nothing=False, smooth=False),
+    "mean": reduction(aten.mean, "Moments.mean", FLOATS),
+    "var": reduction(aten.var, "Moments.variance", FLOATS),
+    "sum_exp": reduction(aten.sum_exp, "MaxSum.sum", WIDE_FLOATS, of_nothing=False),
+    "matmul": Op(Kind.LIBRARY, rules.matmul, torch.matmul),
+    "linear": Op(Kind.LIBRARY, rules.linear, torch.nn.functional.linear),
+}  # fmt: skip
+
+
+def kind_of(op: str) -> Kind:
+    return OPS[op].kind

@@ -1,0 +1,188 @@
+"""Type rules. Each takes an op's operands and attributes, and returns its shape and dtype or raises GraphError."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+import torch
+
+from .graph import DTYPES, FLOATS, INTEGERS, GraphError, Node, Number, Shape
+
+Type = tuple[Shape, torch.dtype]
+Dtypes = tuple[torch.dtype, ...]
+
+
+def require(holds: object, complaint: str) -> None:
+    if not holds:
+        raise GraphError(complaint)
+
+
+def _supported(dtype: torch.dtype, dtypes: Dtypes = DTYPES) -> torch.dtype:
+    require(dtype in dtypes, f"{dtype} is not supported")
+    return dtype
+
+
+def _sizes(shape: Shape) -> Shape:
+    require(all(type(size) is int and size >= 0 for size in shape), f"{shape} is not a shape")
+    return shape
+
+
+def _axes(rank: int, axes: tuple[int, ...]) -> None:
+    require(all(type(axis) is int and 0 <= axis < rank for axis in axes), f"{axes} are not axes of rank {rank}")
+    require(len(set(axes)) == len(axes), f"{axes} names an axis twice")
+
+
+def _common_shape(args: tuple[Node, ...]) -> Shape:
+    shapes = {arg.shape for arg in args} - {()}
+    require(len(shapes) <= 1, f"the operands' shapes differ: {sorted(shapes)}")
+    return shapes.pop() if shapes else ()
+
+
+def _common_dtype(args: tuple[Node, ...]) -> torch.dtype:
+    require(len({arg.dtype for arg in args}) == 1, f"the operands' dtypes differ: {[arg.dtype for arg in args]}")
+    return args[0].dtype
+
+
+def tensor(*, shape: Shape, dtype: torch.dtype) -> Type:
+    return _sizes(shape), _supported(dtype)
+
+
+def scalar(*, dtype: torch.dtype) -> Type:
+    return (), _supported(dtype)
+
+
+def constant(*, value: Number, dtype: torch.dtype) -> Type:
+    return (), _supported(dtype)
+
+
+def iota(*, length: int, start: int, step: int, dtype: torch.dtype) -> Type:
+    require(type(start) is int and type(step) is int, "start and step must be integers")
+    return _sizes((length,)), _supported(dtype, INTEGERS)
+
+
+def uniform(seed: Node, offset: Node, *, shape: Shape) -> Type:
+    require(all(arg.shape == () and arg.dtype == torch.int64 for arg in (seed, offset)), "needs two int64 scalars")
+    return _sizes(shape), torch.float32
+
+
+def full(value: Node, *, shape: Shape) -> Type:
+    require(value.shape == (), "the value must have rank 0")
+    return _sizes(shape), value.dtype
+
+
+def cast(x: Node, *, dtype: torch.dtype) -> Type:
+    return x.shape, _supported(dtype)
+
+
+def elementwise(arity: int, dtypes: Dtypes, result: torch.dtype | None, *args: Node) -> Type:
+    require(len(args) == arity, f"takes {arity} operands, not {len(args)}")
+    dtype = _supported(_common_dtype(args), dtypes)
+    return _common_shape(args), result or dtype
+
+
+def where(condition: Node, a: Node, b: Node) -> Type:
+    require(condition.dtype == torch.bool, "the condition must be bool")
+    return _common_shape((condition, a, b)), _common_dtype((a, b))
+
+
+def broadcast(x: Node, *, shape: Shape, axes: tuple[int, ...]) -> Type:
+    _axes(len(shape), axes)
+    require(len(axes) == len(x.shape) and list(axes) == sorted(axes), "needs a rising axis for each of the operand's")
+    fits = all(size in (1, shape[axis]) for size, axis in zip(x.shape, axes, strict=True))
+    require(fits, f"{x.shape} does not broadcast to {shape}")
+    return _sizes(shape), x.dtype
+
+
+def reshape(x: Node, *, shape: Shape) -> Type:
+    require(math.prod(_sizes(shape)) == x.numel, f"{x.shape} does not reshape to {shape}")
+    return shape, x.dtype
+
+
+def permute(x: Node, *, order: tuple[int, ...]) -> Type:
+    require(sorted(order) == list(range(len(x.shape))), f"{order} is not a permutation of rank {len(x.shape)}")
+    return tuple(x.shape[axis] for axis in order), x.dtype
+
+
+def contiguous(x: Node, *, order: tuple[int, ...]) -> Type:
+    permute(x, order=order)
+    return x.shape, x.dtype
+
+
+def slice_(x: Node, *, start: Shape, stop: Shape, step: Shape) -> Type:
+    require(len(start) == len(stop) == len(step) == len(x.shape), "needs a start, stop and step for each axis")
+    bounds = list(zip(start, stop, step, x.shape, strict=True))
+    require(all(0 <= lo <= hi <= size and by > 0 for lo, hi, by, size in bounds), f"reaches outside {x.shape}")
+    return tuple(len(range(lo, hi, by)) for lo, hi, by, _ in bounds), x.dtype
+
+
+def flip(x: Node, *, axes: tuple[int, ...]) -> Type:
+    _axes(len(x.shape), axes)
+    return x.shape, x.dtype
+
+
+def cat(*pieces: Node, axis: int) -> Type:
+    require(pieces, "needs a piece")
+    first = pieces[0].shape
+    for piece in pieces:
+        _axes(len(piece.shape), (axis,))
+    require(len({p.shape[:axis] + p.shape[axis + 1 :] for p in pieces}) == 1, "the pieces differ off the axis")
+    return (*first[:axis], sum(p.shape[axis] for p in pieces), *first[axis + 1 :]), _common_dtype(pieces)
+
+
+def pad(x: Node, value: Node, *, widths: tuple[tuple[int, int, int], ...]) -> Type:
+    require(value.shape == (), "the value must have rank 0")
+    require(len(widths) == len(x.shape), "needs (before, after, between) for each axis")
+    require(all(between >= 0 for _, _, between in widths), "cannot pad by less than 0 between elements")
+    shape = tuple(lo + n + max(n - 1, 0) * gap + hi for n, (lo, hi, gap) in zip(x.shape, widths, strict=True))
+    return _sizes(shape), _common_dtype((x, value))
+
+
+def _indexable(x: Node, index: Node, axis: int) -> None:
+    _axes(len(x.shape), (axis,))
+    _supported(index.dtype, INTEGERS)
+    require(x.shape[axis] > 0 or index.numel == 0, "cannot index an empty axis")
+
+
+def take(x: Node, index: Node, *, axis: int) -> Type:
+    _indexable(x, index, axis)
+    return (*x.shape[:axis], *index.shape, *x.shape[axis + 1 :]), x.dtype
+
+
+def gather(x: Node, index: Node, *, axis: int) -> Type:
+    _indexable(x, index, axis)
+    require(len(x.shape) == len(index.shape), "the index must have the operand's rank")
+    fits = all(i == axis or size <= x.shape[i] for i, size in enumerate(index.shape))
+    require(fits, "the index is larger than the operand off the axis")
+    return index.shape, x.dtype
+
+
+def reduction(dtypes: Dtypes, result: torch.dtype | None, of_nothing: bool, x: Node, *, axes: tuple[int, ...]) -> Type:
+    _axes(len(x.shape), axes)
+    _supported(x.dtype, dtypes)
+    require(list(axes) == sorted(axes), "the axes must rise")
+    require(of_nothing or all(x.shape[axis] for axis in axes), "cannot reduce an empty axis")
+    return tuple(size for axis, size in enumerate(x.shape) if axis not in axes), result or x.dtype
+
+
+def variance(
+    dtypes: Dtypes, result: torch.dtype | None, of_nothing: bool, x: Node, *, axes: tuple[int, ...], correction: Number
+) -> Type:
+    require(isinstance(correction, int | float), "the correction must be a number")
+    return reduction(dtypes, result, of_nothing, x, axes=axes)
+
+
+def _as_aten_types(function: Callable[..., torch.Tensor], args: tuple[Node, ...]) -> Type:
+    dtype = _supported(_common_dtype(args), FLOATS)
+    try:
+        return tuple(function(*(torch.empty(arg.shape, device="meta") for arg in args)).shape), dtype
+    except RuntimeError as error:
+        raise GraphError(str(error)) from None
+
+
+def matmul(a: Node, b: Node) -> Type:
+    return _as_aten_types(torch.matmul, (a, b))
+
+
+def linear(*args: Node) -> Type:
+    return _as_aten_types(torch.nn.functional.linear, args)

@@ -1,0 +1,31 @@
+"""What the schedulers know about a card. They never ask a live device."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+WARP = 32
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    arch: int  # Compute capability without its dot: 90 for sm_90.
+    sms: int
+    shared_per_block: int  # Bytes, after opting in.
+    shared_per_sm: int
+    l2_bytes: int
+    threads_per_sm: int = 2048
+    registers_per_sm: int = 65536
+    max_threads: int = 1024  # In one block.
+
+    @property
+    def max_cluster(self) -> int:
+        """The portable limit."""
+        return 8 if self.arch >= 90 else 1
+
+
+H100 = Target("NVIDIA H100 80GB HBM3", 90, 132, 232448, 233472, 50 * 2**20)
+A100 = Target("NVIDIA A100-SXM4-80GB", 80, 108, 166912, 167936, 40 * 2**20)
+# No such card exists: on it, tensors small enough for the emulator reach the split, cluster and looped paths.
+TINY = Target("tiny", 90, 4, 8192, 9216, 2**16, threads_per_sm=128, registers_per_sm=8192, max_threads=64)
