@@ -1,0 +1,195 @@
+"""One table of all options. Parsing, help, registration with Thunder and the docs page come from it."""
+
+from __future__ import annotations
+
+import difflib
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+DUMP = "THUNDER_FUSER_DUMP"
+ENABLE = "THUNDER_FUSER_ENABLE"
+DISABLE = "THUNDER_FUSER_DISABLE"
+CACHE_DIR = "THUNDER_FUSER_CACHE_DIR"
+FUEL = "THUNDER_FUSER_OPTIMIZATION_FUEL"
+
+# The names that each comma-separated variable takes.
+COMPILER_OPTIONS: dict[str, dict[str, str]] = {
+    DUMP: {
+        "fusion_ir_math": "The fusion's graph alone.",
+        "fusion_ir": "The scheduled fusion, just before lowering.",
+        "kernel_ir": "The lowered kernel, just before it is printed as CUDA.",
+        "segments": "The segments, each scheduler's reason for refusing, and why ops stayed unfused.",
+        "schedule": "The schedule of each segment.",
+        "cuda_kernel": "The CUDA source.",
+        "cuda_to_file": "Writes the CUDA source to a file in the working directory. Line information names that file.",
+        "ptx": "The PTX.",
+        "sass": "The machine code.",
+        "ptxas_verbose": "The registers, spills and shared memory that ptxas reports.",
+        "launch_params": "The grid, block, cluster and shared memory of each launch.",
+        "perf": "The time, bytes and bandwidth of each segment, ATen ones included.",
+    },
+    ENABLE: {
+        "kernel_lineinfo": "Compiles with `-lineinfo`. Writes no file.",
+        "kernel_debug": "Compiles with `-G`. Writes no file.",
+        "warn_register_spill": "Warns about each kernel that spills registers.",
+        "wait_debugger": "Prints the process ID and waits for a debugger before the first launch.",
+        "emulator": "Claims CPU tensors too, and runs the same CUDA source on the CPU.",
+        "matmul": "Lets regions span matmul and linear, which ATen evaluates.",
+        "autotune": "Times a few schedules on first use, and keeps the fastest in the disk cache.",
+    },
+    DISABLE: {
+        "fma": "Contracting a multiplication and an addition into one instruction.",
+        "approx_math": "The approximate exp, tanh and division for results that are stored in 16 bits.",
+        "vectorize": "Loads and stores of several elements at once.",
+        "expr_simplify": "Simplifying index expressions.",
+        "resize_scheduler": "The resize scheduler. The others take its segments.",
+        "kernel_reuse": "Reusing a kernel that was compiled before.",
+        "disk_cache": "Reading and writing the disk cache.",
+        "parallel_compile": "Compiling a fusion's segments in parallel.",
+        "nvtx": "NVTX ranges around fusions.",
+    },
+}
+
+# Variables that hold one value.
+VARIABLES = {
+    CACHE_DIR: "The folder of the disk cache.",
+    FUEL: "The number of fusions to make; later regions stay unfused. Bisect on it to find a faulty fusion.",
+}
+
+
+@dataclass(frozen=True)
+class Entry:
+    """An entry of `thunder.DebugOptions`."""
+
+    type: Any
+    default: Any
+    help: str
+
+
+DEBUG_OPTIONS = {
+    "print_repros": Entry(
+        bool, False, "Prints a runnable script to standard output before each execution of each fusion."
+    ),
+    "save_repros": Entry(
+        str | os.PathLike | None, None, "A folder that gets each distinct fusion as one script, before it runs."
+    ),
+    "save_repro_inputs": Entry(
+        bool, False, "Saves the real tensors beside each script of `save_repros`, for faults that depend on data."
+    ),
+    "validate_fusions": Entry(
+        bool, False, "Compares each execution with a float64 reference, and raises at the first that differs."
+    ),
+}
+
+
+class OptionError(ValueError):
+    """An option has an unknown name or a value that makes no sense."""
+
+
+@dataclass(frozen=True, slots=True)
+class Options:
+    """The compiler options in force."""
+
+    dump: frozenset[str] = frozenset()
+    enable: frozenset[str] = frozenset()
+    disable: frozenset[str] = frozenset()
+
+
+def parse(variable: str, value: str | Iterable[str]) -> frozenset[str]:
+    """The names in a comma-separated `value` of `variable`. Spaces, letter case and empty items do not matter."""
+    items = list(value) if isinstance(value, Iterable) and not isinstance(value, str | bytes) else [value]
+    if not all(isinstance(item, str) for item in items):
+        raise OptionError(f"{variable} takes names of options, not {value!r}")
+    names = ",".join(map(str, items)).lower().replace(",", " ").split()
+    for name in names:
+        if name not in COMPILER_OPTIONS[variable]:
+            raise OptionError(f"{variable} has no option {name!r}. {_advice(variable, name)}")
+    return frozenset(names)
+
+
+def _advice(variable: str, name: str) -> str:
+    homes = {known: home for home, names in COMPILER_OPTIONS.items() for known in names}
+    homes |= dict.fromkeys(DEBUG_OPTIONS, "thunder.DebugOptions")
+    if name in homes:
+        return f"It belongs in {homes[name]}."
+    for nearest in difflib.get_close_matches(name[:100], homes, n=1):
+        return f"Did you mean {nearest!r}{'' if homes[nearest] == variable else ', in ' + homes[nearest]}?"
+    return f"Its options are {', '.join(COMPILER_OPTIONS[variable])}."
+
+
+# The blocks of `options` that are open, in any thread. Not thread-local: autograd runs backward in its own threads.
+_blocks: dict[object, Options] = {}
+
+# `os.environ.get` takes a microsecond for an unset name; the dict behind it, twenty nanoseconds.
+_environment: Mapping[Any, Any] = getattr(os.environ, "_data", os.environ)
+_DUMP_KEY, _ENABLE_KEY, _DISABLE_KEY = (
+    name if _environment is os.environ else os.environ.encodekey(name) for name in (DUMP, ENABLE, DISABLE)
+)
+# The variables' values and what they gave. Entering or leaving a block replaces the list, so that a thread which
+# was still resolving the old options stores them where nobody looks.
+_resolved: list[tuple[Any, Any, Any, Options] | None] = [None]
+
+
+def current() -> Options:
+    """The options of the environment and of all open `options` blocks. Equal options are the same object."""
+    slot, environment = _resolved, _environment
+    dump, enable, disable = environment.get(_DUMP_KEY), environment.get(_ENABLE_KEY), environment.get(_DISABLE_KEY)
+    known = slot[0]
+    if known is None or known[0] is not dump or known[1] is not enable or known[2] is not disable:
+        slot[0] = known = (dump, enable, disable, _resolve())
+    return known[3]
+
+
+def _resolve() -> Options:
+    from_environment = Options(*(parse(name, os.environ.get(name, "")) for name in (DUMP, ENABLE, DISABLE)))
+    layers = [from_environment, *_blocks.copy().values()]
+    return _interned(
+        frozenset().union(*(layer.dump for layer in layers)),
+        frozenset().union(*(layer.enable for layer in layers)),
+        frozenset().union(*(layer.disable for layer in layers)),
+    )
+
+
+_interned = cache(Options)
+
+
+@contextmanager
+def options(
+    *, dump: str | Iterable[str] = (), enable: str | Iterable[str] = (), disable: str | Iterable[str] = ()
+) -> Iterator[None]:
+    """Adds to THUNDER_FUSER_DUMP, THUNDER_FUSER_ENABLE and THUNDER_FUSER_DISABLE for the length of a `with` block.
+
+    Each argument is a comma-separated string or a list of names. Like the variables, it holds for all threads.
+    """
+    global _resolved
+    token = object()
+    _blocks[token] = Options(parse(DUMP, dump), parse(ENABLE, enable), parse(DISABLE, disable))
+    _resolved = [None]
+    try:
+        yield
+    finally:
+        del _blocks[token]
+        _resolved = [None]
+
+
+def initial_fuel() -> int | None:
+    """The number of fusions that the environment allows, or None for any number."""
+    text = os.environ.get(FUEL, "").strip()
+    if not text:
+        return None
+    if not (text.isascii() and text.isdigit() and len(text) < 19):
+        raise OptionError(f"{FUEL} must be a number of fusions, 0 or more, not {text!r}")
+    return int(text)
+
+
+def register_with_thunder() -> None:
+    """Adds our entries to `thunder.DebugOptions`. A second call does nothing."""
+    from thunder.core.options import DebugOptions
+
+    for name, entry in DEBUG_OPTIONS.items():
+        if not hasattr(DebugOptions, name):
+            DebugOptions.register_option(name, entry.type, entry.default, doc=f"thunder_fuser: {entry.help}")
