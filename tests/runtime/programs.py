@@ -1,0 +1,66 @@
+"""Small fusions, and programs with kernels written out here for the faults that the compiler never makes."""
+
+import torch
+
+from thunder_fuser import debug_options
+from thunder_fuser.codegen.program import Buffer, KernelSegment, Launch, Pointer, Program
+from thunder_fuser.ir.builder import GraphBuilder
+from thunder_fuser.runtime import devices
+from thunder_fuser.runtime.executable import Executable
+from thunder_fuser.runtime.layouts import argument_layouts
+from thunder_fuser.runtime.plan import Plan
+
+HELPERS = """#include "hardware.cuh"
+DEVICE float get(const float* p) { return float_from_bits(read_global<4>(p).words[0]); }
+DEVICE void put(float* p, float x) { write_global<4>(p, Chunk<4>{{bits_of(x)}}); }
+"""
+
+
+def kernel(name, body, parameters="const float* __restrict__ in0, float* __restrict__ out0", attributes=""):
+    return f'extern "C" __global__ void __launch_bounds__(1024) {attributes} {name}({parameters}) {{\n{body}\n}}\n'
+
+
+def segment(source, launches, allocations=(), **fields):
+    fields = {"bytes_moved": 0, "schedule": {}, "alternatives": list, "refusals": (), **fields}
+    return KernelSegment(
+        "pointwise", source, tuple(launches), tuple(allocations), fusion_ir=str, kernel_ir=str, **fields
+    )
+
+
+def buffer_like(name, tensor):
+    return Buffer(name, tuple(tensor.shape), tensor.stride(), tensor.dtype)
+
+
+def plan_of(program, args):
+    g = GraphBuilder()
+    for arg, buffer in zip(args, program.arguments, strict=True):
+        g.input(buffer.shape, buffer.dtype) if isinstance(arg, torch.Tensor) else g.scalar(buffer.dtype)
+    graph, device = g.build(), args[0].device
+    layouts = argument_layouts(graph, args, device)
+    return Plan("test", graph, layouts, program, device, devices.describe(device), debug_options.current(), {})
+
+
+def launch(source, name, x, *, grid=1, block=64, shared=0, cluster=1, shape=None, constants=()):
+    """Runs the kernel `name(x, out, *constants)` and returns `out`."""
+    in0, out0 = buffer_like("in0", x), buffer_like("out0", torch.empty(shape or x.shape, dtype=x.dtype))
+    parameters = (Pointer(in0, False), Pointer(out0, True), *constants)
+    work = segment(source, [Launch(name, grid, block, shared, cluster, parameters)], [out0])
+    return plan_of(Program((in0,), (work,), (out0,)), [x]).run([x])[0]
+
+
+def adding(device, **keywords):
+    g = GraphBuilder()
+    return Executable(g.build(g.add(*(g.input((8, 8), torch.float32) for _ in "xy"))), device, **keywords)
+
+
+def accumulating(device, bystanders=0):
+    """`x += y`, beside arguments that it does not use."""
+    g = GraphBuilder()
+    x, y, *_ = (g.input((8, 8), torch.float32) for _ in range(2 + bystanders))
+    g.update(x, g.add(x, y))
+    return Executable(g.build(), device)
+
+
+def scaling(device, dtype):
+    g = GraphBuilder()
+    return Executable(g.build(g.mul(g.input((8, 8), dtype), g.scalar(dtype))), device)

@@ -1,0 +1,120 @@
+"""ENABLE=autotune: times other schedules of each segment, and keeps the fastest."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import json
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from ..codegen.program import Buffer, Constant, KernelSegment, Program, Segment
+from ..debug_options import Options
+from ..scheduling.settings import Override
+from ..scheduling.target import Target
+from . import disk_cache, kernels, nvrtc, prelude, torch_calls
+from .errors import FusionError
+from .launcher import tensors_of
+from .layouts import Layouts
+from .parameters import Kernel
+from .timing import Bench
+
+Overrides = Mapping[int, Override]
+MAX_CANDIDATES = 8  # For one segment, beside its default.
+_CLEAR_WIN = 0.98  # Anything closer to the default's time is noise.
+
+
+def tune(
+    compile_with: Callable[[Overrides], Program],
+    fixed: Overrides,
+    layouts: Layouts,
+    args: Sequence[Any],
+    updated: Sequence[int],
+    device: torch.device,
+    target: Target,
+    options: Options,
+) -> Overrides:
+    """`fixed`, and the winner of each other segment where that is not the default. No argument is changed."""
+    program = compile_with(fixed)
+    key = _key(program, device, target, options)
+    if kernels.uses_disk(options) and (entry := disk_cache.read(key)) is not None:
+        return {**{int(position): winner for position, winner in json.loads(entry).items()}, **fixed}
+    if torch_calls.is_capturing(device):
+        return fixed
+    winners: dict[int, Override] = {}
+    bench = Bench(program, layouts, args, updated, device)
+    defaults = kernels.load(program.segments, device, target, options)
+    for position, (segment, launches) in enumerate(zip(program.segments, defaults, strict=True)):
+        if isinstance(segment, KernelSegment) and position not in fixed:
+            candidates = list(_candidates(segment, position, lambda extra: compile_with({**fixed, **extra})))
+            best = bench.time(segment, launches) * _CLEAR_WIN if candidates else 0.0
+            for override, rival, rival_launches in _loaded(candidates, device, target, options):
+                if (seconds := bench.time(rival, rival_launches)) < best:
+                    best, winners[position] = seconds, dict(override)
+        bench.advance(segment, launches)
+    if kernels.uses_disk(options):
+        disk_cache.write(key, json.dumps(winners).encode())
+    return {**winners, **fixed}
+
+
+def _candidates(
+    segment: KernelSegment, position: int, compile_with: Callable[[Overrides], Program]
+) -> Iterator[tuple[Override, KernelSegment]]:
+    """Each other schedule with its segment, rewritten to work on the buffers of `segment`."""
+    ours = {_identity(buffer): buffer for buffer in _buffers(segment) if buffer not in segment.allocations}
+    for override in [other for other in segment.alternatives() if other != segment.schedule][:MAX_CANDIDATES]:
+        rival = compile_with({position: override}).segments[position]
+        assert isinstance(rival, KernelSegment)
+        theirs = [buffer for buffer in _buffers(rival) if buffer not in rival.allocations]
+        if any(_identity(buffer) not in ours for buffer in theirs):
+            continue
+        same = {buffer: ours[_identity(buffer)] for buffer in theirs}
+        launches = []
+        for launch in rival.launches:
+            parameters = [
+                p if isinstance(p, Constant) else dataclasses.replace(p, buffer=same.get(p.buffer, p.buffer))
+                for p in launch.parameters
+            ]
+            launches.append(dataclasses.replace(launch, parameters=tuple(parameters)))
+        yield override, dataclasses.replace(rival, launches=tuple(launches))
+
+
+def _loaded(
+    candidates: Sequence[tuple[Override, KernelSegment]], device: torch.device, target: Target, options: Options
+) -> Iterator[tuple[Override, KernelSegment, list[Kernel]]]:
+    """A candidate that the card or the compiler refuses is left out."""
+    quiet = dataclasses.replace(options, enable=options.enable - {"warn_register_spill"})
+    if "kernel_reuse" not in options.disable:
+        with contextlib.suppress(FusionError):
+            kernels.load([rival for _, rival in candidates], device, target, quiet)  # Compiles them in parallel.
+    for override, rival in candidates:
+        try:
+            (launches,) = kernels.load([rival], device, target, quiet)
+        except FusionError:
+            continue
+        yield override, rival, launches
+
+
+def _buffers(segment: KernelSegment) -> list[Buffer]:
+    return [p.buffer for launch in segment.launches for p in launch.parameters if not isinstance(p, Constant)]
+
+
+def _identity(buffer: Buffer) -> tuple[Any, ...]:
+    return buffer.name, buffer.shape, buffer.strides, str(buffer.dtype)
+
+
+def _key(program: Program, device: torch.device, target: Target, options: Options) -> str:
+    """The default kernels and their sizes stand for the graph, the layouts and the compiler's version."""
+
+    def described(segment: Segment) -> Any:
+        schedule = dict(segment.schedule) if isinstance(segment, KernelSegment) else None
+        return segment.cuda_source, schedule, [_identity(buffer) for buffer in tensors_of(segment)]
+
+    cards = [dataclasses.astuple(card) for card in (target, kernels.machine(device, target))]
+    compiler = nvrtc.version() if device.type == "cuda" else "emulator"
+    flags = kernels.Build.of("", target.arch, options).flags
+    return disk_cache.key_of(
+        "autotune", cards, compiler, flags, prelude.headers(), list(map(described, program.segments))
+    )

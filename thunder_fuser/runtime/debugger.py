@@ -1,0 +1,26 @@
+"""ENABLE=wait_debugger: holds the process before its first launch."""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+import signal
+import sys
+import time
+from pathlib import Path
+
+_STATUS = Path("/proc/self/status")
+
+
+@functools.cache
+def wait_once() -> None:
+    pid = os.getpid()
+    print(
+        f"thunder_fuser: process {pid} waits for a debugger, such as `cuda-gdb -p {pid}`", file=sys.stderr, flush=True
+    )
+    if not _STATUS.exists():
+        os.kill(pid, signal.SIGSTOP)  # With no way to see a debugger attach, leave it to the debugger to continue.
+        return
+    while re.search(rb"^TracerPid:\s*0$", _STATUS.read_bytes(), re.MULTILINE):
+        time.sleep(0.1)

@@ -1,0 +1,125 @@
+"""Bytes kept on disk by key, shared safely between a user's processes. It may fail, but it never lies."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import json
+import os
+import stat
+import tempfile
+import threading
+import time
+import warnings
+from pathlib import Path
+
+MAX_BYTES = 512 * 2**20
+_FORMAT = b"thunder_fuser cache 1\n"
+_UNFINISHED = ".unfinished"
+_ABANDONED_AFTER_SECONDS = 3600
+_BLOCK_BYTES = 4096  # The least that a file takes on disk.
+
+_lock = threading.Lock()
+_warned: set[Path] = set()
+_written_since_trim: dict[Path, int] = {}
+
+
+def folder() -> Path:
+    """Each user has a folder of their own under the root, so the root itself may be shared."""
+    root = os.environ.get("THUNDER_FUSER_CACHE_DIR") or os.path.join(
+        os.environ.get("XDG_CACHE_HOME") or "~/.cache", "thunder_fuser"
+    )
+    return Path(os.path.abspath(os.path.expanduser(root)), f"user-{os.geteuid()}")
+
+
+def key_of(*parts: object) -> str:
+    """A key for everything that an entry depends on, given as JSON values."""
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
+
+
+def read(key: str) -> bytes | None:
+    """None unless the entry is whole, was written under this key and format, and only this user could write it."""
+    path = folder() / key
+    try:
+        if not _is_private(path.parent.lstat(), stat.S_IFDIR) or not _is_private(path.lstat(), stat.S_IFREG):
+            return None
+        with path.open("rb") as file:
+            if not _is_private(os.fstat(file.fileno()), stat.S_IFREG):
+                return None
+            header, payload = file.read(len(_header(key, b""))), file.read()
+    except OSError:
+        return None
+    if header != _header(key, payload):
+        return None
+    with contextlib.suppress(OSError):
+        os.utime(path)  # The entries used longest ago are dropped first.
+    return payload
+
+
+def write(key: str, payload: bytes) -> None:
+    """Replaces the entry at once or not at all. A folder that cannot be written costs one warning."""
+    home = folder()
+    try:
+        home.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        home.mkdir(mode=0o700, exist_ok=True)
+        if not _is_private(home.lstat(), stat.S_IFDIR):
+            raise PermissionError("it is a link, belongs to another user, or others may write to it")
+        _replace(home / key, _header(key, payload) + payload)
+        _trim_now_and_then(home, len(payload))
+    except OSError as error:
+        with _lock:
+            is_first = home not in _warned
+            _warned.add(home)
+        if is_first:
+            warnings.warn(
+                f"thunder_fuser cannot write its kernel cache in {home}: {error}. Each process will compile its "
+                "kernels again. Set THUNDER_FUSER_CACHE_DIR to another folder, or THUNDER_FUSER_DISABLE=disk_cache.",
+                stacklevel=2,
+            )
+
+
+def _header(key: str, payload: bytes) -> bytes:
+    return _FORMAT + hashlib.sha256(key.encode() + payload).digest()
+
+
+def _is_private(status: os.stat_result, kind: int) -> bool:
+    others_write = status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+    return stat.S_IFMT(status.st_mode) == kind and status.st_uid == os.geteuid() and not others_write
+
+
+def _replace(path: Path, content: bytes) -> None:
+    descriptor, unfinished = tempfile.mkstemp(suffix=_UNFINISHED, dir=path.parent)
+    try:
+        with os.fdopen(descriptor, "wb") as file:
+            file.write(content)
+        os.replace(unfinished, path)
+    except BaseException:
+        with contextlib.suppress(OSError):
+            os.unlink(unfinished)
+        raise
+
+
+def _trim_now_and_then(home: Path, written: int) -> None:
+    """Lists the folder at a process's first write, and then each time it has written an eighth of the limit."""
+    margin = MAX_BYTES // 8
+    with _lock:
+        total = _written_since_trim.get(home, margin) + max(written, _BLOCK_BYTES)
+        _written_since_trim[home] = total if total < margin else 0
+    if total >= margin:
+        _trim(home, MAX_BYTES - margin)
+
+
+def _trim(home: Path, limit: int) -> None:
+    entries = []
+    for entry in os.scandir(home):
+        with contextlib.suppress(OSError):  # Another process may have removed it.
+            status = entry.stat(follow_symlinks=False)
+            if not entry.name.endswith(_UNFINISHED):
+                entries.append((status.st_mtime_ns, max(status.st_size, _BLOCK_BYTES), entry.path))
+            elif time.time() - status.st_mtime > _ABANDONED_AFTER_SECONDS:
+                os.unlink(entry.path)
+    for _, size, path in sorted(entries, reverse=True):
+        limit -= size
+        if limit < 0:
+            with contextlib.suppress(OSError):
+                os.unlink(path)

@@ -1,0 +1,182 @@
+"""Loads cubins and launches their kernels through the CUDA driver, in the context that torch uses."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from ..codegen.program import Launch
+from ..ir.graph import Number
+from .errors import FusionError
+from .parameters import Kernel, ParameterBlock
+
+FORKED = (
+    "this process was forked after CUDA had started, and CUDA cannot be used in such a child. Start it with the "
+    "'spawn' method of multiprocessing, or fork before anything touches the GPU."
+)
+_SHARED_WITHOUT_OPT_IN = 48 * 1024
+_UPDATE_DRIVER = "Update the NVIDIA driver, or install a build of torch for the CUDA version that it supports."
+_STICKY = (
+    "This fault may come from earlier work on the GPU, and the process cannot use CUDA again. "
+    "DebugOptions(print_repros=True) finds the fusion that caused it."
+)
+_ADVICE = {
+    "CUDA_ERROR_NO_DEVICE": "No GPU is visible: check nvidia-smi and CUDA_VISIBLE_DEVICES.",
+    "CUDA_ERROR_NOT_INITIALIZED": "If this process was forked after CUDA had started, use the 'spawn' method instead.",
+    **dict.fromkeys(
+        ("CUDA_ERROR_INVALID_IMAGE", "CUDA_ERROR_NO_BINARY_FOR_GPU", "CUDA_ERROR_SYSTEM_DRIVER_MISMATCH"),
+        _UPDATE_DRIVER,
+    ),
+    **dict.fromkeys(
+        (
+            "CUDA_ERROR_ILLEGAL_ADDRESS",
+            "CUDA_ERROR_MISALIGNED_ADDRESS",
+            "CUDA_ERROR_ASSERT",
+            "CUDA_ERROR_LAUNCH_FAILED",
+        ),
+        _STICKY,
+    ),
+}
+_started_in: int | None = None  # The ID of the process in which we first started the driver.
+
+
+def version() -> str | None:
+    """The newest CUDA version that the driver supports, or None if there is no driver. It does not start CUDA."""
+    try:
+        number = _call("cuDriverGetVersion")
+    except FusionError:
+        return None
+    return f"{number // 1000}.{number % 1000 // 10}"
+
+
+def start() -> None:
+    """Raises an error that says what to do if this process cannot use the driver."""
+    global _started_in
+    if _started_in not in (None, os.getpid()) or getattr(torch.cuda, "_is_in_bad_fork", bool)():
+        raise FusionError(FORKED)
+    if _started_in is None:
+        _call("cuInit", 0)
+        _started_in = os.getpid()
+
+
+class Module:
+    """A cubin on one device. It is never unloaded: a queued launch or a captured graph may still need it."""
+
+    def __init__(self, cubin: bytes, device_index: int) -> None:
+        start()
+        self._context = _primary_context(device_index)
+        self._shared_limits: dict[str, int] = {}
+        self._lock = threading.Lock()
+        self._cubin = cubin  # With lazy loading, the driver may read it later.
+        with _preparing(self._context):
+            try:
+                self._handle = _call("cuModuleLoadData", cubin)
+            except torch.OutOfMemoryError:
+                torch.cuda.empty_cache()  # The driver cannot take memory from torch's pool.
+                self._handle = _call("cuModuleLoadData", cubin)
+
+    def bind(self, launch: Launch) -> Kernel:
+        function = self._function(launch)
+        context, launch_kernel = self._context, _api().cuLaunchKernel
+        grid, block, shared = launch.grid, launch.block, launch.shared_bytes
+        parameters = _ThreadsOwn(launch)
+
+        def run(stream: int, *values: Number) -> None:
+            own = parameters.block
+            own.fill(*values)
+            result = launch_kernel(function, grid, 1, 1, block, 1, 1, shared, stream, own.address, 0)
+            if result[0]:
+                # Asking for the thread's context before each launch would cost more than this rare second try.
+                with _current(context) as was_current:
+                    if not was_current:
+                        result = launch_kernel(function, grid, 1, 1, block, 1, 1, shared, stream, own.address, 0)
+                    _checked(f"the launch of {launch.kernel} ({grid} blocks of {block} threads)", result)
+
+        return run
+
+    def _function(self, launch: Launch) -> Any:
+        with _preparing(self._context), self._lock:
+            function = _call("cuModuleGetFunction", self._handle, launch.kernel.encode())
+            # The limit belongs to the function, which other plans share, so it may only grow.
+            if launch.shared_bytes > self._shared_limits.get(launch.kernel, _SHARED_WITHOUT_OPT_IN):
+                attribute = _api().CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+                _call("cuFuncSetAttribute", function, attribute, launch.shared_bytes)
+                self._shared_limits[launch.kernel] = launch.shared_bytes
+        return function
+
+
+class _ThreadsOwn(threading.local):
+    """Other threads run while the driver reads a parameter block, so each has its own."""
+
+    def __init__(self, launch: Launch) -> None:
+        self.block = ParameterBlock(launch)
+
+
+@contextlib.contextmanager
+def _current(context: Any) -> Iterator[bool]:
+    """Makes `context` current, and says whether it was. A thread that had none keeps it, as with CUDA's runtime."""
+    start()
+    before = int(_call("cuCtxGetCurrent"))
+    if before and before != int(context):
+        _call("cuCtxPushCurrent", context)
+        try:
+            yield False
+        finally:
+            _call("cuCtxPopCurrent")
+        return
+    if not before:
+        _call("cuCtxSetCurrent", context)
+    yield bool(before)
+
+
+@contextlib.contextmanager
+def _preparing(context: Any) -> Iterator[None]:
+    """Loading code may allocate, which a graph capture forbids unless the thread's capture mode is the relaxed one."""
+    with _current(context):
+        before = _call("cuThreadExchangeStreamCaptureMode", _api().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
+        try:
+            yield
+        finally:
+            _call("cuThreadExchangeStreamCaptureMode", before)
+
+
+@functools.cache
+def _primary_context(device_index: int) -> Any:
+    return _call("cuDevicePrimaryCtxRetain", _call("cuDeviceGet", device_index))
+
+
+@functools.cache
+def _api() -> Any:
+    try:
+        from cuda.bindings import driver
+    except ImportError as error:
+        raise FusionError(f"cuda-python cannot be imported ({error}); run `pip install cuda-python`.") from error
+    return driver
+
+
+def _call(name: str, *args: Any) -> Any:
+    function = getattr(_api(), name)
+    try:
+        result = function(*args)
+    except RuntimeError as error:  # So cuda-python reports a missing library, or a function that it lacks.
+        raise FusionError(
+            f"the NVIDIA driver is missing or too old ({str(error).splitlines()[0]}). Install or update it, or set "
+            "THUNDER_FUSER_ENABLE=emulator to run on CPU tensors."
+        ) from error
+    return _checked(name, result)
+
+
+def _checked(action: str, result: tuple[Any, ...]) -> Any:
+    status, *values = result
+    if not status:
+        return values[0] if values else None
+    if status.name == "CUDA_ERROR_OUT_OF_MEMORY":
+        raise torch.OutOfMemoryError(f"CUDA out of memory in {action}")
+    meaning = (_api().cuGetErrorString(status)[1] or b"unknown error").decode()
+    raise FusionError(f"{action} failed with {status.name}: {meaning}. {_ADVICE.get(status.name, '')}".rstrip())

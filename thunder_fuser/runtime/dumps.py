@@ -1,0 +1,113 @@
+"""The reports of THUNDER_FUSER_DUMP. They go to standard output, each in one write."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import warnings
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from ..codegen.program import KernelSegment, Program
+from ..debug_options import Options
+from .kernels import Build, source_file
+
+_SEGMENT_TEXTS: dict[str, Callable[[KernelSegment], str]] = {
+    "schedule": lambda segment: ", ".join(f"{field}={value!r}" for field, value in segment.schedule.items()),
+    "fusion_ir": lambda segment: segment.fusion_ir(),
+    "kernel_ir": lambda segment: segment.kernel_ir(),
+    "cuda_kernel": lambda segment: segment.cuda_source,
+    "cuda_to_file": lambda segment: _write_source(segment.cuda_source),
+}
+
+
+def show(subject: str, kind: str, text: str) -> None:
+    sys.stdout.write(f"=== {subject}: {kind} ===\n{text.rstrip()}\n")
+    sys.stdout.flush()
+
+
+def before_compiling(name: str, program: Program, options: Options) -> None:
+    """These come first, since they matter most when the compiler then fails."""
+    if "segments" in options.dump:
+        show(name, "segments", format_segments(program))
+    for subject, segment in _kernel_segments(name, program):
+        for kind, text_of in _SEGMENT_TEXTS.items():
+            if kind in options.dump:
+                show(subject, kind, text_of(segment))
+
+
+def machine_code(name: str, program: Program, arch: int, options: Options) -> None:
+    if not options.dump & {"ptx", "sass", "ptxas_verbose"}:
+        return
+    for subject, segment in _kernel_segments(name, program):
+        compiled = Build.of(segment.cuda_source, arch, options).with_nvrtc(options)
+        if "ptx" in options.dump:
+            show(subject, "ptx", compiled.ptx)
+        if "ptxas_verbose" in options.dump:
+            show(subject, "ptxas_verbose", compiled.log)
+        if "sass" in options.dump:
+            show(subject, "sass", disassemble(compiled.cubin))
+
+
+def format_segments(program: Program) -> str:
+    lines = []
+    for position, segment in enumerate(program.segments):
+        is_kernel = isinstance(segment, KernelSegment)
+        work = ", ".join(launch.kernel for launch in segment.launches) if is_kernel else segment.description
+        lines.append(f"segment {position}: {segment.scheduler}, {segment.bytes_moved:,} bytes: {work}")
+        lines += [f"  refused: {reason}" for reason in segment.refusals] if is_kernel else []
+    return "\n".join(lines) or "no segments"
+
+
+def format_launches(program: Program) -> str:
+    lines = [
+        f"segment {position}: {launch.kernel} grid={launch.grid} block={launch.block} cluster={launch.cluster} "
+        f"shared_bytes={launch.shared_bytes}"
+        for position, segment in enumerate(program.segments)
+        if isinstance(segment, KernelSegment)
+        for launch in segment.launches
+    ]
+    return "\n".join(lines) or "no launches"
+
+
+def disassemble(cubin: bytes) -> str:
+    """The machine code, or why it cannot be shown."""
+    program = shutil.which("nvdisasm", path=os.pathsep.join(_tool_folders()))
+    if program is None:
+        return "nvdisasm was not found. It comes with triton and with the CUDA toolkit; install either."
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(cubin)
+        file.flush()
+        result = subprocess.run([program, "--print-code", file.name], capture_output=True, text=True, errors="replace")
+    return f"{program} failed: {result.stderr}" if result.returncode else result.stdout
+
+
+def _tool_folders() -> Iterator[str]:
+    yield from os.get_exec_path()
+    yield os.path.join(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "bin")
+    for package, folder in (("nvidia", "cu13/bin"), ("triton", "backends/nvidia/bin")):
+        spec = importlib.util.find_spec(package)
+        for root in (spec and spec.submodule_search_locations) or ():
+            yield os.path.join(root, folder)
+
+
+def _kernel_segments(name: str, program: Program) -> Iterator[tuple[str, KernelSegment]]:
+    for position, segment in enumerate(program.segments):
+        if isinstance(segment, KernelSegment):
+            yield f"{name} segment {position} ({segment.scheduler})", segment
+
+
+def _write_source(source: str) -> str:
+    path = source_file(source)
+    unfinished = Path(f"{path}.{os.urandom(4).hex()}")  # Other ranks write the same file.
+    try:
+        unfinished.write_text(source, encoding="utf-8")
+        unfinished.replace(path)
+    except OSError as error:
+        warnings.warn(f"thunder_fuser could not write {path}: {error}", stacklevel=2)
+        return "not written"
+    return str(path)

@@ -1,0 +1,93 @@
+// The emulator's twin of codegen/prelude/hardware.cuh. It includes no system header: those are slow to compile, and
+// declare names such as `y0` and `index` that kernels use for their own variables.
+#pragma once
+
+#include "cuda_math.h"
+#include "machine.h"
+
+#define __global__
+#define __device__
+#define __forceinline__ inline
+#define __noinline__
+#define __launch_bounds__(...)
+#define __cluster_dims__(...)
+#define __align__(bytes) __attribute__((aligned(bytes)))
+#define DEVICE inline
+
+#define threadIdx emulator_thread_index
+#define blockIdx emulator_block_index
+#define gridDim emulator_grid_size
+
+// As the last parameters of a function, these say where it was called.
+#define EMULATOR_CALLER const char *file = __builtin_FILE(), int line = __builtin_LINE()
+
+// ---- Bits
+
+DEVICE float float_from_bits(unsigned bits) { return __builtin_bit_cast(float, bits); }
+DEVICE unsigned bits_of(float x) { return __builtin_bit_cast(unsigned, x); }
+DEVICE double double_from_bits(unsigned long long bits) { return __builtin_bit_cast(double, bits); }
+DEVICE unsigned long long bits_of(double x) { return __builtin_bit_cast(unsigned long long, x); }
+
+unsigned pack_bf16(float low, float high) EMULATOR_SYMBOL(pack_bf16);
+unsigned pack_f16(float low, float high) EMULATOR_SYMBOL(pack_f16);
+float unpack_f16(unsigned short bits) EMULATOR_SYMBOL(unpack_f16);
+
+DEVICE void forget_origin(unsigned&) {}
+
+// ---- Arithmetic. The host compiler contracts nothing, and the approximate forms are as exact as libm.
+
+DEVICE float rounded_mul(float a, float b) { return a * b; }
+DEVICE double rounded_mul(double a, double b) { return a * b; }
+
+float maximum(float a, float b) EMULATOR_SYMBOL(maximum);
+float minimum(float a, float b) EMULATOR_SYMBOL(minimum);
+
+DEVICE float approx_exp2(float x) { return exp2f(x); }
+float flushed_exp2(float x) EMULATOR_SYMBOL(flushed_exp2);
+float flushed_reciprocal(float x) EMULATOR_SYMBOL(flushed_reciprocal);
+DEVICE float approx_div(float a, float b) { return a / b; }
+
+// ---- Global memory
+
+template <int Bytes> struct Chunk { alignas(Bytes) unsigned words[Bytes / 4]; };
+template <> struct Chunk<2> { unsigned short words[1]; };
+template <> struct Chunk<1> { unsigned char words[1]; };
+
+template <int Bytes> DEVICE Chunk<Bytes> read_global(const void* address) {
+  Chunk<Bytes> chunk;
+  emulator_read(&chunk, address, Bytes);
+  return chunk;
+}
+template <int Bytes> DEVICE void write_global(void* address, Chunk<Bytes> chunk) {
+  emulator_write(address, &chunk, Bytes);
+}
+
+DEVICE void report_index_out_of_range() { emulator_fail("index out of range in an indirect load"); }
+
+// ---- Shared memory
+
+DEVICE char* shared_memory() { return emulator_shared_memory(); }
+
+template <int Bytes> DEVICE void copy_async(void* shared, const void* global) {
+  static_assert(Bytes == 4 || Bytes == 8 || Bytes == 16, "cp.async copies 4, 8 or 16 bytes");
+  emulator_copy_async(shared, global, Bytes);
+}
+DEVICE void commit_copies() { emulator_commit_copies(); }
+template <int Pending> DEVICE void wait_for_copies() { emulator_wait_for_copies(Pending); }
+
+// ---- Threads
+
+DEVICE void sync_block(EMULATOR_CALLER) { emulator_sync_block(file, line); }
+DEVICE unsigned shuffle_xor(unsigned word, int mask, EMULATOR_CALLER) {
+  return emulator_shuffle(word, threadIdx.x ^ mask, file, line);
+}
+DEVICE unsigned shuffle_from(unsigned word, int lane, EMULATOR_CALLER) {
+  return emulator_shuffle(word, lane, file, line);
+}
+
+#if __CUDA_ARCH__ >= 900
+DEVICE void cluster_publish() { emulator_cluster_arrive(true); }
+DEVICE void cluster_arrive() { emulator_cluster_arrive(false); }
+DEVICE void cluster_wait(EMULATOR_CALLER) { emulator_cluster_wait(file, line); }
+DEVICE unsigned read_peer(const unsigned* shared, int rank) { return emulator_read_peer(shared, rank); }
+#endif

@@ -1,0 +1,24 @@
+// What a kernel may ask of machine.cpp.
+#pragma once
+
+struct EmulatorIndex { unsigned x; };
+
+extern "C" {
+extern EmulatorIndex emulator_thread_index, emulator_block_index, emulator_grid_size;
+
+[[noreturn]] void emulator_fail(const char* format, ...);
+
+void emulator_read(void* value, const void* global, int bytes);
+void emulator_write(void* global, const void* value, int bytes);
+
+char* emulator_shared_memory();
+void emulator_copy_async(void* shared, const void* global, int bytes);
+void emulator_commit_copies();
+void emulator_wait_for_copies(int pending);
+
+void emulator_sync_block(const char* file, int line);
+unsigned emulator_shuffle(unsigned word, int lane, const char* file, int line);
+void emulator_cluster_arrive(bool publishes);
+void emulator_cluster_wait(const char* file, int line);
+unsigned emulator_read_peer(const unsigned* shared, int rank);
+}

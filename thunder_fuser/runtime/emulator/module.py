@@ -1,0 +1,147 @@
+"""Compiles a segment's source against the twin of the prelude, and launches its kernels on the emulated machine."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import json
+import re
+import sys
+import threading
+import weakref
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from ...codegen.program import Launch, Pointer
+from ...ir.graph import Number
+from ...scheduling.target import H100, Target
+from .. import prelude
+from ..errors import FusionError
+from ..layouts import span_bytes
+from ..parameters import Kernel, ParameterBlock, signature
+from . import host_compiler
+
+_FOLDER = Path(__file__).parent
+# What a kernel leaves undefined is found in the machine's library and in libm; linking them would only cost time.
+_LINK_FLAGS = ("-undefined", "dynamic_lookup") if sys.platform == "darwin" else ("-nostdlib",)
+_KERNEL_FLAGS = (
+    *("-O0", "-fno-exceptions", "-fno-rtti", "-fno-builtin", "-fvisibility=hidden", "-fno-stack-protector"),
+    "-fsanitize=alignment,bounds,signed-integer-overflow",
+    *_LINK_FLAGS,
+)
+_KERNEL_HEAD = re.compile(r"__global__\s+void\s+((?:__\w+__\([^)]*\)\s*)*)(\w+)\s*\(")
+_machine_lock = threading.Lock()
+
+
+@dataclass
+class Configuration:
+    target: Target = H100  # Of an executable that names none.
+    reverse: bool = False  # Runs the last block, warp and lane first.
+
+
+configuration = Configuration()
+
+
+@contextlib.contextmanager
+def configured(*, target: Target | None = None, reverse: bool | None = None) -> Iterator[None]:
+    """Changes the emulated card for fusions that are planned inside, and the order of threads for all that run."""
+    before = configuration.target, configuration.reverse
+    configuration.target = target or configuration.target
+    configuration.reverse = configuration.reverse if reverse is None else reverse
+    try:
+        yield
+    finally:
+        configuration.target, configuration.reverse = before
+
+
+class _Extent(ctypes.Structure):
+    _fields_ = (
+        ("name", ctypes.c_char_p),
+        ("begin", ctypes.c_void_p),
+        ("bytes", ctypes.c_int64),
+        ("writable", ctypes.c_int64),
+    )
+
+
+class _Launch(ctypes.Structure):
+    _fields_ = (
+        *((name, ctypes.c_void_p) for name in ("entry", "parameters", "extents")),
+        *((name, ctypes.c_int64) for name in ("extent_count", "grid", "block", "cluster", "shared_bytes", "reverse")),
+    )
+
+
+class Module:
+    """The kernels of one source, loaded for as long as this object or one of its kernels lives."""
+
+    def __init__(self, source: str, arch: int, *, file_name: str, debug: bool = False, cached: bool = True) -> None:
+        self._attributes = {name: attributes for attributes, name in _KERNEL_HEAD.findall(source)}
+        entries = "".join(f"EMULATOR_ENTRY({name})\n" for name in self._attributes)
+        unit = f'#line 1 {json.dumps(file_name, ensure_ascii=False)}\n{source}\n#include "entry.h"\n{entries}'
+        files = {**prelude.headers(), **_files("hardware.cuh", "cuda_math.h", "machine.h", "entry.h"), "unit.cpp": unit}
+        flags = [*_KERNEL_FLAGS, f"-D__CUDA_ARCH__={arch}0", *(["-g"] if debug else [])]
+        library = host_compiler.build(files, flags, cached=cached)
+        with _machine_lock:
+            self._machine = _machine(cached)
+        self._library = host_compiler.load(library)
+        # A process may map only so many files, which a long run of random programs would exceed.
+        weakref.finalize(self, ctypes.CDLL(None).dlclose, ctypes.c_void_p(self._library._handle)).atexit = False
+
+    def bind(self, launch: Launch) -> Kernel:
+        self._check(launch)
+        entry = ctypes.cast(self._library[f"{launch.kernel}_entry"], ctypes.c_void_p)
+        parameters = ParameterBlock(launch)
+        pointers = {slot: given for slot, given in enumerate(parameters.varying) if isinstance(given, Pointer)}
+        extents = (_Extent * len(pointers))(
+            *((p.buffer.name.encode(), None, span_bytes(p.buffer), p.written) for p in pointers.values())
+        )
+        sizes = (len(extents), launch.grid, launch.block, launch.cluster, launch.shared_bytes)
+
+        def run(stream: int, *values: Number) -> None:
+            with _machine_lock:
+                for extent, slot in zip(extents, pointers, strict=True):
+                    extent.begin = values[slot]
+                request = _Launch(
+                    entry, parameters.filled(*values), ctypes.addressof(extents), *sizes, configuration.reverse
+                )
+                fault = self._machine.emulator_launch(ctypes.byref(request))
+            if fault:
+                raise FusionError(f"kernel {launch.kernel} failed in the emulator: {fault.decode(errors='replace')}")
+
+        return run
+
+    def _check(self, launch: Launch) -> None:
+        """Refuses what the driver would refuse, or would pass on as garbage."""
+        if launch.kernel not in self._attributes:
+            raise FusionError(f"the source has no kernel named {launch.kernel}")
+        stated = dict(re.findall(r"__(\w+)__\(\s*(\d+)", self._attributes[launch.kernel]))
+        if launch.block > int(stated.get("launch_bounds", launch.block)):
+            raise FusionError(f"kernel {launch.kernel} is launched with more threads than its launch bounds allow")
+        if launch.cluster != int(stated.get("cluster_dims", 1)):
+            raise FusionError(f"kernel {launch.kernel} does not state the cluster size {launch.cluster} of its launch")
+        declared = (ctypes.c_char_p.in_dll(self._library, f"{launch.kernel}_signature").value or b"").decode()
+        if declared != signature(launch):
+            raise FusionError(
+                f"kernel {launch.kernel} takes the parameters {declared!r} but is given {signature(launch)!r} "
+                "(Q pointer, i int32, q int64, f float, d double)"
+            )
+
+
+@functools.cache
+def _files(*names: str) -> dict[str, str]:
+    return {name: (_FOLDER / name).read_text(encoding="utf-8") for name in names}
+
+
+_loaded_machine: ctypes.CDLL | None = None
+
+
+def _machine(cached: bool) -> ctypes.CDLL:
+    """One for each process, since every kernel binds to the first that was loaded."""
+    global _loaded_machine
+    if _loaded_machine is None:
+        files = _files("machine.cpp", "machine.h", "cuda_math.cpp")
+        library = host_compiler.build(files, ["-O1", "-fno-exceptions", "-lm"], cached=cached)
+        _loaded_machine = host_compiler.load(library, ctypes.RTLD_GLOBAL)
+        _loaded_machine.emulator_launch.restype = ctypes.c_char_p
+    return _loaded_machine

@@ -1,0 +1,15 @@
+"""The one exception of a fusion that cannot be compiled or run."""
+
+from __future__ import annotations
+
+
+class FusionError(RuntimeError):
+    """A fusion could not be compiled or launched. `repro`, once known, is a script that builds and runs it again."""
+
+    def __init__(self, cause: str, repro: str | None = None) -> None:
+        super().__init__(cause)
+        self.repro = repro
+
+    def __str__(self) -> str:
+        cause = super().__str__()
+        return cause if self.repro is None else f"{cause}\n\nThis script reproduces it:\n{self.repro}"

@@ -1,0 +1,118 @@
+"""A graph as a callable: it keeps a plan for each set of argument layouts and options that it has met."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import threading
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..codegen.program import Program
+from ..debug_options import Options, current
+from ..ir.graph import Graph
+from ..ir.printer import format_graph
+from ..scheduling.settings import Override, Settings
+from ..scheduling.target import Target
+from . import autotune, devices, driver, dumps
+from .errors import FusionError
+from .layouts import Layouts, argument_layouts, indexed, plain_arguments, updated_positions
+from .plan import Plan
+
+_MAX_PLANS = 64  # Beyond it the oldest is forgotten; a view into a growing tensor has new strides at every call.
+_RECENT_PLANS = 4  # Trying the guards of so many is quicker than working out the layouts.
+
+
+def compile_graph(*args: Any) -> Program:
+    from ..codegen import compiler
+
+    return compiler.compile_graph(*args)
+
+
+class Executable:
+    """Cheap to make, since it compiles at the first call. A CPU device means the emulator."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        device: torch.device | str,
+        *,
+        name: str = "fusion",
+        target: Target | None = None,
+        overrides: Mapping[int, Override] | None = None,
+    ) -> None:
+        self.graph = graph
+        self.device = torch.device(device)
+        self.name = name
+        self.last_plan: Plan | None = None
+        self._target = target
+        self._overrides = dict(overrides or {})
+        self._plans: dict[tuple[Layouts, Options], Plan] = {}
+        self._recent: tuple[Plan, ...] = ()
+        self._lock = threading.RLock()
+
+    def __call__(self, *args: Any) -> list[Tensor]:
+        options = current()
+        for plan in self._recent:
+            if plan.options is options:
+                try:
+                    outputs = plan.launch(args)
+                except BaseException:
+                    self.last_plan = plan
+                    raise
+                if outputs is not None:
+                    self.last_plan = plan
+                    return outputs
+        return self.plan_for(args).run(args)
+
+    def plan_for(self, args: Sequence[Any]) -> Plan:
+        """Plans and compiles if these layouts are new. It launches nothing, except on copies when it autotunes."""
+        options = current()
+        if self.device.type == "cuda":
+            driver.start()
+        self.device = indexed(self.device)
+        args = plain_arguments(args)
+        layouts = argument_layouts(self.graph, args, self.device)
+        with self._lock:
+            plan = self._plans.pop((layouts, options), None)
+            if plan is None:
+                self.last_plan = None  # If this fails, no earlier plan may pass for the one at fault.
+                plan = self._new_plan(layouts, args, options)
+            self._plans[layouts, options] = plan
+            if len(self._plans) > _MAX_PLANS:
+                del self._plans[next(iter(self._plans))]
+            self._recent = (plan, *(other for other in self._recent if other is not plan))[:_RECENT_PLANS]
+            self.last_plan = plan
+        return plan
+
+    def _new_plan(self, layouts: Layouts, args: Sequence[Any], options: Options) -> Plan:
+        if "fusion_ir_math" in options.dump:
+            dumps.show(self.name, "fusion_ir_math", format_graph(self.graph))
+        target = self._target or devices.describe(self.device)
+        compile_with = functools.partial(self._compile, layouts, target, options)
+        overrides: Mapping[int, Override] = self._overrides
+        if "autotune" in options.enable:
+            updated = updated_positions(self.graph)
+            overrides = autotune.tune(compile_with, overrides, layouts, args, updated, self.device, target, options)
+        return Plan(self.name, self.graph, layouts, compile_with(overrides), self.device, target, options, overrides)
+
+    def _compile(
+        self, layouts: Layouts, target: Target, options: Options, overrides: Mapping[int, Override]
+    ) -> Program:
+        try:
+            return compile_graph(self.graph, layouts, target, settings_of(options, overrides))
+        except (FusionError, MemoryError):
+            raise
+        except Exception as error:
+            raise FusionError(f"{self.name} could not be compiled: {type(error).__name__}: {error}") from error
+
+
+def settings_of(options: Options, overrides: Mapping[int, Override]) -> Settings:
+    """Each switch of the compiler has the name of the option that disables it."""
+    switches: dict[str, Any] = {
+        field.name: False for field in dataclasses.fields(Settings) if field.name in options.disable
+    }
+    return Settings(overrides=overrides, **switches)

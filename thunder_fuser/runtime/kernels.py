@@ -1,0 +1,153 @@
+"""Turns the segments of a program into kernels that can be launched, compiling each distinct source once."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import threading
+import warnings
+from collections import OrderedDict
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from ..codegen.program import KernelSegment, Launch, Segment
+from ..debug_options import Options
+from ..scheduling.target import Target
+from . import devices, driver, emulator, nvrtc
+from .errors import FusionError
+from .parameters import Kernel
+
+_MAX_GRID = 2**31 - 1
+_MAX_BLOCK = 1024
+_MAX_REMEMBERED = 1024  # Sources. A plan keeps its own kernels alive.
+
+
+@dataclass(frozen=True)
+class Build:
+    """Everything that decides the machine code of a segment."""
+
+    source: str
+    arch: int
+    flags: tuple[str, ...]
+    file_name: str
+
+    @staticmethod
+    def of(source: str, arch: int, options: Options) -> Build:
+        wanted = {
+            "--fmad=false": "fma" in options.disable,
+            "--device-debug": "kernel_debug" in options.enable,
+            "--generate-line-info": "kernel_lineinfo" in options.enable and "kernel_debug" not in options.enable,
+        }
+        names_file = "cuda_to_file" in options.dump and {"kernel_debug", "kernel_lineinfo"} & options.enable
+        file_name = str(source_file(source)) if names_file else nvrtc.DEFAULT_FILE_NAME
+        return Build(source, arch, tuple(flag for flag in wanted if wanted[flag]), file_name)
+
+    def with_nvrtc(self, options: Options) -> nvrtc.Compiled:
+        cached = uses_disk(options)
+        return nvrtc.compile_source(self.source, self.arch, self.flags, file_name=self.file_name, cached=cached)
+
+    def for_emulator(self, options: Options) -> emulator.Module:
+        debug = bool({"--device-debug", "--generate-line-info"} & set(self.flags))
+        return emulator.Module(self.source, self.arch, file_name=self.file_name, debug=debug, cached=uses_disk(options))
+
+
+_lock = threading.Lock()
+_modules: OrderedDict[tuple[Build, torch.device], emulator.Module | driver.Module] = OrderedDict()
+
+
+def source_file(source: str) -> Path:
+    """Where DUMP=cuda_to_file puts this source."""
+    return Path.cwd() / f"thunder_fuser_{hashlib.sha256(source.encode()).hexdigest()[:12]}.cu"
+
+
+def uses_disk(options: Options) -> bool:
+    return not {"disk_cache", "kernel_reuse"} & options.disable
+
+
+def machine(device: torch.device, target: Target) -> Target:
+    """What the code must run on. A GPU runs code for its own architecture, whichever card it was scheduled for."""
+    return devices.describe(device) if device.type == "cuda" else target
+
+
+def load(segments: Sequence[Segment], device: torch.device, target: Target, options: Options) -> list[list[Kernel]]:
+    """A kernel for each launch of each segment."""
+    card = machine(device, target)
+    builds = {s: Build.of(s.cuda_source, card.arch, options) for s in segments if isinstance(s, KernelSegment)}
+    for segment in builds:
+        for launch in segment.launches:
+            _check(launch, card)
+    modules = _modules_for(list(dict.fromkeys(builds.values())), device, options)
+    if "warn_register_spill" in options.enable:
+        for build in modules:
+            _warn_about_spills(build.with_nvrtc(options))
+    return [
+        [modules[builds[segment]].bind(launch) for launch in segment.launches]
+        if isinstance(segment, KernelSegment)
+        else []
+        for segment in segments
+    ]
+
+
+def _modules_for(
+    builds: Sequence[Build], device: torch.device, options: Options
+) -> dict[Build, emulator.Module | driver.Module]:
+    reuses = "kernel_reuse" not in options.disable
+    with _lock:
+        modules = {build: _modules[build, device] for build in builds if reuses and (build, device) in _modules}
+    missing = [build for build in builds if build not in modules]
+
+    def compiled(build: Build) -> emulator.Module | nvrtc.Compiled:
+        return build.with_nvrtc(options) if device.type == "cuda" else build.for_emulator(options)
+
+    workers = 1 if "parallel_compile" in options.disable else min(len(missing), _usable_cores())
+    if workers > 1:
+        with ThreadPoolExecutor(workers, "thunder_fuser compile") as pool:
+            results = list(pool.map(compiled, missing))
+    else:
+        results = list(map(compiled, missing))
+    for build, result in zip(missing, results, strict=True):
+        modules[build] = driver.Module(result.cubin, device.index) if isinstance(result, nvrtc.Compiled) else result
+    if reuses:
+        with _lock:
+            for build, module in modules.items():
+                _modules[build, device] = module
+                _modules.move_to_end((build, device))
+            # Forgetting a module on a GPU would free nothing, and load it a second time.
+            emulated = [key for key in _modules if key[1].type == "cpu"] if len(_modules) > _MAX_REMEMBERED else []
+            for key in emulated[: -_MAX_REMEMBERED // 2]:
+                del _modules[key]
+    return modules
+
+
+def _usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _check(launch: Launch, card: Target) -> None:
+    limits = {
+        "blocks": (1, launch.grid, _MAX_GRID),
+        "threads in a block": (1, launch.block, _MAX_BLOCK),
+        "bytes of shared memory": (0, launch.shared_bytes, card.shared_per_block),
+        "blocks in a cluster": (1, launch.cluster, card.max_cluster),
+    }
+    for what, (least, asked, most) in limits.items():
+        if not least <= asked <= most:
+            raise FusionError(
+                f"kernel {launch.kernel} asks for {asked} {what}; the {card.name} allows {least} to {most}"
+            )
+    if launch.grid % launch.cluster:
+        raise FusionError(f"the {launch.grid} blocks of kernel {launch.kernel} are no multiple of its cluster size")
+
+
+def _warn_about_spills(compiled: nvrtc.Compiled) -> None:
+    for name, used in compiled.kernels.items():
+        if used.spill_bytes:
+            warnings.warn(
+                f"kernel {name} spills registers: {used.spill_bytes} bytes of stores and loads, "
+                f"with {used.registers} registers a thread",
+                stacklevel=2,
+            )

@@ -1,0 +1,252 @@
+"""Writes a program's host side as one straight-line Python function: guard, allocate, launch, free, return."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..codegen.program import AtenSegment, Buffer, ByValue, Constant, CopyBack, Pointer, Program, Segment, View
+from ..scheduling.arguments import VECTOR_BYTES
+from . import driver, layouts, torch_calls
+from .layouts import Layouts, span_bytes
+from .parameters import Kernel
+
+# Returns None, having done nothing, if the arguments are not those that the program was made for.
+Launcher = Callable[[Sequence[Any]], list[Tensor] | None]
+_MAX_INLINE_PAIRS = 32  # With more pairs of arguments to tell apart, sorting their addresses is quicker.
+
+
+def build_launcher(
+    program: Program,
+    argument_layouts: Layouts,
+    updated: Sequence[int],
+    kernels: Sequence[Sequence[Kernel]],
+    device: torch.device,
+    nvtx_name: str | None = None,
+) -> Launcher:
+    """`kernels` has one for each launch of each segment, and `updated` the positions of the updated arguments."""
+    writer = _Writer(device)
+    writer.guard(program.arguments, argument_layouts, updated)
+    writer.enter_device()
+    if updated:
+        writer.add(f"increment_version(({_listed(_tensor(program.arguments[position]) for position in updated)}))")
+    needed_as_tensors = {_base(output) for output in program.outputs}
+    needed_as_tensors.update(buffer for segment in program.segments for buffer in tensors_of(segment))
+    for buffer, layout in zip(program.arguments, argument_layouts, strict=True):
+        if layout is None and buffer in needed_as_tensors:
+            writer.add(f"{_tensor(buffer)} = scalar_tensor({_value(buffer)}, {writer.dtype(buffer)}, device)")
+    last_use = {buffer: segment for segment in program.segments for buffer in tensors_of(segment)}
+    kept = {*program.arguments, *map(_base, program.outputs)}
+    for position, (segment, launches) in enumerate(zip(program.segments, kernels, strict=True)):
+        first_line = len(writer.lines)
+        writer.segment(segment, launches)
+        if nvtx_name is not None:
+            writer.mark_range(first_line, f"{nvtx_name} segment {position} {segment.scheduler}")
+        for buffer in tensors_of(segment):
+            if last_use[buffer] is segment and buffer not in kept:
+                writer.add(f"del {_tensor(buffer)}")
+    writer.add(f"return [{', '.join(map(_operand, program.outputs))}]")
+    return writer.function()
+
+
+def build_segment_launcher(
+    segment: Segment, kernels: Sequence[Kernel], device: torch.device
+) -> Callable[[tuple[Mapping[Buffer, Tensor], Mapping[Buffer, Any]]], dict[Buffer, Tensor]]:
+    """Runs one segment with no guard, given the tensors and the numbers by buffer, and returns those that it makes."""
+    writer = _Writer(device)
+    made = made_by(segment)
+    for buffer in tensors_of(segment):
+        if buffer not in made:
+            writer.add(f"{_tensor(buffer)} = args[0][{writer.constant(buffer)}]")
+    if not isinstance(segment, AtenSegment):
+        for buffer in {p.buffer for launch in segment.launches for p in launch.parameters if isinstance(p, ByValue)}:
+            writer.add(f"{_value(buffer)} = args[1][{writer.constant(buffer)}]")
+    writer.enter_device()
+    writer.segment(segment, kernels)
+    writer.add(f"return {{{_listed(f'{writer.constant(buffer)}: {_tensor(buffer)}' for buffer in made)}}}")
+    return writer.function()
+
+
+def made_by(segment: Segment) -> list[Buffer]:
+    steps = segment.steps if isinstance(segment, AtenSegment) else ()
+    return [*segment.allocations, *(step.result for step in steps if not isinstance(step, CopyBack))]
+
+
+def tensors_of(segment: Segment) -> list[Buffer]:
+    """The buffers whose memory a segment makes or uses, each once."""
+    used = made_by(segment)
+    if isinstance(segment, AtenSegment):
+        for step in segment.steps:
+            used += (step.target, step.source) if isinstance(step, CopyBack) else map(_base, step.operands)
+    else:
+        used += [p.buffer for launch in segment.launches for p in launch.parameters if isinstance(p, Pointer)]
+    return list(dict.fromkeys(used))
+
+
+class _Writer:
+    """The body of `launch(args)`, and the names that it uses."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.lines: list[str] = []
+        self._device = device
+        self._has_address: set[Buffer] = set()
+        self._names: dict[str, Any] = {
+            "PLAIN_TYPES": layouts.PLAIN_TYPES,
+            "allocate": torch_calls.allocator(device),
+            "call_library": torch_calls.call_library,
+            "current_device": torch_calls.device_getter(),
+            "current_stream": torch_calls.stream_getter(),
+            "device": device,
+            "device_guard": torch.cuda.device,
+            "increment_version": torch.autograd.graph.increment_version,
+            "nvtx": torch.cuda.nvtx,
+            "overlapping": layouts.overlapping,
+            "scalar_tensor": torch_calls.scalar_tensor,
+            "scalar_value": layouts.scalar_value,
+            "start_driver": driver.start,
+            "view": torch_calls.view,
+        }
+
+    def add(self, *lines: str) -> None:
+        self.lines += lines
+
+    def constant(self, value: object) -> str:
+        name = f"constant{len(self._names)}"
+        self._names[name] = value
+        return name
+
+    def dtype(self, buffer: Buffer) -> str:
+        name = str(buffer.dtype).replace(".", "_")
+        self._names[name] = buffer.dtype
+        return name
+
+    def function(self) -> Any:
+        source = "\n    ".join(["def launch(args):", *self.lines])
+        exec(compile(source, "<thunder_fuser launcher>", "exec"), self._names)
+        return self._names["launch"]
+
+    def guard(self, arguments: Sequence[Buffer], argument_layouts: Layouts, updated: Sequence[int]) -> None:
+        checks = [f"({_listed(map(_tensor, arguments))}) = args"]
+        for buffer, layout in zip(arguments, argument_layouts, strict=True):
+            checks += self._by_value(buffer) if layout is None else self._in_memory(buffer, layout.strides)
+            if layout is not None and math.prod(buffer.shape):
+                checks += self._at_address(buffer, layout.misalignment)
+        # A tensor with no strides or no storage raises, as does a wrong count; the slow path names the cause.
+        self.add("try:", *(f"    {check}" for check in checks), "except (RuntimeError, ValueError):", "    return None")
+        self._guard_aliasing(arguments, argument_layouts, updated)
+
+    def enter_device(self) -> None:
+        if self._device.type == "cpu":
+            self.add("stream = 0")
+            return
+        index = self._device.index
+        # After a fork torch raises here, and our own error says more.
+        self.add("try: active = current_device()", "except RuntimeError: start_driver(); raise")
+        self.add(f"if active != {index}:", f"    with device_guard({index}): return launch(args)")
+        self.add(f"stream = current_stream({index})")
+
+    def segment(self, segment: Segment, kernels: Sequence[Kernel]) -> None:
+        for buffer in segment.allocations:
+            self.add(
+                f"{_tensor(buffer)} = allocate({_ints(buffer.shape)}, {_ints(buffer.strides)}, {self.dtype(buffer)})"
+            )
+        if isinstance(segment, AtenSegment):
+            for step in segment.steps:
+                if isinstance(step, CopyBack):
+                    self.add(f"{_tensor(step.target)}.detach().copy_({_tensor(step.source)}.detach())")
+                else:
+                    operands = _listed([repr(step.op), self.constant(step.result), *map(_operand, step.operands)])
+                    self.add(f"{_tensor(step.result)} = call_library({operands})")
+            return
+        for launch, kernel in zip(segment.launches, kernels, strict=True):
+            values = [self._parameter(given) for given in launch.parameters if not isinstance(given, Constant)]
+            self.add(f"{self.constant(kernel)}(stream, {_listed(values)})")
+
+    def mark_range(self, first_line: int, label: str) -> None:
+        if body := [f"    {line}" for line in self.lines[first_line:]]:
+            push = f"nvtx.range_push({self.constant(label)})"
+            self.lines[first_line:] = [push, "try:", *body, "finally:", "    nvtx.range_pop()"]
+
+    def _by_value(self, buffer: Buffer) -> Iterator[str]:
+        given, value = _tensor(buffer), _value(buffer)
+        converted = f"scalar_value({given}, {self.dtype(buffer)}, device)"
+        if buffer.dtype.is_floating_point:
+            converted = f"{given} if type({given}) is float else {converted}"
+        yield f"{value} = {converted}"
+        yield f"if {value} is None: return None"
+
+    def _in_memory(self, buffer: Buffer, strides: Sequence[int]) -> Iterator[str]:
+        given = _tensor(buffer)
+        mismatches = (
+            f"type({given}) not in PLAIN_TYPES",
+            f"{given}.dtype is not {self.dtype(buffer)}",
+            f"{given}.shape != {_ints(buffer.shape)}",
+            f"{given}.stride() != {_ints(strides)}",
+            f"{given}.device != device",
+            f"{given}.is_neg()",
+        )
+        yield f"if {' or '.join(mismatches)}: return None"
+
+    def _at_address(self, buffer: Buffer, misalignment: int) -> Iterator[str]:
+        given, address = _tensor(buffer), self._address(buffer)
+        # With no memory, as once FSDP has freed it, the address is the bare offset. Real ones are seldom so low.
+        is_freed = f"{address} < {2**40} and {address} == {given}.storage_offset() * {buffer.dtype.itemsize}"
+        yield f"{address} = {given}.data_ptr()"
+        yield f"if {address} % {VECTOR_BYTES} != {misalignment} or {is_freed}: return None"
+
+    def _guard_aliasing(self, arguments: Sequence[Buffer], argument_layouts: Layouts, updated: Sequence[int]) -> None:
+        present = {position: buffer for position, buffer in enumerate(arguments) if buffer in self._has_address}
+        expected = {
+            position: layout.aliased
+            for position in updated
+            if position in present and (layout := argument_layouts[position])
+            if not layouts.may_overlap_itself(present[position].shape, layout.strides)  # Then it is aliased anyway.
+        }
+        if len(expected) * len(present) > _MAX_INLINE_PAIRS or any(expected.values()):
+            extents = _listed(f"({self._address(b)}, {span_bytes(b)}, {position})" for position, b in present.items())
+            aliased = self.constant({position for position in expected if expected[position]})
+            self.add(f"if overlapping(({extents})) & {self.constant(set(expected))} != {aliased}: return None")
+            return
+        for a, b in sorted({(min(a, b), max(a, b)) for a in expected for b in present if a != b}):
+            distance = f"{self._address(present[b])} - {self._address(present[a])}"
+            self.add(f"if {-span_bytes(present[b])} < {distance} < {span_bytes(present[a])}: return None")
+
+    def _address(self, buffer: Buffer) -> str:
+        self._has_address.add(buffer)
+        return f"address_{buffer.name}"
+
+    def _parameter(self, parameter: Pointer | ByValue) -> str:
+        buffer = parameter.buffer
+        if isinstance(parameter, ByValue):
+            return _value(buffer)
+        return self._address(buffer) if buffer in self._has_address else f"{_tensor(buffer)}.data_ptr()"
+
+
+def _tensor(buffer: Buffer) -> str:
+    return f"tensor_{buffer.name}"
+
+
+def _value(buffer: Buffer) -> str:
+    return f"value_{buffer.name}"
+
+
+def _base(operand: Buffer | View) -> Buffer:
+    return operand.base if isinstance(operand, View) else operand
+
+
+def _operand(operand: Buffer | View) -> str:
+    if isinstance(operand, Buffer):
+        return _tensor(operand)
+    return f"view({_tensor(operand.base)}, {_ints(operand.shape)}, {_ints(operand.strides)}, {int(operand.offset)})"
+
+
+def _ints(values: Sequence[int]) -> str:
+    return repr(tuple(map(int, values)))
+
+
+def _listed(items: Iterator[str] | Sequence[str]) -> str:
+    return "".join(f"{item}, " for item in items)

@@ -1,0 +1,53 @@
+"""A launch's parameters, laid out in memory as `cuLaunchKernel` reads them."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import struct
+from collections.abc import Callable
+
+import torch
+
+from ..codegen.program import ByValue, Constant, Launch, Parameter, Pointer
+from ..ir.graph import Number
+
+# `kernel(stream, *values)` makes one launch, given an address or a number for each parameter that is no constant.
+Kernel = Callable[..., None]
+
+_SLOT_BYTES = 8
+_CONSTANT_LETTERS = {torch.int32: "i", torch.int64: "q", torch.float32: "f", torch.float64: "d"}
+
+
+def signature(launch: Launch) -> str:
+    """The parameters' types, in the letters of the `struct` module."""
+    return "".join(map(_letter, launch.parameters))
+
+
+class ParameterBlock:
+    """Holds the constants, and has room for the values of `varying`. One thread may use it at a time."""
+
+    def __init__(self, launch: Launch) -> None:
+        parameters = launch.parameters
+        order = sorted(range(len(parameters)), key=lambda position: isinstance(parameters[position], Constant))
+        slots = (ctypes.c_uint64 * len(parameters))()
+        self._pointers = (ctypes.c_void_p * len(parameters))()
+        for slot, position in enumerate(order):
+            self._pointers[position] = ctypes.addressof(slots) + slot * _SLOT_BYTES
+            if isinstance(constant := parameters[position], Constant):
+                struct.pack_into(_letter(constant), slots, slot * _SLOT_BYTES, constant.value)
+        self.varying = [parameter for parameter in parameters if not isinstance(parameter, Constant)]
+        self.address = ctypes.addressof(self._pointers)
+        self.fill = functools.partial(struct.Struct("".join(map(_letter, self.varying))).pack_into, slots, 0)
+
+    def filled(self, *values: Number) -> int:
+        self.fill(*values)
+        return self.address
+
+
+def _letter(parameter: Parameter) -> str:
+    if isinstance(parameter, Pointer):
+        return "Q"
+    if isinstance(parameter, ByValue):
+        return "d" if parameter.buffer.dtype.is_floating_point else "q"
+    return _CONSTANT_LETTERS[parameter.dtype]

@@ -1,0 +1,89 @@
+"""What a launcher asks of torch. Where a private function is quicker, a public one stands ready for its absence."""
+
+from __future__ import annotations
+
+import ctypes
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..codegen.program import Buffer
+from ..ir.graph import Number, Shape
+from ..ir.ops import OPS
+from .errors import FusionError
+
+Allocator = Callable[[Shape, Shape, torch.dtype], Tensor]
+_POISON = 0xFF  # A NaN in every floating-point type.
+
+
+def allocator(device: torch.device) -> Allocator:
+    """It may be called only while `device` is current. On the CPU it poisons, so that an unwritten element shows."""
+
+    def public(shape: Shape, strides: Shape, dtype: torch.dtype) -> Tensor:
+        tensor = torch.empty_strided(shape, strides, dtype=dtype, device=device)
+        if type(tensor) is not Tensor:
+            raise FusionError(f"a kernel cannot write to the {type(tensor).__name__} that the active mode allocates")
+        return tensor
+
+    allocate = _private(f"_dynamo.guards._empty_strided_{device.type}") or public
+
+    def poisoned(shape: Shape, strides: Shape, dtype: torch.dtype) -> Tensor:
+        tensor = allocate(shape, strides, dtype)
+        if tensor.numel():
+            ctypes.memset(tensor.data_ptr(), _POISON, tensor.untyped_storage().nbytes())
+        return tensor
+
+    return poisoned if device.type == "cpu" else allocate
+
+
+def stream_getter() -> Callable[[int], int]:
+    """From a device's index to the handle of its current stream."""
+    return _private("_cuda_getCurrentRawStream") or (lambda index: torch.cuda.current_stream(index).cuda_stream)
+
+
+def device_getter() -> Callable[[], int]:
+    return _private("_cuda_getDevice") or torch.cuda.current_device
+
+
+def is_capturing(device: torch.device) -> bool:
+    if device.type != "cuda":
+        return False
+    with torch.cuda.device(device):
+        return torch.cuda.is_current_stream_capturing()
+
+
+def scalar_tensor(value: Number, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """By way of float64, since `full` refuses a value that overflows its dtype."""
+    return torch.full((), value, dtype=torch.float64 if dtype.is_floating_point else dtype, device=device).to(dtype)
+
+
+def view(base: Tensor, shape: Shape, strides: Shape, offset: int) -> Tensor:
+    return base.as_strided(shape, strides, base.storage_offset() + offset)
+
+
+def call_library(op: str, result: Buffer, *operands: Tensor) -> Tensor:
+    """The graph has the casts of autocast in it already, and autograd is the caller's affair."""
+    meaning, device_type = OPS[op].aten, operands[0].device.type
+    assert meaning is not None
+    if torch.is_grad_enabled() or torch.is_autocast_enabled(device_type):
+        with torch.no_grad(), torch.autocast(device_type, enabled=False):
+            value = meaning(*operands)
+    else:
+        value = meaning(*operands)
+    if type(value) is not Tensor or value.shape != result.shape or value.dtype != result.dtype:
+        raise FusionError(f"{op} did not return an ordinary {result.dtype} tensor of shape {list(result.shape)}")
+    if value.stride() == result.strides:
+        return value
+    if all(size == 1 or a == b for size, a, b in zip(result.shape, value.stride(), result.strides, strict=True)):
+        return value.as_strided(result.shape, result.strides).detach()
+    return torch.empty_strided(result.shape, result.strides, dtype=result.dtype, device=value.device).copy_(value)
+
+
+def _private(path: str) -> Any:
+    try:
+        return operator.attrgetter(path)(torch._C)
+    except AttributeError:
+        return None
