@@ -1,1 +1,32 @@
 """A fusion executor for Lightning Thunder."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from .after_import import after_import
+from .debug_options import options
+
+if TYPE_CHECKING:
+    from .executor import fuser_ex
+    from .frontend.inspection import fusions, why_unfused
+    from .runtime.errors import FusionError
+
+__version__ = "0.1.0"
+__all__ = ["FusionError", "fuser_ex", "fusions", "options", "why_unfused"]
+
+_HOMES = {
+    "FusionError": ".runtime.errors",
+    "fuser_ex": ".executor",
+    "fusions": ".frontend.inspection",
+    "why_unfused": ".frontend.inspection",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name], __name__), name)
+
+
+# The executor is registered as soon as Thunder is there. Repros and the command line start seconds sooner without it.
+after_import("thunder", lambda: import_module(".executor", __name__))

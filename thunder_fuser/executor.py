@@ -1,0 +1,98 @@
+"""The FusionExecutor: claims symbols, and binds each region to a fusion."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from thunder.core.compile_data import get_compile_data
+from thunder.core.symbol import BoundSymbol, BoundSymbolTag, Symbol
+from thunder.core.trace import TraceCtx, TraceProvenance, from_trace, tracectx
+from thunder.extend import FUEL_LEVEL, FusionExecutor, register_executor
+
+from . import debug_options
+from .frontend.claims import refusal, rule_for
+from .frontend.inspection import note_refusal, noted_refusals
+from .frontend.regions import Cluster, cluster, unfused
+from .frontend.rules import RULES
+from .frontend.sources import source_lines
+from .frontend.translate import Translator
+from .fusion import Fusion
+
+
+class Fuser(FusionExecutor):
+    def __init__(self) -> None:
+        super().__init__("thunder_fuser", version="0.1.0")
+        self._fuel = debug_options.initial_fuel()
+
+    def set_fuel(self, value: int | FUEL_LEVEL) -> None:
+        """Allows `value` more fusions; torch runs the regions after them."""
+        if value is not FUEL_LEVEL.UNLIMITED and (type(value) is not int or value < 0):
+            raise ValueError(f"the fuel must be an integer of at least 0 or FUEL_LEVEL.UNLIMITED, not {value!r}")
+        self._fuel = None if value is FUEL_LEVEL.UNLIMITED else value
+
+    def get_fuel(self, amount: int = 1, /) -> bool:
+        if self._fuel is None:
+            return True
+        if self._fuel < amount:
+            return False
+        self._fuel -= amount
+        return True
+
+    def can_fuse(self, bsym: BoundSymbol) -> bool:
+        reason = refusal(bsym)
+        if reason is not None:
+            note_refusal(bsym, reason)
+        return reason is None
+
+    def can_execute_or_fuse(self, bsym: BoundSymbol) -> bool:
+        """Autodiff asks this before it takes our gradient for the symbol."""
+        return rule_for(bsym) is not None
+
+    def get_grad_transform(self, sym: Symbol) -> Callable[..., Any] | None:
+        return RULES[sym.id].differentiate if sym.id in RULES else None
+
+    def fusion_pass(self, trace: TraceCtx) -> TraceCtx:
+        fused = from_trace(trace)
+        bsyms: list[BoundSymbol] = []
+        count = 0
+        with tracectx(fused):
+            for part in cluster(trace):
+                if not isinstance(part, Cluster):
+                    bsyms.append(part)
+                elif self.get_fuel():
+                    bsyms.append(self._bind(part, count))
+                    count += 1
+                else:
+                    bsyms += unfused(part)
+        if not count and "segments" in debug_options.current().dump:
+            print("thunder_fuser fused nothing:", *noted_refusals(), sep="\n  ", flush=True)
+        fused.bound_symbols = bsyms
+        fused.set_provenance(TraceProvenance("Fusion by thunder_fuser"))
+        return fused
+
+    def _bind(self, part: Cluster, number: int) -> BoundSymbol:
+        translator = Translator(part.device)
+        for prim in part.prims:
+            translator.add(prim)
+        compile_data = get_compile_data()
+        fusion = Fusion(
+            f"Fusion{number}",
+            translator.build(part.outputs),
+            part.device,
+            debug_options=compile_data and compile_data.debug_options,
+            backward=part.backward,
+            source_lines=source_lines(part.sources),
+            unfused=noted_refusals() if number == 0 else (),
+        )
+        bsym = self.register_temporary_operation(
+            fusion.name, fusion, inputs=translator.arguments, outputs=part.outputs, bsyms=part.prims
+        )
+        if part.backward:
+            bsym.tags.add(BoundSymbolTag.BACKWARD)
+        return bsym
+
+
+fuser_ex = Fuser()
+register_executor(fuser_ex)
+debug_options.register_with_thunder()

@@ -1,0 +1,113 @@
+"""Which symbols are ours, and why the others are not."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import torch
+from thunder.core.proxies import NumberProxy, TensorProxy
+from thunder.core.symbol import BoundSymbol
+
+from .. import debug_options
+from ..ir.graph import DTYPES, GraphError
+from .proxies import device_of, dtype_of, is_cpu_scalar, is_static, tensors
+from .random import DISTRIBUTIONS
+from .rules import RULES, Rule
+from .translate import LIBRARY, TRANSLATIONS, Translator
+
+# They only give tensors new names.
+RENAMES = frozenset({"shallow_copy", "update_aliases"})
+
+
+def _has_running_statistics(bsym: BoundSymbol) -> bool:
+    given = dict(zip(("a", "running_mean", "running_var"), bsym.args, strict=False)) | bsym.kwargs
+    return given.get("running_mean") is not None or given.get("running_var") is not None
+
+
+# Composites that Thunder decomposes into something other than eager's op. Torch runs them whole.
+_UNFAITHFUL = {
+    "to": ("its decomposition ignores memory_format", lambda bsym: bsym.kwargs.get("memory_format") is not None),
+    "diagonal": ("its decomposition copies where eager returns a view", lambda bsym: True),
+    "instance_norm": ("its decomposition updates copies of the running statistics", _has_running_statistics),
+}
+
+
+def refusal(bsym: BoundSymbol) -> str | None:
+    """Why `bsym` cannot be fused, or None if it can."""
+    symbol = bsym.sym
+    if symbol.executor is not None or symbol.is_fusion:
+        return f"{symbol.name} belongs to another executor"
+    if not (results := tensors(bsym.flat_outs)):
+        return f"{symbol.name} returns no tensor"
+    if reason := _unsupported(results) or _unsupported_operands(bsym):
+        return f"{symbol.name}: {reason}"
+    if symbol.name in RENAMES or symbol.id in DISTRIBUTIONS or rule_for(bsym):
+        return None
+    if symbol.is_prim:
+        return _prim_refusal(bsym, device_of(results[0]))
+    if symbol.name in _UNFAITHFUL and _UNFAITHFUL[symbol.name][1](bsym):
+        return f"{symbol.name}: {_UNFAITHFUL[symbol.name][0]}"
+    if not bsym.subsymbols:
+        return f"{symbol.name} has no decomposition"
+    return next(filter(None, (refusal(part) for part in bsym.subsymbols if not runs_on_host(part))), None)
+
+
+def runs_on_host(bsym: BoundSymbol) -> bool:
+    """Arithmetic on numbers and CPU scalars. Inside a composite of ours, Python or torch does it beforehand."""
+    if not all(map(is_cpu_scalar, tensors((*bsym.flat_proxy_args, *bsym.flat_proxy_outs)))):
+        return False
+    return not tensors(bsym.flat_proxy_outs) or "emulator" not in debug_options.current().enable
+
+
+def rule_for(bsym: BoundSymbol) -> Rule | None:
+    """Our own forward and gradient for this call, if it has one and the result can be fused."""
+    rule = RULES.get(bsym.sym.id)
+    if rule is None or any(isinstance(arg, NumberProxy) for arg in bsym.flat_args):
+        return None
+    everything = tensors((*bsym.flat_args, *bsym.flat_outs))
+    if _unsupported(everything) or len(set(map(device_of, everything))) > 1:
+        return None
+    return rule if rule.applies(*bsym.args, **bsym.kwargs) else None
+
+
+def _unsupported(values: Iterable[TensorProxy]) -> str | None:
+    for value in values:
+        if reason := _unsupported_type(value):
+            return reason
+        device = device_of(value)
+        if device.type == "cpu" and "emulator" not in debug_options.current().enable:
+            return "the tensors are on the CPU, and THUNDER_FUSER_ENABLE=emulator is not set"
+        if device.type not in ("cpu", "cuda"):
+            return f"the tensors are on {device.type}"
+    return None
+
+
+def _unsupported_type(value: TensorProxy) -> str | None:
+    if type(value) is not TensorProxy:
+        return f"{type(value).__name__.removesuffix('Proxy')} is not supported"
+    if not is_static(value):
+        return 'symbolic shapes (cache="symbolic values") are not supported'
+    return None if dtype_of(value) in DTYPES else f"{dtype_of(value)} is not supported"
+
+
+def _unsupported_operands(bsym: BoundSymbol) -> str | None:
+    device = device_of(tensors(bsym.flat_outs)[0])
+    for operand in tensors(bsym.flat_args):
+        if reason := _unsupported_type(operand):
+            return reason
+        if device_of(operand) != device and not is_cpu_scalar(operand):
+            return "the tensors are on different devices"
+    return None
+
+
+def _prim_refusal(bsym: BoundSymbol, device: torch.device) -> str | None:
+    symbol = bsym.sym
+    if symbol.id not in TRANSLATIONS:
+        return f"{symbol.name} has no kernel form"
+    if symbol.id in LIBRARY and "matmul" not in debug_options.current().enable:
+        return f"{symbol.name} stays with torch unless THUNDER_FUSER_ENABLE=matmul is set"
+    try:
+        Translator(device).add(bsym)
+    except GraphError as error:
+        return f"{symbol.name}: {error}"
+    return None

@@ -1,0 +1,122 @@
+"""Turns a trace's symbols into steps: ours become prims, through our own rules where we have them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from thunder.core import prims
+from thunder.core.langctxs import Languages, langctx
+from thunder.core.proxies import Proxy, TensorProxy
+from thunder.core.pytree import tree_flatten
+from thunder.core.symbol import BoundSymbol, BoundSymbolTag
+from thunder.core.trace import get_tracectx
+
+from .claims import RENAMES, refusal, rule_for, runs_on_host
+from .proxies import device_of, tensors
+from .random import DISTRIBUTIONS, Draws, philox
+from .steps import Source, Step, renamed
+from .translate import VIEWS
+
+# Eager returns a new tensor from these, even where their decomposition is a view of the operand.
+_COPYING = frozenset({"repeat", "repeat_interleave", "ceil", "floor", "round", "trunc", "abs", "flip", "pad", "cat"})
+
+
+def flatten(bsyms: Sequence[BoundSymbol]) -> list[Step]:
+    """Needs a trace context, for the names of new proxies."""
+    flattener = _Flattener()
+    for bsym in bsyms:
+        flattener.add(bsym)
+    steps = flattener.steps
+    for position, draws in sorted(flattener.draws.values(), key=lambda entry: -entry[0]):
+        steps.insert(position, Step(draws.bind(), claimed=False))
+    return steps
+
+
+class _Flattener:
+    def __init__(self) -> None:
+        self.steps: list[Step] = []
+        self.draws: dict[torch.device, tuple[int, Draws]] = {}
+        self._defined: set[str] = set()
+        self._renames: dict[str, Proxy] = {}
+        self._source: Source | None = None
+        self._backward = False
+
+    def add(self, bsym: BoundSymbol) -> None:
+        self._backward = BoundSymbolTag.BACKWARD in bsym.tags
+        line = bsym.source_positions and bsym.source_positions.lineno
+        # Autodiff gives every backward symbol the position of the return statement.
+        self._source = (bsym.source_filename, line) if bsym.source_filename and line and not self._backward else None
+        self._renames = {}
+        if bsym.sym.name in RENAMES or refusal(bsym) is None:
+            self._expand(bsym)
+        else:
+            self._emit(bsym, claimed=False)
+
+    def _expand(self, bsym: BoundSymbol) -> None:
+        if bsym.sym.name in RENAMES:
+            for old, new in zip(bsym.flat_proxy_args, bsym.flat_proxy_outs, strict=True):
+                self._alias(old, new)
+        elif bsym.sym.id in DISTRIBUTIONS:
+            device = device_of(bsym.output)
+            if device not in self.draws:
+                self.draws[device] = len(self.steps), Draws(device)
+            self._retrace(bsym, partial(self.draws[device][1].trace, bsym))
+        elif rule := rule_for(bsym):
+            self._retrace(bsym, partial(rule.forward, *bsym.args, **bsym.kwargs))
+        elif bsym.sym.is_prim:
+            self._emit(bsym, claimed=bsym.sym.id == philox.id or refusal(bsym) is None)
+        else:
+            self._decompose(bsym)
+
+    def _decompose(self, bsym: BoundSymbol) -> None:
+        first = len(self.steps)
+        for part in bsym.subsymbols:
+            if runs_on_host(part):
+                self._emit(part, claimed=False)
+            else:
+                self._expand(part)
+        if bsym.sym.name in _COPYING and all(step.id in VIEWS for step in self.steps[first:]):
+            self._copy_last_result()
+
+    def _copy_last_result(self) -> None:
+        last = self.steps[-1]
+        result = last.bsym.output
+        view, dense = TensorProxy(like=result), TensorProxy(like=result)
+        last.bsym = last.bsym.from_bsym(output=view)
+        if last.id is prims.PrimIDs.SHALLOW_COPY:
+            dense = view
+        else:
+            self._emit(prims.stride_order.bind(view, tuple(reversed(range(view.ndim))), output=dense), claimed=True)
+        self._defined.discard(result.name)
+        self._emit(prims.clone.bind(dense, output=result), claimed=True)
+
+    def _retrace(self, bsym: BoundSymbol, function: Callable[[], Any]) -> None:
+        trace = get_tracectx()
+        trace.push_scope([])
+        try:
+            result = langctx(Languages.TORCH)(function)()
+        finally:
+            parts = trace.pop_scope()
+        for part in parts:
+            self._expand(part)
+        for new, old in zip(tensors(tree_flatten(result)[0]), tensors(bsym.flat_outs), strict=True):
+            self._alias(new, old)
+
+    def _alias(self, old: Proxy, new: Proxy) -> None:
+        if old.name != new.name:
+            bsym = prims.shallow_copy.bind(old, output=new)
+            self._emit(bsym, claimed=refusal(bsym) is None)
+
+    def _emit(self, bsym: BoundSymbol, *, claimed: bool) -> None:
+        step = Step(bsym, claimed, self._source, self._backward)
+        # A checkpoint repeats a composite in the backward, with the same names inside it.
+        for result in tensors(step.results):
+            if result.name in self._defined:
+                self._renames[result.name] = TensorProxy(like=result)
+            self._defined.add(result.name)
+        if self._renames:
+            step.bsym = renamed(bsym, self._renames, results_too=True)
+        self.steps.append(step)

@@ -1,0 +1,84 @@
+"""Looks inside a compiled function, whichever way it was compiled."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import thunder
+from thunder.common import CompileData, CompileStats
+from thunder.core.compile_data import get_compile_data
+from thunder.core.prims import PrimIDs
+from thunder.core.symbol import BoundSymbol
+
+from ..fusion import Fusion
+from .proxies import tensors
+
+_refusals: WeakKeyDictionary[CompileData, dict[str, None]] = WeakKeyDictionary()
+
+
+def note_refusal(bsym: BoundSymbol, reason: str) -> None:
+    data = get_compile_data()
+    is_work = tensors(bsym.flat_outs) and bsym.sym.executor is None and bsym.sym.id is not PrimIDs.GET_GRAD
+    if data is not None and is_work:
+        _refusals.setdefault(data, {})[reason] = None
+
+
+def noted_refusals() -> list[str]:
+    data = get_compile_data()
+    return [] if data is None else list(_refusals.get(data, ()))
+
+
+def fusions(compiled: Any) -> list[Fusion]:
+    """The fusions of the last call of `compiled`: the forward's, then the backward's.
+
+    `compiled` comes from `thunder.jit`, `thunder.compile` or `thunderfx`, or from `torch.compile` with a
+    `ThunderCompiler`, or is that backend.
+    """
+    all_stats = [thunder.compile_stats(piece) for piece in _pieces(compiled)]
+    traces = [stats.last_traces[-1] for stats in all_stats if stats.last_traces]
+    traces += [trace for stats in all_stats for trace in _last_backward(stats)]
+    return [fusion for trace in traces for fusion in _fusions_in(trace.bound_symbols)]
+
+
+def why_unfused(compiled: Any) -> list[str]:
+    """The reason for each kind of op that `compiled` leaves to other executors."""
+    reasons = (reason for piece in _pieces(compiled) for reason in _refusals.get(thunder.compile_data(piece), ()))
+    return list(dict.fromkeys(reasons))
+
+
+def _last_backward(stats: CompileStats) -> list[Any]:
+    # On a cache hit Thunder updates `last_traces`, but leaves the backward of the last compilation.
+    entry = next((entry for entry in stats.interpreter_cache if entry.computation_traces is stats.last_traces), None)
+    return list((entry.backward_traces if entry else stats.last_backward_traces) or ())[-1:]
+
+
+def _fusions_in(bsyms: Iterable[BoundSymbol]) -> Iterator[Fusion]:
+    for bsym in bsyms:
+        if bsym.sym.is_fusion:
+            call = (bsym._call_ctx or {}).get(bsym.sym.name)
+            yield from [call] if isinstance(call, Fusion) else _fusions_in(bsym.subsymbols)
+
+
+def _pieces(compiled: Any) -> list[Any]:
+    """The results of `thunder.jit` that make up `compiled`."""
+    if thunder.compile_stats(compiled) is not None:
+        return [compiled]
+    backend = _backend(compiled)
+    if backend is None:
+        raise TypeError(f"this {type(compiled).__name__} was not compiled by Thunder")
+    return [piece for info in backend.subgraph_infos for piece in info.thunder_compiled_fns]
+
+
+def _backend(compiled: Any) -> Any:
+    """The ThunderCompiler behind `compiled`. torch.compile keeps it under several wrappers."""
+    context = getattr(compiled, "dynamo_ctx", None)
+    for cell in getattr(compiled, "__closure__", None) or ():
+        if type(cell.cell_contents).__name__ == "OptimizeContext":
+            context = cell.cell_contents
+    candidate = context.callback if context is not None else getattr(compiled, "_backend", compiled)
+    while candidate is not None and not hasattr(candidate, "subgraph_infos"):
+        inner = ("compiler_fn", "_torchdynamo_orig_backend", "_torchdynamo_orig_callable")
+        candidate = next((vars(candidate)[name] for name in inner if name in getattr(candidate, "__dict__", ())), None)
+    return candidate
