@@ -1,0 +1,199 @@
+"""The command `thunder-fuser`. It exits 0 on success, 1 if what it looked at fails, and 2 if it could not look.
+
+A command imports what needs torch by itself, so that the others start at once.
+"""
+
+from __future__ import annotations
+
+import argparse
+import gzip
+import math
+import os
+import sys
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from . import __version__, debug_options
+from .repro_text import atomically, file_name
+from .triage import UsageError, display, extract, options_page
+
+_NONE_FOUND = "holds no complete repro. Run with DebugOptions(print_repros=True), and keep the standard output."
+_MOST_WARNINGS = 10
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parser().parse_args(argv)
+    try:
+        if arguments.command in (_run, _minify, _explain, _demo):
+            debug_options.current()  # A mistyped option is to be reported now, and not as the repro's failure.
+        succeeded = arguments.command(arguments)
+        sys.stdout.flush()
+        return 0 if succeeded else 1
+    except BrokenPipeError:  # The reader, such as `head`, has had enough.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except (UsageError, debug_options.OptionError, OSError) as error:
+        _warn(str(error))
+        return 2
+    except KeyboardInterrupt:
+        return 130
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="thunder-fuser", description="Tools of the thunder_fuser executor.")
+    parser.add_argument("--version", action="version", version=f"thunder_fuser {__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(function: Any, *, takes_repro: bool = False) -> argparse.ArgumentParser:
+        added = commands.add_parser(function.__name__[1:], help=function.__doc__, description=function.__doc__)
+        added.set_defaults(command=function)
+        if takes_repro:
+            added.add_argument("repro", metavar="REPRO", type=Path, help="a repro script, which is run as Python")
+        return added
+
+    command(_demo)
+    add = command(_extract).add_argument
+    add("log", metavar="LOG", help="a log file, which may be gzipped, or - for standard input")
+    add("--all", metavar="DIR", type=Path, help="write every distinct repro into DIR instead")
+
+    add = command(_run, takes_repro=True).add_argument
+    add("--sanitize", action="store_true", help="run it under compute-sanitizer")
+    add("--tool", choices=("memcheck", "racecheck", "initcheck", "synccheck"), help="the sanitizer's tool (memcheck)")
+    add("--bench", action="store_true", help="time it too")
+    add("--timeout", metavar="SECONDS", type=_seconds, default=600, help="when to call it a hang (600)")
+
+    add = command(_minify, takes_repro=True).add_argument
+    add("-o", "--output", metavar="SMALL", type=Path, required=True, help="gets the smallest repro so far")
+    add("--while", dest="condition", metavar="'COMMAND {}'", help="keep a candidate if this exits 0; {} is its file")
+    add("--timeout", metavar="SECONDS", type=_seconds, default=300, help="when to call a trial a hang (300)")
+
+    command(_explain, takes_repro=True)
+    command(_doctor)
+    command(_options).add_argument("--markdown", action="store_true", help="as the page docs/options.md")
+    return parser
+
+
+def _seconds(text: str) -> float:
+    try:
+        if 0 < (seconds := float(text)) < math.inf:
+            return seconds
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"{text!r} is not a positive number of seconds")
+
+
+def _warn(message: str) -> None:
+    print(f"thunder-fuser: {message}", file=sys.stderr)
+
+
+def _demo(arguments: argparse.Namespace) -> bool:
+    """fuse parts of a transformer block, check them, and show the kernels and a repro"""
+    from .triage.demo import demo
+
+    return demo()
+
+
+def _extract(arguments: argparse.Namespace) -> bool:
+    """write the last complete repro of a log to standard output"""
+    name = "the input" if arguments.log == "-" else arguments.log
+    with _opened(arguments.log) as (log, seek):
+        if arguments.all:
+            return _extract_all(extract.scan(log), arguments.all, name)
+        whole, broken = extract.last(log, seek=seek)
+    if broken:
+        instead = f"; this is the last complete one ({whole.title!a})" if whole else ""
+        _warn(f"the last repro ({broken.title!a}) {broken.note}{instead}")
+    if whole is None:
+        _warn(f"{name} {_NONE_FOUND}")
+        return False
+    if whole.note:
+        _warn(f"this repro {whole.note}")
+    print(whole.text, end="")
+    return True
+
+
+def _extract_all(repros: Iterator[extract.Found], folder: Path, name: str) -> bool:
+    written: dict[str, int] = {}
+    flawed = 0
+    for found in repros:
+        if found.note and (flawed := flawed + 1) <= _MOST_WARNINGS:
+            _warn(f"a repro ({found.title!a}) {found.note}")
+        # A later call of a fusion replaces an earlier one, since the last is the one that may have crashed.
+        if found.text and written.get(file := file_name(found.text)) != hash(found.text):
+            if file not in written:
+                print(folder / file)
+            written[file] = hash(found.text)
+            with atomically(folder / file) as script:
+                script.write(found.text.encode())
+    if flawed > _MOST_WARNINGS:
+        _warn(f"{flawed - _MOST_WARNINGS} more repros are cut off, damaged or edited")
+    if not written:
+        _warn(f"{name} {_NONE_FOUND}")
+    return bool(written)
+
+
+@contextmanager
+def _opened(path: str) -> Iterator[tuple[Any, bool]]:
+    """The log's bytes, and whether it is cheap to seek in them."""
+    if path == "-":
+        yield sys.stdin.buffer, False
+        return
+    with open(path, "rb") as file:
+        if file.peek(2)[:2] != b"\x1f\x8b":
+            yield file, file.seekable()
+            return
+        try:
+            yield gzip.GzipFile(fileobj=file), False
+        except (EOFError, zlib.error) as error:
+            raise UsageError(f"{path} is a damaged gzip file ({error}); pipe what `zcat` can read to `-`") from None
+
+
+def _run(arguments: argparse.Namespace) -> bool:
+    """run a repro in a subprocess: a pass, a mismatch, an exception, a signal or a hang"""
+    from .triage import trials
+
+    sanitizer = arguments.tool or ("memcheck" if arguments.sanitize else None)
+    if sanitizer and arguments.bench:
+        raise UsageError("a time taken under the sanitizer means nothing; use --bench without --sanitize")
+    outcome = trials.run(arguments.repro, arguments.timeout, sanitizer=sanitizer, bench=arguments.bench)
+    passed = outcome.kind == "pass"
+    display.say("Result: " + str(outcome).partition("\n")[0], "bold green" if passed else "bold red")
+    return passed
+
+
+def _minify(arguments: argparse.Namespace) -> bool:
+    """shrink a repro while it fails in the same way"""
+    from .triage import minify
+
+    with display.progress() as progress:
+        settings = {"command": arguments.condition, "timeout": arguments.timeout, "progress": progress}
+        summary = minify.minify(arguments.repro, arguments.output, **settings)
+    display.say(summary, "bold")
+    return True
+
+
+def _explain(arguments: argparse.Namespace) -> bool:
+    """show a repro's segments, schedules, refusals, bytes and CUDA; needs no GPU"""
+    from .triage import explain, trials
+
+    explain.explain(trials.load(arguments.repro))
+    return True
+
+
+def _doctor(arguments: argparse.Namespace) -> bool:
+    """print versions, and say what is missing and how to get it"""
+    from .triage import doctor
+
+    return doctor.doctor()
+
+
+def _options(arguments: argparse.Namespace) -> bool:
+    """list the debug options"""
+    if arguments.markdown:
+        print(options_page.markdown(), end="")
+    else:
+        options_page.show()
+    return True

@@ -1,0 +1,166 @@
+"""Evaluations of a graph that together show what a right kernel may return.
+
+A fixed tolerance cannot judge a graph: cancellation magnifies a rounding error, and a comparison or an argmax turns
+one into a jump. So beside float64 and the graph's own dtypes, the graph is evaluated with deliberate errors of
+a few last places in every op that rounds. What such errors can do to an element, a right kernel may do too.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from .ir import OPS, Graph, Kind, Node
+from .ir.graph import INTEGERS, NARROW_FLOATS, Number, ancestors
+from .ir.interpreter import evaluate
+
+Arguments = Sequence[Tensor | Number]
+
+# An op errs by between half this many last places and all of them. CUDA's math library errs by up to 6.
+_LAST_PLACES = 16
+_APPROXIMATION = 2.0**-10  # Twice the relative error of tanh.approx, the coarsest instruction in use.
+_PAIRS = 8
+
+
+@dataclass
+class Reference:
+    """Each evaluation gives the outputs, followed by the new value of each updated input."""
+
+    graph: Graph
+    args: Arguments
+    device: torch.device
+    # The take and gather nodes that `native` found with an index out of range.
+    out_of_range: list[Node] = field(default_factory=list)
+
+    def exact(self) -> list[Tensor]:
+        return self._walk(lambda node, operands: self._apply(node, _made_safe(node, operands), float64=True))
+
+    def native(self) -> list[Tensor]:
+        def step(node: Node, operands: list[Tensor]) -> Tensor:
+            safe = _made_safe(node, operands)
+            if OPS[node.op].kind is Kind.INDIRECT and (safe[1] != operands[1]).any():
+                self.out_of_range.append(node)
+            return self._apply(node, safe)
+
+        return self._walk(step)
+
+    def perturbed(self) -> Iterator[list[Tensor]]:
+        """Evaluations in pairs with opposite errors. In the first pair all errors have one sign."""
+        narrowed = set(ancestors(node for node in self.graph.nodes if node.dtype in NARROW_FLOATS))
+        for number in range(2 * _PAIRS):
+            generator = torch.Generator(self.device).manual_seed(number // 2)
+            yield self._walk(partial(self._perturb, number, generator, narrowed))
+
+    def _walk(self, step: Callable[[Node, list[Tensor]], Tensor]) -> list[Tensor]:
+        results = [*self.graph.outputs, *(value for _, value in self.graph.updates)]
+        kept, last_use = set(results), {arg: node for node in self.graph.nodes for arg in node.args}
+        given = dict(zip(self.graph.inputs, self.args, strict=True))
+        values: dict[Node, Tensor] = {}
+        for node in self.graph.nodes:
+            if node in given:
+                values[node] = evaluate(Graph((node,), (node,), (node,)), [given[node]], self.device)[0][0]
+            else:
+                values[node] = step(node, [values[arg] for arg in node.args])
+            for arg in set(node.args) - kept:
+                if last_use[arg] is node:
+                    del values[arg]
+        return [values[node] for node in results]
+
+    def _apply(self, node: Node, operands: list[Tensor], *, float64: bool = False) -> Tensor:
+        # Stand-ins, since one node may fill two places that hold different values once they are made safe.
+        inputs = tuple(Node(i, "input", (), {}, arg.shape, arg.dtype) for i, arg in enumerate(node.args))
+        alone = Node(len(inputs), node.op, inputs, node.attrs, node.shape, node.dtype)
+        return evaluate(Graph((*inputs, alone), inputs, (alone,)), operands, self.device, float64=float64)[0][0]
+
+    def _perturb(
+        self, number: int, generator: torch.Generator, narrowed: set[Node], node: Node, operands: list[Tensor]
+    ) -> Tensor:
+        op = OPS[node.op]
+        if not _rounds(node):
+            result = self._apply(node, _made_safe(node, operands))
+            undefined = _undefined(node, operands)
+            return result if undefined is None else result.masked_fill(undefined, _arbitrary(node.dtype, number))
+
+        wide = self._apply(node, operands, float64=True)
+        working = torch.promote_types(node.dtype, torch.float32)
+        size = _LAST_PLACES * torch.finfo(working).eps
+        if op.cuda_approx and working == torch.float32 and node in narrowed:
+            size = _APPROXIMATION
+        noise = torch.empty(node.shape, device=self.device, dtype=torch.float32).uniform_(-1, 1, generator=generator)
+        noise = (noise + noise.sign()) / 2
+        noise = (noise.abs() if number < 2 else noise) * (-1) ** number
+        error = self._magnitude(node, operands, wide) * size * noise
+        return wide.where(~error.isfinite(), wide + error).to(node.dtype)
+
+    def _magnitude(self, node: Node, operands: list[Tensor], result: Tensor) -> Tensor:
+        """What the rounding errors of an op are in proportion to."""
+        if node.op == "lerp":
+            start, end, weight = (operand.double().abs() for operand in operands)
+            return (start + end) * (1 + weight)
+        if OPS[node.op].kind is Kind.ELEMENTWISE:
+            # A result that needs no rounding has no error, so floor(2 * x) and the like stay strictly checked.
+            return result.abs() * (result.float() != result)
+        x = operands[0].double()
+        if OPS[node.op].kind is Kind.LIBRARY:
+            squares = self._apply(node, [operand.double().square() for operand in operands], float64=True)
+            return (result.abs() + squares.sqrt()) * _growth(x.shape[-1])
+        axes = node.attrs["axes"]
+        count = math.prod(x.shape[axis] for axis in axes)
+        if node.op == "prod":
+            return result.abs() * math.sqrt(count)
+        if node.op == "sum_exp":
+            return result * _growth(count)
+        norm = (x.square().sum(axes) if axes else x.square()).sqrt()
+        if node.op == "var":
+            return result * _growth(count) + result.sqrt() * norm / math.sqrt(max(count, 1))
+        return (result.abs() + norm / (max(count, 1) if node.op == "mean" else 1)) * _growth(count)
+
+
+def _growth(count: int) -> float:
+    """A long sum is partly serial and partly a tree, so its error lies between those of the two."""
+    return max(1.0, count**0.25 / 2)
+
+
+def _rounds(node: Node) -> bool:
+    op = OPS[node.op]
+    arithmetic = op.kind in (Kind.ELEMENTWISE, Kind.REDUCTION, Kind.LIBRARY)
+    return arithmetic and node.dtype.is_floating_point and not op.exact and node.op not in ("cast", "nextafter")
+
+
+def _divides_integers(node: Node) -> bool:
+    return node.op in ("div", "fmod", "remainder") and node.dtype in INTEGERS
+
+
+def _made_safe(node: Node, operands: list[Tensor]) -> list[Tensor]:
+    """Operands on which ATen neither raises, nor traps, nor asserts on the device."""
+    if _divides_integers(node):
+        a, b = operands
+        overflows = (a == torch.iinfo(node.dtype).min) & (b == -1) & node.dtype.is_signed
+        return [a, torch.where((b == 0) | overflows, 1, b)]
+    if OPS[node.op].kind is Kind.INDIRECT:
+        x, index = operands
+        return [x, index.long().clamp(0, max(x.shape[node.attrs["axis"]] - 1, 0))]
+    return operands
+
+
+def _undefined(node: Node, operands: list[Tensor]) -> Tensor | None:
+    """The elements for which C++ defines no result."""
+    if _divides_integers(node):
+        return operands[1] == 0
+    if node.op == "cast" and node.dtype in INTEGERS and operands[0].is_floating_point():
+        limits, whole = torch.iinfo(node.dtype), operands[0].double().trunc()
+        return ~((whole >= float(limits.min)) & (whole < float(limits.max + 1)))
+    if node.op == "exponent":
+        return ~operands[0].isfinite()
+    return None
+
+
+def _arbitrary(dtype: torch.dtype, number: int) -> int:
+    limits = torch.iinfo(dtype)
+    choices = (limits.max, limits.min, 0, -1 if dtype.is_signed else limits.max // 2, 1)
+    return choices[number % len(choices)]

@@ -1,0 +1,213 @@
+"""Ways to make a repro smaller. Each returns a new case, or raises GraphError if the result is not a valid graph."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..ir import Graph, GraphBuilder, GraphError, Node
+from ..ir.graph import Shape, ancestors
+from ..reference import Reference
+from ..repro import Repro
+from ..repro_inputs import Argument, Input, Values, bounds, make_arguments, read_values
+
+_CPU = torch.device("cpu")
+Attributes = Callable[[Node, list[Node]], Mapping[str, Any]]
+
+
+@dataclass(frozen=True)
+class Case:
+    """A repro, and the real contents of its tensors by position if they were saved."""
+
+    repro: Repro
+    data: Mapping[int, Tensor] | None = None
+
+    @property
+    def graph(self) -> Graph:
+        return self.repro.graph
+
+    @property
+    def ops(self) -> list[Node]:
+        return [node for node in self.graph.nodes if node.op not in ("input", "scalar", "constant")]
+
+    @property
+    def results(self) -> list[Node | tuple[Node, Node]]:
+        return [*self.graph.outputs, *self.graph.updates]
+
+
+Source = tuple[Argument, Tensor | None]
+
+
+def keep_results(case: Case, results: Sequence[Node | tuple[Node, Node]]) -> Case:
+    """Only these outputs and updates, and what they need. Any node may become an output."""
+    return _rebuild(case, results)
+
+
+def keep_prefix(case: Case, count: int) -> Case:
+    """The first `count` ops, with the values that later ops would read as outputs."""
+    kept, dropped = case.ops[:count], case.ops[count:]
+    needed = {arg for node in dropped for arg in node.args} | set(case.graph.outputs) | {kept[-1]}
+    return _rebuild(case, [node for node in kept if node in needed])
+
+
+def cut(case: Case, nodes: Collection[Node]) -> Case:
+    """These nodes become inputs. They get their true values if the data was saved, and integers their true range."""
+    results = [result for result in case.results if result not in nodes]
+    reached = set(ancestors(_roots(results), stop=lambda node: node in nodes))
+    frontier = [node for node in nodes if node in reached]
+    known = tuple(node for node in frontier if case.data is not None or not node.dtype.is_floating_point)
+    values: dict[Node, Tensor] = {}
+    if known:
+        part = Graph(tuple(ancestors([*case.graph.inputs, *known])), case.graph.inputs, known)
+        args = make_arguments(case.repro.args, _CPU, data=case.data)
+        values = dict(zip(known, Reference(part, args, _CPU).native(), strict=True))
+    sources: dict[Node, Source] = {}
+    for node in frontier:
+        value = values[node].contiguous() if node in values else None
+        described = Input(
+            node.shape, _dense(node.shape), node.dtype, values=None if value is None else read_values(value)
+        )
+        sources[node] = described, value
+    return _rebuild(case, results, sources=sources)
+
+
+def bypass(case: Case, nodes: Collection[Node]) -> Case:
+    """Each of these nodes gives way to an operand of its own shape and dtype, if it has one."""
+    stand_ins: dict[Node, Node] = {}
+    for node in nodes:
+        fitting = [arg for arg in node.args if (arg.shape, arg.dtype) == (node.shape, node.dtype)]
+        if fitting:
+            stand_ins[node] = max(fitting, key=lambda arg: arg.id)
+    return _rebuild(case, case.results, stand_ins=stand_ins)
+
+
+def sizes(case: Case) -> list[int]:
+    """The lengths of axes that `resize` could shorten, longest first."""
+    return sorted({size for node in case.graph.nodes for size in node.shape if size > 1}, reverse=True)
+
+
+def resize(case: Case, old: int, new: int, *, keep_strides: bool = False) -> Case:
+    """Axes of length `old` get the length `new`, and reshapes and slices follow."""
+
+    def mapped(shape: Shape) -> Shape:
+        return tuple(new if size == old else size for size in shape)
+
+    def attributes(node: Node, operands: list[Node]) -> Mapping[str, Any]:
+        attrs = dict(node.attrs)
+        if "shape" in attrs:
+            attrs["shape"] = mapped(node.shape)
+        if node.op == "iota":
+            (attrs["length"],) = mapped(node.shape)
+        elif node.op == "reshape":
+            attrs["shape"] = _refitted(attrs["shape"], operands[0].numel)
+        elif node.op == "broadcast":
+            inherited = dict(zip(attrs["axes"], zip(node.args[0].shape, operands[0].shape, strict=True), strict=True))
+            attrs["shape"] = tuple(
+                inherited[axis][1] if inherited.get(axis, (1,))[0] != 1 else size
+                for axis, size in enumerate(attrs["shape"])
+            )
+        elif node.op == "slice":
+            scales = list(zip(operands[0].shape, node.args[0].shape, strict=True))
+            for end in ("start", "stop"):
+                attrs[end] = tuple(at * now // max(was, 1) for at, (now, was) in zip(attrs[end], scales, strict=True))
+        return attrs
+
+    sources = _sources(case)
+    for node, (arg, value) in sources.items():
+        if isinstance(arg, Input):
+            shape = mapped(arg.shape)
+            strides = arg.strides if keep_strides or shape == arg.shape else _dense(shape, like=arg.strides)
+            value = None if value is None else value[tuple(map(slice, shape))]
+            values = arg.values
+            if values and new <= bounds(values)[-1][1] < old:  # They may be indices into a shortened axis.
+                values, value = _capped(values, new - 1), None if value is None else value.clamp(max=new - 1)
+            sources[node] = replace(arg, shape=shape, strides=strides, values=values), value
+    return _rebuild(case, case.results, sources=sources, attributes=attributes)
+
+
+def plain_layout(case: Case, nodes: Collection[Node]) -> Case:
+    """These inputs become contiguous, aligned and unshared."""
+    sources = _sources(case)
+    for node in nodes:
+        arg, value = sources[node]
+        if isinstance(arg, Input):
+            plain = replace(arg, strides=_dense(arg.shape), offset=0, storage=None)
+            sources[node] = plain, None if value is None else value.expand(arg.shape).contiguous()
+    return _rebuild(case, case.results, sources=sources)
+
+
+def _dense(shape: Shape, like: Shape | None = None) -> Shape:
+    """Strides without gaps, with the order and the expanded axes of `like`."""
+    like = like or (1,) * len(shape)
+    strides, step = [0] * len(shape), 1
+    for axis in sorted(range(len(shape)), key=lambda axis: (like[axis], -axis)):
+        if like[axis]:
+            strides[axis], step = step, step * max(shape[axis], 1)
+    return tuple(strides)
+
+
+def _refitted(shape: Shape, numel: int) -> Shape:
+    """`shape`, with its longest possible axis changed so that it holds `numel` elements."""
+    for axis in sorted(range(len(shape)), key=lambda axis: -shape[axis]):
+        others = math.prod(shape[:axis] + shape[axis + 1 :])
+        if others and numel % others == 0:
+            return (*shape[:axis], numel // others, *shape[axis + 1 :])
+    return shape
+
+
+def _capped(values: Values, most: int) -> Values:
+    runs = sorted({(min(first, most), min(last, most)) for first, last in bounds(values)})
+    return [first if first == last else range(first, last + 1) for first, last in runs]
+
+
+def _sources(case: Case) -> dict[Node, Source]:
+    described = enumerate(zip(case.graph.inputs, case.repro.args, strict=True))
+    return {node: (arg, (case.data or {}).get(position)) for position, (node, arg) in described}
+
+
+def _roots(results: Sequence[Node | tuple[Node, Node]]) -> list[Node]:
+    return [node for result in results for node in (result if isinstance(result, tuple) else (result,))]
+
+
+def _rebuild(
+    case: Case,
+    results: Sequence[Node | tuple[Node, Node]],
+    *,
+    sources: Mapping[Node, Source] | None = None,
+    stand_ins: Mapping[Node, Node] | None = None,
+    attributes: Attributes = lambda node, operands: node.attrs,
+) -> Case:
+    """The graph of `results`, without the inputs that it does not need."""
+    if not results:
+        raise GraphError("nothing is left")
+    sources, stand_ins = _sources(case) | dict(sources or {}), stand_ins or {}
+    needed = set(_roots(results))
+    for node in reversed(case.graph.nodes):
+        if node in needed and node not in sources:
+            needed.update([stand_ins[node]] if node in stand_ins else node.args)
+
+    builder, new = GraphBuilder(), dict[Node, Node]()
+    args: list[Argument] = []
+    data = {}
+    for node in filter(needed.__contains__, case.graph.nodes):
+        if node in sources:
+            arg, value = sources[node]
+            is_tensor = isinstance(arg, Input) and node.op != "scalar"
+            new[node] = builder.input(arg.shape, node.dtype) if is_tensor else builder.scalar(node.dtype)  # type: ignore[union-attr]
+            if value is not None:
+                data[len(args)] = value
+            args.append(arg)
+        elif node in stand_ins:
+            new[node] = new[stand_ins[node]]
+        else:
+            operands = [new[arg] for arg in node.args]
+            new[node] = builder.apply(node.op, *operands, **attributes(node, operands))
+    for target, update in (result for result in results if isinstance(result, tuple)):
+        builder.update(new[target], new[update])
+    graph = builder.build(*(new[result] for result in results if isinstance(result, Node)))
+    return Case(replace(case.repro, graph=graph, args=args), None if case.data is None else data)

@@ -1,0 +1,91 @@
+"""Runs repros in processes that may crash. `trials` starts this file as a script.
+
+worker.py once SCRIPT RESULT [bench]    runs one, and writes what happened to RESULT as JSON
+worker.py serve                         forks a child for each request on standard input
+"""
+
+from __future__ import annotations
+
+import faulthandler
+import importlib
+import json
+import os
+import resource
+import runpy
+import signal
+import sys
+import time
+import traceback
+from pathlib import Path
+
+_POLL_SECONDS = 0.005
+
+
+def _once(script: str, result: str, bench: bool = False) -> None:
+    from thunder_fuser.triage.timing import report_speed
+    from thunder_fuser.validation import MismatchError
+
+    faulthandler.enable()
+    sys.argv = [script]
+    outcome = {"kind": "pass", "detail": ""}
+    try:
+        namespace = runpy.run_path(script, run_name="__main__")
+        if bench:
+            report_speed(namespace["repro"])
+    except SystemExit as stop:
+        if isinstance(stop.__context__, MismatchError):
+            outcome = {"kind": "mismatch", "detail": str(stop.__context__)}
+        elif stop.code:
+            outcome = {"kind": "exception", "detail": f"SystemExit: {stop.code}"}
+    except Exception as error:
+        traceback.print_exc()
+        outcome = {"kind": "exception", "detail": f"{type(error).__name__}: {error}"}
+    sys.stdout.flush()
+    sys.stderr.flush()
+    Path(result).write_text(json.dumps(outcome))
+
+
+def _serve() -> None:
+    """Answers each request with the child's exit status, or with null if it had to be killed."""
+    replies = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+    # All that a repro needs. None of it starts CUDA, as Thunder would: a child forked after that has no GPU.
+    for module in ("triage.timing", "codegen.compiler"):
+        importlib.import_module(f"thunder_fuser.{module}")
+    for line in sys.stdin:
+        request = json.loads(line)
+        if (child := os.fork()) == 0:
+            try:
+                os.setpgid(0, 0)
+                signal.signal(signal.SIGTERM, signal.SIG_DFL)
+                replies.close()
+                _once(request["script"], request["result"])
+            finally:
+                os._exit(0)
+        print(json.dumps(_wait(child, time.monotonic() + request["timeout"])), file=replies)
+
+
+def _wait(child: int, deadline: float) -> int | None:
+    finished = status = 0
+    try:
+        while not finished and time.monotonic() < deadline:
+            time.sleep(_POLL_SECONDS)
+            finished, status = os.waitpid(child, os.WNOHANG)
+    finally:
+        if not finished:
+            os.setpgid(child, child)  # In case the child has not come that far.
+            os.killpg(child, signal.SIGKILL)
+            os.waitpid(child, 0)
+    return os.waitstatus_to_exitcode(status) if finished else None
+
+
+if __name__ == "__main__":
+    here = Path(__file__).resolve()
+    # In place of this folder, the package that it belongs to, even if that is not installed.
+    sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != here.parent] + [str(here.parents[2])]
+    if sys.argv[1] == "serve":
+        _serve()
+    else:
+        _once(sys.argv[2], sys.argv[3], bench="bench" in sys.argv[4:])

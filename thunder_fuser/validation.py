@@ -1,0 +1,173 @@
+"""Judges an execution of a graph by its error against float64, beside the error that rounding accounts for."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from .ir import OPS, Graph, Node
+from .ir.graph import ancestors
+from .ir.printer import node_names
+from .reference import Arguments, Reference
+from .runtime.errors import FusionError
+from .runtime.layouts import span
+
+_VIEWS = ("broadcast", "reshape", "permute", "slice", "contiguous")
+
+
+class MismatchError(FusionError):
+    """A fusion ran, and its results are wrong."""
+
+
+@dataclass(frozen=True)
+class Validated:
+    outputs: list[Tensor]
+    nans: int  # Elements that are rightly NaN, and so say little about the kernel.
+
+
+def validate(
+    graph: Graph, args: Arguments, device: torch.device | str, run: Callable[..., Sequence[Tensor]]
+) -> Validated:
+    """Calls `run(*args)`, and raises MismatchError unless its outputs and its effect on `args` are the graph's."""
+    before = [arg.detach().clone() if isinstance(arg, Tensor) else arg for arg in args]
+    outputs = list(run(*args))
+    device = torch.device(device)
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    with torch.no_grad():
+        problems, nans = _compare(Reference(graph, before, device), args, outputs)
+    if problems:
+        raise MismatchError("the results differ from the reference\n" + "\n".join(f"  {line}" for line in problems))
+    return Validated(outputs, nans)
+
+
+def _compare(reference: Reference, after: Arguments, outputs: list[Tensor]) -> tuple[list[str], int]:
+    graph, names = reference.graph, node_names(reference.graph)
+    expected = [(node.shape, node.dtype) for node in graph.outputs]
+    if (returned := [(tuple(output.shape), output.dtype) for output in outputs]) != expected:
+        return [f"the outputs are {returned}, not {expected}"], 0
+
+    tensors = {node: arg.detach() for node, arg in zip(graph.inputs, after, strict=True) if isinstance(arg, Tensor)}
+    targets = [target for target, _ in graph.updates]
+    problems = [
+        f"{names[node]} was overwritten"
+        for node, old in zip(graph.inputs, reference.args, strict=True)
+        if isinstance(old, Tensor)
+        and not any(_may_overlap(tensors[node], tensors[target]) for target in targets)
+        and not _same(old, tensors[node]).all()
+    ]
+
+    results: dict[int, tuple[str, Tensor]] = {}
+    for position, (node, output) in enumerate(zip(graph.outputs, outputs, strict=True)):
+        label = f"output {position} ({names.get(node, 'a constant')})"
+        view = _as_view(node, tensors)
+        if view is None or not any(_may_overlap(output, tensor) for tensor in tensors.values()):
+            results[position] = label, output.detach()
+        elif not _same(view, output).all():  # A view of an input shows that input as it is now.
+            problems.append(f"{label} is not the right view of its input")
+    for number, target in enumerate(targets):
+        if not any(_may_overlap(tensors[target], tensors[other]) for other in targets if other is not target):
+            results[len(outputs) + number] = f"the update of {names[target]}", tensors[target]
+
+    exact, native = reference.exact(), reference.native()
+    problems += [f"an index of {names[node]} is out of range, and nothing said so" for node in reference.out_of_range]
+    verdicts = {p: _Verdict(label, actual, exact[p], native[p]) for p, (label, actual) in results.items()}
+    nans = sum(int(native[position].isnan().sum()) for position in results)
+
+    perturbed = reference.perturbed()
+    while verdicts := {position: verdict for position, verdict in verdicts.items() if verdict.unexplained().any()}:
+        if (evaluation := next(perturbed, None)) is None:
+            break
+        for position, verdict in verdicts.items():
+            verdict.add_perturbed(evaluation[position])
+    return problems + [complaint for verdict in verdicts.values() if (complaint := verdict.complaint())], nans
+
+
+class _Verdict:
+    """Holds one result against the values that the evaluations gave for each element.
+
+    An element is right if it equals one of them, or lies no further outside their range than that range is wide.
+    With only the float64 and the native evaluation, that is an error of at most twice ATen's.
+    """
+
+    def __init__(self, label: str, actual: Tensor, exact: Tensor, native: Tensor) -> None:
+        self.label, self.actual, self.exact, self.native = label, actual.to(exact.device), exact, native
+        self.matched = torch.zeros(exact.shape, dtype=torch.bool, device=exact.device)
+        self.low = torch.full(exact.shape, math.inf, dtype=torch.float64, device=exact.device)
+        self.high = -self.low
+        self.perturbations = 0
+        self.finite = torch.zeros_like(self.matched, dtype=torch.int8)
+        self.collapsed = self.finite.clone()
+        self._add(exact)
+        self._add(native)
+
+    def _add(self, values: Tensor) -> None:
+        self.matched |= _same(values.to(self.actual.dtype), self.actual)
+        values = values.double()
+        values = values.where(values.isfinite(), math.nan)
+        self.low, self.high = self.low.fmin(values), self.high.fmax(values)
+
+    def add_perturbed(self, values: Tensor) -> None:
+        self._add(values)
+        self.perturbations += 1
+        self.finite += values.isfinite()
+        self.collapsed += values.double().abs() < self.exact.double().abs() / 2
+
+    def unexplained(self) -> Tensor:
+        actual, dtype = self.actual.double(), self.actual.dtype
+        slack = self.high - self.low
+        if not dtype.is_floating_point:
+            return ~(self.matched | ((slack > 0) & (actual >= self.low - slack) & (actual <= self.high + slack)))
+        limits = torch.finfo(dtype)
+        # Approximate math, which only 16-bit results may use, flushes what is subnormal in float32.
+        smallest = limits.tiny if dtype == torch.bfloat16 else limits.tiny * limits.eps
+        slack += limits.eps * torch.maximum(self.low.abs(), self.high.abs()) + smallest
+        return ~(self.matched | (actual.isfinite() & (actual >= self.low - slack) & (actual <= self.high + slack)))
+
+    def complaint(self) -> str | None:
+        wrong = self.unexplained()
+        if self.actual.is_floating_point():
+            # Rounding decides between a number and none at the edge of a domain, and has no bound beside a pole.
+            at_edge = (self.finite > 0) & (self.finite < self.perturbations)
+            at_pole = (self.collapsed > self.perturbations // 2) & (self.actual.abs() > self.exact.abs() / 2)
+            wrong &= ~(at_edge | at_pole)
+        if not wrong.any():
+            return None
+        error = (self.actual.double() - self.exact.double()).abs().nan_to_num(math.inf).where(wrong, -1)
+        worst = tuple(map(int, torch.unravel_index(error.argmax(), error.shape))) if error.ndim else ()
+        return (
+            f"{self.label}: {int(wrong.sum())} of {wrong.numel()} elements are wrong. At {list(worst)} it is "
+            f"{self.actual[worst].item()}, where float64 gives {self.exact[worst].item()} "
+            f"and ATen {self.native[worst].item()}"
+        )
+
+
+def _same(a: Tensor, b: Tensor) -> Tensor:
+    return (a == b) | (a.isnan() & b.isnan())
+
+
+def _may_overlap(a: Tensor, b: Tensor) -> bool:
+    if a.device != b.device or not a.numel() or not b.numel():
+        return False
+    return a.data_ptr() < _end(b) and b.data_ptr() < _end(a)
+
+
+def _end(tensor: Tensor) -> int:
+    return tensor.data_ptr() + span(tensor.shape, tensor.stride()) * tensor.itemsize
+
+
+def _as_view(node: Node, tensors: dict[Node, Tensor]) -> Tensor | None:
+    """The value of `node`, if it only rearranges an input."""
+    source, *steps = ancestors([node], stop=lambda arg: arg.op not in _VIEWS)
+    if source not in tensors or any(step.op not in _VIEWS for step in steps):
+        return None
+    value = tensors[source]
+    for step in steps:
+        meaning = OPS[step.op].aten
+        assert meaning is not None
+        value = meaning(value, **step.attrs)
+    return value
