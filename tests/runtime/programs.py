@@ -42,7 +42,7 @@ def plan_of(program, args):
 
 def launch(source, name, x, *, grid=1, block=64, shared=0, cluster=1, shape=None, constants=()):
     """Runs the kernel `name(x, out, *constants)` and returns `out`."""
-    in0, out0 = buffer_like("in0", x), buffer_like("out0", torch.empty(shape or x.shape, dtype=x.dtype))
+    in0, out0 = buffer_like("in0", x), buffer_like("out0", torch.empty(shape or x.shape, dtype=x.dtype, device="meta"))
     parameters = (Pointer(in0, False), Pointer(out0, True), *constants)
     work = segment(source, [Launch(name, grid, block, shared, cluster, parameters)], [out0])
     return plan_of(Program((in0,), (work,), (out0,)), [x]).run([x])[0]

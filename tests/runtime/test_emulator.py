@@ -154,6 +154,7 @@ def test_a_fault_in_a_cluster_is_reported(name, either_order):
         ({"grid": 3, "cluster": 2}, "no multiple"),
         ({"grid": 2**31}, "asks for 2147483648 blocks"),
         ({"block": 2048}, "2048 threads"),
+        ({"constants": [Constant(1, torch.int64)] * 4094}, "32768 bytes of parameters"),
         ({"shared": 10**6}, "bytes of shared memory"),
     ],
 )
@@ -168,6 +169,17 @@ def test_constants_of_every_type_arrive(device):
     values = [(-3, torch.int32), (5 << 40, torch.int64), (0.5, torch.float32), (7e300, torch.float64)]
     result = launch(source, "k", torch.ones(4, device=device), block=1, constants=[Constant(*v) for v in values])
     assert result.tolist() == [-3, 5, 0.5, 7]
+
+
+def test_parameters_up_to_the_limit(device):
+    count = (32764 - 16) // 4
+    declared = "const float* in0, float* out0" + "".join(f", int n{position}" for position in range(count))
+    source = HELPERS + kernel("k", f"put(out0, n1 + n{count - 1});", declared)
+    constants = [Constant(position, torch.int32) for position in range(count)]
+    assert launch(source, "k", torch.ones(1, device=device), block=1, constants=constants).item() == count
+    assert "k" in nvrtc.compile_source(source, 80).kernels
+    with pytest.raises(FusionError, match="parameter space"):
+        nvrtc.compile_source(source.replace(declared, declared + ", int extra"), 80)
 
 
 EACH = "const int i = blockIdx.x * 64 + threadIdx.x;"

@@ -7,7 +7,7 @@ import weakref
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
@@ -20,6 +20,12 @@ from thunder_fuser.runtime.errors import FusionError
 from thunder_fuser.runtime.executable import Executable
 
 from .programs import HELPERS, accumulating, adding, buffer_like, kernel, plan_of, scaling, segment
+
+
+@pytest.fixture(autouse=True, params=["private", "public"])
+def torch_functions(request, monkeypatch):
+    if request.param == "public":
+        monkeypatch.setattr(torch_calls, "_private", lambda path: None)
 
 
 def test_each_layout_gets_its_own_plan_and_keeps_it(device):
@@ -76,7 +82,7 @@ def fake(x):
 def test_a_wrong_argument_is_an_error(spoil, message, warm, device):
     add, x = adding(device), torch.randn(8, 8, device=device)
     if warm:
-        add(x, x)
+        add(x, x.clone())
     with pytest.raises(FusionError, match=f"argument 1 .*{message}"):
         add(x, spoil(x.clone()))
     assert torch.equal(add(x, x)[0], x + x)
@@ -84,7 +90,7 @@ def test_a_wrong_argument_is_an_error(spoil, message, warm, device):
 
 def test_a_wrong_count_or_a_wrapped_tensor_is_an_error(device):
     add, x = adding(device), torch.randn(8, 8, device=device)
-    add(x, x)
+    add(x, x.clone())
     with pytest.raises(FusionError, match="takes 2 arguments but was given 3"):
         add(x, x, x)
     with pytest.raises(FusionError, match="no memory"):
@@ -109,7 +115,7 @@ def test_tensors_in_disguise_give_their_values(dress, device):
 
 def test_a_zero_tensor_has_no_memory_but_adds_nothing(device):
     add, x = adding(device), torch.randn(8, 8, device=device)
-    add(x, x)
+    add(x, x.clone())
     assert torch.equal(add(x, torch._efficientzerotensor((8, 8), device=device))[0], x)
 
 
@@ -153,7 +159,7 @@ def test_an_update_in_inference_mode(device):
     assert torch.equal(x, y)
 
 
-@settings(derandomize=True, database=None, deadline=None)
+@settings(derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))
 @given(st.lists(st.tuples(st.integers(1, 30), st.integers(0, 10)), max_size=7))
 def test_overlaps_against_brute_force(extents):
     cells = [set(range(start, start + size)) for start, size in extents]
@@ -215,7 +221,7 @@ def test_threads_share_one_executable(device):
     assert {number: result.unique().tolist() for number, result in results.items()} == {n: [2 * n] for n in range(4)}
 
 
-def test_it_works_without_torchs_private_functions(device, monkeypatch):
+def test_without_torchs_private_functions_a_mode_cannot_fake_an_output(device, monkeypatch):
     monkeypatch.setattr(torch_calls, "_private", lambda path: None)
     add, x = adding(device), torch.randn(8, 8, device=device)
     assert torch.equal(add(x, x)[0], x + x)

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from ..codegen.program import Buffer, Constant, KernelSegment, Program, Segment
+from ..codegen.program import Buffer, Constant, KernelSegment, Parameter, Program, Segment
 from ..debug_options import Options
 from ..scheduling.settings import Override
 from ..scheduling.target import Target
@@ -43,14 +43,15 @@ def tune(
         return {**{int(position): winner for position, winner in json.loads(entry).items()}, **fixed}
     if torch_calls.is_capturing(device):
         return fixed
+    quiet = dataclasses.replace(options, enable=options.enable - {"warn_register_spill"})
     winners: dict[int, Override] = {}
+    candidates = _candidates(program, fixed, compile_with)
     bench = Bench(program, layouts, args, updated, device)
-    defaults = kernels.load(program.segments, device, target, options)
+    defaults = kernels.load(program.segments, device, target, quiet)
     for position, (segment, launches) in enumerate(zip(program.segments, defaults, strict=True)):
-        if isinstance(segment, KernelSegment) and position not in fixed:
-            candidates = list(_candidates(segment, position, lambda extra: compile_with({**fixed, **extra})))
-            best = bench.time(segment, launches) * _CLEAR_WIN if candidates else 0.0
-            for override, rival, rival_launches in _loaded(candidates, device, target, options):
+        if position in candidates:
+            best = bench.time(segment, launches) * _CLEAR_WIN
+            for override, rival, rival_launches in _loaded(candidates[position], device, target, quiet):
                 if (seconds := bench.time(rival, rival_launches)) < best:
                     best, winners[position] = seconds, dict(override)
         bench.advance(segment, launches)
@@ -60,45 +61,59 @@ def tune(
 
 
 def _candidates(
-    segment: KernelSegment, position: int, compile_with: Callable[[Overrides], Program]
-) -> Iterator[tuple[Override, KernelSegment]]:
-    """Each other schedule with its segment, rewritten to work on the buffers of `segment`."""
-    ours = {_identity(buffer): buffer for buffer in _buffers(segment) if buffer not in segment.allocations}
-    for override in [other for other in segment.alternatives() if other != segment.schedule][:MAX_CANDIDATES]:
-        rival = compile_with({position: override}).segments[position]
-        assert isinstance(rival, KernelSegment)
-        theirs = [buffer for buffer in _buffers(rival) if buffer not in rival.allocations]
-        if any(_identity(buffer) not in ours for buffer in theirs):
-            continue
-        same = {buffer: ours[_identity(buffer)] for buffer in theirs}
-        launches = []
-        for launch in rival.launches:
-            parameters = [
-                p if isinstance(p, Constant) else dataclasses.replace(p, buffer=same.get(p.buffer, p.buffer))
-                for p in launch.parameters
-            ]
-            launches.append(dataclasses.replace(launch, parameters=tuple(parameters)))
-        yield override, dataclasses.replace(rival, launches=tuple(launches))
+    program: Program, fixed: Overrides, compile_with: Callable[[Overrides], Program]
+) -> dict[int, list[tuple[Override, KernelSegment]]]:
+    """By position, each other schedule with its segment. One compilation tries one of them for every segment."""
+    others = {
+        position: [other for other in segment.alternatives() if other != segment.schedule][:MAX_CANDIDATES]
+        for position, segment in enumerate(program.segments)
+        if isinstance(segment, KernelSegment) and position not in fixed
+    }
+    found: dict[int, list[tuple[Override, KernelSegment]]] = {}
+    for turn in range(max(map(len, others.values()), default=0)):
+        tried = {position: overrides[turn] for position, overrides in others.items() if turn < len(overrides)}
+        rivals = compile_with({**fixed, **tried}).segments
+        for position, override in tried.items():
+            if rival := _on_buffers_of(program.segments[position], rivals[position]):
+                found.setdefault(position, []).append((override, rival))
+    return found
+
+
+def _on_buffers_of(segment: Segment, rival: Segment) -> KernelSegment | None:
+    """`rival`, which is from another program, as it would be in the place of `segment`; None if it needs others."""
+    assert isinstance(segment, KernelSegment) and isinstance(rival, KernelSegment)
+    ours = {_identity(buffer): buffer for buffer in _operands(segment)}
+    if any(_identity(buffer) not in ours for buffer in _operands(rival)):
+        return None
+    same = {buffer: ours[_identity(buffer)] for buffer in _operands(rival)}
+
+    def moved(given: Parameter) -> Parameter:
+        if isinstance(given, Constant) or given.buffer not in same:
+            return given
+        return dataclasses.replace(given, buffer=same[given.buffer])
+
+    launches = (dataclasses.replace(old, parameters=tuple(map(moved, old.parameters))) for old in rival.launches)
+    return dataclasses.replace(rival, launches=tuple(launches))
 
 
 def _loaded(
     candidates: Sequence[tuple[Override, KernelSegment]], device: torch.device, target: Target, options: Options
 ) -> Iterator[tuple[Override, KernelSegment, list[Kernel]]]:
     """A candidate that the card or the compiler refuses is left out."""
-    quiet = dataclasses.replace(options, enable=options.enable - {"warn_register_spill"})
     if "kernel_reuse" not in options.disable:
         with contextlib.suppress(FusionError):
-            kernels.load([rival for _, rival in candidates], device, target, quiet)  # Compiles them in parallel.
+            kernels.load([rival for _, rival in candidates], device, target, options)  # Compiles them in parallel.
     for override, rival in candidates:
         try:
-            (launches,) = kernels.load([rival], device, target, quiet)
+            (launches,) = kernels.load([rival], device, target, options)
         except FusionError:
             continue
         yield override, rival, launches
 
 
-def _buffers(segment: KernelSegment) -> list[Buffer]:
-    return [p.buffer for launch in segment.launches for p in launch.parameters if not isinstance(p, Constant)]
+def _operands(segment: KernelSegment) -> set[Buffer]:
+    used = {p.buffer for launch in segment.launches for p in launch.parameters if not isinstance(p, Constant)}
+    return used - set(segment.allocations)
 
 
 def _identity(buffer: Buffer) -> tuple[Any, ...]:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 
 from ..scheduling.target import Target
@@ -21,7 +23,7 @@ def describe(device: torch.device | str) -> Target:
     driver.start()
     if not torch.cuda.is_available():
         raise FusionError("torch cannot use the GPU. Install a CUDA build of torch that the NVIDIA driver supports.")
-    card = torch.cuda.get_device_properties(device)
+    card: Any = torch.cuda.get_device_properties(device)  # torch's type stub lacks some of its fields.
     arch = 10 * card.major + card.minor
     if arch < OLDEST_ARCH:
         raise FusionError(

@@ -85,14 +85,14 @@ class Module:
         function = self._function(launch)
         context, launch_kernel = self._context, _api().cuLaunchKernel
         grid, block, shared = launch.grid, launch.block, launch.shared_bytes
-        parameters = _ThreadsOwn(launch)
+        parameters = _PerThread(launch, context)
 
         def run(stream: int, *values: Number) -> None:
             own = parameters.block
             own.fill(*values)
             result = launch_kernel(function, grid, 1, 1, block, 1, 1, shared, stream, own.address, 0)
             if result[0]:
-                # Asking for the thread's context before each launch would cost more than this rare second try.
+                # Another library may have left its own context current. That is too rare to ask before each launch.
                 with _current(context) as was_current:
                     if not was_current:
                         result = launch_kernel(function, grid, 1, 1, block, 1, 1, shared, stream, own.address, 0)
@@ -111,11 +111,12 @@ class Module:
         return function
 
 
-class _ThreadsOwn(threading.local):
-    """Other threads run while the driver reads a parameter block, so each has its own."""
+class _PerThread(threading.local):
+    """Made anew at each thread's first launch."""
 
-    def __init__(self, launch: Launch) -> None:
-        self.block = ParameterBlock(launch)
+    def __init__(self, launch: Launch, context: Any) -> None:
+        with _current(context):  # A new thread, such as autograd's, may have no context yet.
+            self.block = ParameterBlock(launch)  # Other threads run while the driver reads it.
 
 
 @contextlib.contextmanager

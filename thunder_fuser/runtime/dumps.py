@@ -56,10 +56,12 @@ def machine_code(name: str, program: Program, arch: int, options: Options) -> No
 def format_segments(program: Program) -> str:
     lines = []
     for position, segment in enumerate(program.segments):
-        is_kernel = isinstance(segment, KernelSegment)
-        work = ", ".join(launch.kernel for launch in segment.launches) if is_kernel else segment.description
-        lines.append(f"segment {position}: {segment.scheduler}, {segment.bytes_moved:,} bytes: {work}")
-        lines += [f"  refused: {reason}" for reason in segment.refusals] if is_kernel else []
+        heading = f"segment {position}: {segment.scheduler}, {segment.bytes_moved:,} bytes: "
+        if isinstance(segment, KernelSegment):
+            lines.append(heading + ", ".join(launch.kernel for launch in segment.launches))
+            lines += [f"  refused: {reason}" for reason in segment.refusals]
+        else:
+            lines.append(heading + segment.description)
     return "\n".join(lines) or "no segments"
 
 

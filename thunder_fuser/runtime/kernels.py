@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import os
+import struct
 import threading
 import warnings
 from collections import OrderedDict
@@ -19,10 +20,11 @@ from ..debug_options import Options
 from ..scheduling.target import Target
 from . import devices, driver, emulator, nvrtc
 from .errors import FusionError
-from .parameters import Kernel
+from .parameters import Kernel, signature
 
 _MAX_GRID = 2**31 - 1
 _MAX_BLOCK = 1024
+_MAX_PARAMETER_BYTES = 32764  # Since CUDA 12.1.
 _MAX_REMEMBERED = 1024  # Sources. A plan keeps its own kernels alive.
 
 
@@ -133,6 +135,7 @@ def _check(launch: Launch, card: Target) -> None:
         "threads in a block": (1, launch.block, _MAX_BLOCK),
         "bytes of shared memory": (0, launch.shared_bytes, card.shared_per_block),
         "blocks in a cluster": (1, launch.cluster, card.max_cluster),
+        "bytes of parameters": (0, struct.calcsize(signature(launch)), _MAX_PARAMETER_BYTES),
     }
     for what, (least, asked, most) in limits.items():
         if not least <= asked <= most:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -131,10 +130,17 @@ class _Writer:
 
     def guard(self, arguments: Sequence[Buffer], argument_layouts: Layouts, updated: Sequence[int]) -> None:
         checks = [f"({_listed(map(_tensor, arguments))}) = args"]
-        for buffer, layout in zip(arguments, argument_layouts, strict=True):
-            checks += self._by_value(buffer) if layout is None else self._in_memory(buffer, layout.strides)
-            if layout is not None and math.prod(buffer.shape):
-                checks += self._at_address(buffer, layout.misalignment)
+        in_memory = {buffer: layout for buffer, layout in zip(arguments, argument_layouts, strict=True) if layout}
+        if in_memory:
+            known, tensors = self.constant(torch_calls.Lookalikes()), _listed(map(_tensor, in_memory))
+            checks.append(f"if not {known}.match({tensors}):")
+            checks += [f"    {self._described_by(buffer, layout.strides)}" for buffer, layout in in_memory.items()]
+            checks.append(f"    {known}.learn({tensors})")
+        for buffer in arguments:
+            if buffer not in in_memory:
+                checks += self._by_value(buffer)
+            elif span_bytes(buffer):
+                checks += self._at_address(buffer, in_memory[buffer].misalignment)
         # A tensor with no strides or no storage raises, as does a wrong count; the slow path names the cause.
         self.add("try:", *(f"    {check}" for check in checks), "except (RuntimeError, ValueError):", "    return None")
         self._guard_aliasing(arguments, argument_layouts, updated)
@@ -179,7 +185,7 @@ class _Writer:
         yield f"{value} = {converted}"
         yield f"if {value} is None: return None"
 
-    def _in_memory(self, buffer: Buffer, strides: Sequence[int]) -> Iterator[str]:
+    def _described_by(self, buffer: Buffer, strides: Sequence[int]) -> str:
         given = _tensor(buffer)
         mismatches = (
             f"type({given}) not in PLAIN_TYPES",
@@ -189,7 +195,7 @@ class _Writer:
             f"{given}.device != device",
             f"{given}.is_neg()",
         )
-        yield f"if {' or '.join(mismatches)}: return None"
+        return f"if {' or '.join(mismatches)}: return None"
 
     def _at_address(self, buffer: Buffer, misalignment: int) -> Iterator[str]:
         given, address = _tensor(buffer), self._address(buffer)

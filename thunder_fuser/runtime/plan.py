@@ -108,6 +108,6 @@ def _is_negated(arg: Any) -> bool:
 
 
 def _records_nvtx(options: Options) -> bool:
-    """NVTX delivers ranges only to the profiler that this variable names, so without it they are left out."""
+    """A profiler attaches to NVTX through this variable; with none attached, ranges would only cost time."""
     is_profiled = bool(os.environ.get("NVTX_INJECTION64_PATH")) and torch.version.cuda is not None
     return is_profiled and "nvtx" not in options.disable

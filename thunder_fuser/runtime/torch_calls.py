@@ -19,6 +19,24 @@ Allocator = Callable[[Shape, Shape, torch.dtype], Tensor]
 _POISON = 0xFF  # A NaN in every floating-point type.
 
 
+class Lookalikes:
+    """`match(*tensors)` says quickly whether they equal the learnt ones in all but their addresses and values.
+
+    It may say no to tensors that do: to one that is given twice, or when autocast has been switched.
+    """
+
+    def __init__(self) -> None:
+        self.match: Callable[..., bool] = lambda *tensors: False
+        self._guards = _private("_dynamo.guards.TensorGuards")
+        self._misses = 0
+
+    def learn(self, *tensors: Tensor) -> None:
+        self._misses += 1
+        if self._guards and self._misses.bit_count() == 1:  # Ever more seldom, so that endless misses cost little.
+            sizes, strides = [list(t.shape) for t in tensors], [list(t.stride()) for t in tensors]
+            self.match = self._guards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
+
+
 def allocator(device: torch.device) -> Allocator:
     """It may be called only while `device` is current. On the CPU it poisons, so that an unwritten element shows."""
 

@@ -2,9 +2,7 @@
 #pragma once
 
 // Ours have prefixed symbols, since they are visible to the whole process.
-#define EMULATOR_QUOTE(text) #text
-#define EMULATOR_EXPAND(text) EMULATOR_QUOTE(text)
-#define EMULATOR_SYMBOL(name) __asm__(EMULATOR_EXPAND(__USER_LABEL_PREFIX__) "emulator_" #name)
+#define EMULATOR_SYMBOL(name) __asm__("emulator_" #name)
 
 #define LIBM1(name)                                        \
   extern "C" { double name(double); float name##f(float); } \

@@ -9,7 +9,6 @@ import platform
 import shlex
 import shutil
 import subprocess
-import sys
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -18,7 +17,7 @@ from .. import disk_cache
 from ..errors import FusionError
 
 _COMMON_FLAGS = ("-std=c++17", "-shared", "-fPIC", "-pipe", "-fno-strict-aliasing", "-ffp-contract=off", "-w")
-_CANDIDATES = ("c++", "g++", "clang++")
+_CANDIDATES = ("g++", "c++")
 
 
 def command() -> tuple[str, ...]:
@@ -27,7 +26,7 @@ def command() -> tuple[str, ...]:
     for program in named[:1] or _CANDIDATES:
         if path := shutil.which(program):
             return (os.path.abspath(path), *named[1:])
-    missing = f"CXX names {named[0]!r}, which was not found" if named else "none of c++, g++ and clang++ is on the path"
+    missing = f"CXX names {named[0]!r}, which was not found" if named else "neither g++ nor c++ is on the path"
     raise FusionError(
         f"the emulator needs a C++ compiler, and {missing}. Install g++ 11 or newer (`apt install g++`), or set CXX."
     )
@@ -71,7 +70,7 @@ def load(library: bytes, mode: int = ctypes.RTLD_LOCAL) -> ctypes.CDLL:
 @functools.cache
 def _identity(compiler: tuple[str, ...]) -> tuple[str, ...]:
     status = os.stat(compiler[0])
-    return (*compiler, f"{status.st_size} {status.st_mtime_ns}", sys.platform, platform.machine())
+    return (*compiler, f"{status.st_size} {status.st_mtime_ns}", platform.machine())
 
 
 def _run(arguments: Sequence[str], folder: str) -> subprocess.CompletedProcess[str]:

@@ -1,8 +1,6 @@
 // Runs a grid on one host thread, a cluster at a time. Each CUDA thread is a fiber that runs until it must wait, and
 // each warp and block gets as far ahead of the others as it can, so that a missing barrier shows in one of two orders.
 #undef _FORTIFY_SOURCE  // Its longjmp refuses to change stacks.
-#define _XOPEN_SOURCE 700
-#define _DARWIN_C_SOURCE
 
 #include "machine.h"
 
@@ -361,7 +359,8 @@ void emulator_fail(const char* format, ...) {
   va_start(values, format);
   vsnprintf(message, sizeof message - 64, format, values);
   va_end(values);
-  if (current) snprintf(message + strlen(message), 64, " (thread %d of block %u)", current->index, current->block->index);
+  if (current)
+    snprintf(message + strlen(message), 64, " (thread %d of block %u)", current->index, current->block->index);
   _longjmp(abandon, 1);
 }
 
@@ -412,7 +411,8 @@ unsigned emulator_shuffle(unsigned word, int lane, const char* file, int line) {
 }
 
 void emulator_cluster_arrive(bool publishes) {
-  if (current->arrivals++ != current->waits) emulator_fail("two arrivals at the cluster's barrier with no wait between");
+  if (current->arrivals++ != current->waits)
+    emulator_fail("two arrivals at the cluster's barrier with no wait between");
   current->block->published |= publishes;
 }
 
@@ -423,7 +423,8 @@ void emulator_cluster_wait(const char* file, int line) {
 
 unsigned emulator_read_peer(const unsigned* shared, int rank) {
   const ptrdiff_t offset = checked_shared_offset(shared, sizeof *shared);
-  if (rank < 0 || rank >= launch->cluster) emulator_fail("read from rank %d of a cluster of %d", rank, int(launch->cluster));
+  if (rank < 0 || rank >= launch->cluster)
+    emulator_fail("read from rank %d of a cluster of %d", rank, int(launch->cluster));
   const Block& peer = blocks[rank];
   if (!peer.running) emulator_fail("read from the shared memory of block %u, which has finished", peer.index);
   if (&peer != current->block && !(peer.published && current->waits))

@@ -7,7 +7,6 @@ import ctypes
 import functools
 import json
 import re
-import sys
 import threading
 import weakref
 from collections.abc import Iterator
@@ -24,12 +23,10 @@ from ..parameters import Kernel, ParameterBlock, signature
 from . import host_compiler
 
 _FOLDER = Path(__file__).parent
-# What a kernel leaves undefined is found in the machine's library and in libm; linking them would only cost time.
-_LINK_FLAGS = ("-undefined", "dynamic_lookup") if sys.platform == "darwin" else ("-nostdlib",)
 _KERNEL_FLAGS = (
     *("-O0", "-fno-exceptions", "-fno-rtti", "-fno-builtin", "-fvisibility=hidden", "-fno-stack-protector"),
     "-fsanitize=alignment,bounds,signed-integer-overflow",
-    *_LINK_FLAGS,
+    "-nostdlib",  # The machine's library and libm are loaded already; linking them would only cost time.
 )
 _KERNEL_HEAD = re.compile(r"__global__\s+void\s+((?:__\w+__\([^)]*\)\s*)*)(\w+)\s*\(")
 _machine_lock = threading.Lock()
@@ -94,7 +91,7 @@ class Module:
         parameters = ParameterBlock(launch)
         pointers = {slot: given for slot, given in enumerate(parameters.varying) if isinstance(given, Pointer)}
         extents = (_Extent * len(pointers))(
-            *((p.buffer.name.encode(), None, span_bytes(p.buffer), p.written) for p in pointers.values())
+            *(_Extent(p.buffer.name.encode(), None, span_bytes(p.buffer), p.written) for p in pointers.values())
         )
         sizes = (len(extents), launch.grid, launch.block, launch.cluster, launch.shared_bytes)
 
