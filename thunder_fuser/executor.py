@@ -10,19 +10,23 @@ from thunder.core.symbol import BoundSymbol, BoundSymbolTag, Symbol
 from thunder.core.trace import TraceCtx, TraceProvenance, from_trace, tracectx
 from thunder.extend import FUEL_LEVEL, FusionExecutor, register_executor
 
-from . import debug_options
+from . import __version__, debug_options
+from .frontend import attention, library, workarounds
 from .frontend.claims import refusal, rule_for
 from .frontend.inspection import note_refusal, noted_refusals
+from .frontend.lookasides import NAME, lookasides
+from .frontend.recipe import register_recipe
 from .frontend.regions import Cluster, cluster, unfused
 from .frontend.rules import RULES
-from .frontend.sources import source_lines
+from .frontend.sources import SourceLines
 from .frontend.translate import Translator
 from .fusion import Fusion
 
 
 class Fuser(FusionExecutor):
     def __init__(self) -> None:
-        super().__init__("thunder_fuser", version="0.1.0")
+        super().__init__(NAME, version=__version__)
+        self._lookasides.update(lookasides())
         self._fuel = debug_options.initial_fuel()
 
     def set_fuel(self, value: int | FUEL_LEVEL) -> None:
@@ -43,25 +47,29 @@ class Fuser(FusionExecutor):
         reason = refusal(bsym)
         if reason is not None:
             note_refusal(bsym, reason)
-        return reason is None
+        return reason is None or library.is_attention(bsym)
+
+    def get_execution_transform(self, bsym: BoundSymbol) -> Callable[..., Any] | None:
+        return attention.execute_sdpa if library.is_attention(bsym) else None
 
     def can_execute_or_fuse(self, bsym: BoundSymbol) -> bool:
         """Autodiff asks this before it takes our gradient for the symbol."""
-        return rule_for(bsym) is not None
+        return rule_for(bsym) is not None or library.has_gradient(bsym)
 
     def get_grad_transform(self, sym: Symbol) -> Callable[..., Any] | None:
-        return RULES[sym.id].differentiate if sym.id in RULES else None
+        return RULES[sym.id].differentiate if sym.id in RULES else library.GRADIENTS.get(sym.id)
 
     def fusion_pass(self, trace: TraceCtx) -> TraceCtx:
         fused = from_trace(trace)
         bsyms: list[BoundSymbol] = []
         count = 0
+        source_lines = SourceLines(getattr(get_compile_data(), "fn", None))
         with tracectx(fused):
             for part in cluster(trace):
                 if not isinstance(part, Cluster):
                     bsyms.append(part)
                 elif self.get_fuel():
-                    bsyms.append(self._bind(part, count))
+                    bsyms.append(self._bind(part, count, source_lines))
                     count += 1
                 else:
                     bsyms += unfused(part)
@@ -71,7 +79,7 @@ class Fuser(FusionExecutor):
         fused.set_provenance(TraceProvenance("Fusion by thunder_fuser"))
         return fused
 
-    def _bind(self, part: Cluster, number: int) -> BoundSymbol:
+    def _bind(self, part: Cluster, number: int, source_lines: SourceLines) -> BoundSymbol:
         translator = Translator(part.device)
         for prim in part.prims:
             translator.add(prim)
@@ -96,3 +104,5 @@ class Fuser(FusionExecutor):
 fuser_ex = Fuser()
 register_executor(fuser_ex)
 debug_options.register_with_thunder()
+register_recipe(fuser_ex)
+workarounds.install()

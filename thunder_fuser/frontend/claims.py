@@ -24,9 +24,10 @@ def _has_running_statistics(bsym: BoundSymbol) -> bool:
     return given.get("running_mean") is not None or given.get("running_var") is not None
 
 
-# Composites that Thunder decomposes into something other than eager's op. Torch runs them whole.
-_UNFAITHFUL = {
+# Composites whose decomposition differs from eager's op, or is far slower. Torch runs them whole.
+_KEPT_WHOLE = {
     "to": ("its decomposition ignores memory_format", lambda bsym: bsym.kwargs.get("memory_format") is not None),
+    "scaled_dot_product_attention": ("attention stays whole, on the back end that torch picks", lambda bsym: True),
     "diagonal": ("its decomposition copies where eager returns a view", lambda bsym: True),
     "instance_norm": ("its decomposition updates copies of the running statistics", _has_running_statistics),
 }
@@ -45,8 +46,8 @@ def refusal(bsym: BoundSymbol) -> str | None:
         return None
     if symbol.is_prim:
         return _prim_refusal(bsym, device_of(results[0]))
-    if symbol.name in _UNFAITHFUL and _UNFAITHFUL[symbol.name][1](bsym):
-        return f"{symbol.name}: {_UNFAITHFUL[symbol.name][0]}"
+    if symbol.name in _KEPT_WHOLE and _KEPT_WHOLE[symbol.name][1](bsym):
+        return f"{symbol.name}: {_KEPT_WHOLE[symbol.name][0]}"
     if not bsym.subsymbols:
         return f"{symbol.name} has no decomposition"
     return next(filter(None, (refusal(part) for part in bsym.subsymbols if not runs_on_host(part))), None)
@@ -70,9 +71,14 @@ def rule_for(bsym: BoundSymbol) -> Rule | None:
     return rule if rule.applies(*bsym.args, **bsym.kwargs) else None
 
 
-def _unsupported(values: Iterable[TensorProxy]) -> str | None:
+def are_ours(values: Iterable[TensorProxy], *, symbolic: bool = False) -> bool:
+    """They are plain tensors of a dtype and on a device that we claim."""
+    return _unsupported(values, symbolic) is None
+
+
+def _unsupported(values: Iterable[TensorProxy], symbolic: bool = False) -> str | None:
     for value in values:
-        if reason := _unsupported_type(value):
+        if reason := _unsupported_type(value, symbolic):
             return reason
         device = device_of(value)
         if device.type == "cpu" and "emulator" not in debug_options.current().enable:
@@ -82,10 +88,10 @@ def _unsupported(values: Iterable[TensorProxy]) -> str | None:
     return None
 
 
-def _unsupported_type(value: TensorProxy) -> str | None:
+def _unsupported_type(value: TensorProxy, symbolic: bool = False) -> str | None:
     if type(value) is not TensorProxy:
         return f"{type(value).__name__.removesuffix('Proxy')} is not supported"
-    if not is_static(value):
+    if not symbolic and not is_static(value):
         return 'symbolic shapes (cache="symbolic values") are not supported'
     return None if dtype_of(value) in DTYPES else f"{dtype_of(value)} is not supported"
 

@@ -15,7 +15,9 @@ from thunder.core.trace import TraceCtx
 
 from .cse import merge_equal_steps
 from .flatten import flatten
+from .masks import reuse_dropped_attention, simplify_attention
 from .mutation import order_accesses, resolve_names
+from .operators import is_ours
 from .partition import Item, Region, partition
 from .proxies import tensors
 from .remat import rematerialize
@@ -37,8 +39,8 @@ class Cluster:
 def cluster(trace: TraceCtx) -> list[BoundSymbol | Cluster]:
     """The whole of `trace`, with clusters in place of our symbols. Needs a trace context for new names."""
     *body, last = trace.bound_symbols
-    steps = flatten(body)
-    if not any(step.claimed and step.id is not PrimIDs.SHALLOW_COPY for step in steps):
+    steps = reuse_dropped_attention(flatten(body))
+    if not any((step.claimed and step.id is not PrimIDs.SHALLOW_COPY) or is_ours(step.bsym) for step in steps):
         return list(trace.bound_symbols)
     ending = _Return(last)
     joint = _split_directions(steps, ending)
@@ -47,6 +49,8 @@ def cluster(trace: TraceCtx) -> list[BoundSymbol | Cluster]:
     remove_dead(joint)
     storage = Storage(joint.steps)
     merge_equal_steps(joint, storage)
+    simplify_attention(joint, storage)
+    remove_dead(joint)
     order_accesses(joint.steps, Storage(joint.steps) if storage.written else storage)
     items = partition(joint)
     rematerialize(joint, items)

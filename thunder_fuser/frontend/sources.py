@@ -3,10 +3,29 @@
 from __future__ import annotations
 
 import linecache
+import re
 from collections.abc import Iterable
+
+import torch
 
 from .steps import Source
 
+_FRAME = re.compile(r'File "(.*)", line (\d+)')
+_ASSIGNMENT = re.compile(r"\s*(\w+)\b")
 
-def source_lines(sources: Iterable[Source]) -> list[tuple[str, int, str]]:
-    return [(file, line, linecache.getline(file, line).strip()) for file, line in sources]
+
+class SourceLines:
+    """Under thunderfx, Thunder sees only code that FX generated, and the FX nodes know the user's lines."""
+
+    def __init__(self, compiled: object) -> None:
+        nodes = compiled.graph.nodes if isinstance(compiled, torch.fx.GraphModule) else ()
+        self._stacks = {node.name: node.meta.get("stack_trace") or "" for node in nodes}
+
+    def __call__(self, sources: Iterable[Source]) -> list[tuple[str, int, str]]:
+        lines = dict.fromkeys(map(self._users, sources))
+        return [(file, line, linecache.getline(file, line).strip()) for file, line in lines]
+
+    def _users(self, source: Source) -> Source:
+        assigned = _ASSIGNMENT.match(linecache.getline(*source)) if self._stacks else None
+        frames = _FRAME.findall(self._stacks.get(assigned[1], "")) if assigned else ()
+        return (frames[-1][0], int(frames[-1][1])) if frames else source

@@ -1,0 +1,140 @@
+"""Attention stays whole, on whichever back end torch's own dispatch picks at run time.
+
+The forward calls torch's function under autograd, and hands that small graph to the backward as an opaque tape. So
+every back end, mask conversion and padding rule is torch's own, in both directions.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from thunder.core import prims
+from thunder.core.proxies import Proxy, TensorProxy
+from torch import Tensor
+from torch.nn.attention import SDPBackend, _cur_sdpa_kernel_backends, sdpa_kernel
+
+from .operators import operator
+from .proxies import dtype_of
+
+Backends = tuple[int, ...]  # The enabled ones, in order of priority.
+
+
+def enabled_backends() -> Backends:
+    return tuple(map(int, _cur_sdpa_kernel_backends(with_priority=True)))
+
+
+def _attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    dropout_p: float,
+    is_causal: bool,
+    scale: float | None,
+    grouped: bool,
+    backends: Backends | None,
+) -> Tensor:
+    chosen = nullcontext() if backends is None else sdpa_kernel(list(map(SDPBackend, backends)), set_priority=True)
+    with chosen:
+        arguments = mask, dropout_p, is_causal
+        if grouped and _would_use_math(query, key, value, *arguments, scale=scale, enable_gqa=True):
+            # Not every fused back end takes grouped heads, and a copy of them costs far less than the math one.
+            key, value = (x.repeat_interleave(query.shape[-3] // x.shape[-3], -3) for x in (key, value))
+            grouped = False
+        return F.scaled_dot_product_attention(query, key, value, *arguments, scale=scale, enable_gqa=grouped)
+
+
+def _would_use_math(*args: Any, **kwargs: Any) -> bool:
+    try:
+        return torch._fused_sdp_choice(*args, **kwargs) == int(SDPBackend.MATH)
+    except RuntimeError:  # No enabled back end takes these arguments.
+        return True
+
+
+class _Graph(NamedTuple):
+    result: Tensor
+    leaves: list[Tensor]
+
+
+class Tape:
+    def __init__(self, result: Tensor, leaves: list[Tensor]) -> None:
+        self.graph: _Graph | None = _Graph(result, leaves)
+        # A CUDA graph's backward is run several times before it is captured.
+        self.is_captured = result.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
+def _forward(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *options: Any, mask_gradient: bool
+) -> tuple[Tensor, Tape]:
+    leaves = [x.detach().requires_grad_() for x in (query, key, value)]
+    if mask is not None:
+        mask = mask.detach().requires_grad_(mask_gradient)
+    with torch.enable_grad():
+        result = _attend(leaves[0], leaves[1], leaves[2], mask, *options)
+    return result.detach(), Tape(result, [*leaves, mask] if mask is not None and mask_gradient else leaves)
+
+
+def _backward(gradient: Tensor, tape: Tape, likes: Sequence[Any]) -> tuple[Tensor | None, ...]:
+    graph = tape.graph
+    if graph is None:
+        raise RuntimeError("attention's saved tensors were freed by an earlier backward; pass retain_graph=True to it")
+    keep = tape.is_captured or torch._C._autograd._get_current_graph_task_keep_graph()
+    if not keep:
+        tape.graph = None
+    gradients = torch.autograd.grad(graph.result, graph.leaves, gradient, retain_graph=keep)
+    return (*gradients, *[None] * (len(likes) - len(gradients)))
+
+
+def _result(query: TensorProxy, key: TensorProxy, value: TensorProxy, *options: Any) -> TensorProxy:
+    *_, grouped, _ = options
+    inner = 3 if grouped else 2
+    batch = torch.broadcast_shapes(*(tuple(x.shape[:-inner]) for x in (query, key, value)))
+    return TensorProxy(like=query, shape=(*batch, *query.shape[-inner:-1], value.shape[-1]))
+
+
+def _forward_meta(*args: Any, mask_gradient: bool) -> tuple[TensorProxy, Proxy]:
+    return _result(*args), Proxy(prefix="tape")
+
+
+def _backward_meta(gradient: TensorProxy, tape: Proxy, likes: Sequence[Any]) -> tuple[TensorProxy, ...]:
+    return tuple(TensorProxy(shape=shape, dtype=dtype, device=gradient.device) for shape, dtype in likes)
+
+
+# The arguments of the first two are those of `_attend`.
+attention = operator("attention", _result, _attend)
+attention_forward = operator("attention_forward", _forward_meta, _forward)
+attention_backward = operator("attention_backward", _backward_meta, _backward)
+
+
+def _own_arguments(
+    query: TensorProxy,
+    key: TensorProxy,
+    value: TensorProxy,
+    attn_mask: TensorProxy | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+) -> tuple[Any, ...]:
+    return query, key, value, attn_mask, dropout_p, is_causal, scale, False, None
+
+
+def execute_sdpa(*args: Any, **kwargs: Any) -> TensorProxy:
+    return attention(*_own_arguments(*args, **kwargs))
+
+
+def differentiate_sdpa(*args: Any, **kwargs: Any) -> TensorProxy:
+    return differentiate(*_own_arguments(*args, **kwargs))
+
+
+def differentiate(*args: Any) -> TensorProxy:
+    operands = [x for x in args[:4] if x is not None and dtype_of(x).is_floating_point]
+    result, tape = attention_forward(*args, mask_gradient=len(operands) == 4)
+    gradients = attention_backward(prims.get_grad(result), tape, tuple((tuple(x.shape), x.dtype) for x in operands))
+    for operand, gradient in zip(operands, gradients, strict=True):
+        prims.put_grad(operand, gradient)
+    return result

@@ -1,0 +1,111 @@
+"""Gradients of attention, matmuls, convolutions and views, where Thunder's own take more kernels or slower ones."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import thunder.torch as ltorch
+import torch
+from thunder.core import prims
+from thunder.core.langctxs import Languages, langctx
+from thunder.core.proxies import TensorProxy
+from thunder.core.symbol import BoundSymbol, Symbol
+
+from . import attention
+from .claims import are_ours
+from .operators import operator
+from .proxies import numel, tensors
+
+addmm = ltorch._torch_to_thunder_function_map[torch.addmm]
+
+
+def _convolution_gradient(
+    gradient: torch.Tensor, a: torch.Tensor, weight: torch.Tensor, options: Sequence[Any], which: int
+) -> torch.Tensor:
+    wanted = [which == 0, which == 1, False]
+    return torch.ops.aten.convolution_backward.default(gradient, a, weight, None, *options, wanted)[which]
+
+
+convolution_gradient = operator(
+    "convolution_gradient",
+    lambda gradient, a, weight, options, which: TensorProxy(like=(a, weight)[which]),
+    _convolution_gradient,
+)
+
+
+def _convolution(
+    a: TensorProxy,
+    weight: TensorProxy,
+    bias: TensorProxy | None,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    transposed: int,
+    output_padding: Sequence[int],
+    groups: int,
+) -> TensorProxy:
+    rank = a.ndim - 2
+    stride, padding, dilation, output_padding = (
+        tuple(sizes) * (rank if len(sizes) == 1 else 1) for sizes in (stride, padding, dilation, output_padding)
+    )
+    options = stride, padding, dilation, bool(transposed), output_padding, groups
+    result = prims.convolution(a, weight, None, *options)
+    if bias is not None:  # cuDNN leaves it to a second kernel, which may as well be the next region.
+        result = result + prims.broadcast_in_dim(bias, result.shape, (1,))
+    g = prims.get_grad(result)
+    for which, operand in enumerate((a, weight)):
+        prims.put_grad(operand, convolution_gradient(g, a, weight, options, which))
+    if bias is not None:
+        prims.put_grad(bias, ltorch.sum(g, (0, *range(2, g.ndim))))
+    return result
+
+
+def _addmm(bias: TensorProxy, a: TensorProxy, b: TensorProxy, *, beta: float = 1, alpha: float = 1) -> TensorProxy:
+    result = addmm(bias, a, b, beta=beta, alpha=alpha)
+    g = prims.get_grad(result)
+    scaled = g if alpha == 1 else g * alpha
+    prims.put_grad(a, prims.matmul(scaled, b.mT))
+    prims.put_grad(b, prims.matmul(a.mT, scaled))
+    sizes = (1,) * (2 - bias.ndim) + tuple(bias.shape)
+    axes = tuple(axis for axis in range(2) if sizes[axis] != g.shape[axis])
+    summed = (ltorch.sum(g, axes) if axes else g).reshape(bias.shape)
+    prims.put_grad(bias, summed if beta == 1 else summed * beta)
+    return result
+
+
+def _view(symbol: Symbol) -> Callable[..., TensorProxy]:
+    """For a view that keeps each element once, in order. Thunder would sum or pad the gradient, and so copy it."""
+
+    def gradient(a: TensorProxy, *args: Any, **kwargs: Any) -> TensorProxy:
+        result = symbol(a, *args, **kwargs)
+        prims.put_grad(a, prims.reshape(prims.get_grad(result), tuple(a.shape)))
+        return result
+
+    return gradient
+
+
+_VIEWS = (prims.broadcast_in_dim, prims.slice_prim)
+GRADIENTS: dict[object, Callable[..., TensorProxy]] = {
+    symbol.id: langctx(Languages.TORCH)(gradient)
+    for symbol, gradient in (
+        (prims.convolution, _convolution),
+        (addmm, _addmm),
+        *((view, _view(view)) for view in _VIEWS),
+        (ltorch.scaled_dot_product_attention, attention.differentiate_sdpa),
+        (attention.attention, attention.differentiate),
+    )
+}
+
+
+def has_gradient(bsym: BoundSymbol) -> bool:
+    if bsym.sym.id == attention.attention.id or is_attention(bsym):
+        return True
+    operands = tensors(bsym.flat_args)
+    if bsym.sym.id not in GRADIENTS or not are_ours(operands) or not all(map(numel, operands)):
+        return False
+    return bsym.sym not in _VIEWS or numel(bsym.output) == numel(operands[0])
+
+
+def is_attention(bsym: BoundSymbol) -> bool:
+    return bsym.sym.id == ltorch.scaled_dot_product_attention.id and are_ours(tensors(bsym.flat_args), symbolic=True)

@@ -1,0 +1,179 @@
+"""Torch functions that we trace ourselves, because Thunder lacks them or some of their arguments."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import thunder.torch as ltorch
+import torch
+import torch.nn.functional as F
+from thunder import clang
+from thunder.core.compile_data import get_compile_data
+from thunder.core.jit_ext import record_source_loc_in_symbol_header
+from thunder.core.proxies import ProxyTag, TensorProxy
+from thunder.core.symbol import BoundSymbol
+from thunder.core.trace import get_tracectx
+from thunder.extend import Executor
+from thunder.transforms.autocast import maybe_downcast_to
+
+from .attention import attention, enabled_backends
+from .claims import are_ours
+from .library import addmm
+from .proxies import dtype_of, is_static, shape_of, tensors
+from .storage import written_by
+
+NAME = "thunder_fuser"
+_LOOKBACK = 64  # Symbols searched for the one that repeated a key's heads.
+_THUNDERS = ltorch._torch_to_thunder_function_map
+
+
+def _earlier_executors() -> Iterator[Executor]:
+    for executor in get_compile_data().executors_list:
+        if executor.name == NAME:
+            return
+        yield executor
+
+
+def _autocast(*operands: Any) -> tuple[Any, ...]:
+    stack = get_compile_data().autocast_stack
+    device_type = tensors(operands)[0].device.type
+    dtype = None if stack.is_empty() else stack.get_dtype_for_device_if_enabled(device_type)
+    return operands if dtype is None else maybe_downcast_to(ltorch.to_dtype(dtype), operands)
+
+
+def _recent_producer(value: TensorProxy) -> BoundSymbol | None:
+    """The symbol that made `value`, if nothing has been written since."""
+    for bsym in reversed(get_tracectx().peek_scope()[-_LOOKBACK:]):
+        if written_by(bsym):
+            return None
+        if any(result is value for result in bsym.flat_proxy_outs):
+            return bsym
+    return None
+
+
+def _unrepeated(x: TensorProxy) -> Callable[[], TensorProxy] | None:
+    """If `x` only repeats each head of another tensor, a function that traces that tensor."""
+    maker = _recent_producer(x)
+    if maker is None or x.ndim != 4 or not is_static(x) or ProxyTag.DETACHED_AUTOGRAD_GRAPH in x.tags:
+        return None
+    batch, heads, *inner = shape_of(x)
+    if maker.sym is ltorch.repeat_interleave and maker.args[0].ndim == 4:
+        source = maker.args[0]
+        return (lambda: source) if shape_of(source)[1] not in (0, heads) else None
+    if maker.sym not in (ltorch.reshape, ltorch.flatten) or (expansion := _recent_producer(maker.args[0])) is None:
+        return None
+    if expansion.sym is not ltorch.expand or expansion.args[0].ndim != 5:
+        return None
+    source, groups = expansion.args[0], shape_of(expansion.args[0])[1]
+    if not 0 < groups < heads or ProxyTag.DETACHED_AUTOGRAD_GRAPH in expansion.output.tags:
+        return None
+    shapes = (batch, groups, 1, *inner), (batch, groups, heads // groups, *inner)
+    return (lambda: ltorch.squeeze(source, 2)) if (shape_of(source), shape_of(expansion.output)) == shapes else None
+
+
+def _sdpa(
+    query: TensorProxy,
+    key: TensorProxy,
+    value: TensorProxy,
+    attn_mask: TensorProxy | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> TensorProxy:
+    is_ours = are_ours(tensors((query, key, value, attn_mask)), symbolic=True) and not any(
+        ltorch.scaled_dot_product_attention.id in executor.implmap for executor in _earlier_executors()
+    )
+    if enable_gqa and any(query.shape[-3] % x.shape[-3] for x in (key, value)):
+        raise ValueError("with enable_gqa, the heads of the key and of the value must divide those of the query")
+    if not is_ours:
+        if enable_gqa:
+            key, value = (ltorch.repeat_interleave(x, query.shape[-3] // x.shape[-3], -3) for x in (key, value))
+        return _THUNDERS[F.scaled_dot_product_attention](
+            query, key, value, attn_mask, dropout_p, is_causal, scale=scale
+        )
+    if attn_mask is not None and is_causal:
+        raise ValueError("attn_mask must be None when is_causal is set")
+    if query.ndim == 4 and query.shape[1] == key.shape[1] == value.shape[1]:
+        few_keys, few_values = _unrepeated(key), _unrepeated(value)
+        if few_keys and few_values:
+            key, value, enable_gqa = few_keys(), few_values(), True
+    grouped = bool(enable_gqa) and not query.shape[-3] == key.shape[-3] == value.shape[-3]
+    return attention(*_autocast(query, key, value, attn_mask), dropout_p, is_causal, scale, grouped, enabled_backends())
+
+
+def _addmm(bias: TensorProxy, a: TensorProxy, b: TensorProxy, **scales: Any) -> TensorProxy:
+    return addmm(*_autocast(bias, a, b), **scales)
+
+
+def _mm(a: TensorProxy, b: TensorProxy) -> TensorProxy:
+    if a.ndim != 2 or b.ndim != 2:
+        raise ValueError("mm takes two matrices")
+    return ltorch.matmul(a, b)
+
+
+def _diff(
+    a: TensorProxy, n: int = 1, dim: int = -1, prepend: TensorProxy | None = None, append: TensorProxy | None = None
+) -> TensorProxy:
+    if n < 0:
+        raise ValueError(f"the order of diff must not be negative, but is {n}")
+    if n == 0:
+        return ltorch.clone(a)
+    pieces = tensors((prepend, a, append))
+    a = ltorch.cat(pieces, dim) if len(pieces) > 1 else a
+    for _ in range(min(n, a.shape[dim])):
+        size, axis = a.shape[dim], dim % a.ndim
+        later, earlier = clang.slice_in_dim(a, 1, size, dim=axis), clang.slice_in_dim(a, 0, size - 1, dim=axis)
+        a = later != earlier if dtype_of(a) == torch.bool else later - earlier
+    return a
+
+
+def _new_full(a: TensorProxy, size: Any, fill_value: Any, *, dtype: Any = None, device: Any = None) -> TensorProxy:
+    return ltorch.full(tuple(size), fill_value, dtype=dtype or a.dtype, device=device or a.device)
+
+
+def _new_filled(fill_value: int) -> Callable[..., TensorProxy]:
+    def new(a: TensorProxy, *sizes: Any, size: Any = None, **options: Any) -> TensorProxy:
+        if size is None:
+            size = sizes[0] if len(sizes) == 1 and isinstance(sizes[0], list | tuple) else sizes
+        return _new_full(a, size, bool(fill_value), **options)
+
+    return new
+
+
+TRACED: dict[Callable[..., Any], Callable[..., TensorProxy]] = {
+    F.scaled_dot_product_attention: _sdpa,
+    torch.addmm: _addmm,
+    torch.Tensor.addmm: _addmm,
+    torch.mm: _mm,
+    torch.Tensor.mm: _mm,
+    torch.diff: _diff,
+    torch.Tensor.diff: _diff,
+    torch.Tensor.new_full: _new_full,
+    torch.Tensor.new_ones: _new_filled(1),
+    torch.Tensor.new_zeros: _new_filled(0),
+}
+KEYWORDS = frozenset(
+    {"query", "key", "value", "attn_mask", "dropout_p", "is_causal", "scale", "enable_gqa", "beta", "alpha"}
+    | {"n", "dim", "prepend", "append", "size", "fill_value", "dtype", "device"}
+)
+
+
+def _lookaside(function: Callable[..., Any], trace: Callable[..., TensorProxy]) -> Callable[..., Any]:
+    def lookaside(*args: Any, **kwargs: Any) -> Any:
+        # Thunder lets the last executor's lookaside win, but the user's order says otherwise.
+        for executor in _earlier_executors():
+            if function in executor._lookasides:
+                return executor._lookasides[function](*args, **kwargs)
+        is_plain = all(type(x) is TensorProxy for x in tensors((*args, *kwargs.values())))
+        return (trace if is_plain and kwargs.keys() <= KEYWORDS else _THUNDERS[function])(*args, **kwargs)
+
+    return record_source_loc_in_symbol_header(lookaside)
+
+
+def lookasides() -> dict[Callable[..., Any], Callable[..., Any]]:
+    table = {function: _lookaside(function, trace) for function, trace in TRACED.items()}
+    # A method called on a proxy arrives as Thunder's symbol for it.
+    return table | {_THUNDERS[f]: table[f] for f in TRACED if f is not F.scaled_dot_product_attention}
