@@ -11,6 +11,7 @@ import torch
 from thunder_fuser import debug_options
 from thunder_fuser.codegen.program import Buffer, Launch, Pointer, Program
 from thunder_fuser.debug_options import options
+from thunder_fuser.ir.builder import GraphBuilder
 from thunder_fuser.runtime import debugger, executable, kernels, nvrtc, timing
 
 from .programs import HELPERS, accumulating, adding, kernel, launch, segment
@@ -169,3 +170,28 @@ def test_autotune_keeps_the_fastest_and_repeats_no_update(x, monkeypatch, tmp_pa
             assert increment.last_plan.program.segments[0].launches[0].block == 16
         pinned = executable.Executable(increment.graph, x.device, overrides={0: {"block": 8}})
         assert pinned.plan_for([x, x.clone()]).overrides == {0: {"block": 8}} and len(timed) == 4
+
+
+def test_autotune_tries_the_compilers_schedules_in_every_segment(device, monkeypatch, tmp_path):
+    g = GraphBuilder()
+    a, count = g.input((48, 512), torch.float32), g.input((48,), torch.float32)
+    rows = g.sum(a, axes=(1,))
+    g.update(count, g.add(count, rows))
+    graph = g.build(g.sum(g.mul(a, g.broadcast(g.amax(rows, axes=(0,)), shape=(48, 512), axes=())), axes=(1,)))
+    timed, real = [], timing.Bench.time
+
+    def ever_faster(bench, work, launches):
+        timed.append(real(bench, work, launches))
+        return 0.5 ** len(timed)
+
+    monkeypatch.setenv("THUNDER_FUSER_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(timing.Bench, "time", ever_faster)
+    x, total = torch.randint(3, (48, 512), device=device).float(), torch.ones(48, device=device)
+    tuned = executable.Executable(graph, device)
+    with options(enable="autotune"):
+        (result,) = tuned(x, total)
+    assert torch.equal(result, (x * x.sum(1).max()).sum(1)) and torch.equal(total, 1 + x.sum(1))
+    defaults = executable.Executable(graph, device).plan_for([x, total]).program.segments
+    choosing = {i for i, s in enumerate(defaults) if s.cuda_source and any(o != s.schedule for o in s.alternatives())}
+    assert len(choosing) > 1 and set(tuned.last_plan.overrides) == choosing
+    assert all(tuned.last_plan.program.segments[i].schedule != defaults[i].schedule for i in choosing)

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..codegen.compiler import compile_graph
 from ..codegen.program import Program
 from ..debug_options import Options, current
 from ..ir.graph import Graph
@@ -24,12 +25,6 @@ from .plan import Plan
 
 _MAX_PLANS = 64  # Beyond it the oldest is forgotten; a view into a growing tensor has new strides at every call.
 _RECENT_PLANS = 4  # Trying the guards of so many is quicker than working out the layouts.
-
-
-def compile_graph(*args: Any) -> Program:
-    from ..codegen import compiler
-
-    return compiler.compile_graph(*args)
 
 
 class Executable:

@@ -14,7 +14,8 @@ template <class... Parameters> struct Call<void(Parameters...)> {
 
   Call(void (*kernel)(Parameters...), Parameters... values) { kernel(values...); }
   // Braces evaluate from left to right; a function call's arguments need not.
-  static void run(void (*kernel)(Parameters...), void** values) {
+  // Checks here would take long to compile for a kernel with many parameters.
+  __attribute__((no_sanitize("undefined"))) static void run(void (*kernel)(Parameters...), void** values) {
     Call{kernel, *static_cast<Parameters*>(*values++)...};
   }
 };
