@@ -1,0 +1,1 @@
+"""From a scheduled segment to CUDA source and launches."""

@@ -113,7 +113,7 @@ OPS: dict[str, Op] = {
     "atanh": libm("atanh", torch.atanh, 40),
     "cos": libm("cos", torch.cos, 30),
     "cosh": libm("cosh", torch.cosh),
-    "erf": libm("erf", torch.erf, 30),
+    "erf": libm("erf", torch.erf, 30, cuda_approx="approx_erf({0})"),
     "erfc": libm("erfc", torch.erfc, 50),
     "erfcinv": libm("erfcinv", aten.erfcinv, 50),
     "erfinv": libm("erfinv", torch.erfinv, 40),

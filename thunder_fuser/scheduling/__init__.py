@@ -1,0 +1,1 @@
+"""Which values share a kernel, and how its threads cover them."""

@@ -6,6 +6,12 @@
 
 // ---- Bits
 
+template <class To, class From> DEVICE To same_bits(const From& from) {
+  To to;
+  memcpy(&to, &from, sizeof(To));
+  return to;
+}
+
 DEVICE float float_from_bits(unsigned bits) { return __uint_as_float(bits); }
 DEVICE unsigned bits_of(float x) { return __float_as_uint(x); }
 DEVICE double double_from_bits(unsigned long long bits) { return __longlong_as_double(bits); }
@@ -115,9 +121,9 @@ DEVICE unsigned shuffle_from(unsigned word, int lane) { return __shfl_sync(0xfff
 #if __CUDA_ARCH__ >= 900
 // A split barrier over all threads of the cluster: each arrives, and later waits. Only `cluster_publish` orders
 // this thread's earlier writes before the others' reads.
-DEVICE void cluster_publish() { asm volatile("barrier.cluster.arrive.release.aligned;" ::: "memory"); }
-DEVICE void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory"); }
-DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait.acquire.aligned;" ::: "memory"); }
+DEVICE void cluster_publish() { asm volatile("barrier.cluster.arrive.release;" ::: "memory"); }
+DEVICE void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
+DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait.acquire;" ::: "memory"); }
 
 // The word at the same place in the shared memory of block `rank` of the cluster, which must still be running.
 DEVICE unsigned read_peer(const unsigned* shared, int rank) {

@@ -23,6 +23,12 @@
 
 // ---- Bits
 
+template <class To, class From> DEVICE To same_bits(const From& from) {
+  To to;
+  __builtin_memcpy(&to, &from, sizeof(To));
+  return to;
+}
+
 DEVICE float float_from_bits(unsigned bits) { return __builtin_bit_cast(float, bits); }
 DEVICE unsigned bits_of(float x) { return __builtin_bit_cast(unsigned, x); }
 DEVICE double double_from_bits(unsigned long long bits) { return __builtin_bit_cast(double, bits); }

@@ -1,0 +1,137 @@
+"""The compiler from end to end: a graph and its arguments' layouts become a program."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from ..ir import Graph, Node
+from ..scheduling.analysis import Analysis, Refused
+from ..scheduling.arguments import ArgumentLayout
+from ..scheduling.ordering import order
+from ..scheduling.problem import Alias, Problem, pose
+from ..scheduling.schedules import ColumnSchedule, MapSchedule, RowSchedule, Schedule, TileSchedule, overridden
+from ..scheduling.segmenter import Group, segment
+from ..scheduling.settings import Override, Settings
+from ..scheduling.target import Target
+from . import describe
+from .cuda_printer import cuda_source
+from .kernel_ir import Kernel, outline
+from .lower_columns import lower_columns
+from .lower_map import lower_map
+from .lower_rows import lower_rows
+from .lower_tile import lower_tile
+from .program import AtenSegment, Buffer, CopyBack, KernelSegment, LibraryCall, Program, Segment, View
+from .resources import Memory, Resources
+
+Parts = list[tuple[Analysis, Any]]
+LOWERINGS: dict[type[Schedule], Callable[[Parts, Resources], list[Kernel]]] = {
+    MapSchedule: lower_map,
+    RowSchedule: lambda parts, resources: lower_rows(*parts[0], resources),
+    ColumnSchedule: lambda parts, resources: lower_columns(*parts[0], resources),
+    TileSchedule: lambda parts, resources: lower_tile(*parts[0], resources),
+}
+DEFAULTS = Settings()
+
+
+class ScheduleError(ValueError):
+    """An override does not give a valid schedule."""
+
+
+def compile_graph(
+    graph: Graph, layouts: Sequence[ArgumentLayout | None], target: Target, settings: Settings = DEFAULTS
+) -> Program:
+    problem = pose(graph, layouts, settings)
+    launches = order(problem, segment(problem, target))
+    analyses = [group.scheduled.analysis for groups in launches for group in groups if group.scheduled]
+    in_place = {update: argument for analysis in analyses for update, argument in analysis.in_place.items()}
+    memory = Memory(_buffers(problem, analyses, in_place))
+    buffers = memory.buffers
+
+    segments: list[Segment] = []
+    if empty := tuple(buffers[node] for node in problem.stored if not node.numel):
+        segments.append(AtenSegment((), empty, 0, "empty results"))
+    for groups in launches:
+        if groups[0].scheduled is None:
+            segments.append(_library_segment(problem, groups[0].units[0], memory))
+        else:
+            segments.append(_kernel_segment(groups, settings.overrides.get(len(segments), {}), memory, target))
+    if late := {update: argument for update, argument in problem.updates.items() if update not in in_place}:
+        copies = tuple(CopyBack(buffers[argument], buffers[update]) for update, argument in late.items())
+        segments.append(AtenSegment(copies, (), 2 * sum(node.nbytes for node in late), "updates that could race"))
+    return Program(
+        tuple(buffers[node] for node in problem.arguments),
+        tuple(segments) or (AtenSegment((), (), 0, "views"),),
+        tuple(_tensor(alias, memory) for alias in problem.outputs),
+    )
+
+
+def _buffers(problem: Problem, analyses: list[Analysis], in_place: dict[Node, Node]) -> dict[Node, Buffer]:
+    def named(stem: str, nodes: Sequence[Node]) -> dict[Node, Buffer]:
+        fresh = [node for node in dict.fromkeys(nodes) if node not in buffers]
+        return {n: Buffer(f"{stem}{at}", n.shape, problem.strides[n], n.dtype) for at, n in enumerate(fresh)}
+
+    buffers: dict[Node, Buffer] = {}
+    buffers |= named("in", list(problem.arguments))
+    buffers |= {update: buffers[argument] for update, argument in in_place.items()}
+    buffers |= named("out", [alias.base for alias in problem.outputs])
+    buffers |= named("tmp", [*problem.library, *problem.stored, *(unit for a in analyses for unit in a.stored)])
+    return buffers
+
+
+def _tensor(alias: Alias, memory: Memory) -> Buffer | View:
+    base = memory.buffers[alias.base]
+    is_whole = (alias.shape, alias.strides, alias.offset) == (base.shape, base.strides, 0)
+    return base if is_whole else View(base, alias.shape, alias.strides, alias.offset)
+
+
+def _library_segment(problem: Problem, result: Node, memory: Memory) -> AtenSegment:
+    call = problem.library[result]
+    step = LibraryCall(call.op, tuple(_tensor(operand, memory) for operand in call.operands), memory.buffers[result])
+    read = sum(min(math.prod(o.shape), o.base.numel) * o.base.dtype.itemsize for o in call.operands)
+    return AtenSegment((step,), (), read + result.nbytes, call.op)
+
+
+def _kernel_segment(groups: list[Group], override: Override, memory: Memory, target: Target) -> KernelSegment:
+    members = [group.scheduled for group in groups if group.scheduled]
+    lead, analyses = members[0], [member.analysis for member in members]
+    scheduler = max(member.scheduler for member in members)  # A launch with a resize part counts as a resize.
+
+    def scheduled(override: Override) -> Parts:
+        # The parts of one launch share its block size; all else in an override concerns the first part.
+        first = overridden(lead.choice.schedule, override, lead.analysis, target)
+        return [(lead.analysis, first), *((member.analysis, member.choice.schedule) for member in members[1:])]
+
+    def lower(parts: Parts, memory: Memory) -> list[Kernel]:
+        return LOWERINGS[type(parts[0][1])](parts, Resources(describe.kernel_name(scheduler, analyses), memory, target))
+
+    def alternatives() -> list[Override]:
+        valid = []
+        for candidate in dict.fromkeys(lead.choice.alternatives):
+            with contextlib.suppress(Refused):
+                lower(scheduled(dataclasses.asdict(candidate)), Memory(memory.buffers))
+                valid += [dataclasses.asdict(candidate)] * (candidate != parts[0][1])
+        return valid
+
+    workspaces = len(memory.workspaces)
+    try:
+        kernels = lower(parts := scheduled(override), memory)
+    except Refused as refusal:
+        raise ScheduleError(f"the {scheduler} schedule with {dict(override)} is not valid: {refusal}") from None
+    results = [memory.buffers[unit] for a in analyses for unit in a.stored if unit not in a.in_place]
+    return KernelSegment(
+        scheduler=scheduler,
+        cuda_source=cuda_source(kernels),
+        launches=tuple(kernel.launch for kernel in kernels),
+        allocations=(*results, *memory.workspaces[workspaces:]),
+        bytes_moved=sum(analysis.bytes_moved for analysis in analyses),
+        schedule=dataclasses.asdict(parts[0][1]),
+        alternatives=alternatives,
+        refusals=(*lead.refusals, *(refusal for group in groups for refusal in group.refusals)),
+        fusion_ir=partial(describe.fusion_ir, parts, memory),
+        kernel_ir=lambda: "\n\n".join(map(outline, kernels)),
+    )

@@ -1,0 +1,142 @@
+// The state of a reduction. Each starts empty, takes values with `add`, and takes another state with `merge`.
+// Their sizes are multiples of four bytes, so that they can travel as words.
+#pragma once
+
+template <class T, int N, class Join> DEVICE T fold_pairwise(Vec<T, N> values, Join join) {
+#pragma unroll
+  for (int half = N / 2; half > 0; half /= 2) {
+#pragma unroll
+    for (int e = 0; e < half; ++e) values[e] = join(values[e], values[e + half]);
+  }
+  return values[0];
+}
+
+struct Plus {
+  template <class T> DEVICE static T identity() { return T(0); }
+  template <class T> DEVICE T operator()(T a, T b) const {
+    if constexpr (is_float<T>) return a + b;
+    else return wrapping_add(a, b);
+  }
+};
+struct Times {
+  template <class T> DEVICE static T identity() { return T(1); }
+  template <class T> DEVICE T operator()(T a, T b) const {
+    if constexpr (is_float<T>) return a * b;
+    else return wrapping_mul(a, b);
+  }
+};
+struct Larger {
+  template <class T> DEVICE static T identity() { return lowest<T>(); }
+  template <class T> DEVICE static bool prefers(T a, T b) { return a > b; }
+  template <class T> DEVICE T operator()(T a, T b) const { return maximum(a, b); }
+};
+struct Smaller {
+  template <class T> DEVICE static T identity() { return highest<T>(); }
+  template <class T> DEVICE static bool prefers(T a, T b) { return a < b; }
+  template <class T> DEVICE T operator()(T a, T b) const { return minimum(a, b); }
+};
+
+template <class T, class Join> struct Fold {
+  using Word = typename Choose<(sizeof(T) < 4), int, T>::type;
+  Word folded = Join::template identity<T>();
+
+  DEVICE void add(T x) { folded = Join()(value(), x); }
+  template <int N> DEVICE void add(const Vec<T, N>& xs) { add(fold_pairwise(xs, Join())); }
+  DEVICE void merge(const Fold& other) { add(other.value()); }
+  DEVICE T value() const { return T(folded); }
+};
+template <class T> using Sum = Fold<T, Plus>;
+template <class T> using Product = Fold<T, Times>;
+template <class T> using Max = Fold<T, Larger>;
+template <class T> using Min = Fold<T, Smaller>;
+
+// NaN beats every number, and among equals the first position wins.
+template <class T, class Order> struct Extremum {
+  int64 at = highest<int64>();
+  T best = Order::template identity<T>();
+
+  DEVICE void add(T x, int64 position) {
+    const bool tie = x == best || (x != x && best != best);
+    if (tie ? position < at : x != x || Order::prefers(x, best)) best = x, at = position;
+  }
+  template <int N> DEVICE void add(const Vec<T, N>& xs, const Vec<int64, N>& positions) {
+#pragma unroll
+    for (int e = 0; e < N; ++e) add(xs[e], positions[e]);
+  }
+  DEVICE void merge(const Extremum& other) { add(other.best, other.at); }
+  DEVICE int64 position() const { return at; }
+};
+template <class T> using ArgMax = Extremum<T, Larger>;
+template <class T> using ArgMin = Extremum<T, Smaller>;
+
+// Mean and variance without cancellation: Welford's update, and Chan's for joining two sets.
+template <class T> struct Moments {
+  T count = 0, centre = 0, squares = 0;
+
+  DEVICE static T inverse(T n) {
+    if constexpr (is_same<T, float>) return flushed_reciprocal(n);
+    else return 1 / n;
+  }
+  DEVICE void add(T x) {
+    const T step = x - centre;
+    count += 1;
+    centre += step * inverse(count);
+    squares += step * (x - centre);
+  }
+  template <int N> DEVICE void add(const Vec<T, N>& xs) {
+    Moments part = {T(N), fold_pairwise(xs, Plus()) * (T(1) / N), 0};
+#pragma unroll
+    for (int e = 0; e < N; ++e) part.squares += (xs[e] - part.centre) * (xs[e] - part.centre);
+    merge(part);
+  }
+  DEVICE void merge(const Moments& other) {
+    const T step = other.centre - centre;
+    const T shift = count == 0 ? step : step * (other.count * inverse(count + other.count));
+    squares += other.squares + shift * (step * count);
+    centre += shift;
+    count += other.count;
+  }
+  DEVICE T mean() const { return centre; }
+  DEVICE T variance(T correction) const { return squares / maximum(count - correction, T(0)); }
+};
+
+// The maximum, and the sum of exp(x - maximum), from one pass. `Approximate` uses the card's exp2: its error grows
+// with the distance from the maximum, where terms no longer count, so the sum stays within a few float roundings.
+template <class T, bool Approximate> struct MaxSum {
+  T largest = lowest<T>(), total = 0;
+
+  DEVICE static T exponential(T x) {
+    if constexpr (is_same<T, double>) return exp(x);
+    else if constexpr (Approximate) return flushed_exp2(x * LOG2_E);
+    else return expf(x);
+  }
+  // Returns what to subtract from a value; until a finite one has come, that is nothing.
+  DEVICE T raise_to(T candidate) {
+    const T before = largest;
+    largest = maximum(largest, candidate);
+    const T shift = largest == lowest<T>() ? T(0) : largest;
+    total *= exponential(before - shift);
+    return shift;
+  }
+  DEVICE void add(T x) { merge({x, 1}); }
+  template <int N> DEVICE void add(Vec<T, N> xs) {
+    const T shift = raise_to(fold_pairwise(xs, Larger()));
+#pragma unroll
+    for (int e = 0; e < N; ++e) xs[e] = exponential(xs[e] - shift);
+    total += fold_pairwise(xs, Plus());
+  }
+  DEVICE void merge(const MaxSum& other) {
+    const T shift = raise_to(other.largest);
+    total += other.total * exponential(other.largest - shift);
+  }
+  DEVICE T value() const { return largest; }
+  DEVICE T sum() const { return largest == lowest<T>() ? T(not_a_number()) : total; }
+};
+
+// A state for each lane, for reductions that run across the vectors.
+template <class State, int N> struct Each : Vec<State, N> {
+  DEVICE void merge(const Each& other) {
+#pragma unroll
+    for (int e = 0; e < N; ++e) (*this)[e].merge(other[e]);
+  }
+};

@@ -1,0 +1,133 @@
+// Vectors in registers, and their way to and from memory. `Align` counts elements: the address is a multiple of it.
+#pragma once
+
+template <class T, int N> struct Vec {
+  T lanes[N];
+  DEVICE T& operator[](int e) { return lanes[e]; }
+  DEVICE const T& operator[](int e) const { return lanes[e]; }
+};
+
+// N elements as they lie in memory, so that 16-bit values take half a register each.
+template <class T, int N> struct Packed {
+  static constexpr int WORDS = (sizeof(T) * N + 3) / 4;
+  alignas(WORDS < 4 ? 4 * WORDS : 16) unsigned words[WORDS];
+
+  DEVICE Computed<T> operator[](int e) const {
+    if constexpr (sizeof(T) == 8) {
+      const uint64 bits = uint64(words[2 * e + 1]) << 32 | words[2 * e];
+      if constexpr (is_float<T>) return double_from_bits(bits);
+      else return T(bits);
+    } else {
+      const unsigned word = words[e * sizeof(T) / 4];
+      const int shift = e * sizeof(T) % 4 * 8;
+      if constexpr (is_float<T>) return float_from_bits(word);
+      else if constexpr (is_same<T, bf16>) return float_from_bits(shift ? word & 0xffff0000 : word << 16);
+      else if constexpr (is_same<T, f16>) return unpack_f16(word >> shift);
+      else if constexpr (is_same<T, bool>) return word & 0xffu << shift;
+      else return T(word >> shift);
+    }
+  }
+};
+
+// Rounds, if T is a 16-bit float.
+template <class T, int N> DEVICE Packed<T, N> pack(const Vec<Computed<T>, N>& values) {
+  Packed<T, N> packed = {};
+#pragma unroll
+  for (int e = 0; e < N; ++e) {
+    unsigned& word = packed.words[e * sizeof(T) / 4];
+    if constexpr (sizeof(T) == 8) {
+      uint64 bits;
+      if constexpr (is_float<T>) bits = bits_of(values[e]);
+      else bits = values[e];
+      word = unsigned(bits);
+      packed.words[2 * e + 1] = unsigned(bits >> 32);
+    } else if constexpr (is_float<T>) {
+      word = bits_of(values[e]);
+    } else if constexpr (is_same<T, bf16>) {
+      if (e % 2 == 0) word = pack_bf16(values[e], values[(e + 1) % N]);
+    } else if constexpr (is_same<T, f16>) {
+      if (e % 2 == 0) word = pack_f16(values[e], values[(e + 1) % N]);
+    } else {
+      word |= (unsigned(values[e]) & ~0u >> (32 - 8 * sizeof(T))) << e * sizeof(T) % 4 * 8;
+    }
+  }
+  return packed;
+}
+
+template <class T, int N> DEVICE void forget_origin(Packed<T, N>& packed) {
+#pragma unroll
+  for (unsigned& word : packed.words) forget_origin(word);
+}
+
+template <int N, int Align = N, class T, class Index> DEVICE Packed<T, N> load(const T* data, Index at) {
+  constexpr int BYTES = Align * sizeof(T) < 16 ? Align * sizeof(T) : 16;
+  Packed<T, N> packed = {};
+#pragma unroll
+  for (int byte = 0; byte < N * int(sizeof(T)); byte += BYTES) {
+    const Chunk<BYTES> chunk = read_global<BYTES>(reinterpret_cast<const char*>(data + at) + byte);
+#pragma unroll
+    for (int w = 0; w < (BYTES + 3) / 4; ++w) packed.words[byte / 4 + w] |= unsigned(chunk.words[w]) << byte % 4 * 8;
+  }
+  return packed;
+}
+template <int N, int Align = N, class T, class Index>
+DEVICE Packed<T, N> load_if(bool wanted, const T* data, Index at) {
+  return wanted ? load<N, Align>(data, at) : Packed<T, N>{};
+}
+template <class T, class Index> DEVICE Computed<T> load(const T* data, Index at) { return load<1>(data, at)[0]; }
+template <class T, class Index> DEVICE Computed<T> load_if(bool wanted, const T* data, Index at) {
+  return load_if<1>(wanted, data, at)[0];
+}
+
+// Fills a slot in shared memory, by the time that `wait_for_copies` has covered it.
+template <int N, int Align = N, class T, class Index>
+DEVICE void load_async(Packed<T, N>& slot, const T* data, Index at) {
+  constexpr int BYTES = Align * sizeof(T) < 16 ? Align * sizeof(T) : 16;
+  if constexpr (BYTES < 4) {
+    slot = load<N, Align>(data, at);
+  } else {
+#pragma unroll
+    for (int byte = 0; byte < N * int(sizeof(T)); byte += BYTES) {
+      copy_async<BYTES>(slot.words + byte / 4, reinterpret_cast<const char*>(data + at) + byte);
+    }
+  }
+}
+
+template <int N, int Align = N, class T, class Index>
+DEVICE void store(T* data, Index at, const Vec<Computed<T>, N>& values) {
+  constexpr int BYTES = Align * sizeof(T) < 16 ? Align * sizeof(T) : 16;
+  const Packed<T, N> packed = pack<T>(values);
+#pragma unroll
+  for (int byte = 0; byte < N * int(sizeof(T)); byte += BYTES) {
+    Chunk<BYTES> chunk;
+#pragma unroll
+    for (int w = 0; w < (BYTES + 3) / 4; ++w) chunk.words[w] = packed.words[byte / 4 + w] >> byte % 4 * 8;
+    write_global<BYTES>(reinterpret_cast<char*>(data + at) + byte, chunk);
+  }
+}
+template <class T, class Index> DEVICE void store(T* data, Index at, Computed<T> value) {
+  store<1>(data, at, Vec<Computed<T>, 1>{{value}});
+}
+
+template <class T> DEVICE T* shared_array(int byte_offset) {
+  return reinterpret_cast<T*>(shared_memory() + byte_offset);
+}
+
+// A square of Edge x Edge elements in shared memory, written by vectors along its lines and read across them.
+// A line's vectors are permuted by the vector that the line falls into when read, which keeps both free of bank conflicts.
+template <class T, int Edge, int N> struct Tile {
+  T* elements;
+
+  DEVICE static int place(int line, int at) { return line * Edge + (at / N ^ line / N) * N + at % N; }
+
+  DEVICE void put(int line, int at, const Packed<T, N>& packed) const {
+    if constexpr (sizeof(T) * N >= 4) *reinterpret_cast<Packed<T, N>*>(elements + place(line, at)) = packed;
+    else reinterpret_cast<Chunk<sizeof(T) * N>*>(elements + place(line, at))->words[0] = packed.words[0];
+  }
+
+  DEVICE Computed<T> get(int line, int at) const {
+    const T element = elements[place(line, at)];
+    if constexpr (is_same<T, Computed<T>>) return element;
+    else return Packed<T, 1>{{element.bits}}[0];
+  }
+};

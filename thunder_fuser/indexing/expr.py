@@ -1,0 +1,242 @@
+"""Index expressions in a normal form: a constant plus integer multiples of variables, quotients and remainders.
+
+Every operation simplifies, using the ranges of the variables. The operand of a quotient or remainder is never
+negative, so C's division computes them.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+_serials = itertools.count()
+
+
+class Atom:
+    """A value in [low, high]. `key` identifies it and orders it the same way in every process."""
+
+    __slots__ = ("_hash", "high", "key", "low", "variables")
+    variables: frozenset[Var]
+
+    def __init__(self, key: tuple[Any, ...], hashed: int, low: int, high: int) -> None:
+        self.key, self._hash, self.low, self.high = key, hashed, low, high
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Atom) and self._hash == other._hash and self.key == other.key
+
+    @property
+    def expr(self) -> Expr:
+        return Expr(((self, 1),))
+
+
+class Var(Atom):
+    """A variable in [0, extent)."""
+
+    __slots__ = ("name",)
+
+    def __init__(self, name: str, extent: int) -> None:
+        serial = next(_serials)
+        super().__init__((0, serial), serial, 0, extent - 1)
+        self.name = name
+        self.variables = frozenset((self,))
+
+    @property
+    def extent(self) -> int:
+        return self.high + 1
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+class Division(Atom):
+    __slots__ = ("divisor", "operand")
+
+    def __init__(self, tag: int, operand: Expr, divisor: int, low: int, high: int) -> None:
+        super().__init__((tag, operand.key, divisor), hash((tag, operand, divisor)), low, high)
+        self.operand, self.divisor, self.variables = operand, divisor, operand.variables
+
+
+class Quotient(Division):
+    __slots__ = ()
+
+    def __init__(self, operand: Expr, divisor: int) -> None:
+        super().__init__(1, operand, divisor, operand.low // divisor, operand.high // divisor)
+
+
+class Remainder(Division):
+    __slots__ = ()
+
+    def __init__(self, operand: Expr, divisor: int) -> None:
+        super().__init__(2, operand, divisor, 0, divisor - 1)
+
+
+class Expr:
+    __slots__ = ("_hash", "constant", "high", "key", "low", "terms", "variables")
+
+    def __init__(self, terms: Iterable[tuple[Atom, int]] = (), constant: int = 0) -> None:
+        self.terms = tuple(sorted(((a, c) for a, c in terms if c), key=lambda term: term[0].key))
+        self.constant = constant
+        self.low = constant + sum(c * (a.low if c > 0 else a.high) for a, c in self.terms)
+        self.high = constant + sum(c * (a.high if c > 0 else a.low) for a, c in self.terms)
+        self.variables: frozenset[Var] = frozenset().union(*(a.variables for a, _ in self.terms))
+        self.key = (tuple((a.key, c) for a, c in self.terms), constant)
+        self._hash = hash((self.terms, constant))
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Expr) and self._hash == other._hash and self.key == other.key
+
+    def __add__(self, other: Expr | int) -> Expr:
+        return Expr(self.terms, self.constant + other) if isinstance(other, int) else total((self, other))
+
+    def __sub__(self, other: Expr | int) -> Expr:
+        return self + other * -1
+
+    def __mul__(self, factor: int) -> Expr:
+        return self if factor == 1 else Expr(((a, c * factor) for a, c in self.terms), self.constant * factor)
+
+    def __floordiv__(self, divisor: int) -> Expr:
+        whole, rest = self._split(divisor)
+        if rest.high < divisor:
+            return whole
+        if found := rest._common_factor(divisor):
+            factor, upper, _ = found
+            return whole + upper // (divisor // factor)
+        (atom, coefficient), *others = rest.terms
+        if not others and coefficient == 1:
+            if isinstance(atom, Quotient):
+                return whole + (atom.operand + rest.constant * atom.divisor) // (atom.divisor * divisor)
+            if isinstance(atom, Remainder) and not rest.constant and atom.divisor % divisor == 0:
+                return whole + atom.operand // divisor % (atom.divisor // divisor)
+        return whole + Quotient(rest, divisor).expr
+
+    def __mod__(self, divisor: int) -> Expr:
+        _, rest = self._split(divisor)
+        if rest.high < divisor:
+            return rest
+        for atom, coefficient in rest.terms:
+            if isinstance(atom, Remainder) and coefficient * atom.divisor % divisor == 0:
+                return _sum((rest, atom.expr * -coefficient, atom.operand * coefficient)) % divisor
+        if found := rest._common_factor(divisor):
+            factor, upper, lower = found
+            return _sum((upper % (divisor // factor) * factor, lower))
+        return Remainder(rest, divisor).expr
+
+    def _split(self, divisor: int) -> tuple[Expr, Expr]:
+        """(whole, rest) such that this is whole * divisor + rest, and rest's least value is in [0, divisor)."""
+        rest = Expr(((a, c) for a, c in self.terms if c % divisor), self.constant)
+        carry = rest.low // divisor
+        return Expr(((a, c // divisor) for a, c in self.terms if not c % divisor), carry), rest - carry * divisor
+
+    def _common_factor(self, divisor: int) -> tuple[int, Expr, Expr] | None:
+        """(factor, upper, lower) such that this is upper * factor + lower, with lower < factor dividing `divisor`."""
+        factor = divisor
+        for coefficient in sorted((abs(c) for _, c in self.terms), reverse=True):
+            factor = math.gcd(factor, coefficient)
+            if factor == 1:
+                break
+            upper, lower = self._split(factor)
+            if lower.high < factor:
+                return factor, upper, lower
+        return None
+
+    def coefficient(self, atom: Atom) -> int:
+        return next((c for a, c in self.terms if a == atom), 0)
+
+    def substitute(self, values: Mapping[Var, Expr]) -> Expr:
+        if not any(variable in values for variable in self.variables):
+            return self
+        return total(_substitute(atom, values) * c for atom, c in self.terms) + self.constant
+
+    def divisions(self) -> Iterator[Division]:
+        """Every quotient and remainder, inner ones first."""
+        for atom, _ in self.terms:
+            if isinstance(atom, Division):
+                yield from atom.operand.divisions()
+                yield atom
+
+    @property
+    def multiple_of(self) -> int:
+        """The largest known divisor; 0 for the constant 0."""
+        return math.gcd(self.constant, *(c for _, c in self.terms))
+
+    @property
+    def magnitude(self) -> int:
+        """A bound on every intermediate of an evaluation."""
+        own = abs(self.constant) + sum(abs(c) * max(a.high, 1) for a, c in self.terms)
+        return max([own, *(max(a.operand.magnitude, a.divisor) for a, _ in self.terms if isinstance(a, Division))])
+
+    def format(self, name: Callable[[Var], str] = repr) -> str:
+        """C source, with the largest steps first."""
+        text = ""
+        for atom, c in sorted(self.terms, key=lambda term: (term[1] < 0, -abs(term[1]))):
+            text += (" - " if c < 0 else " + ") + _format(atom, name) + (f" * {abs(c)}" if abs(c) != 1 else "")
+        if not text or text.startswith(" - "):
+            return f"{self.constant}{text}"
+        return text[3:] + (f" {'-' if self.constant < 0 else '+'} {abs(self.constant)}" if self.constant else "")
+
+    def __repr__(self) -> str:
+        return self.format()
+
+
+def total(parts: Iterable[Expr]) -> Expr:
+    """The sum, in which a quotient and the remainder beside it become their operand again."""
+    result = _sum(parts)
+    while (joined := _join(result)) is not None:
+        result = joined
+    return result
+
+
+def _sum(parts: Iterable[Expr]) -> Expr:
+    coefficients: dict[Atom, int] = {}
+    constant = 0
+    for part in parts:
+        constant += part.constant
+        for atom, c in part.terms:
+            coefficients[atom] = coefficients.get(atom, 0) + c
+    return Expr(coefficients.items(), constant)
+
+
+def _join(expr: Expr) -> Expr | None:
+    if len(expr.terms) < 2:
+        return None
+    for atom, c in expr.terms:
+        if not isinstance(atom, Remainder):
+            continue
+        step = c * atom.divisor
+        above = [a for a, coefficient in expr.terms if coefficient % step == 0 and isinstance(a, Division)]
+        if not above:
+            continue
+        quotient = atom.operand // atom.divisor
+        if quotient.terms and all(expr.coefficient(a) == k * step for a, k in quotient.terms):
+            return _sum((expr, atom.expr * -c, quotient * -step, atom.operand * c))
+        for upper in above:
+            if expr.coefficient(upper) == step and quotient % upper.divisor == upper.expr:
+                both = atom.operand % (atom.divisor * upper.divisor)
+                return _sum((expr, atom.expr * -c, upper.expr * -step, both * c))
+    return None
+
+
+def _substitute(atom: Atom, values: Mapping[Var, Expr]) -> Expr:
+    if isinstance(atom, Var):
+        return values[atom] if atom in values else atom.expr
+    assert isinstance(atom, Division)
+    operand = atom.operand.substitute(values)
+    return operand // atom.divisor if isinstance(atom, Quotient) else operand % atom.divisor
+
+
+def _format(atom: Atom, name: Callable[[Var], str]) -> str:
+    if isinstance(atom, Var):
+        return name(atom)
+    assert isinstance(atom, Division)
+    operand = atom.operand.format(name)
+    if len(atom.operand.terms) > 1 or atom.operand.constant or atom.operand.terms[0][1] < 0:
+        operand = f"({operand})"
+    return f"{operand} {'/' if isinstance(atom, Quotient) else '%'} {atom.divisor}"

@@ -1,0 +1,59 @@
+"""Conversions between flat and many-axis positions, and conditions on positions."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+
+from .expr import Expr, Var, total
+
+# Holds where each of its expressions is at least zero.
+Guard = tuple[Expr, ...]
+ALWAYS: Guard = ()
+NEVER: Guard = (Expr(constant=-1),)
+
+
+def extent_of(axes: Iterable[Var]) -> int:
+    return math.prod(axis.extent for axis in axes)
+
+
+def flatten(index: Sequence[Expr], shape: Sequence[int]) -> Expr:
+    return total(position * math.prod(shape[axis + 1 :]) for axis, position in enumerate(index))
+
+
+def unflatten(flat: Expr, shape: Sequence[int]) -> tuple[Expr, ...]:
+    """The outermost position takes no remainder, which keeps that axis's size out of the expression."""
+    outermost = next((axis for axis, size in enumerate(shape) if size > 1), None)
+    quotients = [flat // math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+    return tuple(q if axis == outermost else q % shape[axis] for axis, q in enumerate(quotients))
+
+
+def digits(flat: Expr, axes: Sequence[Var]) -> dict[Var, Expr]:
+    """The value of each axis at position `flat` of their row-major order."""
+    return dict(zip(axes, unflatten(flat, [axis.extent for axis in axes]), strict=True))
+
+
+def at_least_zero(expr: Expr) -> Guard:
+    if expr.low >= 0:
+        return ALWAYS
+    if expr.high < 0:
+        return NEVER
+    # Dropping terms too small to matter frees a condition of the lane: 8 * i + e >= 64 is i >= 8.
+    for step in sorted({abs(c) for _, c in expr.terms}, reverse=True):
+        coarse = expr // step
+        if all(expr.coefficient(atom) for atom, _ in coarse.terms):
+            return (coarse,)
+    return (expr,)
+
+
+def conjunction(conditions: Iterable[Expr]) -> Guard:
+    """The guard that all `conditions` are at least zero, keeping the strictest of those that differ by a constant."""
+    strictest: dict[object, Expr] = {}
+    for condition in conditions:
+        for simplified in at_least_zero(condition):
+            if simplified.high < 0:
+                return NEVER
+            known = strictest.get(simplified.terms)
+            if known is None or simplified.constant < known.constant:
+                strictest[simplified.terms] = simplified
+    return tuple(sorted(strictest.values(), key=lambda condition: condition.key))

@@ -1,0 +1,48 @@
+"""Where a kernel may compute less exactly than the graph says, and where it must not compute more exactly."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+
+import torch
+
+from .graph import NARROW_FLOATS, Node
+from .ops import OPS, Kind
+
+
+def _consumers(nodes: Sequence[Node]) -> dict[Node, list[Node]]:
+    consumers = defaultdict(list)
+    for node in nodes:
+        for arg in node.args:
+            consumers[arg].append(node)
+    return consumers
+
+
+def approximable(nodes: Sequence[Node], stored: Collection[Node]) -> set[Node]:
+    """Values that reach memory only rounded to 16 bits, and through no op that could turn a tiny error into a step."""
+    consumers, found = _consumers(nodes), set()
+    for node in reversed(nodes):
+        if node.dtype in NARROW_FLOATS or (
+            node.dtype == torch.float32
+            and node not in stored
+            and all(user in found and OPS[user.op].smooth for user in consumers[node])
+        ):
+            found.add(node)
+    return found
+
+
+def shared_products(nodes: Sequence[Node], stored: Collection[Node]) -> set[Node]:
+    """Products that must not be contracted into a fused multiply-add, since their users would see different values.
+
+    With y = x * scale, a contracted y - max(y) is not zero at the maximum, and its exp() can overflow.
+    """
+    consumers, shared = _consumers(nodes), set()
+    for node in reversed(nodes):
+        users = consumers[node]
+        passes_on = [u for u in users if OPS[u.op].exact or OPS[u.op].kind not in (Kind.ELEMENTWISE, Kind.REDUCTION)]
+        if len(users) + (node in stored) > 1 or any(u in shared for u in passes_on) or any(
+            user.op in ("sum_exp", "var") for user in users
+        ):
+            shared.add(node)
+    return {node for node in shared if node.op == "mul" and node.dtype.is_floating_point}

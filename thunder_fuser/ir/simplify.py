@@ -1,0 +1,135 @@
+"""A builder that simplifies as it goes. It keeps values exactly, but not aliasing or strides."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+
+from .builder import GraphBuilder
+from .graph import NARROW_FLOATS, Node, Number
+from .ops import OPS, WIDE_FLOATS, Kind
+
+MAX_CAT_PIECES = 16  # A kernel tests every piece for every element, so longer cats become trees.
+
+
+class SimplifyingBuilder(GraphBuilder):
+    """After it, no nonempty node reads an empty one, and every reduction covers at least two elements."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._known: dict[tuple[Any, ...], Node] = {}
+
+    def apply(self, op: str, *operands: Node | Number, **attrs: Any) -> Node:
+        node = super().apply(op, *operands, **attrs)
+        if op in ("input", "scalar"):
+            return node
+        key = (op, node.args, repr(sorted(node.attrs.items())))  # repr tells 0.0 from -0.0, and nan equals itself.
+        if key not in self._known:
+            self._known[key] = self._rewrite(node) or node
+        return self._known[key]
+
+    def private_copy(self, node: Node) -> Node:
+        """A node with the same value that nothing else will be merged with."""
+        return super().apply("clone", node)
+
+    def _filled(self, like: Node, value: Number) -> Node:
+        return self.full(self.constant(value, like.dtype), shape=like.shape)
+
+    def _rewrite(self, node: Node) -> Node | None:
+        if node.op == "full":
+            return self.broadcast(node.args[0], shape=node.shape, axes=())
+        if node.numel == 0:
+            return None if node.op == "broadcast" and not node.args[0].shape else self._filled(node, 0)
+        if node.op in ("clone", "contiguous"):
+            return node.args[0]
+        if OPS[node.op].kind is Kind.REDUCTION:
+            return self._reduction(node)
+        rule = getattr(type(self), f"_{node.op}", None)
+        return rule(self, node, *node.args) if rule else None
+
+    def _cast(self, node: Node, x: Node) -> Node | None:
+        if x.dtype == node.dtype:
+            return x
+        if x.op == "cast" and x.args[0].dtype in NARROW_FLOATS and x.dtype in WIDE_FLOATS:
+            return self.cast(x.args[0], dtype=node.dtype)
+        return None
+
+    def _pow(self, node: Node, x: Node, exponent: Node) -> Node | None:
+        """The exponents that eager, too, does not send to pow()."""
+        exponent = exponent.args[0] if exponent.op == "broadcast" else exponent
+        if exponent.op != "constant" or x.shape != node.shape or x.dtype not in WIDE_FLOATS:
+            return None
+        forms = {
+            1: lambda: x,
+            2: lambda: self.mul(x, x),
+            3: lambda: self.mul(self.mul(x, x), x),
+            0.5: lambda: self.sqrt(x),
+            -0.5: lambda: self.rsqrt(x),
+            -1: lambda: self.reciprocal(x),
+            -2: lambda: self.reciprocal(self.mul(x, x)),
+        }
+        return forms.get(exponent.attrs["value"], lambda: None)()
+
+    def _broadcast(self, node: Node, x: Node) -> Node | None:
+        if x.shape == node.shape:
+            return x
+        if x.op == "broadcast":
+            axes = [node.attrs["axes"][axis] for axis in x.attrs["axes"]]
+            return self.broadcast(x.args[0], shape=node.shape, axes=axes)
+        return None
+
+    def _reshape(self, node: Node, x: Node) -> Node | None:
+        if x.op == "reshape" or (x.op == "broadcast" and x.numel == x.args[0].numel):
+            return self.reshape(x.args[0], shape=node.shape)
+        # A reshape that only adds axes of size 1 is a broadcast, and so composes with the one that follows it.
+        axes: list[int] = []
+        for axis, size in enumerate(node.shape):
+            if len(axes) < len(x.shape) and size == x.shape[len(axes)]:
+                axes.append(axis)
+        return self.broadcast(x, shape=node.shape, axes=axes) if len(axes) == len(x.shape) else None
+
+    def _permute(self, node: Node, x: Node) -> Node | None:
+        order = node.attrs["order"]
+        if x.op == "permute":
+            return self.permute(x.args[0], order=[x.attrs["order"][axis] for axis in order])
+        return x if list(order) == sorted(order) else None
+
+    def _slice(self, node: Node, x: Node) -> Node | None:
+        return x if x.shape == node.shape else None
+
+    def _cat(self, node: Node, *all_pieces: Node) -> Node | None:
+        pieces = [piece for piece in all_pieces if piece.numel]
+        if len(pieces) == 1:
+            return pieces[0]
+        if len(pieces) > MAX_CAT_PIECES:
+            starts = range(0, len(pieces), MAX_CAT_PIECES)
+            pieces = [self.cat(*pieces[start : start + MAX_CAT_PIECES], **node.attrs) for start in starts]
+        return self.cat(*pieces, **node.attrs) if len(pieces) != len(all_pieces) else None
+
+    def _pad(self, node: Node, x: Node, value: Node) -> Node | None:
+        return None if x.numel else self.full(value, shape=node.shape)
+
+    def _reduction(self, node: Node) -> Node | None:
+        (x,), axes = node.args, node.attrs["axes"]
+        if x.numel == 0:
+            return self._filled(node, {"sum": 0, "prod": 1}.get(node.op, math.nan))
+        if x.numel == node.numel:
+            return self._of_one_element(node, self.reshape(x, shape=node.shape))
+        if node.op == "sum" and x.op == "exp" and x.args[0].op == "sub" and x.dtype in WIDE_FLOATS:
+            values, shift = x.args[0].args
+            if shift.op == "broadcast" and shift.args[0].op == "amax" and values.shape == x.shape:
+                kept = tuple(axis for axis in range(len(x.shape)) if axis not in axes)
+                if shift.args[0] is self.amax(values, axes=axes) and shift.attrs["axes"] == kept:
+                    return self.sum_exp(values, axes=axes)
+        return None
+
+    def _of_one_element(self, node: Node, x: Node) -> Node:
+        if node.dtype == torch.int64 and node.op in ("argmax", "argmin"):
+            return self._filled(node, 0)
+        if node.op == "var":
+            return self.div(self.sub(x, x), max(1 - node.attrs["correction"], 0))
+        if node.op == "sum_exp":
+            return self.exp(self.sub(x, x))
+        return self.add(x, 0) if node.op == "sum" and x.dtype.is_floating_point else x  # A sum is never -0.0.

@@ -1,0 +1,38 @@
+"""The schedulers, in the order in which they are asked."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from . import normalization, pointwise, reduction, resize, transpose
+from .analysis import Analysis, Refused
+from .cost import Choice
+from .target import Target
+
+# A scheduler is a pure function that returns its choice, or raises Refused with the reason.
+SCHEDULERS: dict[str, Callable[[Analysis, Target], Choice]] = {
+    "transpose": transpose.schedule,
+    "resize": resize.schedule,
+    "pointwise": pointwise.schedule,
+    "reduction": reduction.schedule,
+    "normalization": normalization.schedule,
+}
+
+
+@dataclass(frozen=True)
+class Scheduled:
+    analysis: Analysis
+    scheduler: str
+    choice: Choice
+    refusals: tuple[str, ...]
+
+
+def schedule(analysis: Analysis, target: Target) -> Scheduled:
+    refusals = []
+    for name, scheduler in SCHEDULERS.items():
+        try:
+            return Scheduled(analysis, name, scheduler(analysis, target), tuple(refusals))
+        except Refused as refusal:
+            refusals.append(f"{name}: {refusal}")
+    raise Refused("; ".join(refusals))

@@ -1,0 +1,167 @@
+"""Schedules: the free choices for one kernel. Everything else is derived from them and from the analysis."""
+
+from __future__ import annotations
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Literal
+
+from ..indexing import Var, extent_of
+from .analysis import Analysis, Level, Refused
+from .arguments import VECTOR_BYTES
+from .settings import Override
+from .target import WARP, Target
+
+Hold = Literal["none", "registers", "shared"]
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def power_of_two(at_least: int) -> int:
+    return 1 << max(at_least - 1, 0).bit_length()
+
+
+def clamp(value: int, low: int, high: int) -> int:
+    return max(low, min(value, high))
+
+
+def demand(holds: object, reason: str) -> None:
+    if not holds:
+        raise Refused(reason)
+
+
+def _check_block(threads: int, target: Target) -> None:
+    demand(threads % WARP == 0 and threads <= target.max_threads, f"no block has {threads} threads")
+
+
+def _check_vector(vector: int, extent: int, *, exact: bool) -> None:
+    demand(vector == power_of_two(vector) <= VECTOR_BYTES, "a vector has 1, 2, 4, 8 or 16 lanes")
+    demand(extent % vector == 0 if exact else extent >= vector, f"{vector} lanes do not fit {extent} elements")
+
+
+@dataclass(frozen=True)
+class MapSchedule:
+    """The domain as one flat run of vectors; a thread takes `unroll` of them."""
+
+    vector: int
+    peel: bool
+    threads: int
+    unroll: int
+    backwards: bool = False  # Start at the end, where the previous kernel left its data in L2.
+
+    def check(self, analysis: Analysis, target: Target) -> None:
+        _check_block(self.threads, target)
+        _check_vector(self.vector, extent_of(analysis.axes) // (1 + self.peel), exact=False)
+
+
+@dataclass(frozen=True)
+class RowSchedule:
+    """Vectors run along the rows. A block takes `rows` rows, or `blocks` blocks share one."""
+
+    inner_axes: int  # How many of the innermost axes make a row where no reduction says so; else 0.
+    vector: int
+    peel: bool
+    row_threads: int
+    rows: int
+    unroll: int = 1  # Vectors that a thread loads at once, where the row is not held.
+    blocks: int = 1  # A cluster if there are several passes; else a second kernel joins their partial results.
+    hold: Hold = "none"  # Where the row stays between passes; "none" reads it again.
+    resident: int = 0  # If not 0, this many blocks on each SM stride over all the rows.
+    stages: int = 1  # With a resident grid and shared memory: rows in flight, the current one included.
+    backwards: bool = False
+
+    def swept(self, analysis: Analysis) -> tuple[Var, ...]:
+        return analysis.swept if analysis.reductions() else analysis.axes[-self.inner_axes :]
+
+    def check(self, analysis: Analysis, target: Target) -> None:
+        threads, extent = self.row_threads, extent_of(self.swept(analysis))
+        _check_block(threads * self.rows, target)
+        _check_vector(self.vector, extent // (1 + self.peel), exact=False)
+        demand(threads % WARP == 0 or threads == power_of_two(threads), "a row takes whole warps or an even part of one")
+        demand(self.hold in ("none", "registers", "shared"), f"a row cannot be held in {self.hold!r}")
+        demand(self.blocks == 1 or (self.rows == 1 and not self.resident), "blocks that share a row take no other")
+        demand(analysis.passes == 1 or self.blocks <= target.max_cluster, "the cluster is too large for this card")
+        demand(self.stages == 1 or (self.resident and self.hold == "shared"), "stages need resident, shared rows")
+        if analysis.reductions(Level.COLUMN):
+            demand(self.resident and self.hold != "none" and not self.peel, "column sums need resident, held rows")
+            _check_vector(self.vector, extent, exact=True)
+
+
+@dataclass(frozen=True)
+class ColumnSchedule:
+    """Vectors run across the rows. A block has `width` x `depth` threads, and `splits` blocks share their rows."""
+
+    vector: int
+    width: int
+    depth: int
+    unroll: int
+    splits: int = 1
+    hold: bool = False  # In registers between passes.
+    backwards: bool = False
+
+    def check(self, analysis: Analysis, target: Target) -> None:
+        _check_block(self.width * self.depth, target)
+        _check_vector(self.vector, extent_of(across_axes(analysis)), exact=True)
+        demand(self.width == power_of_two(self.width), "the width must be a power of two")
+        demand(self.splits == 1 or analysis.passes == 1, "several passes cannot be split across blocks")
+
+
+def across_axes(analysis: Analysis) -> tuple[Var, ...]:
+    """The axes that a thread keeps under a ColumnSchedule. Without reductions, those that cached operands move with."""
+    if analysis.reductions():
+        return analysis.kept
+    cached = [load.offset.variables for load in analysis.loads if load not in analysis.streams]
+    return tuple(a for a in analysis.axes if any(a in used and analysis.axes[-1] in used for used in cached))
+
+
+@dataclass(frozen=True)
+class TileSchedule:
+    """A block turns one square tile in shared memory."""
+
+    vector: int
+    threads: int
+
+    @property
+    def edge(self) -> int:
+        return max(8 * self.vector, WARP)
+
+    def check(self, analysis: Analysis, target: Target) -> None:
+        _check_block(self.threads, target)
+        demand(self.threads == power_of_two(self.threads) <= self.edge**2 // self.vector, "threads must divide a tile")
+        for axes in tile_axes(analysis):
+            _check_vector(self.vector, extent_of(axes), exact=True)
+
+
+def tile_axes(analysis: Analysis) -> tuple[tuple[Var, ...], tuple[Var, ...]]:
+    """The runs of axes that are contiguous in the stores, and in the largest load that lies another way."""
+    axes = analysis.axes
+    turned = [
+        (load, axis)
+        for load in analysis.loads
+        for axis in axes[:-1]
+        if load in analysis.streams and load.offset.coefficient(axis) == 1 and load.offset.coefficient(axes[-1])
+    ]
+    demand(turned, "no large operand is contiguous along another axis than the results")
+    load, innermost = max(turned, key=lambda pair: pair[0].node.dtype.itemsize)
+    written = axes[axes.index(innermost) + 1 :]
+    read = [innermost]
+    while following := [a for a in axes if a not in written and load.offset.coefficient(a) == extent_of(read)]:
+        read.insert(0, following[0])
+    return written, tuple(read)
+
+
+Schedule = MapSchedule | RowSchedule | ColumnSchedule | TileSchedule
+
+
+def overridden(schedule: Schedule, override: Override, analysis: Analysis, target: Target) -> Schedule:
+    """`schedule` with other values in some fields. Raises Refused if that is not a valid schedule."""
+    fields = dataclasses.asdict(schedule)
+    for name, value in override.items():
+        demand(name in fields, f"a {type(schedule).__name__} has no field {name!r}, only {', '.join(fields)}")
+        demand(type(value) is type(fields[name]), f"{name} takes a {type(fields[name]).__name__}")
+        demand(type(value) is not int or value >= (name not in ("resident", "inner_axes")), f"{name} is too small")
+    changed = type(schedule)(**{**fields, **override})
+    changed.check(analysis, target)
+    return changed

@@ -1,0 +1,130 @@
+"""The strides that eager PyTorch gives to each op's result."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from ..ir import OPS, Kind, Node
+from ..ir.graph import Shape
+
+
+def dense_strides(shape: Shape, order: Sequence[int] | None = None) -> Shape:
+    """`order` lists the axes from the outermost to the innermost."""
+    strides, step = [0] * len(shape), 1
+    for axis in reversed(range(len(shape)) if order is None else order):
+        strides[axis] = step
+        step *= max(shape[axis], 1)
+    return tuple(strides)
+
+
+def same_layout(shape: Shape, a: Shape, b: Shape) -> bool:
+    return 0 in shape or all(size == 1 or x == y for size, x, y in zip(shape, a, b, strict=True))
+
+
+def span(shape: Shape, strides: Shape) -> int:
+    """Elements from the first to the last, gaps included."""
+    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+
+
+def may_overlap_itself(shape: Shape, strides: Shape) -> bool:
+    reach = 0
+    for stride, size in sorted(zip(strides, shape, strict=True)):
+        if size > 1 and stride <= reach:
+            return True
+        reach += (size - 1) * stride
+    return False
+
+
+def view_strides(node: Node, strides: Shape) -> tuple[Shape, int] | None:
+    """(strides, offset) of `node` as a view of its operand, which has `strides`; None if it has to be a copy."""
+    attrs, source = node.attrs, node.args[0].shape
+    if node.op == "broadcast":
+        kept = {axis: s for axis, s, size in zip(attrs["axes"], strides, source, strict=True) if size == node.shape[axis]}
+        return tuple(kept.get(axis, 0) for axis in range(len(node.shape))), 0
+    if node.op == "permute":
+        return tuple(strides[axis] for axis in attrs["order"]), 0
+    if node.op == "slice":
+        offset = sum(start * stride for start, stride in zip(attrs["start"], strides, strict=True))
+        return tuple(step * stride for step, stride in zip(attrs["step"], strides, strict=True)), offset
+    if node.op == "contiguous" and same_layout(source, strides, dense_strides(source, attrs["order"])):
+        return strides, 0
+    if node.op == "reshape":
+        reshaped = _reshaped(source, strides, node.shape) if node.numel else dense_strides(node.shape)
+        return None if reshaped is None else (reshaped, 0)
+    return None
+
+
+def _reshaped(shape: Shape, strides: Shape, new_shape: Shape) -> Shape | None:
+    runs: list[list[int]] = []  # [size, stride] of each evenly spaced run of elements, the innermost last.
+    for size, stride in zip(shape, strides, strict=True):
+        if size > 1 and runs and runs[-1][1] == size * stride:
+            runs[-1] = [runs[-1][0] * size, stride]
+        elif size > 1:
+            runs.append([size, stride])
+    result, (left, stride) = [], runs.pop() if runs else (1, 1)
+    for size in reversed(new_shape):
+        if left == 1 and size > 1:
+            left, stride = runs.pop()
+        if left % size:
+            return None
+        result.append(stride)
+        left, stride = left // size, stride * size
+    return tuple(reversed(result))
+
+
+def fresh_strides(node: Node, strides: Mapping[Node, Shape]) -> Shape:
+    """The strides of `node` in memory of its own, given those of all earlier nodes."""
+    kind, rank = OPS[node.op].kind, len(node.shape)
+    if node.op == "contiguous":
+        return dense_strides(node.shape, node.attrs["order"])
+    if kind is Kind.ELEMENTWISE or node.op == "flip":
+        # Eager promotes an operand within the op, so a cast in between does not make a broadcast dense.
+        operands = [_before_casts(arg) for arg in node.args if arg.shape]
+        return dense_strides(node.shape, axis_order(node.shape, [strides[arg] for arg in operands]))
+    if kind is Kind.SELECT and rank in (4, 5):
+        if all(_channels_last(arg.shape, strides[arg]) for arg in node.args if arg.shape):
+            return dense_strides(node.shape, (0, *range(2, rank), 1))
+    return dense_strides(node.shape)
+
+
+def _before_casts(node: Node) -> Node:
+    while node.op == "cast":
+        node = node.args[0]
+    return node
+
+
+def axis_order(shape: Shape, operands: Sequence[Shape]) -> list[int]:
+    """Axes from the outermost to the innermost. The first operand that has an opinion on two axes decides."""
+
+    def compare(a: int, b: int) -> int:
+        for strides in operands:
+            if strides[a] and strides[b] and strides[a] != strides[b]:
+                return strides[a] - strides[b]
+        return 0
+
+    inner_first = [axis for axis in reversed(range(len(shape))) if shape[axis] != 1]
+    for newest in range(1, len(inner_first)):
+        for earlier in reversed(range(newest)):
+            verdict = compare(inner_first[earlier], inner_first[newest])
+            if verdict < 0:
+                break
+            if verdict > 0:
+                inner_first[earlier], inner_first[newest] = inner_first[newest], inner_first[earlier]
+                newest = earlier
+    # An axis of size 1 goes just outside the axis that follows it, or keeps the place of channels that lie last.
+    order = inner_first[::-1]
+    for axis in reversed(range(len(shape))):
+        if shape[axis] == 1:
+            order.insert(0 if axis == 0 else order.index(axis + 1) if axis + 1 in order else len(order), axis)
+    return order
+
+
+def _channels_last(shape: Shape, strides: Shape) -> bool:
+    reach = strides[1]
+    if reach == 0 or 0 in shape:
+        return False
+    for axis in (1, *range(len(shape) - 1, 1, -1), 0):
+        if strides[axis] < reach or (axis == 0 and reach == strides[1]):
+            return False
+        reach = strides[axis] * shape[axis]
+    return True

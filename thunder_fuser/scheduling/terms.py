@@ -1,0 +1,158 @@
+"""Terms: the value of a node at one position, as a scalar expression over index variables."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any
+
+import torch
+
+from ..indexing import ALWAYS, NEVER, Expr, Guard, Var, conjunction
+from ..ir import Node
+from ..ir.graph import Number
+
+
+class Rounding(Enum):
+    DEFAULT = auto()
+    APPROXIMATE = auto()  # See ir.precision.approximable.
+    UNCONTRACTED = auto()  # See ir.precision.shared_products.
+
+
+@dataclass(frozen=True)
+class Access:
+    """Where `guard` holds, the element of `node` that lies `offset` elements after its first."""
+
+    node: Node
+    offset: Expr
+    guard: Guard = ALWAYS
+
+    def substitute(self, values: Mapping[Var, Expr]) -> Access:
+        return Access(self.node, self.offset.substitute(values), substitute_guard(self.guard, values))
+
+
+@dataclass(frozen=True, eq=False)
+class Term:
+    """`op` is an elementwise op of the table, whose `detail` is a Rounding, or one of these, with its `detail`:
+
+    constant: the number.  scalar: the argument's node.  load: an Access.  index: an Expr, as int64.
+    select: the Guard under which it is its first operand, and not its second.
+    uniform: the element's number as an Expr; its first operands are the seed and the offset.
+    checked: (Var, Guard); its operand as the value of that variable, after a range check where the guard holds.
+    after: nothing; its first operand, once the `checked` term that is its second has run.
+    reduced: the reduction's node, and the position of its result.  named: anything that the lowering will define.
+
+    A term that uses the variable of a `checked` term has that term among its last operands.
+    """
+
+    op: str
+    args: tuple[Term, ...]
+    dtype: torch.dtype
+    detail: Any
+    variables: frozenset[Var]  # The loop variables that it depends on.
+
+
+class Terms:
+    """Makes terms, each only once, so that equal terms are the same object."""
+
+    def __init__(self) -> None:
+        self._known: dict[Hashable, Term] = {}
+        self._checked: dict[Var, Term] = {}
+
+    def make(
+        self, op: str, args: tuple[Term, ...], dtype: torch.dtype, detail: Any, exprs: Iterable[Expr] = ()
+    ) -> Term:
+        key = (op, args, dtype, repr(detail) if op == "constant" else detail)
+        if key not in self._known:
+            self._known[key] = self._new(op, args, dtype, detail, exprs)
+        return self._known[key]
+
+    def _new(self, op: str, args: tuple[Term, ...], dtype: torch.dtype, detail: Any, exprs: Iterable[Expr]) -> Term:
+        used = sorted({variable for expr in exprs for variable in expr.variables}, key=lambda v: v.key)
+        args += tuple(self._checked[variable] for variable in used if variable in self._checked)
+        loops = frozenset(variable for variable in used if variable not in self._checked)
+        return Term(op, args, dtype, detail, loops.union(*(arg.variables for arg in args)))
+
+    def constant(self, value: Number, dtype: torch.dtype) -> Term:
+        return self.make("constant", (), dtype, value)
+
+    def load(self, access: Access) -> Term:
+        if access.guard == NEVER:
+            return self.constant(0, access.node.dtype)
+        return self.make("load", (), access.node.dtype, access, (access.offset, *access.guard))
+
+    def index(self, expr: Expr) -> Term:
+        return self.make("index", (), torch.int64, expr, (expr,))
+
+    def select(self, guard: Guard, chosen: Term, otherwise: Term) -> Term:
+        if guard in (ALWAYS, NEVER):
+            return chosen if guard == ALWAYS else otherwise
+        return self.make("select", (chosen, otherwise), chosen.dtype, guard, guard)
+
+    def uniform(self, seed: Term, offset: Term, element: Expr) -> Term:
+        return self.make("uniform", (seed, offset), torch.float32, element, (element,))
+
+    def reduced(self, reduction: Node, row: tuple[Expr, ...]) -> Term:
+        return self.make("reduced", (), reduction.dtype, (reduction, row), row)
+
+    def checked(self, position: Term, extent: int, guard: Guard) -> Term:
+        key = ("checked", position, extent, guard)
+        if key not in self._known:
+            variable = Var("picked", extent)
+            term = self._new("checked", (position,), torch.int64, (variable, guard), guard)
+            self._known[key] = self._checked[variable] = term
+        return self._known[key]
+
+
+class Substitution:
+    """Rewrites terms with expressions in place of loop variables. Branches that become impossible fall away."""
+
+    def __init__(self, terms: Terms, values: Mapping[Var, Expr], fixed: Mapping[Term, Term] | None = None) -> None:
+        self.terms, self.values = terms, dict(values)
+        self._done: dict[Term, Term] = dict(fixed or {})
+
+    def __call__(self, root: Term) -> Term:
+        for term in in_order([root], self._done.__contains__):
+            self._done[term] = self._rewrite(term, tuple(self._done[arg] for arg in term.args))
+        return self._done[root]
+
+    def _rewrite(self, term: Term, args: tuple[Term, ...]) -> Term:
+        terms, values, detail = self.terms, self.values, term.detail
+        match term.op:
+            case "load":
+                return terms.load(detail.substitute(values))
+            case "index":
+                return terms.index(detail.substitute(values))
+            case "select":
+                return terms.select(substitute_guard(detail, values), args[0], args[1])
+            case "uniform":
+                return terms.uniform(args[0], args[1], detail.substitute(values))
+            case "checked":
+                variable, guard = detail
+                checked = terms.checked(args[0], variable.extent, substitute_guard(guard, values))
+                values[variable] = checked.detail[0].expr
+                return checked
+            case "reduced":
+                return terms.reduced(detail[0], tuple(at.substitute(values) for at in detail[1]))
+        return terms.make(term.op, args, term.dtype, detail)
+
+
+def substitute_guard(guard: Guard, values: Mapping[Var, Expr]) -> Guard:
+    return conjunction(condition.substitute(values) for condition in guard)
+
+
+def in_order(roots: Iterable[Term], skip: Callable[[Term], bool] = lambda term: False) -> list[Term]:
+    """`roots` and their operands, operands first, leaving out what `skip` names and all that only it leads to."""
+    order: list[Term] = []
+    seen: set[Term] = set()
+    pending = [(root, False) for root in reversed(list(roots))]
+    while pending:
+        term, entered = pending.pop()
+        if entered:
+            order.append(term)
+        elif term not in seen and not skip(term):
+            seen.add(term)
+            pending.append((term, True))
+            pending.extend((arg, False) for arg in reversed(term.args))
+    return order
