@@ -51,7 +51,9 @@ def layer_norm_backward(g, grad, x, mean, scale, weight):
     dy, scale = g.wide(grad), g.spread(scale, x, last)
     normed = g.mul(g.sub(g.wide(x), g.spread(mean, x, last)), scale)
     scaled = g.mul(dy, g.wide(g.trailing(weight, x)))
-    first, second = (g.spread(g.div(g.sum(t, axes=last), x.shape[-1]), x, last) for t in (scaled, g.mul(scaled, normed)))
+    first, second = (
+        g.spread(g.div(g.sum(t, axes=last), x.shape[-1]), x, last) for t in (scaled, g.mul(scaled, normed))
+    )
     dx = g.mul(g.sub(g.sub(scaled, first), g.mul(normed, second)), scale)
     return [g.cast(t, dtype=x.dtype) for t in (dx, g.sum(g.mul(dy, normed), axes=rows), g.sum(dy, axes=rows))]
 

@@ -36,7 +36,9 @@ class Builder(GraphBuilder):
 def graph_of(build, args):
     g = Builder()
     inputs = [
-        g.input(tuple(arg.shape), arg.dtype) if isinstance(arg, torch.Tensor) else g.scalar(i64 if type(arg) is int else f32)
+        g.input(tuple(arg.shape), arg.dtype)
+        if isinstance(arg, torch.Tensor)
+        else g.scalar(i64 if type(arg) is int else f32)
         for arg in args
     ]
     outputs = build(g, *inputs)

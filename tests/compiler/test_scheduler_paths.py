@@ -133,7 +133,7 @@ PATHS = {
     "norm backward, warps on a row": Path(
         p.layer_norm_backward, backward_shapes(29, 1000), "normalization", 2, replace(H100, sms=2), source="trip % 2"
     ),
-    "norm backward, odd rows": Path(p.layer_norm_backward, backward_shapes(29, 37), "normalization", 2),
+    "norm backward, odd rows": Path(p.layer_norm_backward, backward_shapes(129, 37), "normalization", 2, TINY),
     "norm backward after rope": Path(
         p.rope_then_norm_backward, [*backward_shapes(2, 5, 4, 32), *TABLES], "normalization", 2, schedule={"vector": 8}
     ),
@@ -169,7 +169,9 @@ def test_results_stay_right_with_an_optimisation_off(name, option, device):
     assert option != "expr_simplify" or "axis0" in source
 
 
-@pytest.mark.parametrize("name", ["map by columns", "few rows, split", "odd rows", "norm backward, warps on a row", "map"])
+@pytest.mark.parametrize(
+    "name", ["map by columns", "few rows, split", "odd rows", "norm backward, warps on a row", "map"]
+)
 def test_alternative_and_reversed_schedules_are_right(name, device):
     path = PATHS[name]
     args = path.args(device)

@@ -50,7 +50,12 @@ def _block(block: Block, indent: str) -> Iterator[str]:
         case Procedure(name, parameters):
             head, tail = f"const auto {name} = [&]({parameters}) ", "};"
     inner = list(_statements(block.body, indent + "  "))
-    if isinstance(block, If | Repeat) and len(inner) == 1 and isinstance(block.body[0], Do) and len(head + inner[0]) < 112:
+    if (
+        isinstance(block, If | Repeat)
+        and len(inner) == 1
+        and isinstance(block.body[0], Do)
+        and len(head + inner[0]) < 112
+    ):
         yield f"{indent}{head}{inner[0].strip()}"
     else:
         yield from (f"{indent}{head}{{", *inner, indent + tail)

@@ -42,5 +42,7 @@ def _scheduled(analysis: Analysis, schedule: Schedule, memory: Memory) -> str:
         if placement := analysis.domain.units.get(node):
             index = ", ".join(at.format(axis_names.__getitem__) for at in placement.index)
             home = f", stored in {memory.buffers[node].name}" if node in analysis.stored else ""
-            lines[-1] += f"  # over [{index}], {analysis.levels[node].name.lower()}, pass {analysis.phases[node] + 1}{home}"
+            lines[-1] += (
+                f"  # over [{index}], {analysis.levels[node].name.lower()}, pass {analysis.phases[node] + 1}{home}"
+            )
     return "\n".join(lines)

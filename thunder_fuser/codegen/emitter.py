@@ -150,8 +150,13 @@ class Emitter:
                 return detail
         if _scales_a_scalar(term):
             # Such a factor is mostly a count of elements, which would tie the source to one size.
-            numbers = [expressions.rounded(arg.detail, arg.dtype) if arg.op == "constant" else None for arg in term.args]
-            args = [code if n is None else self.resources.number(n, term.dtype) for code, n in zip(args, numbers, strict=True)]
+            numbers = [
+                expressions.rounded(arg.detail, arg.dtype) if arg.op == "constant" else None for arg in term.args
+            ]
+            args = [
+                code if n is None else self.resources.number(n, term.dtype)
+                for code, n in zip(args, numbers, strict=True)
+            ]
             return expressions.elementwise(term, args, literal_divisor=False)
         return expressions.elementwise(term, args)
 
@@ -212,8 +217,10 @@ def window_of(lanes: Lanes, term: Term) -> tuple[Window, Expr] | None:
 
 
 def window_shape(window: Window) -> str:
-    return f"<{window.width}>" if window.align * window.node.dtype.itemsize >= min(window.nbytes, 16) else (
-        f"<{window.width}, {window.align}>"
+    return (
+        f"<{window.width}>"
+        if window.align * window.node.dtype.itemsize >= min(window.nbytes, 16)
+        else (f"<{window.width}, {window.align}>")
     )
 
 

@@ -28,7 +28,12 @@ def column_scratch(resources: Resources, width: int, depth: int, nbytes: int) ->
 
 
 def lower_finish(
-    analysis: Analysis, level: Level, axes: Sequence[Var], partials: Mapping[State, Buffer], count: int, first: Resources
+    analysis: Analysis,
+    level: Level,
+    axes: Sequence[Var],
+    partials: Mapping[State, Buffer],
+    count: int,
+    first: Resources,
 ) -> Kernel:
     """Each buffer holds `count` rows of states, with a column for each combination of `axes`."""
     target = first.target

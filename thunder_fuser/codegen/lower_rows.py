@@ -59,7 +59,9 @@ class _Rows:
         em.define("thread", "threadIdx.x" if schedule.rows == 1 else f"threadIdx.x % {schedule.row_threads}")
         block = em.define("block", "blockIdx.x")
         if schedule.blocks > 1:
-            parts = "gridDim.x" if not self.kept else self.resources.size("parts", schedule.blocks, dynamic=self.is_split)
+            parts = (
+                "gridDim.x" if not self.kept else self.resources.size("parts", schedule.blocks, dynamic=self.is_split)
+            )
             em.define("part", "block" if not self.kept else f"block % {parts}")
             block = "0" if not self.kept else f"block / {parts}"
         grid = self.groups * schedule.blocks
@@ -153,7 +155,9 @@ class _Rows:
         elif count > 1:
             em.add(Do(f"reduce_row<{count}>({names})"))
         if self.cluster > 1:
-            em.add(Do(f"reduce_cluster<{self.cluster}>(shared_array<unsigned>({self.resources.shared(nbytes)}), {names})"))
+            em.add(
+                Do(f"reduce_cluster<{self.cluster}>(shared_array<unsigned>({self.resources.shared(nbytes)}), {names})")
+            )
             if states[0].phase == max(state.phase for state in self.row_states):
                 em.add(Do("cluster_arrive()"))
         for state in states:
@@ -176,7 +180,9 @@ class _Rows:
         for state in self.column_states:
             for piece, place in enumerate(main.places):
                 name = self._column_sum(state, piece)
-                self.em.add(Declare(state.type_for(self.schedule.vector), name + main.slot.replace("u", str(main.walk.count))))
+                self.em.add(
+                    Declare(state.type_for(self.schedule.vector), name + main.slot.replace("u", str(main.walk.count)))
+                )
                 feed = Feed(name + main.slot, tuple(map(place, state.operands)), across=True, only_if=self.active)
                 self.works[-1].feeds.append(feed)
 
@@ -192,7 +198,9 @@ class _Rows:
         shape = f"{schedule.row_threads}, {schedule.rows}, false"
         nbytes = vector * sum(state.nbytes for state in states)
         scratch = column_scratch(self.resources, schedule.row_threads, schedule.rows, nbytes) if self.active else ""
-        tests = [f"threadIdx.x < {schedule.row_threads}"] * bool(self.active) + [f"i < {main.walk.limit}"] * main.walk.ragged
+        tests = [f"threadIdx.x < {schedule.row_threads}"] * bool(self.active) + [
+            f"i < {main.walk.limit}"
+        ] * main.walk.ragged
         with main.each(guarded=False):
             for piece in range(len(main.places)):
                 sums = {state: self._column_sum(state, piece) + main.slot for state in states}

@@ -100,7 +100,9 @@ class _Tile:
         names = {window: "" for window, _ in fits.values()}
         for window in names:
             names[window] = self.resources.name("held")
-            em.add(Declare(f"Packed<{STORED_TYPES[window.node.dtype]}, {window.width}>", f"{names[window]}[{self.count}]"))
+            em.add(
+                Declare(f"Packed<{STORED_TYPES[window.node.dtype]}, {window.width}>", f"{names[window]}[{self.count}]")
+            )
         if names:
             with self._each(side, tile_line, tile_at):
                 for window, name in names.items():

@@ -84,7 +84,10 @@ class Resources:
         self._magnitude = max(self._magnitude, magnitude)
 
     def finish(self, body: list[Statement], grid: int, block: int, cluster: int = 1, blocks_per_sm: int = 0) -> Kernel:
-        demand(self._shared_bytes <= self.target.shared_per_block, f"{self._shared_bytes} bytes of shared memory do not fit")
+        demand(
+            self._shared_bytes <= self.target.shared_per_block,
+            f"{self._shared_bytes} bytes of shared memory do not fit",
+        )
         demand(grid <= MAX_GRID, f"no grid has {grid} blocks")
         index = torch.int32 if self._magnitude < 2**31 else torch.int64
         declared: list[tuple[str, Parameter]] = []

@@ -52,7 +52,9 @@ class RowCover:
             single, head = Lanes(analysis, lanes.axes, 1), em.index(lanes.head)
             count = ceil_div(2 * lanes.vector - 2, threads)
             skip = f"{vectors} * {lanes.vector}"
-            edges = f"{self._length} - {skip}" if lanes.head_variable else size("edges", lanes.edge_count, dynamic=dynamic)
+            edges = (
+                f"{self._length} - {skip}" if lanes.head_variable else size("edges", lanes.edge_count, dynamic=dynamic)
+            )
             walk = Walk(
                 single.position, lanes.axes, first(count * threads), threads, count, edges, ragged=True,
                 relocate=lambda n: f"{n} + {skip}" if head == "0" else f"{n} < {head} ? {n} : {n} + {skip}",

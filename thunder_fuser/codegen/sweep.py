@@ -158,7 +158,9 @@ class Sweep:
                 sources = tuple(dict.fromkeys(source for arg in term.args for source in cheapest.get(arg, ())))
                 size = sum(source.dtype.itemsize for source in sources)
                 is_source = self._is_streamed(term) or term.op == "uniform"
-                cheapest[term] = (term,) if is_source or (term.dtype.itemsize < size and term.op != "checked") else sources
+                cheapest[term] = (
+                    (term,) if is_source or (term.dtype.itemsize < size and term.op != "checked") else sources
+                )
 
     def reserve_shared(self, works: Sequence[Work], threads: int, stages: int) -> dict[Window, Held]:
         """Each thread has slots of its own, so no barrier is needed between filling and reading them."""

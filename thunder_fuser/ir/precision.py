@@ -41,8 +41,10 @@ def shared_products(nodes: Sequence[Node], stored: Collection[Node]) -> set[Node
     for node in reversed(nodes):
         users = consumers[node]
         passes_on = [u for u in users if OPS[u.op].exact or OPS[u.op].kind not in (Kind.ELEMENTWISE, Kind.REDUCTION)]
-        if len(users) + (node in stored) > 1 or any(u in shared for u in passes_on) or any(
-            user.op in ("sum_exp", "var") for user in users
+        if (
+            len(users) + (node in stored) > 1
+            or any(u in shared for u in passes_on)
+            or any(user.op in ("sum_exp", "var") for user in users)
         ):
             shared.add(node)
     return {node for node in shared if node.op == "mul" and node.dtype.is_floating_point}

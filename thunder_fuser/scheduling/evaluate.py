@@ -138,7 +138,9 @@ def _source_index(node: Node, index: Index) -> Index:
         case "permute":
             return tuple(index[attrs["order"].index(axis)] for axis in range(len(source)))
         case "slice":
-            return tuple(at * step + start for at, start, step in zip(index, attrs["start"], attrs["step"], strict=True))
+            return tuple(
+                at * step + start for at, start, step in zip(index, attrs["start"], attrs["step"], strict=True)
+            )
         case "flip":
             return tuple(at * -1 + (source[a] - 1) if a in attrs["axes"] else at for a, at in enumerate(index))
     return _reshaped_index(index, node.shape, source)
@@ -156,6 +158,8 @@ def _reshaped_index(index: Index, shape: tuple[int, ...], source: tuple[int, ...
             stop += 1
         if covered == wanted:
             group = [(at, n) for at, n in zip(index[start:stop], shape[start:stop], strict=True) if n > 1]
-            result += unflatten(flatten([at for at, _ in group], [n for _, n in group]), source[source_start:source_stop])
+            result += unflatten(
+                flatten([at for at, _ in group], [n for _, n in group]), source[source_start:source_stop]
+            )
             start, source_start = stop, source_stop
     return tuple(result)

@@ -96,7 +96,9 @@ class Lanes:
             return None
         address = base + self.analysis.misalignment(node)
         widest = min(width, VECTOR_BYTES // node.dtype.itemsize)
-        align = max(math.gcd(address.multiple_of, widest), math.gcd((address - self._aligned).multiple_of, widest, self.vector))
+        align = max(
+            math.gcd(address.multiple_of, widest), math.gcd((address - self._aligned).multiple_of, widest, self.vector)
+        )
         return Window(node, base, access.guard, width, align), place
 
     def _windows(self, accesses: Sequence[Access]) -> tuple[set[Window], list[Access]]:

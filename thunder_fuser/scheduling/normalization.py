@@ -45,7 +45,9 @@ def _row_threads(vectors: int, wanted: float, most_vectors: int, target: Target)
     def badness(threads: int) -> float:
         each = ceil_div(vectors, threads)
         # Under eight threads do not fill a cache line; several warps need a barrier.
-        awkward = 0.3 * (threads < min(8, vectors)) + 0.02 * (threads > WARP) + 0.01 * (threads != power_of_two(threads))
+        awkward = (
+            0.3 * (threads < min(8, vectors)) + 0.02 * (threads > WARP) + 0.01 * (threads != power_of_two(threads))
+        )
         return threads * each / vectors + 0.1 * abs(math.log2(each / wanted)) + awkward
 
     counts = [1, 2, 4, 8, 16, *range(WARP, min(MAX_ROW_THREADS, target.max_threads) + 1, WARP)]
@@ -95,7 +97,9 @@ def _other_holds(chosen: RowSchedule, lanes: Lanes, target: Target) -> tuple[Row
 def _resident(analysis: Analysis, target: Target) -> Choice:
     """Each thread keeps the same columns for all its rows, and sums them in registers."""
     lanes, _ = best_lanes(analysis, analysis.swept, edges=False)
-    words = sum(3 if unit.op not in ("sum", "prod", "amax", "amin") else 1 for unit in analysis.reductions(Level.COLUMN))
+    words = sum(
+        3 if unit.op not in ("sum", "prod", "amax", "amin") else 1 for unit in analysis.reductions(Level.COLUMN)
+    )
     words *= max(unit.args[0].dtype.itemsize // 4 for unit in analysis.reductions()) or 1
     per_vector = words * lanes.vector * extent_of(analysis.pieces)
     wanted = max(RESIDENT_VECTORS * 8 // (max(lanes.vector, 4) * extent_of(analysis.pieces)), 1)

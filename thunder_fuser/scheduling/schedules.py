@@ -79,7 +79,9 @@ class RowSchedule:
         threads, extent = self.row_threads, extent_of(self.swept(analysis))
         _check_block(threads * self.rows, target)
         _check_vector(self.vector, extent // (1 + self.peel), exact=False)
-        demand(threads % WARP == 0 or threads == power_of_two(threads), "a row takes whole warps or an even part of one")
+        demand(
+            threads % WARP == 0 or threads == power_of_two(threads), "a row takes whole warps or an even part of one"
+        )
         demand(self.hold in ("none", "registers", "shared"), f"a row cannot be held in {self.hold!r}")
         demand(self.blocks == 1 or (self.rows == 1 and not self.resident), "blocks that share a row take no other")
         demand(analysis.passes == 1 or self.blocks <= target.max_cluster, "the cluster is too large for this card")

@@ -72,8 +72,8 @@ class _Segmenter:
             if unit in self.domains:
                 group.scheduled, group.terms = self._schedule(self.domains[unit]), self.sizes[unit].terms
                 by_size = sorted(reads, key=lambda node: -node.nbytes)
-                neighbours = [n for node in by_size for n in (node, *recent[node][::-1]) if n in self.group_of]
-                self._absorb(unit, neighbours)
+                fellow_readers = [reader for node in by_size for reader in reversed(recent[node])]
+                self._absorb(unit, [node for node in (*by_size, *fellow_readers) if node in self.group_of])
             for node in reads:
                 recent[node] = [*recent[node][1 - RECENT_READERS :], unit]
         return list(dict.fromkeys(self.group_of.values()))
@@ -147,7 +147,9 @@ def _recomputed_at_a_loss(groups: list[Group]) -> set[Node]:
         node = narrowest(shared, units)[-1]
         if node.args and node not in units:
             cone = ancestors([node], units.__contains__)
-            read = sum(min(leaf.nbytes, node.numel * leaf.dtype.itemsize) for leaf in cone if leaf in units or not leaf.args)
+            read = sum(
+                min(leaf.nbytes, node.numel * leaf.dtype.itemsize) for leaf in cone if leaf in units or not leaf.args
+            )
             if (uses[shared] - 1) * read > uses[shared] * node.nbytes:
                 found.add(node)
     return found

@@ -39,7 +39,9 @@ def view_strides(node: Node, strides: Shape) -> tuple[Shape, int] | None:
     """(strides, offset) of `node` as a view of its operand, which has `strides`; None if it has to be a copy."""
     attrs, source = node.attrs, node.args[0].shape
     if node.op == "broadcast":
-        kept = {axis: s for axis, s, size in zip(attrs["axes"], strides, source, strict=True) if size == node.shape[axis]}
+        kept = {
+            axis: s for axis, s, size in zip(attrs["axes"], strides, source, strict=True) if size == node.shape[axis]
+        }
         return tuple(kept.get(axis, 0) for axis in range(len(node.shape))), 0
     if node.op == "permute":
         return tuple(strides[axis] for axis in attrs["order"]), 0

@@ -85,7 +85,9 @@ class _Chooser:
             size = cone.size
             too_large = size.terms > MAX_TERMS or size.loads > MAX_LOADS or inner.reshapes >= MAX_RESHAPES
             repeats = node.numel - chain[-1].numel if node.op == "broadcast" and _repeats_per_lane(node) else 0
-            if too_large or (inner.size.instructions > 40 and repeats * inner.size.instructions > INSTRUCTIONS_PER_LAUNCH):
+            if too_large or (
+                inner.size.instructions > 40 and repeats * inner.size.instructions > INSTRUCTIONS_PER_LAUNCH
+            ):
                 self._cut(chain)
 
     def _cut(self, chain: list[Node]) -> None:
