@@ -16,6 +16,7 @@ from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import get_tracectx
 from thunder.extend import Executor
 from thunder.transforms.autocast import maybe_downcast_to
+from torch.nn.attention import sdpa_kernel
 
 from .attention import attention, enabled_backends
 from .claims import are_ours
@@ -143,6 +144,13 @@ def _new_filled(fill_value: int) -> Callable[..., TensorProxy]:
     return new
 
 
+def _cast_to(dtype: torch.dtype) -> Callable[..., TensorProxy]:
+    return lambda a: ltorch.to(a, dtype)
+
+
+_CASTS = {"bfloat16": torch.bfloat16, "half": torch.float16, "double": torch.float64, "bool": torch.bool}
+_CASTS |= {"int": torch.int32, "short": torch.int16, "char": torch.int8, "byte": torch.uint8}
+
 TRACED: dict[Callable[..., Any], Callable[..., TensorProxy]] = {
     F.scaled_dot_product_attention: _sdpa,
     torch.addmm: _addmm,
@@ -154,6 +162,7 @@ TRACED: dict[Callable[..., Any], Callable[..., TensorProxy]] = {
     torch.Tensor.new_full: _new_full,
     torch.Tensor.new_ones: _new_filled(1),
     torch.Tensor.new_zeros: _new_filled(0),
+    **{getattr(torch.Tensor, name): _cast_to(dtype) for name, dtype in _CASTS.items()},
 }
 KEYWORDS = frozenset(
     {"query", "key", "value", "attn_mask", "dropout_p", "is_causal", "scale", "enable_gqa", "beta", "alpha"}
@@ -176,4 +185,5 @@ def _lookaside(function: Callable[..., Any], trace: Callable[..., TensorProxy]) 
 def lookasides() -> dict[Callable[..., Any], Callable[..., Any]]:
     table = {function: _lookaside(function, trace) for function, trace in TRACED.items()}
     # A method called on a proxy arrives as Thunder's symbol for it.
+    table[sdpa_kernel] = sdpa_kernel  # Run, not interpreted: Thunder's interpreter fails on its code.
     return table | {_THUNDERS[f]: table[f] for f in TRACED if f is not F.scaled_dot_product_attention}

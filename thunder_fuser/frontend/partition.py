@@ -179,9 +179,12 @@ def _has_work(steps: list[Step], made_by: dict[str, Step]) -> bool:
 def _may_copy(view: Step, made_by: dict[str, Step]) -> bool:
     if view.id is PrimIDs.STRIDE_ORDER:
         return True
-    maker = made_by.get(view.operands[0].name)
-    reorders = (PrimIDs.TRANSPOSE, PrimIDs.BROADCAST_IN_DIM, PrimIDs.SLICE)
-    return view.id is PrimIDs.RESHAPE and maker is not None and maker.id in reorders
+    maker = made_by.get(view.operands[0].name) if view.id is PrimIDs.RESHAPE else None
+    while maker is not None and maker.is_view and maker.id not in (PrimIDs.RESHAPE, PrimIDs.STRIDE_ORDER):
+        if maker.id is PrimIDs.TRANSPOSE or numel(maker.results[0]) != numel(maker.operands[0]):
+            return True
+        maker = made_by.get(maker.operands[0].name)
+    return False
 
 
 def _is_argument(step: Step | None) -> bool:
