@@ -40,7 +40,10 @@ def test_equal_results_are_separate_tensors(device):
 
 
 def test_results_follow_the_stride_order_of_the_first_operand_that_has_one(device):
-    x, bias = torch.randn(2, 5, 3, 4, device=device).to(memory_format=torch.channels_last), torch.randn(4, device=device)
+    x, bias = (
+        torch.randn(2, 5, 3, 4, device=device).to(memory_format=torch.channels_last),
+        torch.randn(4, device=device),
+    )
     _, (out,) = run(lambda g, x, b: g.add(g.cast(g.trailing(b, x), dtype=f32), x), [x, bias], device)
     assert out.stride() == (bias + x).stride()
 
@@ -161,7 +164,8 @@ def test_an_index_out_of_range_is_an_error_in_the_emulator(position):
 
 
 @pytest.mark.parametrize(
-    ("override", "complaint"), [({"threads": 100}, "100 threads"), ({"warps": 4}, "no field"), ({"unroll": 0}, "too small")]
+    ("override", "complaint"),
+    [({"threads": 100}, "100 threads"), ({"warps": 4}, "no field"), ({"unroll": 0}, "too small")],
 )
 def test_a_bad_override_names_its_fault(override, complaint):
     with pytest.raises(ScheduleError, match=complaint):

@@ -130,7 +130,7 @@ class _Rows:
             em.add(Do("commit_copies()"))
         for sweep, works in self.plans if schedule.hold != "none" else ():
             if schedule.hold == "registers" or sweep is not main:
-                sweep.load_into_registers(works)
+                sweep.load_into_registers(works, schedule.hold_cached)
                 sweep.keep_between(works)
         load_row_operands(main, self.works)
         if schedule.hold == "shared":

@@ -117,10 +117,12 @@ class Sweep:
     def _is_streamed(self, term: Term) -> bool:
         return term.op == "load" and term.detail.node in self._streamed and self._varies(term)
 
-    def windows(self, works: Sequence[Work]) -> dict[Window, dict[Term, str]]:
-        """The streamed loads that can be made ahead of all the work."""
+    def windows(self, works: Sequence[Work], cached: bool = False) -> dict[Window, dict[Term, str]]:
+        """The streamed loads, and with `cached` the others too, that can be made ahead of all the work."""
         found: dict[Window, dict[Term, str]] = defaultdict(dict)
-        for term in filter(self._is_streamed, in_order(term for work in works for term in work.terms)):
+        for term in filter(
+            self._varies if cached else self._is_streamed, in_order(term for work in works for term in work.terms)
+        ):
             if (fit := window_of(self.lanes, term)) and not depends_on_results(term.args):
                 found[fit[0]][term] = repr(fit[1])
         return found
@@ -130,8 +132,8 @@ class Sweep:
         self.em.add(Declare(packed, name + (f"[{self.walk.count}]" if self.slot else "")))
         return name
 
-    def load_into_registers(self, works: Sequence[Work]) -> None:
-        windows = self.windows(works)
+    def load_into_registers(self, works: Sequence[Work], cached: bool = False) -> None:
+        windows = self.windows(works, cached)
         names = {window: self._declare("held", _packed_type(window)) for window in windows}
         if windows:
             with self.each():

@@ -106,9 +106,13 @@ class Lanes:
         return {fit[0] for _, fit in found if fit}, [access for access, fit in found if not fit]
 
     def instructions_per_element(self) -> float:
-        moving = [a for a in (*self.analysis.loads, *self.analysis.stores) if a.offset.variables & {*self.axes}]
+        """Of memory instructions. A narrow one costs most as a store, which then writes part of a sector."""
+        analysis = self.analysis
+        weights = {a.node: 2 for a in analysis.streams} | {a.node: 3 for a in analysis.stores}
+        moving = [a for a in (*analysis.loads, *analysis.stores) if a.offset.variables & {*self.axes}]
         windows, gathers = self._windows(moving)
-        return sum(window.width / window.align for window in windows) / self.vector + 1.5 * len(gathers)
+        wide = sum(weights.get(window.node, 1) * window.width / window.align for window in windows)
+        return wide / self.vector + sum(1.5 * weights.get(gather.node, 1) for gather in gathers)
 
     def loaded_bytes(self) -> int:
         """What one vector's streamed loads take up in registers or in shared memory."""
@@ -129,7 +133,7 @@ def best_lanes(analysis: Analysis, axes: Sequence[Var], *, edges: bool) -> tuple
     """The lanes with the fewest memory instructions, and whether they peel. Without `edges`, vectors fit exactly."""
     extent = extent_of(axes)
     best, peeled = Lanes(analysis, axes, 1), False
-    fewest = best.instructions_per_element()
+    fewest = scalar = best.instructions_per_element()
     vector = widest_vector(analysis)
     while vector > 1:
         ragged = edges and extent >= 4 * vector
@@ -139,7 +143,7 @@ def best_lanes(analysis: Analysis, axes: Sequence[Var], *, edges: bool) -> tuple
             instructions = lanes.instructions_per_element() + lanes.edge_count * len(analysis.streams) / extent
             if instructions < fewest or (not analysis.streams and best.vector == 1):
                 best, peeled, fewest = lanes, peel, instructions
-            if instructions <= (len(analysis.loads) + len(analysis.stores)) / vector and not lanes.edge_count:
+            if best is lanes and not lanes.edge_count and fewest * vector <= scalar:
                 return best, peeled
         vector //= 2
     return best, peeled

@@ -72,6 +72,7 @@ def _held(analysis: Analysis, target: Target) -> Choice | None:
     if row_threads := _row_threads(vectors, wanted if blocks == 1 else most, most, target):
         per_block = _rows_per_block(row_threads, BLOCK_THREADS, target) if blocks == 1 else 1
         chosen = RowSchedule(0, lanes.vector, peel, row_threads, per_block, blocks=blocks, hold="registers")
+        chosen = replace(chosen, hold_cached=few and ceil_div(vectors, row_threads) <= 2)
     else:
         row_threads = min(SHARED_THREADS * 2, target.max_threads)
         if ceil_div(vectors, row_threads) * row_threads * size > target.shared_per_block - SCRATCH_BYTES:

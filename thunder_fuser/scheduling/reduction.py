@@ -27,7 +27,7 @@ def schedule(analysis: Analysis, target: Target) -> Choice:
 
 
 def unroll_for(lanes: Lanes) -> int:
-    return clamp(power_of_two(BYTES_IN_FLIGHT // lanes.loaded_bytes() + 1) // 2, 1, 4)
+    return clamp(power_of_two(BYTES_IN_FLIGHT // lanes.loaded_bytes() + 1) // 2, 1, 8)
 
 
 def _splits(blocks: int, threads: int, trips: int, target: Target) -> int:

@@ -68,6 +68,7 @@ class RowSchedule:
     unroll: int = 1  # Vectors that a thread loads at once, where the row is not held.
     blocks: int = 1  # A cluster if there are several passes; else a second kernel joins their partial results.
     hold: Hold = "none"  # Where the row stays between passes; "none" reads it again.
+    hold_cached: bool = False  # Load broadcast operands into registers along with the row, not where they are used.
     resident: int = 0  # If not 0, this many blocks on each SM stride over all the rows.
     stages: int = 1  # With a resident grid and shared memory: rows in flight, the current one included.
     backwards: bool = False

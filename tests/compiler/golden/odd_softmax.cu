@@ -1,4 +1,4 @@
-// RowSchedule(inner_axes=0, vector=8, peel=True, row_threads=320, rows=1, unroll=1, blocks=4, hold='registers', resident=0, stages=1, backwards=False)
+// RowSchedule(inner_axes=0, vector=8, peel=True, row_threads=320, rows=1, unroll=1, blocks=4, hold='registers', hold_cached=False, resident=0, stages=1, backwards=False)
 // kept axes: a0[4096]
 // swept axes: a1[50257]
 // load in0[a0 * 50257 + a1] (streamed)

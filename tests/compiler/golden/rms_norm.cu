@@ -1,4 +1,4 @@
-// RowSchedule(inner_axes=0, vector=8, peel=False, row_threads=128, rows=1, unroll=1, blocks=1, hold='registers', resident=0, stages=1, backwards=False)
+// RowSchedule(inner_axes=0, vector=8, peel=False, row_threads=128, rows=1, unroll=1, blocks=1, hold='registers', hold_cached=False, resident=0, stages=1, backwards=False)
 // kept axes: a0[16384]
 // swept axes: a1[4096]
 // load in0[a0 * 4096 + a1] (streamed)

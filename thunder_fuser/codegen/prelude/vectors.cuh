@@ -59,8 +59,26 @@ template <class T, int N> DEVICE void forget_origin(Packed<T, N>& packed) {
   for (unsigned& word : packed.words) forget_origin(word);
 }
 
+// Wherever the first of N 16-bit elements lies, all but two of them pair up into aligned words.
+template <int N, class T> DEVICE Packed<T, N> load_unaligned_halves(const T* first) {
+  const bool odd = reinterpret_cast<uint64>(first) & 2;
+  const unsigned single = read_global<2>(first + (odd ? 0 : N - 2)).words[0];
+  const unsigned last = read_global<2>(first + N - 1).words[0];
+  Packed<T, N> packed;
+  unsigned carried = single;
+#pragma unroll
+  for (int w = 0; w < N / 2 - 1; ++w) {
+    const unsigned word = read_global<4>(first + odd + 2 * w).words[0];
+    packed.words[w] = odd ? carried | word << 16 : word;
+    carried = word >> 16;
+  }
+  packed.words[N / 2 - 1] = (odd ? carried : single) | last << 16;
+  return packed;
+}
+
 template <int N, int Align = N, class T, class Index> DEVICE Packed<T, N> load(const T* data, Index at) {
   constexpr int BYTES = Align * sizeof(T) < 16 ? Align * sizeof(T) : 16;
+  if constexpr (sizeof(T) == 2 && Align == 1 && N >= 8) return load_unaligned_halves<N>(data + at);
   Packed<T, N> packed = {};
 #pragma unroll
   for (int byte = 0; byte < N * int(sizeof(T)); byte += BYTES) {
