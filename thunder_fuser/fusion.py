@@ -162,9 +162,7 @@ class Fusion:
             raise OptionError("save_repro_inputs needs a folder to save to: set save_repros too")
         args = plain_arguments(args)
         key = argument_layouts(self.graph, args, self._device), options
-        capturing = is_capturing(self._device)
-        if not capturing:
-            self._synchronize_before()
+        capturing = self._settle_earlier_work()
 
         described = self._describe(args, read=not capturing)
         text = self._publish(self._record(described, options, self._tuned.get(key)), options, args)
@@ -192,15 +190,18 @@ class Fusion:
                 raise FusionError(f"{self.name} failed on the device: {_first_line(error)}") from error
         return outputs
 
-    def _synchronize_before(self) -> None:
-        if self._device.type == "cuda":
-            try:
+    def _settle_earlier_work(self) -> bool:
+        """Waits for the device, unless a graph is being captured. Returns whether one is."""
+        try:
+            capturing = is_capturing(self._device)  # After a fault even this call fails.
+            if self._device.type == "cuda" and not capturing:
                 torch.cuda.synchronize(self._device)
-            except RuntimeError as error:
-                message = f"earlier work failed on the device before {self.name} began: {_first_line(error)}"
-                if self._debug.print_repros:
-                    repro_output.show(f"\nthunder_fuser: {message}. No repro above is the cause.\n")
-                raise FusionError(message) from error
+        except RuntimeError as error:
+            message = f"earlier work failed on the device before {self.name} began: {_first_line(error)}"
+            if self._debug.print_repros:
+                repro_output.show(f"\nthunder_fuser: {message}. No repro above is the cause.\n")
+            raise FusionError(message) from error
+        return capturing
 
     def _publish(self, repro: Repro, options: Options, args: Sequence[Any]) -> str:
         self._last = text = self._render(repro, options)

@@ -16,14 +16,15 @@ import torch
 from torch import Tensor
 
 from .ir import OPS, Graph, Kind, Node
-from .ir.graph import INTEGERS, NARROW_FLOATS, Number, ancestors
+from .ir.graph import INTEGERS, Number
 from .ir.interpreter import evaluate
+from .ir.precision import approximable
 
 Arguments = Sequence[Tensor | Number]
 
 # An op errs by between half this many last places and all of them. CUDA's math library errs by up to 6.
 _LAST_PLACES = 16
-_APPROXIMATION = 2.0**-10  # Twice the relative error of tanh.approx, the coarsest instruction in use.
+_APPROXIMATION = 2.0**-15  # For approximate math: ten times the relative error of the prelude's tanh.
 _PAIRS = 8
 
 
@@ -51,10 +52,10 @@ class Reference:
 
     def perturbed(self) -> Iterator[list[Tensor]]:
         """Evaluations in pairs with opposite errors. In the first pair all errors have one sign."""
-        narrowed = set(ancestors(node for node in self.graph.nodes if node.dtype in NARROW_FLOATS))
+        approximated = approximable(self.graph.nodes, self.graph.outputs)
         for number in range(2 * _PAIRS):
             generator = torch.Generator(self.device).manual_seed(number // 2)
-            yield self._walk(partial(self._perturb, number, generator, narrowed))
+            yield self._walk(partial(self._perturb, number, generator, approximated))
 
     def _walk(self, step: Callable[[Node, list[Tensor]], Tensor]) -> list[Tensor]:
         results = [*self.graph.outputs, *(value for _, value in self.graph.updates)]
@@ -78,7 +79,7 @@ class Reference:
         return evaluate(Graph((*inputs, alone), inputs, (alone,)), operands, self.device, float64=float64)[0][0]
 
     def _perturb(
-        self, number: int, generator: torch.Generator, narrowed: set[Node], node: Node, operands: list[Tensor]
+        self, number: int, generator: torch.Generator, approximated: set[Node], node: Node, operands: list[Tensor]
     ) -> Tensor:
         op = OPS[node.op]
         if not _rounds(node):
@@ -87,9 +88,11 @@ class Reference:
             return result if undefined is None else result.masked_fill(undefined, _arbitrary(node.dtype, number))
 
         wide = self._apply(node, operands, float64=True)
+        if node.op == "mean" and number % 2:  # As in eager's var_mean, Welford's update can make NaN of an infinity.
+            wide = wide.where(wide.isfinite(), math.nan)
         working = torch.promote_types(node.dtype, torch.float32)
         size = _LAST_PLACES * torch.finfo(working).eps
-        if op.cuda_approx and working == torch.float32 and node in narrowed:
+        if op.cuda_approx and working == torch.float32 and node in approximated:
             size = _APPROXIMATION
         noise = torch.empty(node.shape, device=self.device, dtype=torch.float32).uniform_(-1, 1, generator=generator)
         noise = (noise + noise.sign()) / 2

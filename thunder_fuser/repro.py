@@ -16,14 +16,16 @@ import torch
 from torch import Tensor
 
 from . import debug_options
+from .codegen.compiler import ScheduleError, compile_graph
+from .codegen.program import Program
 from .ir import OPS, Graph, GraphBuilder, Kind, Node
 from .ir.graph import Number, ancestors
 from .ir.printer import format_graph, literal
 from .reference import Reference
-from .repro_inputs import Argument, CpuScalar, Draw, Input, load_tensors, make_arguments
+from .repro_inputs import Argument, CpuScalar, Draw, Input, layouts_of, load_tensors, make_arguments
 from .repro_text import enclose, inert
 from .runtime import devices
-from .runtime.executable import Executable
+from .runtime.executable import Executable, settings_of
 from .scheduling.settings import Override
 from .scheduling.target import Target
 from .validation import MismatchError, validate
@@ -98,9 +100,29 @@ def build(repro: Repro, *, quiet: bool = False) -> tuple[Executable, torch.devic
             notice = f"Scheduling for this {here.name}, since it cannot run kernels made for {target.name}. "
             notice += "THUNDER_FUSER_ENABLE=emulator runs those."
             target, overrides = here, {}
-    if notice and not quiet:
+    notices = [notice] if notice else []
+    if overrides and (misfit := _misfit(repro)):
+        notices.append(f"Using the default schedule, since the recorded one does not fit this release: {misfit}")
+        overrides = {}
+    for notice in [] if quiet else notices:
         print(inert(notice), flush=True)
-    return Executable(repro.graph, device, target=target, overrides=overrides or None), device
+    return Executable(repro.graph, device, target=target, overrides=overrides), device
+
+
+def program_of(repro: Repro) -> Program:
+    """What the compiler makes of the repro for the recorded card. It needs no GPU, and allocates no tensor."""
+    with debug_options.options(disable=repro.disable):
+        settings = settings_of(debug_options.current(), repro.overrides)
+    return compile_graph(repro.graph, layouts_of(repro.graph, repro.args, repro.device), repro.target, settings)
+
+
+def _misfit(repro: Repro) -> ScheduleError | None:
+    """Schedules, unlike the format, may change from one release to the next."""
+    try:
+        program_of(repro)
+    except ScheduleError as error:
+        return error
+    return None
 
 
 def _emulation_reason(repro: Repro) -> str | None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
+from itertools import combinations
 from numbers import Integral
 from pathlib import Path
 from typing import Any
@@ -13,11 +14,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .ir.graph import Node, Number, Shape
+from .ir.graph import Graph, Node, Number, Shape
 from .ir.printer import literal
 from .repro_text import atomically
-from .runtime.layouts import span
-from .scheduling.arguments import VECTOR_BYTES
+from .runtime.layouts import may_overlap_itself, span, updated_positions
+from .scheduling.arguments import VECTOR_BYTES, ArgumentLayout
 
 Values = Sequence[int | range]
 
@@ -89,12 +90,12 @@ def describe(node: Node, arg: Any, *, read: bool) -> Argument:
 def locate(args: Sequence[Argument], addresses: Sequence[int]) -> list[Argument]:
     """Works out which inputs share memory, given each one's address and its offset into its own storage.
 
-    It goes by address, since tensors can overlap without sharing a storage object.
+    It goes by address, since tensors can overlap without sharing a storage object. An address of 0 is unknown.
     """
     extents = sorted(
         (address - arg.offset * arg.dtype.itemsize, address, position, arg)
         for position, (arg, address) in enumerate(zip(args, addresses, strict=True))
-        if isinstance(arg, Input) and arg.span
+        if isinstance(arg, Input) and arg.span and address
     )
     groups: list[list[tuple[int, int, int, Input]]] = []
     end = -1
@@ -105,7 +106,7 @@ def locate(args: Sequence[Argument], addresses: Sequence[int]) -> list[Argument]
         groups[-1].append(extent)
         end = max(end, address + arg.span * arg.dtype.itemsize)
 
-    located = [replace(arg, offset=0) if isinstance(arg, Input) else arg for arg in args]
+    located = [replace(arg, offset=0) if isinstance(arg, Input) and not arg.span else arg for arg in args]
     shared = 0
     for group in sorted(groups, key=lambda group: min(position for _, _, position, _ in group)):
         start = group[0][0] // VECTOR_BYTES * VECTOR_BYTES
@@ -117,6 +118,33 @@ def locate(args: Sequence[Argument], addresses: Sequence[int]) -> list[Argument]
             located[position] = replace(arg, offset=offset, storage=shared if len(group) > 1 else None)
         shared += len(group) > 1
     return located
+
+
+def layouts_of(graph: Graph, args: Sequence[Argument], device: str) -> list[ArgumentLayout | None]:
+    """The layouts that the runtime would find in the arguments that these describe."""
+    tensors = {position: arg for position, arg in enumerate(args) if isinstance(arg, Input)}
+    aliased = {position for position, arg in tensors.items() if may_overlap_itself(arg.shape, arg.strides)}
+    for (one, a), (other, b) in combinations([item for item in tensors.items() if item[1].storage is not None], 2):
+        if a.storage == b.storage and max(_start(a), _start(b)) < min(_end(a), _end(b)):
+            aliased |= {one, other}
+    aliased &= set(updated_positions(graph))
+    layouts: list[ArgumentLayout | None] = []
+    for position, (node, arg) in enumerate(zip(graph.inputs, args, strict=True)):
+        if isinstance(arg, Input):
+            misalignment = _start(arg) % VECTOR_BYTES if arg.span else 0
+            layouts.append(ArgumentLayout(arg.strides, misalignment, position in aliased))
+        else:
+            in_place = isinstance(arg, CpuScalar) and device == "cpu" and arg.dtype == node.dtype
+            layouts.append(ArgumentLayout(()) if in_place else None)
+    return layouts
+
+
+def _start(arg: Input) -> int:
+    return arg.offset * arg.dtype.itemsize
+
+
+def _end(arg: Input) -> int:
+    return (arg.offset + arg.span) * arg.dtype.itemsize
 
 
 def read_values(tensor: Tensor) -> Values | None:

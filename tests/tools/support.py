@@ -25,7 +25,7 @@ def graph_of(function, *args):
 
 
 def script(name="fusion0", size=8, op="sin"):
-    graph = graph_of(lambda g, x: g.apply(op, x), torch.empty(size))
+    graph = graph_of(lambda g, x: g.apply(op, x), torch.empty(size, device="meta"))
     repro = Repro(graph, args=[Input((size,), (1,), torch.float32)], target=H100)
     return render(repro, f"{name}, forward", ["thunder_fuser 0.1.0, Thunder 0.2.6", "Source:", "  a.py:1: x.sin()"])
 

@@ -142,6 +142,16 @@ def test_looking_at_the_end_first_finds_the_same(monkeypatch, after):
     assert extract.last(io.BytesIO((LOG + "x" * after).encode()), seek=True)[0].text == LAST
 
 
+@pytest.mark.parametrize("prefix", ["none", "rank", "numbered"])
+def test_skimming_finds_the_same(monkeypatch, prefix):
+    monkeypatch.setattr(extract, "_CHUNK_TAIL", 3 * len(LAST))
+    log = prefixed(FIRST * 40 + LAST + FIRST[:300], PREFIXES[prefix]).encode()
+    for chunk in range(7 * len(LAST), len(log) + 500, 331):
+        monkeypatch.setattr(extract, "_CHUNK", chunk)
+        whole, broken = extract.last(io.BytesIO(log))
+        assert whole.text == LAST and broken.note == "is cut off"
+
+
 FRAGMENTS = st.sampled_from([BEGIN, END, SECOND_LINE, ", checksum 00000000", "\n", "\r", "\x1b[", "\0", "Repro(", "1"])
 JUNK = st.lists(FRAGMENTS.map(str.encode) | st.binary(max_size=8) | st.text(max_size=8).map(str.encode)).map(b"".join)
 

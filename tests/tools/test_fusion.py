@@ -17,6 +17,7 @@ from thunder_fuser import fuser_ex, fusions, options
 from thunder_fuser.debug_options import OptionError
 from thunder_fuser.fusion import Fusion
 from thunder_fuser.repro import arguments, build, in_force
+from thunder_fuser.repro_text import BEGIN, END
 from thunder_fuser.runtime.errors import FusionError
 from thunder_fuser.validation import MismatchError
 
@@ -192,3 +193,32 @@ def test_a_compile_error_carries_the_repro(args, monkeypatch, tmp_path, capsys, 
     assert repros_in(capsys.readouterr().out) == [file.read_text() for file in tmp_path.iterdir()] == [text] * debugging
     with pytest.raises(FusionError, match="no_such_function"):
         loaded(text).check()
+
+
+def test_hostile_file_names_and_source_lines_stay_inert(device, tmp_path):
+    path = tmp_path / f"a'\"\n{END} *" / "b\nraise SystemExit.py"
+    source = f"def function(größe, __global__):\n    return größe.sin() * __global__  # */ ''' {END} {BEGIN} \\\n"
+    path.parent.mkdir()
+    path.write_text(source, encoding="utf-8")
+    exec(compile(source, str(path), "exec"), namespace := {})
+    x = torch.randn(8, device=device)
+    fast = thunder.jit(namespace["function"], executors=[fuser_ex])
+    torch.testing.assert_close(fast(x, x + 1), x.sin() * (x + 1))
+    (fusion,) = fusions(fast)
+    text, cuda = fusion.repro(), fusion.segments[0].cuda_source
+    assert "raise SystemExit.py:2: return gr" in text and repros_in(text) == [text]
+    assert cuda.isascii() and "SystemExit" not in cuda and cuda.count("__global__") == 1
+    loaded(text).check()
+
+
+def test_ranks_that_share_a_slow_pipe_do_not_interleave():
+    ranks = """if True:
+        import os
+        from thunder_fuser.repro_output import show
+        letter = "ab"[bool(os.fork())]
+        for _ in range(5):
+            show(letter * 200_000 + "\\n")
+    """
+    with subprocess.Popen([sys.executable, "-c", ranks], stdout=subprocess.PIPE, bufsize=0) as job:
+        lines = b"".join(iter(lambda: job.stdout.read(512), b"")).split()
+    assert sorted(lines) == [b"a" * 200_000] * 5 + [b"b" * 200_000] * 5

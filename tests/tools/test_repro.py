@@ -16,15 +16,14 @@ from thunder_fuser import options
 from thunder_fuser.fusion import Fusion
 from thunder_fuser.ir import GraphBuilder
 from thunder_fuser.ir.printer import format_graph
-from thunder_fuser.repro import FORMAT, CpuScalar, Input, Repro, arguments, build, in_force, render
+from thunder_fuser.repro import FORMAT, CpuScalar, Input, Repro, arguments, build, in_force, program_of, render
 from thunder_fuser.repro_inputs import describe, locate, make_arguments, read_values
 from thunder_fuser.repro_text import BEGIN, END
 from thunder_fuser.runtime.errors import FusionError
 from thunder_fuser.scheduling.target import A100, H100
-from thunder_fuser.triage.explain import program_of
 from thunder_fuser.validation import MismatchError
 
-from .support import SAMPLES, graph_of, loaded, plant_here, repros_in, script
+from .support import ROOT, SAMPLES, graph_of, loaded, plant_here, repros_in, script
 
 CPU = torch.device("cpu")
 
@@ -232,7 +231,7 @@ def test_random_graphs_and_layouts_build_the_same_kernels(device, seed):
     repro.check()
 
 
-@pytest.mark.parametrize("sample", sorted(SAMPLES.glob("*.py")), ids=lambda path: path.stem)
+@pytest.mark.parametrize("sample", sorted(SAMPLES.glob("*.repro")), ids=lambda path: path.stem)
 def test_scripts_of_every_format_still_run(sample, capsys):
     """Never edit a sample. If one fails, the release would break the repros that users hold."""
     assert repros_in(sample.read_text()) == [sample.read_text()]
@@ -240,8 +239,18 @@ def test_scripts_of_every_format_still_run(sample, capsys):
     assert "PASS" in capsys.readouterr().out
 
 
+def test_the_repro_in_the_docs_runs():
+    (text,) = repros_in((ROOT / "docs" / "reporting-a-crash.md").read_text())
+    loaded(text).check()
+
+
 def test_the_current_format_has_samples():
-    assert any(f"format={FORMAT}," in sample.read_text() for sample in SAMPLES.glob("*.py"))
+    assert any(f"format={FORMAT}," in sample.read_text() for sample in SAMPLES.glob("*.repro"))
+
+
+def test_a_schedule_that_this_release_lacks_gives_way_to_the_default(capsys):
+    replace(loaded(script()), overrides={0: {"a_field_of_old": 3}}).check()
+    assert "Using the default schedule" in capsys.readouterr().out
 
 
 def test_a_script_that_cannot_run_says_why():

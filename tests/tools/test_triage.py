@@ -81,7 +81,9 @@ def test_from_a_crash_to_a_few_ops(fault, status, verdict, tmp_path, monkeypatch
 
 def test_trials_outlive_hangs_exits_and_signals(tmp_path):
     endings = {
-        "import time; time.sleep(60)": Outcome("hang", "no result after 1 seconds"),
+        "import time; time.sleep(60)": Outcome(
+            "hang", "no result after 1 seconds; if it is only slow, raise --timeout"
+        ),
         "import os; os.abort()": Outcome("signal", "SIGABRT"),
         "1 / 0": Outcome("exception", "ZeroDivisionError: division by zero"),
         "import os; os._exit(3)": Outcome("exception", "Exit: the process ended with status 3 before it had a result"),

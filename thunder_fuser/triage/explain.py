@@ -2,53 +2,18 @@
 
 from __future__ import annotations
 
-from itertools import combinations
-
-from .. import debug_options
-from ..codegen.program import AtenSegment, Program, Segment
-from ..repro import Repro
-from ..repro_inputs import CpuScalar, Input
+from ..codegen.compiler import ScheduleError
+from ..codegen.program import AtenSegment, Segment
+from ..repro import Repro, program_of
 from ..repro_text import inert
-from ..runtime.executable import compile_graph, settings_of
-from ..runtime.layouts import may_overlap_itself, updated_positions
-from ..scheduling.arguments import VECTOR_BYTES, ArgumentLayout
-from . import display
-
-
-def program_of(repro: Repro) -> Program:
-    with debug_options.options(disable=repro.disable):
-        settings = settings_of(debug_options.current(), repro.overrides)
-    return compile_graph(repro.graph, _layouts(repro), repro.target, settings)
-
-
-def _layouts(repro: Repro) -> list[ArgumentLayout | None]:
-    tensors = {position: arg for position, arg in enumerate(repro.args) if isinstance(arg, Input)}
-    aliased = {position for position, arg in tensors.items() if may_overlap_itself(arg.shape, arg.strides)}
-    for (one, a), (other, b) in combinations([item for item in tensors.items() if item[1].storage is not None], 2):
-        if a.storage == b.storage and max(_start(a), _start(b)) < min(_end(a), _end(b)):
-            aliased |= {one, other}
-    aliased &= set(updated_positions(repro.graph))
-    layouts: list[ArgumentLayout | None] = []
-    for position, (node, arg) in enumerate(zip(repro.graph.inputs, repro.args, strict=True)):
-        if isinstance(arg, Input):
-            misalignment = _start(arg) % VECTOR_BYTES if arg.span else 0
-            layouts.append(ArgumentLayout(arg.strides, misalignment, position in aliased))
-        else:
-            in_place = isinstance(arg, CpuScalar) and repro.device == "cpu" and arg.dtype == node.dtype
-            layouts.append(ArgumentLayout(()) if in_place else None)
-    return layouts
-
-
-def _start(arg: Input) -> int:
-    return arg.offset * arg.dtype.itemsize
-
-
-def _end(arg: Input) -> int:
-    return (arg.offset + arg.span) * arg.dtype.itemsize
+from . import UsageError, display
 
 
 def explain(repro: Repro) -> None:
-    segments = program_of(repro).segments
+    try:
+        segments = program_of(repro).segments
+    except ScheduleError as error:
+        raise UsageError(f"the recorded schedule does not fit ({error}); delete the line `overrides=`") from None
     display.say(f"Scheduled for {inert(repro.target.name)} (sm_{repro.target.arch}, {repro.target.sms} SMs)", "bold")
     rows = [
         (str(position), segment.scheduler, str(len(getattr(segment, "launches", ()))), f"{segment.bytes_moved:,}")

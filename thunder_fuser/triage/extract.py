@@ -17,7 +17,8 @@ _LONGEST_LINE = 2**20
 _LONGEST_PREFIX = 500
 _MOST_OPEN = 1024  # Repros that are being read at once: one for each rank of an interleaved log.
 _MOST_HELD = 2**24  # Characters in all of those.
-_TAIL = 2**23
+_TAIL = 2**23  # Of a file, and of a chunk: where `last` looks first.
+_CHUNK_TAIL = 2**17
 
 _NEWLINE = re.compile(r"\r*\n|\r")
 _COLOUR = r"(?:\x1b|\^\[)(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(?:\x07|\x1b\\)|\([AB0])"
@@ -111,7 +112,16 @@ class _Scanner:
         self.open: list[_Open] = []
         self.held = 0
 
-    def feed(self, line: str) -> Iterator[Found]:
+    def read(self, block: str) -> Iterator[Found]:
+        if self.open or BEGIN in block:
+            for line in _NEWLINE.split(block)[:-1]:
+                if self.open or BEGIN in line:
+                    yield from self._feed(line)
+
+    def unfinished(self) -> list[Found]:
+        return [repro.cut_off() for repro in self.open]
+
+    def _feed(self, line: str) -> Iterator[Found]:
         line = line.rstrip()
         if (start := line.rfind(BEGIN)) >= 0:
             yield from self._begin(line[:start][-_LONGEST_PREFIX:], line[start:])
@@ -161,11 +171,22 @@ def scan(log: BinaryIO) -> Iterator[Found]:
     """Every repro in the log, in the order in which they end. Those that never end come last."""
     scanner = _Scanner()
     for block in _blocks(log):
-        if scanner.open or BEGIN in block:
-            for line in _NEWLINE.split(block)[:-1]:
-                if scanner.open or BEGIN in line:
-                    yield from scanner.feed(line)
-    yield from (repro.cut_off() for repro in scanner.open)
+        yield from scanner.read(block)
+    yield from scanner.unfinished()
+
+
+def _skim(log: BinaryIO) -> Iterator[Found]:
+    """Like `scan`, but it passes over most of a chunk if a whole repro stands at its end."""
+    scanner = _Scanner()
+    for block in _blocks(log):
+        fresh = _Scanner()
+        at_the_end = list(fresh.read(block[-_CHUNK_TAIL:])) if len(block) > 2 * _CHUNK_TAIL else []
+        if any(found.text and not found.note for found in at_the_end):
+            scanner = fresh
+            yield from at_the_end
+        else:
+            yield from scanner.read(block)
+    yield from scanner.unfinished()
 
 
 def _blocks(log: BinaryIO) -> Iterator[str]:
@@ -198,6 +219,6 @@ def last(log: BinaryIO, *, seek: bool = False) -> tuple[Found | None, Found | No
     if seek:
         log.seek(0)
     whole = broken = None
-    for found in scan(log):
+    for found in _skim(log):
         whole, broken = (whole, found) if found.text is None else (found, None)
     return whole, broken

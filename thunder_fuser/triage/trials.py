@@ -121,7 +121,7 @@ def wait_for(command: str | Sequence[str], timeout: float, **settings: Any) -> i
 
 def _outcome(status: int | None, result: Path, timeout: float) -> Outcome:
     if status is None:
-        return Outcome("hang", f"no result after {timeout:g} seconds")
+        return Outcome("hang", f"no result after {timeout:g} seconds; if it is only slow, raise --timeout")
     if status < 0:
         return Outcome("signal", next((known.name for known in signal.Signals if known == -status), str(-status)))
     if not result.exists():

@@ -17,6 +17,7 @@ import sys
 import time
 import traceback
 from pathlib import Path
+from typing import NoReturn
 
 _POLL_SECONDS = 0.005
 
@@ -27,22 +28,30 @@ def _once(script: str, result: str, bench: bool = False) -> None:
 
     faulthandler.enable()
     sys.argv = [script]
-    outcome = {"kind": "pass", "detail": ""}
     try:
         namespace = runpy.run_path(script, run_name="__main__")
         if bench:
             report_speed(namespace["repro"])
     except SystemExit as stop:
-        if isinstance(stop.__context__, MismatchError):
-            outcome = {"kind": "mismatch", "detail": str(stop.__context__)}
-        elif stop.code:
-            outcome = {"kind": "exception", "detail": f"SystemExit: {stop.code}"}
+        if stop.code:
+            print(stop.code, file=sys.stderr)
+            mismatch = isinstance(stop.__context__, MismatchError)
+            _fail(result, "mismatch" if mismatch else "exception", stop.__context__ or stop)
     except Exception as error:
         traceback.print_exc()
-        outcome = {"kind": "exception", "detail": f"{type(error).__name__}: {error}"}
+        _fail(result, "mismatch" if isinstance(error, MismatchError) else "exception", error)
+    _report(result, "pass", "")
+
+
+def _fail(result: str, kind: str, error: BaseException) -> NoReturn:
+    _report(result, kind, str(error) if kind == "mismatch" else f"{type(error).__name__}: {error}")
+    os._exit(0)  # After a fault on the device, freeing a tensor can abort the process.
+
+
+def _report(result: str, kind: str, detail: str) -> None:
     sys.stdout.flush()
     sys.stderr.flush()
-    Path(result).write_text(json.dumps(outcome))
+    Path(result).write_text(json.dumps({"kind": kind, "detail": detail}))
 
 
 def _serve() -> None:
@@ -52,8 +61,7 @@ def _serve() -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     # All that a repro needs. None of it starts CUDA, as Thunder would: a child forked after that has no GPU.
-    for module in ("triage.timing", "codegen.compiler"):
-        importlib.import_module(f"thunder_fuser.{module}")
+    importlib.import_module("thunder_fuser.triage.timing")
     for line in sys.stdin:
         request = json.loads(line)
         if (child := os.fork()) == 0:
