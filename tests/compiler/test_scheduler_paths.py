@@ -66,7 +66,10 @@ PATHS = {
     "map misaligned": Path(lambda g, x, y: g.add(x, y), [shifted(7, 40), (7, 40)], "pointwise"),
     "map flipped": Path(lambda g, x: g.flip(x, axes=[1]), [(7, 40)], "pointwise", source="load<8>"),
     "map by odd rows": Path(
-        p.cross_entropy_backward, [(5, 1031), ((5,), f32), ids(1031, 5)], "pointwise", schedule={"peel": True, "vector": 8}
+        p.cross_entropy_backward,
+        [(5, 1031), ((5,), f32), ids(1031, 5)],
+        "pointwise",
+        schedule={"peel": True, "vector": 8},
     ),
     "map by columns": Path(
         apply_statistics, [(230, 48), ((48,), f32), ((48,), f32)], "pointwise", target=TINY, schedule={"width": 8}
@@ -105,12 +108,22 @@ PATHS = {
     "odd rows": Path(p.softmax(1), [(9, 1001)], "normalization", target=TINY, schedule={"peel": True, "vector": 8}),
     "misaligned rows": Path(p.softmax(1), [shifted(5, 256)], "normalization"),
     "three passes": Path(p.three_passes, [(5, 4096)], "normalization", target=TINY, dtype=f32, schedule={"blocks": 4}),
-    "cluster": Path(p.softmax(1), [(3, 8200)], "normalization", target=TINY, schedule={"blocks": 8, "hold": "registers"}),
+    "cluster": Path(
+        p.softmax(1), [(3, 8200)], "normalization", target=TINY, schedule={"blocks": 8, "hold": "registers"}
+    ),
     "shared memory": Path(
-        p.softmax(1), [(5, 6001)], "normalization", target=replace(OLD_TINY, shared_per_block=16384), schedule={"hold": "shared"}
+        p.softmax(1),
+        [(5, 6001)],
+        "normalization",
+        target=replace(OLD_TINY, shared_per_block=16384),
+        schedule={"hold": "shared"},
     ),
     "cluster in shared memory": Path(
-        p.standardize([1]), [(2, 20000)], "normalization", target=replace(TINY, shared_per_block=16384), dtype=f32,
+        p.standardize([1]),
+        [(2, 20000)],
+        "normalization",
+        target=replace(TINY, shared_per_block=16384),
+        dtype=f32,
         schedule={"hold": "shared", "blocks": 8},
     ),
     "looped": Path(p.softmax(1), [(5, 6001)], "normalization", target=OLD_TINY, schedule={"hold": "none"}),
@@ -123,11 +136,17 @@ PATHS = {
         p.batch_norm_with_running_mean, [channels_last(40, 16, 16, 16), ((16,), f32)], "reduction pointwise", 3, TINY
     ),
     "norm, then rope": Path(p.norm_then_rope, [(2, 5, 4, 32), (32,), *TABLES], "normalization", schedule={"vector": 8}),
-    "dropout in a norm": Path(p.dropout_add_norm, [(9, 64), (9, 64), (64,), 5, 7], "normalization", source="uniform<8>"),
+    "dropout in a norm": Path(
+        p.dropout_add_norm, [(9, 64), (9, 64), (64,), 5, 7], "normalization", source="uniform<8>"
+    ),
     "embedding in a norm": Path(p.embedding_norm, [(9, 64), ids(9, 2, 5), (64,)], "normalization"),
     "norm backward, short rows": Path(p.layer_norm_backward, backward_shapes(3, 70, 32), "normalization", 2),
     "norm backward, resident": Path(
-        p.layer_norm_backward, backward_shapes(45, 512), "normalization", 2, replace(TINY, shared_per_block=2**15, shared_per_sm=2**16),
+        p.layer_norm_backward,
+        backward_shapes(45, 512),
+        "normalization",
+        2,
+        replace(TINY, shared_per_block=2**15, shared_per_sm=2**16),
         source="prefetch",
     ),
     "norm backward, warps on a row": Path(
@@ -137,7 +156,7 @@ PATHS = {
     "norm backward after rope": Path(
         p.rope_then_norm_backward, [*backward_shapes(2, 5, 4, 32), *TABLES], "normalization", 2, schedule={"vector": 8}
     ),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("name", PATHS)

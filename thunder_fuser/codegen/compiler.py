@@ -110,7 +110,7 @@ def _kernel_segment(groups: list[Group], override: Override, memory: Memory, tar
         return LOWERINGS[type(parts[0][1])](parts, Resources(describe.kernel_name(scheduler, analyses), memory, target))
 
     def alternatives() -> list[Override]:
-        valid = []
+        valid: list[Override] = []
         for candidate in dict.fromkeys(lead.choice.alternatives):
             with contextlib.suppress(Refused):
                 lower(scheduled(dataclasses.asdict(candidate)), Memory(memory.buffers))

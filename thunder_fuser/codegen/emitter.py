@@ -16,7 +16,7 @@ from ..scheduling.lanes import Lanes, Window
 from ..scheduling.terms import Term, in_order
 from . import expressions
 from .expressions import computed_type, grouped, is_plain
-from .kernel_ir import INDEX, Block, Do, Let, Repeat, Statement, Declare
+from .kernel_ir import INDEX, Block, Declare, Do, Let, Repeat, Statement
 from .resources import Resources
 
 MAX_INLINE = 44  # Characters; a longer expression gets a name.
@@ -181,7 +181,7 @@ class Emitter:
             yield self.values(roots)
 
     def _prepare(self, lanes: Lanes, term: Term) -> bool:
-        """Gives `term` a vector of its own ahead of the lane loop, if it should have one. False if the loop computes it."""
+        """Gives `term` a vector of its own ahead of the lane loop. False if it is left for the loop to compute."""
         lane = lanes.lane
         assert lane is not None
         if lane not in term.variables or self.lookup(term):

@@ -62,6 +62,6 @@ def lower_finish(
     em.add(Do(f"reduce_column<{width}, {depth}, false>({scratch}, {', '.join(state.name for state in partials)})"))
     with em.inside(If(f"thread < {width} && column < {columns_code}"), sealed=True):
         em.spell_out(column, axes)
-        place = Substitution(analysis.body.terms, em.axis_values(column.expr, axes))
-        emit_work(em, None, Work(stores_of(analysis, level, [place])))
+        at_column = Substitution(analysis.body.terms, em.axis_values(column.expr, axes))
+        emit_work(em, None, Work(stores_of(analysis, level, [at_column])))
     return resources.finish(em.scope.body, grid, threads)

@@ -18,7 +18,7 @@ _FIELDS = {"Moments": 3, "MaxSum": 2}
 
 @dataclass(eq=False)
 class State:
-    """One reducer, which may serve several reductions: a mean and a variance, or a maximum and a sum of exponentials."""
+    """One reducer. It may serve several reductions: a mean and a variance, or a max and a sum of exponentials."""
 
     name: str
     type: str
@@ -44,7 +44,8 @@ def states_of(analysis: Analysis, resources: Resources) -> list[State]:
         if unit.op == "amax" and (operand, level) in online:
             reducer = "MaxSum"
         dtype = torch.promote_types(operand.dtype, torch.float32) if operand.dtype.is_floating_point else operand.dtype
-        operands, nbytes = (operand,), max(dtype.itemsize, 4) * _FIELDS.get(reducer, 1)
+        operands: tuple[Term, ...] = (operand,)
+        nbytes = max(dtype.itemsize, 4) * _FIELDS.get(reducer, 1)
         if method == "position":
             index, shape, axes = analysis.domain.units[unit].index, unit.args[0].shape, unit.attrs["axes"]
             position = body.terms.index(flatten([index[axis] for axis in axes], [shape[axis] for axis in axes]))

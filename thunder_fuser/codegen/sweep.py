@@ -21,7 +21,7 @@ MAX_UNROLL_FROM_SHARED = 4  # Shared memory takes any index, so longer loops ove
 
 @dataclass(frozen=True)
 class Walk:
-    """A thread visits `first`, `first + step`, ... for `count` positions, and then does so again `stride` further on."""
+    """A thread visits `count` positions `first`, `first + step`, ..., and then again `stride` further on."""
 
     position: Var
     axes: tuple[Var, ...]  # That `position` runs over.

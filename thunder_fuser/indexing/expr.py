@@ -226,7 +226,7 @@ def _join(expr: Expr) -> Expr | None:
 
 def _substitute(atom: Atom, values: Mapping[Var, Expr]) -> Expr:
     if isinstance(atom, Var):
-        return values[atom] if atom in values else atom.expr
+        return values.get(atom) or atom.expr
     assert isinstance(atom, Division)
     operand = atom.operand.substitute(values)
     return operand // atom.divisor if isinstance(atom, Quotient) else operand % atom.divisor

@@ -12,7 +12,6 @@ from .schedules import (
     ColumnSchedule,
     MapSchedule,
     RowSchedule,
-    Schedule,
     across_axes,
     ceil_div,
     clamp,
@@ -37,7 +36,7 @@ def schedule(analysis: Analysis, target: Target) -> Choice:
     # Unrolling pays only once every SM is full.
     plenty = lanes.count >= 2 * target.sms * target.threads_per_sm
     flat = MapSchedule(lanes.vector, peel, threads, _unroll(lanes) if plenty else 1)
-    chosen: Schedule = _by_rows(analysis, lanes, threads) or (plenty and _by_columns(analysis, target)) or flat
+    chosen = _by_rows(analysis, lanes, threads) or (plenty and _by_columns(analysis, target)) or flat
     others = [replace(chosen, unroll=unroll) for unroll in (1, 2, 4, 8)]
     if chosen is flat:
         others += [replace(flat, threads=n, unroll=unroll) for n in (256, 512) for unroll in (1, 2, 4)]

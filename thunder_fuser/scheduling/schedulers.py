@@ -29,7 +29,7 @@ class Scheduled:
 
 
 def schedule(analysis: Analysis, target: Target) -> Scheduled:
-    refusals = []
+    refusals: list[str] = []
     for name, scheduler in SCHEDULERS.items():
         try:
             return Scheduled(analysis, name, scheduler(analysis, target), tuple(refusals))

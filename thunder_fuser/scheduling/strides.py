@@ -83,9 +83,9 @@ def fresh_strides(node: Node, strides: Mapping[Node, Shape]) -> Shape:
         # Eager promotes an operand within the op, so a cast in between does not make a broadcast dense.
         operands = [_before_casts(arg) for arg in node.args if arg.shape]
         return dense_strides(node.shape, axis_order(node.shape, [strides[arg] for arg in operands]))
-    if kind is Kind.SELECT and rank in (4, 5):
-        if all(_channels_last(arg.shape, strides[arg]) for arg in node.args if arg.shape):
-            return dense_strides(node.shape, (0, *range(2, rank), 1))
+    joins_images = kind is Kind.SELECT and rank in (4, 5)
+    if joins_images and all(_channels_last(arg.shape, strides[arg]) for arg in node.args if arg.shape):
+        return dense_strides(node.shape, (0, *range(2, rank), 1))
     return dense_strides(node.shape)
 
 

@@ -1,4 +1,4 @@
-"""Chooses the units: values that are computed in one place. All other nodes are copied into the units that read them."""
+"""Chooses the units: values that are computed in one place. Other nodes are copied into the units that read them."""
 
 from __future__ import annotations
 
