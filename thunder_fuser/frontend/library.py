@@ -1,4 +1,4 @@
-"""Gradients of attention, matmuls, convolutions and views, where Thunder's own take more kernels or slower ones."""
+"""Gradients that Thunder lacks, or has only in a form that takes more kernels or slower ones."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from thunder.core import prims
 from thunder.core.langctxs import Languages, langctx
 from thunder.core.proxies import TensorProxy
 from thunder.core.symbol import BoundSymbol, Symbol
+from thunder.core.transforms import put_grads
 
 from . import attention
 from .claims import are_ours
@@ -74,6 +75,20 @@ def _addmm(bias: TensorProxy, a: TensorProxy, b: TensorProxy, *, beta: float = 1
     return result
 
 
+def _flip(a: TensorProxy, dims: Sequence[int]) -> TensorProxy:
+    result = prims.flip(a, dims)
+    prims.put_grad(a, prims.flip(prims.get_grad(result), dims))
+    return result
+
+
+def _minimum(a: TensorProxy, b: TensorProxy) -> TensorProxy:
+    result = prims.minimum(a, b)
+    g = prims.get_grad(result)
+    shared = ltorch.where(a == b, g / 2, g)
+    put_grads((a, b), (ltorch.where(a > b, 0.0, shared), ltorch.where(b > a, 0.0, shared)))
+    return result
+
+
 def _view(symbol: Symbol) -> Callable[..., TensorProxy]:
     """For a view that keeps each element once, in order. Thunder would sum or pad the gradient, and so copy it."""
 
@@ -91,6 +106,8 @@ GRADIENTS: dict[object, Callable[..., TensorProxy]] = {
     for symbol, gradient in (
         (prims.convolution, _convolution),
         (addmm, _addmm),
+        (prims.flip, _flip),
+        (prims.minimum, _minimum),
         *((view, _view(view)) for view in _VIEWS),
         (ltorch.scaled_dot_product_attention, attention.differentiate_sdpa),
         (attention.attention, attention.differentiate),

@@ -1,0 +1,165 @@
+import weakref
+
+import pytest
+import thunder
+import torch
+import torch.nn.functional as F
+from thunder.dynamo import thunderfx
+from thunder.extend import OperatorExecutor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.checkpoint import checkpoint
+
+from tests.frontend.support import copies, jit, observe, randn, work
+from thunder_fuser import fuser_ex
+
+sdpa = F.scaled_dot_product_attention
+LENGTH = 16
+
+
+def heads(device, query=4, key=4, dtype=torch.float32):
+    return [randn(device, 2, count, LENGTH, 16, dtype=dtype) for count in (query, key, key)]
+
+
+def call_in(jitted):
+    (call,) = (b for b in thunder.last_traces(jitted)[-1].bound_symbols if "attention" in b.sym.name)
+    return dict(zip(("q", "k", "v", "mask", "dropout_p", "is_causal"), call.args, strict=False))
+
+
+def assert_whole_and_equal(fn, *args):
+    jitted = jit(fn)
+    torch.testing.assert_close(observe(jitted, copies(args)), observe(fn, copies(args)), atol=1e-4, rtol=1e-4)
+    assert "attention_forward" in work(jitted) and "attention_backward" in work(jitted, backward=True)
+    return jitted
+
+
+def ops_run_by(step):
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        step()
+    return {event.name for event in profile.events() if event.name.startswith("aten::_scaled_dot_product")}
+
+
+@pytest.mark.parametrize("settings", [{}, {"is_causal": True}, {"scale": 0.3}])
+def test_attention_stays_whole(settings, device):
+    jitted = assert_whole_and_equal(lambda q, k, v: sdpa(q, k, v, **settings), *heads(device))
+    assert len(work(jitted)) == len(work(jitted, backward=True)) == 1
+
+
+def test_masks_and_their_gradient(device):
+    def fn(q, k, v, mask):
+        return sdpa(q, k, v, attn_mask=mask)
+
+    for mask in (torch.rand(LENGTH, LENGTH, device=device) < 0.8, randn(device, 2, 1, LENGTH, LENGTH)):
+        assert_whole_and_equal(fn, *heads(device), mask)
+
+
+def repeat_kv(x):
+    return x[:, :, None].expand(2, 2, 2, LENGTH, 16).reshape(2, 4, LENGTH, 16)
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda q, k, v: sdpa(q, k, v, enable_gqa=True),
+        lambda q, k, v: sdpa(q, repeat_kv(k), repeat_kv(v)),
+        lambda q, k, v: sdpa(q, k.repeat_interleave(2, 1), v.repeat_interleave(2, 1)),
+    ],
+)
+def test_grouped_heads_are_not_copied(fn, device):
+    jitted = assert_whole_and_equal(fn, *heads(device, key=2))
+    assert call_in(jitted)["k"].shape[1] == 2
+    assert "fusion" not in work(jitted, backward=True)
+
+
+@pytest.mark.parametrize(
+    ("build", "has_mask", "is_causal"),
+    [
+        (lambda i: i[:, None] >= i, False, True),
+        (lambda i: torch.where(i[:, None] >= i, 0.0, torch.finfo(torch.float32).min), False, True),
+        (lambda i: (i >= 0).expand(2, 1, LENGTH, LENGTH), False, False),
+        (lambda i: i[:, None] + 1 >= i, True, False),
+        (lambda i: torch.where(i[:, None] >= i, 0.0, -5.0), True, False),
+    ],
+)
+def test_a_constant_mask_is_dropped_only_if_it_says_nothing_new(build, has_mask, is_causal, device):
+    def fn(q, k, v):
+        return sdpa(q, k, v, attn_mask=build(torch.arange(LENGTH, device=q.device)))
+
+    call = call_in(assert_whole_and_equal(fn, *heads(device)))
+    assert (call["mask"] is not None, call["is_causal"]) == (has_mask, is_causal)
+
+
+@pytest.mark.parametrize("checkpointed", [False, True])
+def test_dropout_is_the_same_in_the_backward(checkpointed, device):
+    def attend(q, k, v):
+        return sdpa(q, k, v, dropout_p=0.5) * 2
+
+    q, k, v = heads(device)
+    result = jit((lambda *args: checkpoint(attend, *args, use_reentrant=False)) if checkpointed else attend)(q, k, v)
+    cotangent = torch.randn_like(result)
+    result.backward(cotangent)
+    # The result is linear in v, so these agree only if both directions dropped the same weights.
+    torch.testing.assert_close((v.grad * v).sum(), (cotangent * result).sum(), atol=1e-2, rtol=1e-3)
+
+
+def test_the_backward_frees_the_saved_tensors_unless_told_to_keep_them(device):
+    def fn(q, k, v):
+        return sdpa(q, k, v).sum()
+
+    q, k, v = heads(device)
+    loss = jit(fn)(q, k, v)
+    (tape,) = loss.grad_fn.next_functions[0][0].saved_other
+    leaf = weakref.ref(tape.graph.leaves[0])
+    first = torch.autograd.grad(loss, q, retain_graph=True)
+    torch.testing.assert_close(torch.autograd.grad(loss, q), first)
+    assert leaf() is None
+
+
+@pytest.mark.parametrize("wrap", [jit, lambda fn: thunderfx(fn, executors=[fuser_ex])], ids=["jit", "thunderfx"])
+def test_sdpa_kernel_counts_inside_and_outside(wrap, device):
+    def inside(q, k, v):
+        with sdpa_kernel(SDPBackend.MATH):
+            return sdpa(q, k, v)
+
+    args, math = heads(device), {"aten::_scaled_dot_product_attention_math"}
+    pinned, free = wrap(inside), wrap(lambda q, k, v: sdpa(q, k, v))
+    pinned(*args), free(*args)
+    assert ops_run_by(lambda: pinned(*args)) == math
+    assert ops_run_by(lambda: free(*args)) == ops_run_by(lambda: sdpa(*args)) != math
+    with sdpa_kernel(SDPBackend.MATH):
+        free(*args)
+        assert ops_run_by(lambda: free(*args)) == math
+
+
+def test_an_earlier_attention_executor_wins(device):
+    theirs = OperatorExecutor("their_attention")
+    operator = theirs.register_operator("their_sdpa", like=thunder.torch.scaled_dot_product_attention, fn=sdpa)
+    theirs.register_implementation(thunder.torch.scaled_dot_product_attention, operator)
+    args = [x.detach() for x in heads(device, key=2)]
+    jitted = thunder.jit(lambda q, k, v: sdpa(q, k, v, enable_gqa=True), executors=[theirs, fuser_ex])
+    torch.testing.assert_close(jitted(*args), sdpa(*args, enable_gqa=True))
+    assert work(jitted)[-1] == "their_sdpa"
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("settings", [{"is_causal": True, "enable_gqa": True}, {"dropout_p": 0.1, "enable_gqa": True}])
+def test_the_back_end_is_eagers(settings):
+    def fn(q, k, v):
+        return sdpa(q, k, v, **settings)
+
+    args = [randn("cuda", 2, count, 512, 64, dtype=torch.bfloat16) for count in (8, 2, 2)]
+    jitted = jit(fn)
+    jitted(*args)
+    assert ops_run_by(lambda: jitted(*args).sum().backward()) == ops_run_by(lambda: fn(*args).sum().backward())
+
+
+@pytest.mark.gpu
+def test_attention_under_thunders_cuda_graphs():
+    from thunder.transforms.cudagraph import CUDAGraphTransform
+
+    def fn(q, k, v):
+        return sdpa(q * 2, k, v, is_causal=True).sin()
+
+    jitted = jit(fn, transforms=[CUDAGraphTransform()])
+    for _ in range(3):
+        args = heads("cuda")
+        torch.testing.assert_close(observe(jitted, copies(args)), observe(fn, copies(args)), atol=1e-4, rtol=1e-4)
