@@ -154,6 +154,13 @@ def test_variance_survives_a_large_mean(device):
     torch.testing.assert_close(var.double(), x.double().var(1), rtol=1e-4, atol=0)
 
 
+@pytest.mark.parametrize("axis", [0, 1])
+def test_the_mean_of_a_row_with_an_infinity_is_that_infinity(axis, device):
+    x = torch.ones(40, 40, device=device).fill_diagonal_(-torch.inf)
+    _, (mean,) = run(p.reduce("mean", [axis]), [x], device)
+    assert mean.isneginf().all()
+
+
 @pytest.mark.parametrize("position", [-1, 9])
 def test_an_index_out_of_range_is_an_error_in_the_emulator(position):
     from thunder_fuser.runtime.executable import Executable

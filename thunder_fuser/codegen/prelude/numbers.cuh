@@ -90,7 +90,8 @@ template <class T> DEVICE T floor_mod(T a, T b) {
 
 // ---- Floats
 
-template <class T> DEVICE bool is_finite(T a) { return a > lowest<T>() && a < highest<T>(); }
+DEVICE bool is_finite(float a) { return fabsf(a) < infinity(); }
+DEVICE bool is_finite(double a) { return fabs(a) < infinity(); }
 
 template <class T> DEVICE T interpolate(T from, T to, T weight) {
   return weight > T(-0.5) && weight < T(0.5) ? from + weight * (to - from) : to - (to - from) * (1 - weight);

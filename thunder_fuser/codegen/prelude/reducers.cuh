@@ -77,10 +77,15 @@ template <class T> struct Moments {
     if constexpr (is_same<T, float>) return flushed_reciprocal(n);
     else return 1 / n;
   }
+  // The first form loses no precision, but would turn an infinite mean into NaN.
+  DEVICE void move_towards(T other, T weight) {
+    const T step = other - centre;
+    centre = is_finite(step) ? centre + step * weight : centre * (1 - weight) + other * weight;
+  }
   DEVICE void add(T x) {
     const T step = x - centre;
     count += 1;
-    centre += step * inverse(count);
+    move_towards(x, inverse(count));
     squares += step * (x - centre);
   }
   template <int N> DEVICE void add(const Vec<T, N>& xs) {
@@ -91,9 +96,9 @@ template <class T> struct Moments {
   }
   DEVICE void merge(const Moments& other) {
     const T step = other.centre - centre;
-    const T shift = count == 0 ? step : step * (other.count * inverse(count + other.count));
-    squares += other.squares + shift * (step * count);
-    centre += shift;
+    const T weight = count == 0 ? T(1) : other.count * inverse(count + other.count);
+    squares += other.squares + (step * weight) * (step * count);
+    move_towards(other.centre, weight);
     count += other.count;
   }
   DEVICE T mean() const { return centre; }
