@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import thunder
 import torch
+import torch.nn.functional as F
 from thunder.dynamo import ThunderCompiler, thunderfx
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -82,6 +83,25 @@ class TestModes:
         for a, b, reference in zip(ours, eager, step(exact, exact, x.double()), strict=True):
             assert a.dtype == b.dtype and error(a, reference) <= 1.5 * error(b, reference)
         assert fusions(compiled)
+        assert way == "jit" or not any(info.split_reasons for info in compiled._backend.subgraph_infos)
+
+
+@pytest.mark.gpu
+def test_autocast_on_cuda_keeps_norms_and_losses_in_float32():
+    def fn(x, labels):
+        return x.softmax(-1), F.layer_norm(x, (8,)), F.cross_entropy(x, labels)
+
+    x, labels = randn("cuda", 4, 8, dtype=torch.bfloat16), torch.arange(4, device="cuda")
+    jitted = jit(fn)
+    with torch.autocast("cuda", torch.bfloat16):
+        torch.testing.assert_close(jitted(x, labels), fn(x, labels), atol=2e-2, rtol=1e-2)
+    assert fusions(jitted)
+
+
+def test_autocast_keeps_a_loss_in_float32(device):
+    x, labels = randn(device, 4, 8, dtype=torch.bfloat16), torch.arange(4, device=device)
+    with torch.autocast(device, torch.bfloat16):
+        torch.testing.assert_close(jit(F.cross_entropy)(x, labels), F.cross_entropy(x.float(), labels))
 
 
 def test_a_result_that_the_loss_ignores_costs_no_zeros(device):

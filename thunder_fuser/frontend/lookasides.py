@@ -18,6 +18,7 @@ from thunder.extend import Executor
 from thunder.transforms.autocast import maybe_downcast_to
 from torch.nn.attention import sdpa_kernel
 
+from ..ir.graph import NARROW_FLOATS
 from .attention import attention, enabled_backends
 from .claims import are_ours
 from .library import addmm
@@ -36,10 +37,13 @@ def _earlier_executors() -> Iterator[Executor]:
         yield executor
 
 
-def _autocast(*operands: Any) -> tuple[Any, ...]:
+def _autocast_dtype(operand: TensorProxy) -> Any:
     stack = get_compile_data().autocast_stack
-    device_type = tensors(operands)[0].device.type
-    dtype = None if stack.is_empty() else stack.get_dtype_for_device_if_enabled(device_type)
+    return None if stack.is_empty() else stack.get_dtype_for_device_if_enabled(operand.device.type)
+
+
+def _autocast(*operands: Any) -> tuple[Any, ...]:
+    dtype = _autocast_dtype(tensors(operands)[0])
     return operands if dtype is None else maybe_downcast_to(ltorch.to_dtype(dtype), operands)
 
 
@@ -170,6 +174,25 @@ KEYWORDS = frozenset(
 )
 
 
+def _in_float32(function: Callable[..., Any], device_types: tuple[str, ...]) -> Callable[..., Any]:
+    """Autocast runs `function` in float32 on these devices. Thunder has only its rules that narrow."""
+
+    def widened(x: object) -> object:
+        return ltorch.to(x, torch.float32) if isinstance(x, TensorProxy) and dtype_of(x) in NARROW_FLOATS else x
+
+    def trace(*args: Any, **kwargs: Any) -> Any:
+        first = next(iter(tensors((*args, *kwargs.values()))), None)
+        if first is not None and first.device.type in device_types and _autocast_dtype(first) is not None:
+            args, kwargs = tuple(map(widened, args)), {name: widened(x) for name, x in kwargs.items()}
+        return _THUNDERS[function](*args, **kwargs)
+
+    return trace
+
+
+_LOSSES = (F.cross_entropy, F.nll_loss, F.mse_loss)
+_ROW_FUNCTIONS = (F.layer_norm, F.group_norm, F.softmax, F.log_softmax, torch.softmax, torch.log_softmax)
+
+
 def _lookaside(function: Callable[..., Any], trace: Callable[..., TensorProxy]) -> Callable[..., Any]:
     def lookaside(*args: Any, **kwargs: Any) -> Any:
         # Thunder lets the last executor's lookaside win, but the user's order says otherwise.
@@ -177,13 +200,20 @@ def _lookaside(function: Callable[..., Any], trace: Callable[..., TensorProxy]) 
             if function in executor._lookasides:
                 return executor._lookasides[function](*args, **kwargs)
         is_plain = all(type(x) is TensorProxy for x in tensors((*args, *kwargs.values())))
-        return (trace if is_plain and kwargs.keys() <= KEYWORDS else _THUNDERS[function])(*args, **kwargs)
+        is_known = function not in TRACED or kwargs.keys() <= KEYWORDS
+        return (trace if is_plain and is_known else _THUNDERS[function])(*args, **kwargs)
 
     return record_source_loc_in_symbol_header(lookaside)
 
 
 def lookasides() -> dict[Callable[..., Any], Callable[..., Any]]:
-    table = {function: _lookaside(function, trace) for function, trace in TRACED.items()}
+    traces = TRACED | {function: _in_float32(function, ("cpu", "cuda")) for function in _LOSSES}
+    traces |= {function: _in_float32(function, ("cuda",)) for function in _ROW_FUNCTIONS}
+    table = {function: _lookaside(function, trace) for function, trace in traces.items()}
     # A method called on a proxy arrives as Thunder's symbol for it.
     table[sdpa_kernel] = sdpa_kernel  # Run, not interpreted: Thunder's interpreter fails on its code.
-    return table | {_THUNDERS[f]: table[f] for f in TRACED if f is not F.scaled_dot_product_attention}
+    return table | {
+        _THUNDERS[f]: table[f]
+        for f in (*TRACED, torch.softmax, torch.log_softmax)
+        if f is not F.scaled_dot_product_attention
+    }

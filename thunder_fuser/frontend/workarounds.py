@@ -1,17 +1,22 @@
-"""The two places where Thunder has no hook for what we need. Neither changes what other executors get."""
+"""The places where Thunder has no hook for what we need. None changes what other executors get."""
 
 from __future__ import annotations
 
 import inspect
+import operator
+import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import wraps
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import thunder
 import torch
-from thunder.extend import resolve_executors
+import torch.nn.functional as F
+from thunder.core.compile_data import get_compile_data
+from thunder.core.interpreter import InterpreterRuntimeCtx
+from thunder.extend import Executor, resolve_executors
 from torch import Tensor
 from torch.nn import attention
 
@@ -21,12 +26,14 @@ from .lookasides import KEYWORDS, NAME, TRACED
 
 # What dynamo makes of `with sdpa_kernel(...)`. Thunder runs them while it traces, and our attention notes their effect.
 _BACKEND_SWITCHES = (attention._sdpa_kernel, attention._backend_from_string)
+_AUTOCAST_PRODUCTS = (F.linear, F.conv1d, F.conv2d, F.conv3d, torch.matmul, Tensor.matmul, operator.matmul)
 
 _has_fusions: WeakKeyDictionary[Callable[..., Any], bool] = WeakKeyDictionary()
 
 
 def install() -> None:
     after_import("thunder.dynamo.splitter", _keep_graphs_whole)
+    _skip_torch_frames()
     thunder.connect_to_autograd = _with_cheap_zeros(thunder.connect_to_autograd)
 
 
@@ -39,11 +46,40 @@ def _keep_graphs_whole() -> None:
     def is_supported_with_ours(node: torch.fx.Node, thunder_options: dict[str, Any]) -> tuple[bool, Any]:
         target = getattr(torch.Tensor, str(node.target), None) if node.op == "call_method" else node.target
         is_traced = target in _BACKEND_SWITCHES or (target in TRACED and node.kwargs.keys() <= KEYWORDS)
-        if is_traced and any(executor.name == NAME for executor in resolve_executors(thunder_options.get("executors"))):
+        # It also tries each op without autocast, and so finds a float32 weight where a 16-bit one will be.
+        is_traced = is_traced or _is_autocast_product(node, target)
+        if is_traced and _lists_us(resolve_executors(thunder_options.get("executors"))):
             return True, None
         return is_supported(node, thunder_options)
 
     splitter.is_node_supported_by_thunder = is_supported_with_ours
+
+
+def _is_autocast_product(node: torch.fx.Node, target: object) -> bool:
+    """Its operands differ in dtype, which dynamo has accepted, so autocast is on there."""
+    operands = [operand.meta.get("example_value") for operand in node.all_input_nodes]
+    return target in _AUTOCAST_PRODUCTS and len({x.dtype for x in operands if isinstance(x, Tensor)}) > 1
+
+
+def _lists_us(executors: Iterable[Executor]) -> bool:
+    return any(executor.name == NAME for executor in executors)
+
+
+def _skip_torch_frames() -> None:
+    """Thunder takes a line inside torch.nn for the user's, so every repro would say `return F.layer_norm(`."""
+    locate = InterpreterRuntimeCtx.get_current_user_source_location
+    libraries = tuple(os.path.join(package.__path__[0], "") for package in (torch, thunder))
+
+    @wraps(locate)
+    def locate_outside_torch(context: InterpreterRuntimeCtx) -> tuple[str | None, Any]:
+        data = get_compile_data()
+        if data is not None and _lists_us(data.executors_list):
+            for frame in reversed(context.frame_stack):
+                if not frame.code.co_filename.startswith(libraries):
+                    return frame.code.co_filename, frame.positions
+        return locate(context)
+
+    InterpreterRuntimeCtx.get_current_user_source_location = locate_outside_torch
 
 
 def _with_cheap_zeros(connect: Callable[..., None]) -> Callable[..., None]:
