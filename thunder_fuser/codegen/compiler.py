@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -41,12 +41,32 @@ DEFAULTS = Settings()
 class ScheduleError(ValueError):
     """An override does not give a valid schedule."""
 
+    def __init__(self, message: str, units: Sequence[Node] = ()) -> None:
+        super().__init__(message)
+        self.units = units  # Of the kernel.
+
 
 def compile_graph(
     graph: Graph, layouts: Sequence[ArgumentLayout | None], target: Target, settings: Settings = DEFAULTS
 ) -> Program:
     problem = pose(graph, layouts, settings)
-    launches = order(problem, segment(problem, target))
+    # A scheduler only estimates what a kernel needs. Where the lowering finds that it does not fit, it is cut.
+    unfit: list[frozenset[Node]] = []
+    while True:
+        launches = order(problem, segment(problem, target, unfit))
+        try:
+            program = _program(problem, launches, {}, target)
+        except ScheduleError as error:
+            if len(error.units) < 2:
+                raise
+            unfit.append(frozenset(error.units))
+        else:
+            return _program(problem, launches, settings.overrides, target) if settings.overrides else program
+
+
+def _program(
+    problem: Problem, launches: list[list[Group]], overrides: Mapping[int, Override], target: Target
+) -> Program:
     analyses = [group.scheduled.analysis for groups in launches for group in groups if group.scheduled]
     in_place = {update: argument for analysis in analyses for update, argument in analysis.in_place.items()}
     memory = Memory(_buffers(problem, analyses, in_place))
@@ -59,7 +79,7 @@ def compile_graph(
         if groups[0].scheduled is None:
             segments.append(_library_segment(problem, groups[0].units[0], memory))
         else:
-            segments.append(_kernel_segment(groups, settings.overrides.get(len(segments), {}), memory, target))
+            segments.append(_kernel_segment(groups, overrides.get(len(segments), {}), memory, target))
     if late := {update: argument for update, argument in problem.updates.items() if update not in in_place}:
         copies = tuple(CopyBack(buffers[argument], buffers[update]) for update, argument in late.items())
         segments.append(AtenSegment(copies, (), 2 * sum(node.nbytes for node in late), "updates that could race"))
@@ -121,7 +141,8 @@ def _kernel_segment(groups: list[Group], override: Override, memory: Memory, tar
     try:
         kernels = lower(parts := scheduled(override), memory)
     except Refused as refusal:
-        raise ScheduleError(f"the {scheduler} schedule with {dict(override)} is not valid: {refusal}") from None
+        message = f"the {scheduler} schedule with {dict(override)} is not valid: {refusal}"
+        raise ScheduleError(message, groups[0].units if len(groups) == 1 else ()) from None
     results = [memory.buffers[unit] for a in analyses for unit in a.stored if unit not in a.in_place]
     return KernelSegment(
         scheduler=scheduler,

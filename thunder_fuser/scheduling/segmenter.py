@@ -33,17 +33,20 @@ class Group:
     upstream: int = 0  # and one for each unit of the groups that have to run before it.
 
 
-def segment(problem: Problem, target: Target) -> list[Group]:
-    groups = _Segmenter(problem, target, ()).run()
+def segment(problem: Problem, target: Target, unfit: Collection[frozenset[Node]] = ()) -> list[Group]:
+    """No kernel gets all the units of a set in `unfit`."""
+    groups = _Segmenter(problem, target, (), unfit).run()
     if worth_storing := _recomputed_at_a_loss(groups):
-        regrouped = _Segmenter(problem, target, worth_storing).run()
+        regrouped = _Segmenter(problem, target, worth_storing, unfit).run()
         return min(groups, regrouped, key=lambda plan: sum(g.scheduled.choice.cost for g in plan if g.scheduled))
     return groups
 
 
 class _Segmenter:
-    def __init__(self, problem: Problem, target: Target, extra_units: Collection[Node]) -> None:
-        self.problem, self.target = problem, target
+    def __init__(
+        self, problem: Problem, target: Target, extra_units: Collection[Node], unfit: Collection[frozenset[Node]]
+    ) -> None:
+        self.problem, self.target, self.unfit = problem, target, unfit
         self.sizes = choose_units(problem, extra_units)
         self.readers: dict[Node, list[Node]] = defaultdict(list)
         self.domains: dict[Node, Domain] = {}
@@ -108,7 +111,7 @@ class _Segmenter:
         units = sorted([*a.units, *b.units], key=lambda node: node.id)
         reads = [node for node in dict.fromkeys([*a.reads, *b.reads]) if node not in units]
         small = len(units) <= MAX_UNITS and len(reads) <= MAX_LOADS and a.terms + b.terms <= 2 * MAX_TERMS
-        demand(small, "the kernel would be too large")
+        demand(small and not any(known.issubset(units) for known in self.unfit), "the kernel would be too large")
         for first, second in ((a, b), (b, a)):
             between = (g for g in self._producers(second) if g is not first and g.upstream & first.members)
             demand(not any(between), "another kernel has to run between them")
