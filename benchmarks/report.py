@@ -1,0 +1,191 @@
+"""Makes Markdown tables and the chart from the JSON files of earlier runs. It needs no GPU."""
+
+import argparse
+import json
+import statistics
+from pathlib import Path
+
+from .targets import PEERS, cell, is_accurate, part_of, speed, targets, title
+
+LABELS = {
+    "eager": "eager",
+    "inductor": "torch.compile",
+    "inductor_tuned": "torch.compile, tuned",
+    "liger": "Liger",
+    "thunder": "Thunder's defaults",
+    "fuser": "thunder_fuser",
+}
+_PARTS = {"yardstick": "Yardstick", "held_out": "Held-out shapes and patterns", "sweep": "Sweep"}
+
+
+def table(header, rows, text_columns=1):
+    rule = ["---"] * text_columns + ["--:"] * (len(header) - text_columns)
+    return "\n".join("| " + " | ".join(str(c).replace("|", "/") for c in row) + " |" for row in (header, rule, *rows))
+
+
+def _shown(value, form):
+    return "" if value is None else format(value, form)
+
+
+def _microseconds(us):
+    return _shown(us, ".1f" if us and us < 100 else ".0f")
+
+
+def _failures(record):
+    cells = {"": record} | {f" {runner}": found for runner, found in record.get("runners", {}).items()}
+    return {who: found["failed"].strip().splitlines()[-1][:200] for who, found in cells.items() if "failed" in found}
+
+
+def faults(records):
+    """A line for each failure and each wrong result."""
+    found = [f"{title(r)}{who} FAILED: {why}" for r in records for who, why in _failures(r).items()]
+    return found + [
+        f"{title(row)} is INACCURATE: {cell(row, 'fuser', 'error'):.1e}; eager's is {cell(row, 'eager', 'error')}"
+        for row in records
+        if is_accurate(row) is False
+    ]
+
+
+def one_line(record):
+    times = {"copy": record.get("copy_us")} | {runner: cell(record, runner) for runner in (*PEERS, "fuser")}
+    cells = [f"{name} {_microseconds(us)}" for name, us in times.items() if us]
+    cells += [f"{key} {record[key]:.1f}" for key in ("first_step_s", "step_ms", "other_ms") if key in record]
+    return " | ".join([title(record), *cells, *faults([record])])
+
+
+def targets_table(records):
+    verdicts = {True: "met", False: "MISSED", None: "unknown"}
+    rows = [(target.measure, target.goal, target.figure, verdicts[target.met]) for target in targets(records)]
+    return table(("measure", "target", "measured", "verdict"), rows, 4)
+
+
+def rows_table(rows, means=True):
+    """Microseconds."""
+    shown = [runner for runner in (*PEERS, "fuser") if any(cell(row, runner) for row in rows)]
+    header = ["workload", "pass", "copy", *map(LABELS.get, shown), "kernels", "of copy speed", "over the best peer"]
+    body = [
+        [
+            row["name"],
+            row["mode"],
+            _microseconds(row.get("copy_us")),
+            *(_microseconds(cell(row, runner)) for runner in shown),
+            len(cell(row, "fuser", "kernels") or ()) or "",
+            _shown(speed(row, "fuser", "copy"), ".0%"),
+            _shown(speed(row, "fuser", "best"), ".2f"),
+        ]
+        for row in rows
+    ]
+    if means:
+        shares = [list(filter(None, (speed(row, runner, "copy") for row in rows))) for runner in shown]
+        shares = [f"{statistics.geometric_mean(s):.0%}" if len(s) == len(rows) else "" for s in shares]
+        body.append(["share of copy speed", "", "100%", *shares, "", "", ""])
+    return table(header, body, 2)
+
+
+def models_table(records):
+    columns = {
+        "step ms": ("step_ms", ".1f"),
+        "host ms": ("host_ms", ".1f"),
+        "GPU busy ms": ("busy_ms", ".1f"),
+        "outside matmul and attention ms": ("other_ms", ".2f"),
+        "peak GiB": ("peak_gib", ".2f"),
+        "first step s": ("first_step_s", ".0f"),
+        "loss": ("loss", ".3f"),
+    }
+    body = [
+        [record["name"], LABELS[record["runner"]], *(_shown(record.get(key), form) for key, form in columns.values())]
+        for record in records
+    ]
+    return table(["model", "runner", *columns], body, 2)
+
+
+def kernels_table(record, most):
+    """The kernels of a model's step outside matmul and attention."""
+    body = [
+        [
+            entry["name"][:70],
+            entry["kind"],
+            entry["calls"],
+            f"{entry['us']:.0f}",
+            f"{entry['bytes'] / entry['us'] / 1e3:.0f}" if entry.get("bytes") else "",
+        ]
+        for entry in record["kernels"]
+        if entry["kind"] != "library"
+    ]
+    return table([title(record), "kind", "calls", "us", "GB/s"], body[:most], 2)
+
+
+def _in_order(rows):
+    return sorted(rows, key=lambda row: (row["name"].split("_")[0], row.get("shapes", [[]])[0][::-1], title(row)))
+
+
+def summary(records):
+    """What a run prints at its end: all of the yardstick, the worst of the other rows, the targets and the faults."""
+    pieces = []
+    if rows := part_of(records, "yardstick"):
+        pieces.append(rows_table(_in_order(rows)))
+    for part in ("held_out", "sweep"):
+        if rows := [row for row in part_of(records, part) if cell(row, "fuser")]:
+            rows.sort(key=lambda row: speed(row, "fuser", "inductor") or speed(row, "fuser", "copy"))
+            pieces += [f"{_PARTS[part]}, the worst rows:", rows_table(rows[:10], means=False)]
+    if steps := part_of(records, "models"):
+        pieces += [kernels_table(step, 12) for step in steps if step["runner"] == "fuser" and "kernels" in step]
+        pieces.append(models_table(steps))
+    return "\n\n".join(filter(None, [*pieces, targets_table(records), "\n".join(faults(records))]))
+
+
+def markdown(machines, records, details):
+    pieces = ["# Benchmark results", "<!-- Generated by python -m benchmarks.report -->"]
+    pieces += dict.fromkeys(
+        f"{machine['device']}; {', '.join(f'{name} {version}' for name, version in machine['versions'].items())}."
+        for machine in machines
+    )
+    pieces += ["## Targets", "Means over rows are geometric.", targets_table(records)]
+    for part, heading in _PARTS.items():
+        if rows := part_of(records, part):
+            pieces += [f"## {heading}, in microseconds", rows_table(_in_order(rows))]
+    if steps := part_of(records, "models"):
+        pieces += ["## Models", models_table(steps)]
+        for step in steps if details else ():
+            pieces += [kernels_table(step, 40)] if "kernels" in step else []
+            if profile := step.get("host_profile"):
+                body = [[function, calls, f"{ms:.2f}"] for function, calls, ms in profile]
+                pieces += [table([f"{title(step)}, on the host", "calls", "own ms"], body), *step["unfused"]]
+    if found := faults(records):
+        pieces += ["## Faults", "\n".join(f"- {line}" for line in found)]
+    return "\n\n".join(pieces) + "\n"
+
+
+def load(paths):
+    """A later file replaces whole rows and whole models, since a ratio counts only within one run."""
+    machines, groups = [], {}
+    for path in paths:
+        results, own = json.loads(Path(path).read_text()), {}
+        machines.append(results["machine"])
+        for record in results["records"]:
+            own.setdefault((record["part"], record["name"], record.get("mode")), []).append(record)
+        groups |= own
+    return machines, [record for group in groups.values() for record in group]
+
+
+def main(argv=None):
+    parser = argparse.ArgumentParser("python -m benchmarks.report", description=__doc__)
+    parser.add_argument("json", nargs="+")
+    parser.add_argument("--chart", type=Path, help="an .svg or .png file to draw the yardstick in")
+    parser.add_argument("--details", action="store_true", help="adds each model's kernels and host profile")
+    options = parser.parse_args(argv)
+    try:
+        machines, records = load(options.json)
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        parser.error(f"cannot read the results: {error!r}")
+    if options.chart:
+        from .chart import draw
+
+        if not (rows := [row for row in part_of(records, "yardstick") if cell(row, "fuser")]):
+            parser.error("the results have no row of the yardstick to draw")
+        draw(_in_order(rows), machines[0]["device"], options.chart)
+    print(markdown(machines, records, options.details), end="")
+
+
+if __name__ == "__main__":
+    main()

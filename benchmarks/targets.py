@@ -1,0 +1,141 @@
+"""The project's targets for speed and accuracy, each with the figure that a run's records give for it."""
+
+import math
+import operator
+import statistics
+from typing import NamedTuple
+
+PEERS = ("eager", "inductor", "inductor_tuned", "liger")
+_COMPARISONS = {"at least": operator.ge, "at most": operator.le, "under": operator.lt}
+_DECODERS = ("llama", "qwen3", "gpt2")
+
+
+class Target(NamedTuple):
+    measure: str
+    goal: str
+    figure: str
+    met: bool | None  # None if the run does not show it.
+
+
+def part_of(records, part):
+    return [record for record in records if record["part"] == part]
+
+
+def title(record):
+    return " ".join(record[key] for key in ("name", "mode", "runner") if key in record)
+
+
+def cell(row, runner, key="us"):
+    return row.get("runners", {}).get(runner, {}).get(key)
+
+
+def best_peer(row):
+    """Eager always runs, and is alone no fair stand-in for the best peer."""
+    timed = [peer for peer in PEERS if cell(row, peer)]
+    return min(timed, key=lambda peer: cell(row, peer)) if "inductor" in timed else None
+
+
+def speed(row, runner, other):
+    """How many times as fast as `other`, which may also be "copy" or "best". None unless both were timed."""
+    theirs = row.get("copy_us") if other == "copy" else cell(row, best_peer(row) if other == "best" else other)
+    return theirs / cell(row, runner) if theirs and cell(row, runner) else None
+
+
+def is_accurate(row):
+    """None where there is nothing to compare."""
+    ours, eager = cell(row, "fuser", "error"), cell(row, "eager", "error")
+    if ours == math.inf:
+        return False
+    return None if ours is None or eager is None else ours <= 1.5 * eager or ours < 1e-6
+
+
+def _target(measure, comparison, goal, figure, form="{:.2f}x", note="", complete=True):
+    wanted = f"{comparison} {form.format(goal)}"
+    if figure is None:
+        return Target(measure, wanted, "not measured", None)
+    met = _COMPARISONS[comparison](figure, goal)
+    return Target(measure, wanted, form.format(figure) + note, met if complete or not met else None)
+
+
+def _over_rows(measure, rows, other, goal, *, worst=False, form="{:.2f}x"):
+    ratios = {title(row): ratio for row in rows if (ratio := speed(row, "fuser", other))}
+    if not ratios:
+        return _target(measure, "at least", goal, None, form)
+    figure = min(ratios.values()) if worst else statistics.geometric_mean(ratios.values())
+    under = sum(ratio < goal for ratio in ratios.values())
+    note = f" ({min(ratios, key=ratios.get)}; {under} under the goal)" if worst else ""
+    note += f" (only {len(ratios)} of {len(rows)} rows)" if len(ratios) < len(rows) else ""
+    return _target(measure, "at least", goal, figure, form, note, len(ratios) == len(rows))
+
+
+def _all_rows(measure, verdicts, complete):
+    if not verdicts:
+        return Target(measure, "every row", "not measured", None)
+    missed = [name for name, verdict in verdicts.items() if not verdict]
+    figure = f"{len(verdicts) - len(missed)} of {len(verdicts)}" + (f" (not {', '.join(missed[:4])})" if missed else "")
+    return Target(measure, "every row", figure, not missed and (complete or None))
+
+
+def _ratio(ours, theirs):
+    return ours / theirs if ours and theirs else None
+
+
+def _correctness(label, rows):
+    accurate = {title(row): verdict for row in rows if (verdict := is_accurate(row)) is not None}
+    whole = {title(row): not cell(row, "fuser", "foreign") for row in rows if cell(row, "fuser", "foreign") is not None}
+    failed = {title(row): False for row in rows if "failed" in row or cell(row, "fuser", "failed")}
+    complete = all(cell(row, "fuser") for row in rows)
+    yield _all_rows(f"{label}: error at most 1.5x eager's, or under 1e-6", accurate | failed, complete)
+    yield _all_rows(f"{label}: wholly in our kernels", whole | failed, complete)
+
+
+def _yardstick(rows):
+    label = f"yardstick, {len(rows)} rows"
+    yield _over_rows(f"{label}: share of copy speed", rows, "copy", 0.88, form="{:.1%}")
+    yield _over_rows(f"{label}: speed over the best peer of each row", rows, "best", 1.17)
+    yield _over_rows(f"{label}: speed over torch.compile", rows, "inductor", 1.33)
+    yield _over_rows(f"{label}: worst row over its best peer", rows, "best", 0.97, worst=True)
+    yield from _correctness(label, rows)
+    pairs = [(cell(row, "fuser", "first_call_s"), cell(row, "inductor", "first_call_s")) for row in rows]
+    medians = [statistics.median(side) for side in zip(*filter(all, pairs), strict=True)]
+    figure, note = (_ratio(*medians), " ({:.2f} s, {:.2f} s)".format(*medians)) if medians else (None, "")
+    yield _target("first call with cold caches, median, over torch.compile's", "at most", 0.7, figure, note=note)
+
+
+def _models(records):
+    steps = {(record["name"], record["runner"]): record for record in records}
+    for name in dict.fromkeys(record["name"] for record in records):
+
+        def over(peer, key, name=name):
+            return _ratio(*(steps.get((name, runner), {}).get(key) for runner in ("fuser", peer)))
+
+        yield _target(f"{name}: step over torch.compile's", "under", 1, over("inductor", "step_ms"))
+        if name in _DECODERS:
+            measure = f"{name}: time outside matmul and attention over torch.compile's"
+            yield _target(measure, "at most", 0.85, over("inductor", "other_ms"))
+        else:
+            yield _target(f"{name}: step over eager's", "under", 1, over("eager", "step_ms"))
+        yield _target(f"{name}: peak memory over torch.compile's", "at most", 1.05, over("inductor", "peak_gib"))
+
+
+def targets(records):
+    """Means are geometric. Parts that were not asked for are left out."""
+    if rows := part_of(records, "yardstick"):
+        yield from _yardstick(rows)
+    for part, name in (("sweep", "sweep"), ("held_out", "held out")):
+        if rows := part_of(records, part):
+            label = f"{name}, {len(rows)} rows"
+            yield _over_rows(f"{label}: speed over torch.compile", rows, "inductor", 1.15)
+            yield _over_rows(f"{label}: worst row over torch.compile", rows, "inductor", 0.9, worst=True)
+            yield from _correctness(label, rows)
+    for record in part_of(records, "host"):
+        times = record.get("host_us", {})
+        note = " ({})".format(", ".join(f"{name} {us:.1f} us" for name, us in times.items()))
+        figure = _ratio(times.get("fusion"), times.get("eager"))
+        yield _target("host time of a one-kernel fusion over eager's x + x", "at most", 1.3, figure, note=note)
+    for record in part_of(records, "cache"):
+        counts = record.get("compilations", {})
+        figure = counts["warm"] if counts.get("cold") else None
+        note = f" ({counts.get('cold')} in the first)"
+        yield _target("compilations in a second process", "at most", 0, figure, "{}", note)
+    yield from _models(part_of(records, "models"))

@@ -1,0 +1,177 @@
+import itertools
+import json
+import math
+import threading
+import time
+
+import pytest
+import torch
+
+from benchmarks import __main__ as kernels
+from benchmarks import models, report
+from benchmarks.gpu_lock import GpuLock
+from benchmarks.model_steps import MODELS, breakdown, make
+from benchmarks.pool import Pool
+from benchmarks.rows import TABLES, worst_error
+from benchmarks.runners import foreign_kernels, run_pass
+from benchmarks.targets import targets
+from benchmarks.timing import Event, split_at, summarize
+
+from .jobs import Hangs, Job
+
+
+def overlap(a, b):
+    return a[0] < b[1] and b[0] < a[1]
+
+
+def test_a_job_is_timed_alone_and_survives_the_faults_of_others():
+    jobs = [Job("dies"), Job(), Job("raises"), *(Job() for _ in range(4))]
+    Pool(2, {}, lambda job, stage: None).run(jobs)
+    assert "exit code 7" in jobs[0].record["failed"]
+    assert "ValueError: planted" in jobs[2].record["failed"]
+    sound = [job.record for job in (jobs[1], *jobs[3:])]
+    assert all(record["same_process"] and "failed" not in record for record in sound)
+    for a, b in itertools.permutations(sound, 2):
+        assert not any(overlap(a["timed"], b[span]) for span in ("timed", "compile", "locked"))
+        assert not overlap(a["locked"], b["locked"])
+
+
+def test_a_job_that_hangs_is_given_up():
+    job = Hangs()
+    Pool(1, {}, lambda job, stage: None, compile_limit=1).run([job])
+    assert job.record == {"failed": "it took too long"}
+
+
+def test_waiting_for_the_card_is_no_compile_time(tmp_path):
+    ours, theirs = GpuLock(), GpuLock()
+    ours.path = theirs.path = tmp_path / "lock"
+    taken = threading.Event()
+
+    def hold():
+        with theirs.held():
+            taken.set()
+            time.sleep(1)
+
+    threading.Thread(target=hold).start()
+    taken.wait()
+    assert ours.seconds_of(ours.held()(lambda: None)) < ours.waited
+
+
+def test_events_become_a_median_for_each_kernel():
+    flush = Event("flush", 90)
+    events = [Event("earlier", 5), flush, flush]
+    for first, second in ((10, 1), (30, 2), (11, 3)):
+        events += [flush, Event("a", first), Event("b", second)]
+    events += [flush, Event("b", 1)]
+    assert summarize(split_at("flush", events)) == {"us": 14, "kernels": [["a", 11], ["b", 2]]}
+
+
+def test_kernels_are_told_apart():
+    segments = [{"bytes": 100, "launches": [["reduction_sum", 4, 32], ["reduction_sum_finish", 1, 32]]}]
+    names = ["reduction_sum", "Memcpy DtoD", "reduction_sum_finish", "nvjet_128x256"]
+    assert foreign_kernels(names, segments) == ["Memcpy DtoD", "nvjet_128x256"]
+    found = breakdown([Event(name, 4 - at) for at, name in enumerate(names)], segments)
+    assert [(entry["kind"], entry.get("bytes")) for entry in found] == [
+        ("ours", 100),
+        ("other", None),
+        ("ours", 0),
+        ("library", None),
+    ]
+
+
+def test_a_nan_or_a_wrong_shape_is_the_worst_error():
+    exact = [torch.ones(4, dtype=torch.float64)] * 2
+    assert worst_error([torch.ones(4), torch.full((4,), 1.5)], exact) == 0.5
+    assert worst_error([torch.ones(4), torch.full((4,), math.nan)], exact) == math.inf
+    assert worst_error([torch.ones(4), torch.ones(1)], exact) == math.inf
+
+
+def test_every_workload_and_model_runs_in_eager():
+    for table in TABLES.values():
+        for workload in table.values():
+            outputs = run_pass(workload.fn, [arg.make("cpu") for arg in workload.shrunk_args()], None)
+            assert all(output.isfinite().all() for output in outputs)
+            assert run_pass(workload.fn, [arg.empty("meta") for arg in workload.args], None)
+    for name in MODELS:
+        model, batch = make(name, "cpu")
+        assert model(**batch).loss.isfinite()
+
+
+def row(name, ours, error=1e-3, foreign=()):
+    cells = {
+        "eager": {"us": 400, "error": 1e-3},
+        "inductor": {"us": 200, "first_call_s": 1.0},
+        "liger": {"us": 120},
+        "fuser": {"us": ours, "error": error, "first_call_s": 0.5, "foreign": foreign, "kernels": [["k", ours]]},
+    }
+    return {"part": "yardstick", "name": name, "mode": "infer", "copy_us": 90, "runners": cells}
+
+
+def verdicts(records):
+    return [(target.figure, target.met) for target in targets(records)]
+
+
+def test_targets_get_their_figures():
+    assert verdicts([row("a", 80), row("b", 125, error=2e-3, foreign=["Memcpy"])]) == [
+        ("90.0%", True),
+        ("1.20x", True),
+        ("2.00x", True),
+        ("0.96x (b infer; 1 under the goal)", False),
+        ("1 of 2 (not b infer)", False),
+        ("1 of 2 (not b infer)", False),
+        ("0.50x (0.50 s, 1.00 s)", True),
+    ]
+
+
+def test_a_run_that_was_cut_off_meets_no_target_over_all_rows():
+    found = verdicts([row("a", 80), {"part": "yardstick", "name": "b", "mode": "infer"}])
+    assert found[0] == ("112.5% (only 1 of 2 rows)", None)
+    assert not any(met for _, met in found[:6])
+
+
+def test_model_targets():
+    steps = {"eager": (30, 9, 8), "inductor": (20, 5, 4), "fuser": (18, 4.5, 4)}
+    records = [
+        {"part": "models", "name": name, "runner": runner, "step_ms": step, "other_ms": other, "peak_gib": peak}
+        for name in ("gpt2", "vit")
+        for runner, (step, other, peak) in steps.items()
+    ]
+    assert [figure for figure, _ in verdicts(records)] == ["0.90x", "0.90x", "1.00x", "0.90x", "0.60x", "1.00x"]
+    assert [met for _, met in verdicts(records)] == [True, False, True, True, True, True]
+
+
+def test_a_run_becomes_tables_and_a_chart(tmp_path, capsys, device):
+    results, chart = tmp_path / "kernels.json", tmp_path / "chart.svg"
+    options = ["--parts=yardstick,cache", "--only=rms_norm", "--runners=fuser", "--workers=1", f"--json={results}"]
+    assert kernels.main(options + ["--cpu"] * (device == "cpu")) == 0
+    cache, *rows = json.loads(results.read_text())["records"]
+    assert cache["compilations"]["cold"] > cache["compilations"]["warm"] == 0
+    assert [row["mode"] for row in rows] == ["train", "infer"]
+    for ours in (row["runners"]["fuser"] for row in rows):
+        assert ours["us"] > 0 and 0 < ours["error"] < 0.01 and ours["segments"] and not ours.get("foreign")
+    capsys.readouterr()
+    report.main([str(results), f"--chart={chart}"])
+    assert "| rms_norm | train |" in capsys.readouterr().out
+    assert "rms_norm" in chart.read_text()
+
+
+@pytest.mark.slow
+def test_a_model_step_is_timed(tmp_path, capsys, device):
+    results = tmp_path / "models.json"
+    options = ["--only=gpt2", "--runners=fuser", f"--json={results}"]
+    assert models.main(options + ["--cpu"] * (device == "cpu")) == 0
+    (step,) = json.loads(results.read_text())["records"]
+    assert 0 < step["host_forward_ms"] < step["host_ms"] <= step["step_ms"]
+    assert step["segments"] and step["kernels"]
+    report.main([str(results), "--details"])
+    assert "gpt2 fuser, on the host" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("option", "message"),
+    [("--runners=triton", "'triton' is not one of"), ("--only=nothing", "no workload"), ("--workers=0", "above 0")],
+)
+def test_bad_options_are_named(option, message, capsys):
+    with pytest.raises(SystemExit):
+        kernels.main(["--cpu", option])
+    assert message in capsys.readouterr().err
