@@ -70,4 +70,4 @@ def test_cross_entropy_passes_over_the_logits_no_more_than_it_must(name):
 def test_work_left_to_aten_is_noticed():
     row = plan(Workload(lambda x: torch.sort(x.sin())[0], (const(4, 8),)), "infer")
     assert len(row.launches) == 1
-    assert row.foreign == ["aten.sort.default"]
+    assert row.foreign == ["aten.sort.stable"]
