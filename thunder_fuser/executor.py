@@ -20,7 +20,6 @@ from .frontend.regions import Cluster, cluster, unfused
 from .frontend.rules import RULES
 from .frontend.sources import SourceLines
 from .frontend.translate import Translator
-from .fusion import Fusion
 
 
 class Fuser(FusionExecutor):
@@ -80,6 +79,8 @@ class Fuser(FusionExecutor):
         return fused
 
     def _bind(self, part: Cluster, number: int, source_lines: SourceLines) -> BoundSymbol:
+        from .fusion import Fusion  # With it comes the whole compiler, which an import need not wait for.
+
         translator = Translator(part.device)
         for prim in part.prims:
             translator.add(prim)

@@ -6,10 +6,11 @@ import thunder
 import torch
 import torch.nn.functional as F
 from thunder.dynamo import ThunderCompiler, thunderfx
+from thunder.transforms.cudagraph import CUDAGraphTransform
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from tests.frontend.support import error, jit, randn
+from tests.frontend.support import error, fake, jit, randn, traced
 from thunder_fuser import fuser_ex, fusions
 
 WAYS_IN = {
@@ -153,10 +154,17 @@ def test_a_side_stream():
     torch.testing.assert_close(actual, expected)
 
 
+@pytest.mark.parametrize("fn", [F.dropout, lambda x: F.dropout(F.scaled_dot_product_attention(x.sin(), x, x))])
+def test_thunders_cuda_graphs_take_in_seeds_and_attention(fn):
+    jitted = traced(fn, fake(2, 2, 8, 8), transforms=[CUDAGraphTransform()])
+    for trace in (thunder.last_traces(jitted)[-1], thunder.last_backward_traces(jitted)[-1]):
+        ours = [b.sym.name for b in trace.bound_symbols if b.sym.is_fusion or "thunder_fuser" in b.sym.name]
+        assert len(ours) == 1 and ours[0].startswith("CUDAGraph")
+    assert len(fusions(jitted)) >= 2
+
+
 @pytest.mark.gpu
 def test_thunders_cuda_graphs():
-    from thunder.transforms.cudagraph import CUDAGraphTransform
-
     model = Block().cuda()
     jitted = jit(model, transforms=[CUDAGraphTransform()])
     for _ in range(3):

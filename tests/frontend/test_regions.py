@@ -92,6 +92,15 @@ def test_a_table_under_a_broadcast_is_computed_once():
     assert sum(node.op == "cos" for fusion in fusions(jitted) for node in fusion.graph.nodes) == 1
 
 
+def test_a_transposed_read_is_not_repeated():
+    def fn(x, w):
+        h = x.t() + 1
+        return h + F.layer_norm(h, (WIDTH,)) @ w
+
+    jitted = traced(fn, fake(WIDTH, ROWS, grad=False), fake(WIDTH, WIDTH, grad=False))
+    assert sum(node.op == "permute" for fusion in fusions(jitted) for node in fusion.graph.nodes) == 1
+
+
 def test_views_between_matmuls_are_left_to_torch():
     jitted = traced(lambda x, w: (x.view(-1, WIDTH) @ w.t()).view(2, -1), fake(2, 8, WIDTH), fake(WIDTH, WIDTH))
     assert not fusions(jitted)

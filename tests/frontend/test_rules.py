@@ -23,6 +23,8 @@ ACTIVATIONS = [
     F.hardsigmoid,
     F.hardswish,
     F.glu,
+    F.relu6,
+    lambda x: x.clamp(0, 3),
     lambda x: torch.add(x, x.abs(), alpha=0.3),
 ]
 

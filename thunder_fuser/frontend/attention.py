@@ -20,11 +20,19 @@ from torch.nn.attention import SDPBackend, _cur_sdpa_kernel_backends, sdpa_kerne
 from .operators import operator
 from .proxies import dtype_of
 
-Backends = tuple[int, ...]  # The enabled ones, in order of priority.
+Backends = tuple[tuple[int, ...], bool]  # The arguments of `sdpa_kernel`.
 
 
 def enabled_backends() -> Backends:
-    return tuple(map(int, _cur_sdpa_kernel_backends(with_priority=True)))
+    return tuple(map(int, _cur_sdpa_kernel_backends(with_priority=True))), True
+
+
+def own_choice(backends: Backends | None) -> Backends | None:
+    """What of `backends`, as noted inside the traced code, is that code's doing. The rest is its caller's to choose."""
+    if backends is None or backends == enabled_backends():
+        return None
+    order = torch._C._get_sdp_priority_order()
+    return backends[0], list(backends[0]) != sorted(backends[0], key=order.index)
 
 
 def _attend(
@@ -38,7 +46,7 @@ def _attend(
     grouped: bool,
     backends: Backends | None,
 ) -> Tensor:
-    chosen = nullcontext() if backends is None else sdpa_kernel(list(map(SDPBackend, backends)), set_priority=True)
+    chosen = nullcontext() if backends is None else sdpa_kernel(list(map(SDPBackend, backends[0])), backends[1])
     with chosen:
         arguments = mask, dropout_p, is_causal
         if grouped and _would_use_math(query, key, value, *arguments, scale=scale, enable_gqa=True):
@@ -50,7 +58,7 @@ def _attend(
 
 def _would_use_math(*args: Any, **kwargs: Any) -> bool:
     try:
-        return torch._fused_sdp_choice(*args, **kwargs) == int(SDPBackend.MATH)
+        return SDPBackend(torch._fused_sdp_choice(*args, **kwargs)) == SDPBackend.MATH
     except RuntimeError:  # No enabled back end takes these arguments.
         return True
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
 import thunder
@@ -12,8 +12,11 @@ from thunder.core.compile_data import get_compile_data
 from thunder.core.prims import PrimIDs
 from thunder.core.symbol import BoundSymbol
 
-from ..fusion import Fusion
+from .lookasides import NAME
 from .proxies import tensors
+
+if TYPE_CHECKING:
+    from ..fusion import Fusion
 
 _refusals: WeakKeyDictionary[CompileData, dict[str, None]] = WeakKeyDictionary()
 
@@ -56,9 +59,10 @@ def _last_backward(stats: CompileStats) -> list[Any]:
 
 def _fusions_in(bsyms: Iterable[BoundSymbol]) -> Iterator[Fusion]:
     for bsym in bsyms:
-        if bsym.sym.is_fusion:
-            call = (bsym._call_ctx or {}).get(bsym.sym.name)
-            yield from [call] if isinstance(call, Fusion) else _fusions_in(bsym.subsymbols)
+        if getattr(bsym.sym.executor, "name", None) == NAME:
+            yield bsym._call_ctx[bsym.sym.name]
+        elif bsym.sym.is_fusion:  # Such as a CUDA graph.
+            yield from _fusions_in(bsym.subsymbols)
 
 
 def _pieces(compiled: Any) -> list[Any]:

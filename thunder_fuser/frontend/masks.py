@@ -10,11 +10,11 @@ from thunder.core.prims import OpTags
 from thunder.core.proxies import Proxy, TensorProxy
 from thunder.core.symbol import has_tags
 from thunder.core.trace import TraceCtx, tracectx
-from thunder.executors.passes import del_last_used, transform_for_execution
+from thunder.executors.passes import _transform_for_operator_executor_execution, del_last_used
 from thunder.extend import get_always_executors
 from torch._guards import active_fake_mode
 
-from .attention import attention, attention_backward, attention_forward, enabled_backends
+from .attention import attention, attention_backward, attention_forward, own_choice
 from .proxies import device_of, is_static, shape_of
 from .random import draw_seed
 from .steps import Joint, Step, needed, producers
@@ -57,8 +57,7 @@ def simplify_attention(joint: Joint, storage: Storage) -> None:
             continue
         args, backward = list(step.bsym.args), backwards.get(step.results[-1].name)
         mask_gradient = backward is not None and any(result.name in read for result in backward.results[3:])
-        if args[_BACKENDS] == enabled_backends():  # The traced code has no sdpa_kernel, so its caller's counts.
-            args[_BACKENDS] = None
+        args[_BACKENDS] = own_choice(args[_BACKENDS])
         mask = args[_MASK]
         if mask is not None and not mask_gradient and args[_IS_CAUSAL] is False and all(map(is_static, args[:4])):
             scores = shape_of(args[0])[-2], shape_of(args[1])[-2]
@@ -95,7 +94,7 @@ def _constant(value: TensorProxy, joint: Joint, storage: Storage) -> torch.Tenso
     trace.bound_symbols = [step.bsym for step in steps]
     with tracectx(trace):
         trace.bound_symbols.append(prims.python_return.bind(value, output=None))
-    return del_last_used(transform_for_execution(trace, get_always_executors())).python_callable()()
+    return del_last_used(_transform_for_operator_executor_execution(trace, get_always_executors())).python_callable()()
 
 
 def _pattern(mask: torch.Tensor | None, scores: tuple[int, int]) -> _Pattern:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import heapq
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import networkx
 from thunder.core.prims import PrimIDs
@@ -17,6 +17,7 @@ from .translate import INDIRECT, LIBRARY, REDUCTIONS
 _NEVER_REPEATED = REDUCTIONS | INDIRECT | LIBRARY
 # What a byte costs: to read it, to write it, to keep it until the backward, and to keep it within one direction.
 _READ, _WRITE, _SAVE, _HOLD = 2, 2, 2, 1
+_TURN = 4  # And to read it across its rows.
 # The search passes this many tensors that are stored anyway. More would walk a residual stream back to its start.
 _STORED_DEPTH = 1
 _SOURCE, _SINK = "source", "sink"
@@ -69,8 +70,8 @@ class _Planner:
             if value.name not in recomputed:
                 loaded.append(value)
                 continue
-            region.repeated.append(step := self._made_by[value.name])
-            fresh = [operand for operand in tensors(step.operands) if operand.name not in seen]
+            region.repeated.append(self._made_by[value.name])
+            fresh = [operand for operand in tensors(region.repeated[-1].operands) if operand.name not in seen]
             seen.update(operand.name for operand in fresh)
             pending += {operand.name: operand for operand in fresh}.values()
         region.repeated.sort(key=self._position.__getitem__)
@@ -131,13 +132,24 @@ class _Planner:
             weight += 0 if value.name in self._saved else _SAVE
         elif value.name in self._stored:
             weight += _HOLD
-        return weight * nbytes(value) + 1
+        return (weight + _TURN * _turns(maker)) * nbytes(value) + 1
 
 
 def _can_repeat(step: Step, region: Region, is_spread: bool) -> bool:
     if not step.claimed or not step.repeatable or step.id in _NEVER_REPEATED or len(step.results) > 1:
         return False
+    if _turns(step):
+        return False
     return device_of(step.bsym.output) == region.device and (step.is_free or not is_spread)
+
+
+def _turns(step: Step | None) -> bool:
+    """It moves the innermost axis, so reading through it takes a tile or wastes most of each memory transaction."""
+    return step is not None and step.id is PrimIDs.TRANSPOSE and _moves_last(*step.bsym.args, **step.bsym.kwargs)
+
+
+def _moves_last(a: TensorProxy, permutation: Sequence[int]) -> bool:
+    return bool(permutation) and permutation[-1] != a.ndim - 1
 
 
 def _note_spread(step: Step, spread: set[str]) -> None:

@@ -16,12 +16,13 @@ import torch
 import torch.nn.functional as F
 from thunder.core.compile_data import get_compile_data
 from thunder.core.interpreter import InterpreterRuntimeCtx
+from thunder.core.proxies import ProxyTag
+from thunder.core.trace import TraceCtx, TraceTag
 from thunder.extend import Executor, resolve_executors
 from torch import Tensor
 from torch.nn import attention
 
 from ..after_import import after_import
-from ..fusion import Fusion
 from .lookasides import KEYWORDS, NAME, TRACED
 
 # What dynamo makes of `with sdpa_kernel(...)`. Thunder runs them while it traces, and our attention notes their effect.
@@ -33,6 +34,7 @@ _has_fusions: WeakKeyDictionary[Callable[..., Any], bool] = WeakKeyDictionary()
 
 def install() -> None:
     after_import("thunder.dynamo.splitter", _keep_graphs_whole)
+    after_import("thunder.transforms.cudagraph", _let_cuda_graphs_save_numbers)
     _skip_torch_frames()
     thunder.connect_to_autograd = _with_cheap_zeros(thunder.connect_to_autograd)
 
@@ -65,6 +67,25 @@ def _lists_us(executors: Iterable[Executor]) -> bool:
     return any(executor.name == NAME for executor in executors)
 
 
+def _let_cuda_graphs_save_numbers() -> None:
+    """The transform looks for the saved tensors on a fixed line, which moves once a seed or a tape is saved too."""
+    transform: Any = sys.modules["thunder.transforms.cudagraph"].CUDAGraphTransform
+    apply = transform.transform_trace_post_optimization
+
+    @wraps(apply)
+    def apply_to_ours(self: Any, trace: TraceCtx, **kwargs: Any) -> TraceCtx:
+        if TraceTag.BACKWARD not in trace.tags or not _lists_us(kwargs.get("executors_list", ())):
+            return apply(self, trace, **kwargs)
+        (saved_tensors, _), _ = trace.args
+        for is_static, saved in zip(self.outputs_from_forward, saved_tensors, strict=True):
+            if is_static:
+                saved.tags.add(ProxyTag.STATIC_MEMORY_LOCATION)
+        self.outputs_from_forward = None
+        return self.generate_fused_trace(trace, **kwargs)
+
+    transform.transform_trace_post_optimization = apply_to_ours
+
+
 def _skip_torch_frames() -> None:
     """Thunder takes a line inside torch.nn for the user's, so every repro would say `return F.layer_norm(`."""
     locate = InterpreterRuntimeCtx.get_current_user_source_location
@@ -95,7 +116,7 @@ def _with_cheap_zeros(connect: Callable[..., None]) -> Callable[..., None]:
         fresh = [x for x in flat_output if isinstance(x, Tensor) and not x.requires_grad]
         if any(type(x) is not Tensor for x in fresh):
             return connect(backward_fn=backward_fn, flat_output=flat_output, **rest)
-        kinds = [(x.shape, x.dtype, x.device) if isinstance(x, Tensor) else None for x in flat_output]
+        kinds = [(x.shape, x.dtype, x.device) if _is_inexact(x) else None for x in flat_output]
 
         def backward(saved: Any, cotangents: list[Any]) -> Any:
             for position, kind in enumerate(kinds):
@@ -112,8 +133,12 @@ def _with_cheap_zeros(connect: Callable[..., None]) -> Callable[..., None]:
     return connect_to_autograd
 
 
+def _is_inexact(value: object) -> bool:
+    return isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex())
+
+
 def _is_ours(backward_fn: Callable[..., Any]) -> bool:
     if backward_fn not in _has_fusions:
         names = getattr(inspect.unwrap(backward_fn), "__globals__", {})
-        _has_fusions[backward_fn] = any(isinstance(value, Fusion) for value in names.values())
+        _has_fusions[backward_fn] = any(type(value).__module__ == "thunder_fuser.fusion" for value in names.values())
     return _has_fusions[backward_fn]

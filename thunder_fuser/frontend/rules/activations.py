@@ -13,7 +13,7 @@ from thunder.core.symbol import Symbol
 
 from ...ir.graph import NARROW_FLOATS
 from ..proxies import dtype_of, shape_of
-from .table import Traced, cast, is_float, rule, where, wide
+from .table import Gradients, Traced, cast, is_float, rule, where, wide
 
 Curve = tuple[TensorProxy, Callable[[], TensorProxy]]  # The value, and a function that traces the slope.
 
@@ -137,6 +137,33 @@ def _relu(a: TensorProxy, inplace: bool = False) -> Traced:
     return _finish(a, value, inplace), lambda g: [(a, prims.where(prims.le(value, 0.0), 0.0, g))]
 
 
+def _has_number_bounds(a: TensorProxy, min: object = None, max: object = None) -> bool:
+    return is_float(a) and not isinstance(min, TensorProxy) and not isinstance(max, TensorProxy)
+
+
+@rule(ltorch.clamp, applies=_has_number_bounds)
+def _clamp(a: TensorProxy, min: float | None = None, max: float | None = None) -> Traced:
+    value = a if min is None else prims.maximum(a, float(min))
+    value = value if max is None else prims.minimum(value, float(max))
+    return value, lambda g: [(a, prims.where(prims.eq(value, a), g, 0.0))]
+
+
+@rule(ltorch.hardtanh)
+def _hardtanh(a: TensorProxy, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False) -> Traced:
+    value, _ = _clamp(a, min_val, max_val)
+
+    def backward(g: TensorProxy) -> Gradients:
+        is_flat = prims.bitwise_or(prims.le(value, float(min_val)), prims.ge(value, float(max_val)))
+        return [(a, prims.where(is_flat, 0.0, g))]
+
+    return _finish(a, value, inplace), backward
+
+
+@rule(ltorch.relu6)
+def _relu6(a: TensorProxy, inplace: bool = False) -> Traced:
+    return _hardtanh(a, 0.0, 6.0, inplace)
+
+
 def _drops(a: TensorProxy, p: float = 0.5, training: bool = True, inplace: bool = False) -> bool:
     return is_float(a) and bool(training) and 0 < p < 1
 
@@ -171,7 +198,7 @@ def _glu(a: TensorProxy, dim: int = -1) -> Traced:
     gate = _sigmoid_of_minus(-gated)
     value = linear * gate
 
-    def backward(g: TensorProxy) -> list[tuple[TensorProxy, TensorProxy]]:
+    def backward(g: TensorProxy) -> Gradients:
         halves = wide(g) * gate, wide(g) * value * (1.0 - gate)
         return [(a, prims.cat([cast(half, a.dtype) for half in halves], dim % a.ndim))]
 
