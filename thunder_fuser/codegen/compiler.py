@@ -53,7 +53,7 @@ def compile_graph(
     # A scheduler only estimates what a kernel needs. Where the lowering finds that it does not fit, it is cut.
     unfit: list[frozenset[Node]] = []
     while True:
-        launches = order(problem, segment(problem, target, unfit))
+        launches = order(problem, segment(problem, target, unfit), target)
         try:
             program = _program(problem, launches, {}, target)
         except ScheduleError as error:

@@ -9,9 +9,10 @@ from dataclasses import replace
 from ..ir import Node
 from .analysis import Analysis, Level
 from .problem import Problem
-from .schedules import MapSchedule
+from .schedules import MapSchedule, TileSchedule
 from .segmenter import Group
 from .strides import same_layout
+from .target import Target
 from .units import MAX_TERMS
 
 # A launch takes 4 KB of parameters, and its compile time grows with its parts.
@@ -20,7 +21,7 @@ MAX_PACKED_TERMS = 2 * MAX_TERMS
 PACKING_LOOKAHEAD = 128
 
 
-def order(problem: Problem, groups: list[Group]) -> list[list[Group]]:
+def order(problem: Problem, groups: list[Group], target: Target) -> list[list[Group]]:
     """The groups of each launch, in the order of execution."""
     group_of = {unit: group for group in groups for unit in group.units}
     after = {group: {group_of[node] for node in group.reads if node in group_of} for group in groups}
@@ -38,7 +39,9 @@ def order(problem: Problem, groups: list[Group]) -> list[list[Group]]:
             in_place = {**analysis.in_place, update: argument}
             group.scheduled = replace(group.scheduled, analysis=replace(analysis, in_place=in_place))
             after[group] |= set(readers[argument]) - {group}
-    return _packed(ordered, after)
+    launches = _packed(ordered, after)
+    _alternate_directions(launches, target)
+    return launches
 
 
 def _topological(problem: Problem, after: dict[Group, set[Group]]) -> list[Group]:
@@ -102,6 +105,24 @@ def _packed(ordered: list[Group], after: dict[Group, set[Group]]) -> list[list[G
         launches.append(pack)
         done.update(pack)
     return launches
+
+
+def _alternate_directions(launches: list[list[Group]], target: Target) -> None:
+    """A kernel that shares a large tensor with the last large one starts where that ended, which is still in L2."""
+    touched: set[Node] = set()
+    backwards = False
+    for group, *_ in launches:
+        large = {node for node in (*group.reads, *group.units) if node.nbytes > target.l2_bytes // 4}
+        if (
+            not large
+            or group.scheduled is None
+            or isinstance(schedule := group.scheduled.choice.schedule, TileSchedule)
+        ):
+            continue
+        if large & touched:
+            schedule = replace(schedule, backwards=not backwards)
+            group.scheduled = replace(group.scheduled, choice=replace(group.scheduled.choice, schedule=schedule))
+        touched, backwards = large, schedule.backwards
 
 
 def _is_map(group: Group) -> bool:

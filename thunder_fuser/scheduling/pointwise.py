@@ -44,7 +44,7 @@ def schedule(analysis: Analysis, target: Target) -> Choice:
 
 
 def _unroll(lanes: Lanes) -> int:
-    return clamp(BYTES_IN_FLIGHT // lanes.loaded_bytes(), 1, 4)
+    return clamp(BYTES_IN_FLIGHT // lanes.loaded_bytes(), 1, 8)
 
 
 def _by_rows(analysis: Analysis, flat: Lanes, threads: int) -> RowSchedule | None:

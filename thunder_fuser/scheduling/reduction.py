@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import replace
 
 from ..indexing import extent_of
+from ..ir import Node
 from .analysis import Analysis, Level
 from .cost import Choice, cost
-from .lanes import Lanes, best_lanes
+from .lanes import Lanes, best_lanes, widest_vector
+from .row_threads import MIN_ROW_THREADS
 from .schedules import ColumnSchedule, RowSchedule, ceil_div, clamp, demand, power_of_two
 from .target import WARP, Target
 
@@ -15,7 +18,8 @@ from .target import WARP, Target
 BYTES_IN_FLIGHT = 64  # For each thread.
 THREADS = 256
 MIN_THREADS = 128
-THREADS_PER_SM = 1024  # A split grid is one wave of about this many.
+THREADS_PER_SM = 1024  # A split grid is one wave of this many, or of as many as its registers allow.
+BASE_REGISTERS = 20  # For indices and temporaries.
 MIN_TRIPS = 4  # Each block of a split grid loops at least this often, or the second launch would not pay.
 
 
@@ -30,9 +34,17 @@ def unroll_for(lanes: Lanes) -> int:
     return clamp(power_of_two(BYTES_IN_FLIGHT // lanes.loaded_bytes() + 1) // 2, 1, 8)
 
 
-def _splits(blocks: int, threads: int, trips: int, target: Target) -> int:
+def state_words(reductions: Iterable[Node]) -> int:
+    """The registers that these reductions need for one row."""
+    fields = {"var": 2, "sum_exp": 2, "argmax": 3, "argmin": 3}
+    return sum(fields.get(unit.op, 1) * max(unit.args[0].dtype.itemsize // 4, 1) for unit in reductions)
+
+
+def _splits(blocks: int, threads: int, trips: int, target: Target, registers: int = 64) -> int:
     """Blocks for each row or column group: as many as fill the card, if the blocks so far leave much of it idle."""
-    wave = target.sms * max(min(THREADS_PER_SM, target.threads_per_sm) // threads, 1)
+    wave = target.sms * max(
+        min(THREADS_PER_SM, target.threads_per_sm, target.registers_per_sm // registers) // threads, 1
+    )
     return max(min(wave // blocks, trips // MIN_TRIPS), 1)
 
 
@@ -41,7 +53,7 @@ def along_rows(analysis: Analysis, target: Target, *, splittable: bool) -> Choic
     rows, unroll = extent_of(analysis.kept), unroll_for(lanes)
     few = rows < target.sms
     most = min(target.max_threads if few and lanes.count < 2**15 else THREADS, target.max_threads)
-    fewest = min(power_of_two(lanes.count), 8)  # Eight vectors fill a cache line.
+    fewest = 1 if lanes.count * lanes.loaded_bytes() <= 32 else min(power_of_two(lanes.count), MIN_ROW_THREADS)
     row_threads = clamp(power_of_two(ceil_div(lanes.count, unroll)), fewest, most)
     per_block = max(min(MIN_THREADS, target.max_threads) // row_threads, 1)
     unroll = min(unroll, ceil_div(lanes.count, row_threads))
@@ -60,13 +72,17 @@ def across_rows(analysis: Analysis, target: Target, *, splittable: bool) -> Choi
     lanes, _ = best_lanes(analysis, analysis.kept, edges=False)
     length, unroll = extent_of(analysis.swept), unroll_for(lanes)
     threads = min(THREADS, target.max_threads)
-    # Short sums leave the threads to the columns; without a split, narrow blocks are the only way to have many.
-    width = WARP if splittable or lanes.count >= WARP * target.sms else 8
+    # Few columns go to narrow blocks, a cache line wide, which leaves fewer partials or none. Short sums need no depth.
+    plenty = lanes.count >= (8 * WARP if splittable else WARP * target.sms)
+    width = WARP if plenty else min(8 * widest_vector(analysis) // lanes.vector, WARP)
     width = min(power_of_two(lanes.count), max(width, threads // power_of_two(ceil_div(length, unroll))))
     depth = threads // width
     unroll = min(unroll, power_of_two(ceil_div(length, depth)))
     blocks = ceil_div(lanes.count, width)
-    splits = _splits(blocks, threads, length // (depth * unroll), target) if splittable else 1
+    cached = sum(load.node.dtype.itemsize for load in analysis.loads if load not in analysis.streams)
+    held = unroll * lanes.loaded_bytes() + (cached + 4 * state_words(analysis.reductions())) * lanes.vector
+    registers = BASE_REGISTERS + held // 4
+    splits = _splits(blocks, threads, length // (depth * unroll), target, registers) if splittable else 1
     chosen = ColumnSchedule(lanes.vector, width, depth, unroll, splits)
     others = [replace(chosen, unroll=u, splits=max(splits * k // 2, 1)) for u in (2, 4, 8) for k in (1, 2, 4)]
     return Choice(chosen, cost(target, _traffic(analysis), blocks * splits, 1 + (splits > 1)), tuple(others))

@@ -75,7 +75,8 @@ class _Segmenter:
             if unit in self.domains:
                 group.scheduled, group.terms = self._schedule(self.domains[unit]), self.sizes[unit].terms
                 by_size = sorted(reads, key=lambda node: -node.nbytes)
-                fellow_readers = [reader for node in by_size for reader in reversed(recent[node])]
+                siblings = [sibling for producer in self._producers(group) for sibling in producer.units]
+                fellow_readers = [reader for node in (*by_size, *siblings) for reader in reversed(recent[node])]
                 self._absorb(unit, [node for node in (*by_size, *fellow_readers) if node in self.group_of])
             for node in reads:
                 recent[node] = [*recent[node][1 - RECENT_READERS :], unit]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Collection
 from dataclasses import dataclass
-from functools import cached_property
 
 from ..ir import OPS, Kind, Node
 from .problem import Problem
@@ -29,11 +28,12 @@ class Cone:
     """What inlining a node costs. Work behind a change of index is one part, since another index cannot share it."""
 
     parts: dict[Node, Size]
+    size: Size  # Of all the parts.
     reshapes: int = 0
 
-    @cached_property
-    def size(self) -> Size:
-        return _added(self.parts.values())
+    @staticmethod
+    def of(node: Node, size: Size, reshapes: int = 0) -> Cone:
+        return Cone({node: size}, size, reshapes)
 
 
 def choose_units(problem: Problem, extra: Collection[Node] = ()) -> dict[Node, Size]:
@@ -66,13 +66,16 @@ class _Chooser:
 
     def _cone(self, node: Node) -> Cone:
         if node.op in ("input", "scalar"):
-            return Cone({node: Size(1, 1)})
+            return Cone.of(node, Size(1, 1))
         own = Size(node.op != "constant", 0, OPS[node.op].cost * (node.op != "constant"))
         cones = [self.cones[arg] for arg in node.args]
         reshapes = max((cone.reshapes for cone in cones), default=0) + (node.op == "reshape")
         if OPS[node.op].kind in (Kind.ELEMENTWISE, Kind.SOURCE):
-            return Cone({part: size for cone in cones for part, size in cone.parts.items()} | {node: own}, reshapes)
-        return Cone({node: _added([own, *(cone.size for cone in cones)])}, reshapes)
+            # Only what the largest cone lacks is added up, which keeps a long chain linear.
+            *rest, largest = sorted([Cone.of(node, own), *cones], key=lambda cone: len(cone.parts))
+            more = {part: size for cone in rest for part, size in cone.parts.items() if part not in largest.parts}
+            return Cone(largest.parts | more, _added([largest.size, *more.values()]), reshapes)
+        return Cone.of(node, _added([own, *(cone.size for cone in cones)]), reshapes)
 
     def _relieve(self, node: Node) -> None:
         """Cuts operands of `node` until it is small enough, and those that a broadcast would repeat at great cost."""
@@ -93,7 +96,7 @@ class _Chooser:
     def _cut(self, chain: list[Node]) -> None:
         *between, unit = chain
         self.units[unit] = self.cones[unit].size
-        self.cones[unit] = Cone({unit: Size(1, 1)})
+        self.cones[unit] = Cone.of(unit, Size(1, 1))
         for node in reversed(between):
             self.cones[node] = self._cone(node)
 

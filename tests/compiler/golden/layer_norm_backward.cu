@@ -1,4 +1,4 @@
-// RowSchedule(inner_axes=0, vector=8, peel=False, row_threads=256, rows=1, unroll=1, blocks=1, hold='shared', hold_cached=False, resident=2, stages=3, backwards=False)
+// RowSchedule(inner_axes=0, vector=8, peel=False, row_threads=256, rows=1, unroll=1, blocks=1, hold='shared', hold_cached=False, resident=2, stages=3, backwards=True)
 // kept axes: a0[16384]
 // swept axes: a1[4096]
 // load in0[a0 * 4096 + a1] (streamed)
@@ -54,7 +54,7 @@ extern "C" __global__ void __launch_bounds__(256, 2) normalization_sub_sum_div(
   const int blocks = gridDim.x;
   const auto prefetch = [&](int group, int stage) {
     if (group < groups) {
-      const int row = group;
+      const int row = rows - 1 - (group);
       #pragma unroll
       for (int u = 0; u < 2; ++u) {
         const int i = thread + u * 256;
@@ -71,7 +71,7 @@ extern "C" __global__ void __launch_bounds__(256, 2) normalization_sub_sum_div(
   for (int group = block; group < groups; group += blocks) {
     const int stage = trip % 3;
     prefetch(group + 2 * blocks, (trip + 2) % 3);
-    const int row = group;
+    const int row = rows - 1 - (group);
     const float t0 = load(in2, row);
     const float t1 = load(in3, row);
     wait_for_copies<2>();
