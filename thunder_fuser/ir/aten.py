@@ -35,7 +35,7 @@ def ndtri(x: Tensor) -> Tensor:
 
 
 def erfcinv(x: Tensor) -> Tensor:
-    return (torch.special.ndtri(x.double() / 2) / -math.sqrt(2)).to(x.dtype)
+    return ((0 - torch.special.ndtri(x.double() / 2)) / math.sqrt(2)).to(x.dtype)
 
 
 def broadcast(x: Tensor, *, shape: Shape, axes: Axes) -> Tensor:

@@ -1,0 +1,102 @@
+"""Writes docs/supported-ops.md from the executor's own tables: python -m tests.opinfos.supported_ops"""
+
+import textwrap
+from pathlib import Path
+
+from thunder.core import prims
+from thunder.core.symbol import Symbol
+
+from thunder_fuser.frontend import claims, translate
+from thunder_fuser.frontend.random import DISTRIBUTIONS
+from thunder_fuser.frontend.rules import RULES
+from thunder_fuser.ir import OPS, GraphBuilder, GraphError
+from thunder_fuser.ir.graph import DTYPES, FLOATS, INTEGERS
+
+PAGE = Path(__file__).parents[2] / "docs" / "supported-ops.md"
+PRIMS = {symbol.id: symbol for symbol in vars(prims).values() if isinstance(symbol, Symbol)}
+NO_WORK = (
+    "ASSERT",
+    "CHECK",
+    "COMMENT",
+    "CONSTRUCT",
+    "DEL",
+    "GET_GRAD",
+    "PACK",
+    "PRINT",
+    "PUT_GRAD",
+    "PYTHON",
+    "RETURN",
+)
+NO_WORK += ("SHAPE", "SINK", "PY_", "UNPACK", "UPDATE_ALIASES")
+FAMILIES = {"bool": DTYPES[:1], "integers": INTEGERS, "floats": FLOATS}
+
+
+def listed(names):
+    return ", ".join(f"`{name}`" for name in sorted(names))
+
+
+def names_of(ids):
+    return [PRIMS[id].name for id in ids if id in PRIMS]
+
+
+def dtypes_of(op):
+    """In words, the dtypes for which the op's type rule takes some number of operands."""
+
+    def takes(dtype, arity):
+        g = GraphBuilder()
+        try:
+            return bool(g.apply(op, *[g.input((2,), dtype)] * arity))
+        except GraphError:
+            return False
+
+    taken = {dtype for dtype in DTYPES if any(takes(dtype, arity) for arity in (1, 2, 3))}
+    words = [word for word, family in FAMILIES.items() if taken.issuperset(family)]
+    rest = taken.difference(*(FAMILIES[word] for word in words))
+    return ", ".join([*words, *(str(dtype).removeprefix("torch.") for dtype in DTYPES if dtype in rest)])
+
+
+def page():
+    groups = {
+        "Views": translate.VIEWS,
+        "Reductions": translate.REDUCTIONS,
+        "Indirect loads": translate.INDIRECT,
+        "Random numbers": set(DISTRIBUTIONS),
+        "With `THUNDER_FUSER_ENABLE=matmul`, by ATen": translate.LIBRARY,
+    }
+    by_dtypes, others = {}, []
+    for name in names_of(set(translate.TRANSLATIONS).difference(*groups.values())):
+        if name in OPS and name != "where" and (dtypes := dtypes_of(name)):
+            by_dtypes.setdefault(dtypes, []).append(name)
+        else:
+            others.append(name)
+    rows = [(f"Elementwise on {dtypes}", names) for dtypes, names in sorted(by_dtypes.items())]
+    rows += [(title, names_of(ids)) for title, ids in groups.items()] + [("Others", others)]
+    unfused = {id for id in PRIMS if isinstance(id, prims.PrimIDs) and not id.name.startswith(NO_WORK)}
+    unfused -= {*translate.TRANSLATIONS, *DISTRIBUTIONS}
+    with_rules = {str(id).rpartition(".")[2].strip("_") for id in RULES}
+    paragraphs = [
+        "# Supported ops",
+        "<!-- Generated: python -m tests.opinfos.supported_ops -->",
+        "A PyTorch op is fused when Thunder decomposes it into the prims below. Any other op stays with torch, and "
+        "`thunder_fuser.why_unfused(compiled)` says why. [Limits](limits.md) has the bounds on sizes.",
+        f"The dtypes are {', '.join(f'`{str(dtype)[6:]}`' for dtype in DTYPES)}.",
+        "## Fused prims",
+        "\n".join(["| Kind | Prims |", "|---|---|", *(f"| {title} | {listed(names)} |" for title, names in rows)]),
+        "## Ops with a forward and a gradient of our own",
+        listed(with_rules),
+        "## Ops that torch runs whole",
+        "\n".join(
+            [
+                "| Op | Why |",
+                "|---|---|",
+                *(f"| `{op}` | {why} |" for op, (why, _) in sorted(claims._KEPT_WHOLE.items())),
+            ]
+        ),
+        "## Prims that stay with torch",
+        listed(names_of(unfused)),
+    ]
+    return "\n\n".join(text if text.startswith("|") else textwrap.fill(text, 120) for text in paragraphs) + "\n"
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page())
