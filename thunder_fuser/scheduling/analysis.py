@@ -107,8 +107,7 @@ class Analysis:
     @cached_property
     def body(self) -> Body:
         body = Body(Terms(), {}, {})
-        reads = {read.node for placement in self.domain.units.values() for read in placement.reads}
-        evaluator = Evaluator(self.problem, body.terms, reads, body.values)
+        evaluator = Evaluator(self.problem, body.terms, self.domain.boundary, body.values)
         for unit, placement in self.domain.units.items():
             term = evaluator.compute(unit, placement.index)
             if is_reduction(unit):

@@ -38,6 +38,7 @@ class Placement:
 class Domain:
     axes: tuple[Var, ...]
     units: Mapping[Node, Placement]  # In topological order.
+    boundary: Container[Node]  # Every unit of the problem, here or in another kernel.
 
     def split(self, axis: Var, inner_extent: int) -> Domain:
         outer, inner = Var("axis", axis.extent // inner_extent), Var("axis", inner_extent)
@@ -46,7 +47,8 @@ class Domain:
         return self.substitute({axis: outer.expr * inner_extent + inner.expr}, axes)
 
     def substitute(self, values: Mapping[Var, Expr], axes: tuple[Var, ...]) -> Domain:
-        return Domain(axes, {unit: placement.substitute(values) for unit, placement in self.units.items()})
+        units = {unit: placement.substitute(values) for unit, placement in self.units.items()}
+        return Domain(axes, units, self.boundary)
 
     def accesses(self) -> Iterator[Access]:
         """Writes come first."""
@@ -68,7 +70,7 @@ def domain_of(problem: Problem, unit: Node, boundary: Container[Node]) -> Domain
         tuple(term.detail for term in terms if term.op == "load"),
         tuple(term.detail for term in terms if term.op == "select"),
     )
-    domain = Domain(tuple(axes.values()), {unit: placement})
+    domain = Domain(tuple(axes.values()), {unit: placement}, boundary)
     while found := _divided_axis(domain):
         domain = domain.split(*found)
     return domain
@@ -110,7 +112,8 @@ def merge(first: Domain, second: Domain) -> Domain | None:
         else:
             small = small.split(theirs, ours.extent)
     small = small.substitute({theirs: ours.expr for theirs, ours in matched.items()}, large.axes)
-    return Domain(large.axes, dict(sorted({**large.units, **small.units}.items(), key=lambda item: item[0].id)))
+    units = dict(sorted({**large.units, **small.units}.items(), key=lambda item: item[0].id))
+    return Domain(large.axes, units, large.boundary)
 
 
 def _next_pair(large: Domain, small: Domain, matched: Mapping[Var, Var]) -> tuple[Var, Var] | None:
