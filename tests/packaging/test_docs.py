@@ -3,17 +3,18 @@
 import re
 import runpy
 from pathlib import Path
+from textwrap import dedent
 
 import pytest
 import torch
 
 ROOT = Path(__file__).parents[2]
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md")), ROOT / "benchmarks/README.md"]
-BLOCK = re.compile(r"^(<!-- not run: .+ -->\n+)?```python\n((?s:.*?))^```$", re.MULTILINE)
+BLOCK = re.compile(r"^( *<!-- not run: .+ -->\n+)? *```python\n((?s:.*?))^ *```$", re.MULTILINE)
 
 
 def examples(text):
-    return [code for opted_out, code in BLOCK.findall(text) if not opted_out]
+    return [dedent(code) for opted_out, code in BLOCK.findall(text) if not opted_out]
 
 
 def name_of(page):
@@ -39,7 +40,7 @@ def test_examples_run(page, device, tmp_path, monkeypatch):
 
 
 def test_only_a_marked_example_is_left_out():
-    text = "<!-- not run: it waits -->\n```python\na\n```\n```sh\nb\n```\n\n```python\nc\n\nd\n```\n"
+    text = "<!-- not run: it waits -->\n```python\na\n```\n```sh\nb\n```\n\n  ```python\n  c\n\n  d\n  ```\n"
     assert examples(text) == ["c\n\nd\n"]
 
 
