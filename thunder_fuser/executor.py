@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from thunder.core.compile_data import get_compile_data
+from thunder.core.prims import OpTags
 from thunder.core.symbol import BoundSymbol, BoundSymbolTag, Symbol
 from thunder.core.trace import TraceCtx, TraceProvenance, from_trace, tracectx
 from thunder.extend import FUEL_LEVEL, FusionExecutor, register_executor
 
 from . import __version__, debug_options
-from .frontend import attention, library, workarounds
+from .frontend import attention, library, promotion, workarounds
 from .frontend.claims import refusal, rule_for
 from .frontend.inspection import note_refusal, noted_refusals
 from .frontend.lookasides import NAME, lookasides
@@ -19,6 +21,7 @@ from .frontend.recipe import register_recipe
 from .frontend.regions import Cluster, cluster, unfused
 from .frontend.rules import RULES
 from .frontend.sources import SourceLines
+from .frontend.storage import written_by
 from .frontend.translate import Translator
 
 
@@ -62,7 +65,11 @@ class Fuser(FusionExecutor):
         fused = from_trace(trace)
         bsyms: list[BoundSymbol] = []
         count = 0
-        source_lines = SourceLines(getattr(get_compile_data(), "fn", None))
+        compile_data = get_compile_data()
+        source_lines = SourceLines(getattr(compile_data, "fn", None))
+        if compile_data is not None and any(map(written_by, trace.bound_symbols)):
+            # Thunder's other grouping, which a later executor or transform may use, moves writes across reads.
+            compile_data.compile_options["fusion_type"] = "consecutive"
         with tracectx(fused):
             for part in cluster(trace):
                 if not isinstance(part, Cluster):
@@ -97,13 +104,24 @@ class Fuser(FusionExecutor):
         bsym = self.register_temporary_operation(
             fusion.name, fusion, inputs=translator.arguments, outputs=part.outputs, bsyms=part.prims
         )
+        if _has_later_fuser(compile_data):
+            # Its pass would rewrite every fusion in the trace. It leaves an opaque operator alone.
+            tags = [OpTags.DONT_DCE] if fusion.graph.updates else []
+            opaque = replace(bsym.sym, is_fusion=False, is_prim=True, tags=tags)
+            bsym = bsym.from_bsym(sym=opaque, subsymbols=())
         if part.backward:
             bsym.tags.add(BoundSymbolTag.BACKWARD)
         return bsym
+
+
+def _has_later_fuser(compile_data: Any) -> bool:
+    fusers = [ex.name for ex in getattr(compile_data, "executors_list", ()) if isinstance(ex, FusionExecutor)]
+    return NAME in fusers[:-1]
 
 
 fuser_ex = Fuser()
 register_executor(fuser_ex)
 debug_options.register_with_thunder()
 register_recipe(fuser_ex)
+promotion.install()
 workarounds.install()

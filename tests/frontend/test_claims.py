@@ -68,6 +68,18 @@ def test_an_earlier_executor_keeps_its_ops():
     assert work(jitted) == ["sin", "cos", "add"]
 
 
+@pytest.mark.parametrize("order", [1, -1])
+def test_beside_another_fusion_executor(order, device):
+    def fn(x, state):
+        state.add_(1)
+        return (x.sin() * state) @ x.cos() * 2
+
+    def wrap(fn):
+        return thunder.jit(fn, executors=[fuser_ex, "torchcompile_xentropy"][::order])
+
+    assert_matches_eager(fn, randn(device, 4, 4), randn(device, 4, 4, grad=False), wrap=wrap)
+
+
 def test_a_cpu_scalar_is_passed_by_value(monkeypatch):
     monkeypatch.delenv("THUNDER_FUSER_ENABLE", raising=False)
     jitted = traced(lambda x, gain: x * gain + (gain * 2), fake(4, grad=False), torch.tensor(2.0, dtype=torch.float64))

@@ -77,6 +77,30 @@ def test_a_write_stays_after_a_read_under_thunderfx(device):
     assert_matches_eager(fn, *args, wrap=lambda fn: thunderfx(fn, executors=[fuser_ex]))
 
 
+@pytest.mark.parametrize("second", [slice(4, 8), slice(2, 6), slice(0, 4)])
+def test_arguments_on_one_storage(second, device):
+    def fn(a, b):
+        before = b * 2
+        a.add_(1)
+        return before + b
+
+    ours, theirs = (torch.arange(8.0, device=device) for _ in range(2))
+    jitted = jit(fn)
+    torch.testing.assert_close(jitted(ours[:4], ours[second]), fn(theirs[:4], theirs[second]))
+    torch.testing.assert_close(ours, theirs)
+    assert fusions(jitted)
+
+
+def test_a_gradient_through_a_written_view_gets_a_warning(device):
+    def fn(x, y):
+        t = x * 2
+        t[1:].mul_(y)
+        return t * 2
+
+    with pytest.warns(RuntimeWarning, match="in-place op on a view at .*test_mutation.py"):
+        jit(fn)(randn(device, 4), randn(device, 3))
+
+
 def test_the_backward_sees_an_input_as_it_was_before_the_write(device):
     def fn(state, w):
         result = (state * 2) * w

@@ -143,6 +143,18 @@ def test_convolution_gradients(settings, device):
     assert work(jitted, backward=True).count("convolution_gradient") == 2
 
 
+def test_ties_share_the_gradient_of_an_extreme(device):
+    x = torch.tensor([[1.0, 1.0, 3.0], [2.0, 2.0, 2.0]], device=device, requires_grad=True)
+    assert_matches_eager(lambda x: (x.amin(1), x.amax()), x)
+
+
+def test_the_gradient_of_a_tensor_of_rank_0(device):
+    def fn(x, y):
+        return x.var((0, 1), keepdim=True) / (y.square() + 1)
+
+    assert_matches_eager(fn, randn(device, 8, 1), randn(device))
+
+
 def test_functions_that_thunder_lacks(device):
     def fn(x, w, b):
         steps = torch.diff(x, prepend=x.new_zeros(3, 1)) + x.diff(2, 0, append=x[:2]) * x.new_full((4,), 0.5)

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
+from thunder import clang
 from thunder.core import prims
 from thunder.core.proxies import Proxy, TensorProxy
 from torch import Tensor
@@ -100,7 +101,7 @@ def _backward(gradient: Tensor, tape: Tape, likes: Sequence[Any]) -> tuple[Tenso
 def _result(query: TensorProxy, key: TensorProxy, value: TensorProxy, *options: Any) -> TensorProxy:
     *_, grouped, _ = options
     inner = 3 if grouped else 2
-    batch = torch.broadcast_shapes(*(tuple(x.shape[:-inner]) for x in (query, key, value)))
+    batch = clang.compute_broadcast_shape(*(tuple(x.shape[:-inner]) for x in (query, key, value)))
     return TensorProxy(like=query, shape=(*batch, *query.shape[-inner:-1], value.shape[-1]))
 
 

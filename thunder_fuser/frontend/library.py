@@ -17,6 +17,7 @@ from . import attention
 from .claims import are_ours
 from .operators import operator
 from .proxies import numel, tensors
+from .rules.table import cast, spread, total, wide
 
 addmm = ltorch._torch_to_thunder_function_map[torch.addmm]
 
@@ -89,6 +90,20 @@ def _minimum(a: TensorProxy, b: TensorProxy) -> TensorProxy:
     return result
 
 
+def _extreme(symbol: Symbol) -> Callable[..., TensorProxy]:
+    """Ties share the gradient. Thunder counts them with a sum of bools, which by its own types is an `or`."""
+
+    def gradient(a: TensorProxy, dims: Sequence[int]) -> TensorProxy:
+        result = symbol(a, dims)
+        axes = sorted(dim % a.ndim for dim in dims) if a.ndim else []
+        is_chosen = wide(cast(prims.eq(a, spread(result, a.shape, axes)), a.dtype))
+        share = wide(prims.get_grad(result)) / total(is_chosen, axes)
+        prims.put_grad(a, cast(spread(share, a.shape, axes) * is_chosen, a.dtype))
+        return result
+
+    return gradient
+
+
 def _view(symbol: Symbol) -> Callable[..., TensorProxy]:
     """For a view that keeps each element once, in order. Thunder would sum or pad the gradient, and so copy it."""
 
@@ -107,6 +122,7 @@ GRADIENTS: dict[object, Callable[..., TensorProxy]] = {
         (prims.convolution, _convolution),
         (addmm, _addmm),
         (prims.flip, _flip),
+        *((extreme, _extreme(extreme)) for extreme in (prims.amax, prims.amin)),
         (prims.minimum, _minimum),
         *((view, _view(view)) for view in _VIEWS),
         (ltorch.scaled_dot_product_attention, attention.differentiate_sdpa),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 
@@ -10,7 +11,7 @@ from thunder.core.prims import PrimIDs
 from thunder.core.proxies import Proxy, TensorProxy
 
 from .claims import refusal
-from .proxies import shape_of, tensors
+from .proxies import dtype_of, shape_of, tensors
 from .steps import Joint, Step, producers
 from .storage import Storage, is_copy, written_by
 from .translate import ALWAYS_VIEWS, VIEWS
@@ -25,8 +26,9 @@ def resolve_names(joint: Joint) -> dict[str, Proxy]:
     its name had in the forward. Returns each old name's first name.
     """
     first_names = _first_names(joint.steps)
-    storage = Storage(joint.steps)
+    storage = Storage(joint)
     pure = _pure_copies(joint, storage, first_names)
+    _warn_of_lost_gradients(joint, storage, first_names, pure)
     last_write = {
         storage.root(target): position
         for position, step in enumerate(joint.steps)
@@ -73,6 +75,34 @@ def resolve_names(joint: Joint) -> dict[str, Proxy]:
     joint.forward_results = [current(result, False) for result in joint.forward_results]
     joint.backward_results = [current(result, True) for result in joint.backward_results]
     return first_names
+
+
+def _warn_of_lost_gradients(joint: Joint, storage: Storage, first_names: dict[str, Proxy], pure: set[Step]) -> None:
+    """Thunder's autodiff does not carry a gradient from a tensor to a write that was made through a view of it."""
+    if not joint.backward_results or not storage.written:
+        return
+    wholes = {argument.name for argument in joint.overlapping}
+    tracked: set[str] = set()  # Tensors that depend on an argument that requires grad.
+    for step in joint.steps:
+        if step.backward:
+            break
+        is_tracked = any(operand.name in tracked for operand in step.operands)
+        tracked.update(
+            result.name
+            for result in tensors(step.results)
+            if dtype_of(result).is_floating_point and (is_tracked or result.requires_grad)
+        )
+        if not is_tracked or not is_copy(step.bsym) or step in pure:
+            continue
+        _, target, grad_enabled = step.bsym.flat_args
+        if grad_enabled and first_names.get(target.name, target).name not in wholes | {storage.root(target)}:
+            place = " at {}:{}".format(*step.source) if step.source else ""
+            warnings.warn(
+                f"Thunder does not differentiate the in-place op on a view{place}, so gradients may be wrong. "
+                "Assign instead, as in `x[i] = x[i] * y`.",
+                RuntimeWarning,
+                stacklevel=1,
+            )
 
 
 def _first_names(steps: Iterable[Step]) -> dict[str, Proxy]:

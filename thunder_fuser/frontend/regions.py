@@ -23,6 +23,7 @@ from .proxies import tensors
 from .remat import rematerialize
 from .steps import Joint, Source, Step, needed, producers, remove_dead, renamed
 from .storage import Storage
+from .workarounds import overlapping_arguments
 
 
 @dataclass(frozen=True)
@@ -42,16 +43,17 @@ def cluster(trace: TraceCtx) -> list[BoundSymbol | Cluster]:
     steps = reuse_dropped_attention(flatten(body))
     if not any((step.claimed and step.id is not PrimIDs.SHALLOW_COPY) or is_ours(step.bsym) for step in steps):
         return list(trace.bound_symbols)
-    ending = _Return(last)
+    ending = _Return(last, _proxies((trace.args, trace.kwargs)))
     joint = _split_directions(steps, ending)
+    joint.overlapping = overlapping_arguments(trace)
     first_names = resolve_names(joint)
     _restore_result_names(joint, ending)
     remove_dead(joint)
-    storage = Storage(joint.steps)
+    storage = Storage(joint)
     merge_equal_steps(joint, storage)
     simplify_attention(joint, storage)
     remove_dead(joint)
-    order_accesses(joint.steps, Storage(joint.steps) if storage.written else storage)
+    order_accesses(joint.steps, Storage(joint) if storage.written else storage)
     items = partition(joint)
     rematerialize(joint, items)
     parts, pinned = _trim(joint, items)
@@ -61,8 +63,8 @@ def cluster(trace: TraceCtx) -> list[BoundSymbol | Cluster]:
 class _Return:
     """The return statement. Thunder wraps the results in a dict, beside the arguments; a joint trace has two sets."""
 
-    def __init__(self, bsym: BoundSymbol) -> None:
-        self._bsym = bsym
+    def __init__(self, bsym: BoundSymbol, given: list[Proxy]) -> None:
+        self._bsym, self._given = bsym, given
         value = bsym.args[0] if len(bsym.args) == 1 else None
         self._fields = value if isinstance(value, dict) and "flat_args" in value else None
         self.is_joint = self._fields is not None and "fw_flat_out" in self._fields
@@ -76,7 +78,11 @@ class _Return:
         if self._fields is None:
             return self._bsym.from_bsym(args=_refilled(self._bsym.args, joint.forward_results))
         fields = dict(self._fields)
-        fields["flat_args"] = _refilled(fields["flat_args"], [first_names.get(a.name, a) for a in self.arguments])
+        # Beside another fusion executor, Thunder lists an argument that shares memory as a reshape, which is gone.
+        names = {argument.name for argument in self._given}
+        arguments = [first_names.get(argument.name, argument) for argument in self.arguments]
+        arguments = [argument if argument.name in names else None for argument in arguments]
+        fields["flat_args"] = _refilled(fields["flat_args"], arguments)
         fields[self._forward_key] = _refilled(fields[self._forward_key], joint.forward_results)
         if self.is_joint:
             # Thunder's split keeps a symbol in the forward only if a result or an argument depends on it.
@@ -89,7 +95,7 @@ def _proxies(tree: object) -> list[Proxy]:
     return [leaf for leaf in tree_flatten_with_dataclass(tree)[0] if isinstance(leaf, Proxy)]
 
 
-def _refilled(tree: object, proxies: Iterable[Proxy]) -> tuple[object, ...]:
+def _refilled(tree: object, proxies: Iterable[Proxy | None]) -> tuple[object, ...]:
     leaves, spec = tree_flatten_with_dataclass(tree)
     fill = iter(proxies)
     return tree_unflatten([next(fill) if isinstance(leaf, Proxy) else leaf for leaf in leaves], spec)

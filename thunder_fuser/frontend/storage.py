@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-
 import thunder.torch as ltorch
 from thunder.core.prims import OpTags, PrimIDs
 from thunder.core.proxies import FutureTensorProxy, Proxy, TensorProxy
 from thunder.core.symbol import BoundSymbol
 
-from .steps import Step
+from .steps import Joint
 from .translate import VIEWS
 
 # By name, since by now they are bound to the torch executor, under ids of its own.
@@ -58,10 +56,10 @@ def _aliased_operand(bsym: BoundSymbol) -> Proxy | None:
 class Storage:
     """Names each tensor's memory after the tensor that brought it into the trace."""
 
-    def __init__(self, steps: Iterable[Step]) -> None:
-        self._roots: dict[str, str] = {}
+    def __init__(self, joint: Joint) -> None:
+        self._roots = {argument.name: joint.overlapping[0].name for argument in joint.overlapping}
         self.written: set[str] = set()
-        for step in steps:
+        for step in joint.steps:
             if step.id is not PrimIDs.GET_GRAD and (base := _aliased_operand(step.bsym)) is not None:
                 self._roots.update((result.name, self.root(base)) for result in step.results)
             self.written.update(map(self.root, written_by(step.bsym)))

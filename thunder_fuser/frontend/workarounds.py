@@ -14,16 +14,18 @@ from weakref import WeakKeyDictionary
 import thunder
 import torch
 import torch.nn.functional as F
+from thunder.core import update_aliases
 from thunder.core.compile_data import get_compile_data
 from thunder.core.interpreter import InterpreterRuntimeCtx
-from thunder.core.proxies import ProxyTag
+from thunder.core.proxies import Proxy, ProxyTag
 from thunder.core.trace import TraceCtx, TraceTag
-from thunder.extend import Executor, resolve_executors
+from thunder.extend import Executor, FusionExecutor, resolve_executors
 from torch import Tensor
 from torch.nn import attention
 
 from ..after_import import after_import
 from .lookasides import KEYWORDS, NAME, TRACED
+from .proxies import tensors
 
 # What dynamo makes of `with sdpa_kernel(...)`. Thunder runs them while it traces, and our attention notes their effect.
 _BACKEND_SWITCHES = (attention._sdpa_kernel, attention._backend_from_string)
@@ -36,6 +38,7 @@ def install() -> None:
     after_import("thunder.dynamo.splitter", _keep_graphs_whole)
     after_import("thunder.transforms.cudagraph", _let_cuda_graphs_save_numbers)
     _skip_torch_frames()
+    _keep_arguments_apart()
     thunder.connect_to_autograd = _with_cheap_zeros(thunder.connect_to_autograd)
 
 
@@ -50,8 +53,12 @@ def _keep_graphs_whole() -> None:
         is_traced = target in _BACKEND_SWITCHES or (target in TRACED and node.kwargs.keys() <= KEYWORDS)
         # It also tries each op without autocast, and so finds a float32 weight where a 16-bit one will be.
         is_traced = is_traced or _is_autocast_product(node, target)
-        if is_traced and _lists_us(resolve_executors(thunder_options.get("executors"))):
-            return True, None
+        # Thunder would take this, and then fail for want of an argument that newer versions of torch do not pass.
+        is_unreadable = (
+            target is torch.ops.higher_order.autograd_function_apply and "args_tensor_mask" not in node.kwargs
+        )
+        if (is_traced or is_unreadable) and _lists_us(resolve_executors(thunder_options.get("executors"))):
+            return is_traced, None
         return is_supported(node, thunder_options)
 
     splitter.is_node_supported_by_thunder = is_supported_with_ours
@@ -84,6 +91,29 @@ def _let_cuda_graphs_save_numbers() -> None:
         return self.generate_fused_trace(trace, **kwargs)
 
     transform.transform_trace_post_optimization = apply_to_ours
+
+
+def _keep_arguments_apart() -> None:
+    """Where a trace writes in place, Thunder takes any two arguments on one storage for the same tensor."""
+    replace = update_aliases.replace_args_with_alias_map
+
+    @wraps(replace)
+    def replace_unless_ours(trace: TraceCtx, alias_tensor_indices: list[list[int]]) -> Any:
+        return replace(trace, [] if _is_only_fuser() else alias_tensor_indices)
+
+    update_aliases.replace_args_with_alias_map = replace_unless_ours
+
+
+def overlapping_arguments(trace: TraceCtx) -> list[Proxy]:
+    """Thunder knows that some of the call's arguments share a storage, but not where they are among the trace's."""
+    if not _is_only_fuser() or not thunder._cache_info_ctx.get({}).get("alias_tensor_indices"):
+        return []
+    return [argument for argument in tensors(trace.args) if ProxyTag.STATIC_MEMORY_LOCATION not in argument.tags]
+
+
+def _is_only_fuser() -> bool:
+    data = get_compile_data()
+    return data is not None and [ex.name for ex in data.executors_list if isinstance(ex, FusionExecutor)] == [NAME]
 
 
 def _skip_torch_frames() -> None:
