@@ -76,22 +76,30 @@ class Remainder(Division):
 
 
 class Expr:
-    __slots__ = ("_hash", "constant", "high", "key", "low", "terms", "variables")
+    __slots__ = ("constant", "high", "low", "terms", "variables")
 
     def __init__(self, terms: Iterable[tuple[Atom, int]] = (), constant: int = 0) -> None:
-        self.terms = tuple(sorted(((a, c) for a, c in terms if c), key=lambda term: term[0].key))
-        self.constant = constant
-        self.low = constant + sum(c * (a.low if c > 0 else a.high) for a, c in self.terms)
-        self.high = constant + sum(c * (a.high if c > 0 else a.low) for a, c in self.terms)
-        self.variables: frozenset[Var] = frozenset().union(*(a.variables for a, _ in self.terms))
-        self.key = (tuple((a.key, c) for a, c in self.terms), constant)
-        self._hash = hash((self.terms, constant))
+        # Planning spends much of its time here.
+        kept = [term for term in terms if term[1]]
+        if len(kept) > 1:
+            kept.sort(key=lambda term: term[0].key)
+        low = high = constant
+        variables: frozenset[Var] = frozenset()
+        for atom, c in kept:
+            low += c * (atom.low if c > 0 else atom.high)
+            high += c * (atom.high if c > 0 else atom.low)
+            variables |= atom.variables
+        self.terms, self.constant, self.low, self.high, self.variables = tuple(kept), constant, low, high, variables
+
+    @property
+    def key(self) -> tuple[Any, ...]:
+        return tuple((atom.key, c) for atom, c in self.terms), self.constant
 
     def __hash__(self) -> int:
-        return self._hash
+        return hash((self.terms, self.constant))
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Expr) and self._hash == other._hash and self.key == other.key
+        return isinstance(other, Expr) and self.constant == other.constant and self.terms == other.terms
 
     def __add__(self, other: Expr | int) -> Expr:
         return Expr(self.terms, self.constant + other) if isinstance(other, int) else total((self, other))
@@ -151,7 +159,7 @@ class Expr:
         return next((c for a, c in self.terms if a == atom), 0)
 
     def substitute(self, values: Mapping[Var, Expr]) -> Expr:
-        if not any(variable in values for variable in self.variables):
+        if self.variables.isdisjoint(values):
             return self
         return total(_substitute(atom, values) * c for atom, c in self.terms) + self.constant
 
