@@ -15,8 +15,9 @@ from thunder.extend import FUEL_LEVEL, FusionExecutor, register_executor
 from . import __version__, debug_options
 from .frontend import attention, library, promotion, workarounds
 from .frontend.claims import refusal, rule_for
+from .frontend.executor_list import NAME, has_later_fuser
 from .frontend.inspection import note_refusal, noted_refusals
-from .frontend.lookasides import NAME, lookasides
+from .frontend.lookasides import lookasides
 from .frontend.recipe import register_recipe
 from .frontend.regions import Cluster, cluster, unfused
 from .frontend.rules import RULES
@@ -104,7 +105,7 @@ class Fuser(FusionExecutor):
         bsym = self.register_temporary_operation(
             fusion.name, fusion, inputs=translator.arguments, outputs=part.outputs, bsyms=part.prims
         )
-        if _has_later_fuser(compile_data):
+        if has_later_fuser():
             # Its pass would rewrite every fusion in the trace. It leaves an opaque operator alone.
             tags = [OpTags.DONT_DCE] if fusion.graph.updates else []
             opaque = replace(bsym.sym, is_fusion=False, is_prim=True, tags=tags)
@@ -112,11 +113,6 @@ class Fuser(FusionExecutor):
         if part.backward:
             bsym.tags.add(BoundSymbolTag.BACKWARD)
         return bsym
-
-
-def _has_later_fuser(compile_data: Any) -> bool:
-    fusers = [ex.name for ex in getattr(compile_data, "executors_list", ()) if isinstance(ex, FusionExecutor)]
-    return NAME in fusers[:-1]
 
 
 fuser_ex = Fuser()

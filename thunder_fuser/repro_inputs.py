@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
-from itertools import combinations
 from numbers import Integral
 from pathlib import Path
 from typing import Any
@@ -17,7 +16,7 @@ from torch import Tensor
 from .ir.graph import Graph, Node, Number, Shape
 from .ir.printer import literal
 from .repro_text import atomically
-from .runtime.layouts import may_overlap_itself, span, updated_positions
+from .runtime.layouts import may_overlap_itself, overlapping, span, updated_positions
 from .scheduling.arguments import VECTOR_BYTES, ArgumentLayout
 
 Values = Sequence[int | range]
@@ -124,9 +123,8 @@ def layouts_of(graph: Graph, args: Sequence[Argument], device: str) -> list[Argu
     """The layouts that the runtime would find in the arguments that these describe."""
     tensors = {position: arg for position, arg in enumerate(args) if isinstance(arg, Input)}
     aliased = {position for position, arg in tensors.items() if may_overlap_itself(arg.shape, arg.strides)}
-    for (one, a), (other, b) in combinations([item for item in tensors.items() if item[1].storage is not None], 2):
-        if a.storage == b.storage and max(_start(a), _start(b)) < min(_end(a), _end(b)):
-            aliased |= {one, other}
+    for storage in {arg.storage for arg in tensors.values()} - {None}:
+        aliased |= overlapping([(_start(arg), _bytes(arg), p) for p, arg in tensors.items() if arg.storage == storage])
     aliased &= set(updated_positions(graph))
     layouts: list[ArgumentLayout | None] = []
     for position, (node, arg) in enumerate(zip(graph.inputs, args, strict=True)):
@@ -143,8 +141,8 @@ def _start(arg: Input) -> int:
     return arg.offset * arg.dtype.itemsize
 
 
-def _end(arg: Input) -> int:
-    return (arg.offset + arg.span) * arg.dtype.itemsize
+def _bytes(arg: Input) -> int:
+    return arg.span * arg.dtype.itemsize
 
 
 def read_values(tensor: Tensor) -> Values | None:

@@ -12,7 +12,7 @@ from thunder.core.compile_data import get_compile_data
 from thunder.core.prims import PrimIDs
 from thunder.core.symbol import BoundSymbol
 
-from .lookasides import NAME
+from .executor_list import NAME
 from .proxies import tensors
 
 if TYPE_CHECKING:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import thunder.torch as ltorch
@@ -14,27 +14,19 @@ from thunder.core.jit_ext import record_source_loc_in_symbol_header
 from thunder.core.proxies import ProxyTag, TensorProxy
 from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import get_tracectx
-from thunder.extend import Executor
 from thunder.transforms.autocast import maybe_downcast_to
 from torch.nn.attention import sdpa_kernel
 
 from ..ir.graph import NARROW_FLOATS
 from .attention import attention, enabled_backends
 from .claims import are_ours
+from .executor_list import earlier_executors
 from .library import addmm
 from .proxies import dtype_of, is_static, shape_of, tensors
 from .storage import written_by
 
-NAME = "thunder_fuser"
 _LOOKBACK = 64  # Symbols searched for the one that repeated a key's heads.
-_THUNDERS = ltorch._torch_to_thunder_function_map
-
-
-def _earlier_executors() -> Iterator[Executor]:
-    for executor in get_compile_data().executors_list:
-        if executor.name == NAME:
-            return
-        yield executor
+_THUNDER_SYMBOLS = ltorch._torch_to_thunder_function_map
 
 
 def _autocast_dtype(operand: TensorProxy) -> Any:
@@ -89,14 +81,14 @@ def _sdpa(
     enable_gqa: bool = False,
 ) -> TensorProxy:
     is_ours = are_ours(tensors((query, key, value, attn_mask)), symbolic=True) and not any(
-        ltorch.scaled_dot_product_attention.id in executor.implmap for executor in _earlier_executors()
+        ltorch.scaled_dot_product_attention.id in executor.implmap for executor in earlier_executors()
     )
     if enable_gqa and any(query.shape[-3] % x.shape[-3] for x in (key, value)):
         raise ValueError("with enable_gqa, the heads of the key and of the value must divide those of the query")
     if not is_ours:
         if enable_gqa:
             key, value = (ltorch.repeat_interleave(x, query.shape[-3] // x.shape[-3], -3) for x in (key, value))
-        return _THUNDERS[F.scaled_dot_product_attention](
+        return _THUNDER_SYMBOLS[F.scaled_dot_product_attention](
             query, key, value, attn_mask, dropout_p, is_causal, scale=scale
         )
     if attn_mask is not None and is_causal:
@@ -184,7 +176,7 @@ def _in_float32(function: Callable[..., Any], device_types: tuple[str, ...]) -> 
         first = next(iter(tensors((*args, *kwargs.values()))), None)
         if first is not None and first.device.type in device_types and _autocast_dtype(first) is not None:
             args, kwargs = tuple(map(widened, args)), {name: widened(x) for name, x in kwargs.items()}
-        return _THUNDERS[function](*args, **kwargs)
+        return _THUNDER_SYMBOLS[function](*args, **kwargs)
 
     return trace
 
@@ -196,12 +188,12 @@ _ROW_FUNCTIONS = (F.layer_norm, F.group_norm, F.softmax, F.log_softmax, torch.so
 def _lookaside(function: Callable[..., Any], trace: Callable[..., TensorProxy]) -> Callable[..., Any]:
     def lookaside(*args: Any, **kwargs: Any) -> Any:
         # Thunder lets the last executor's lookaside win, but the user's order says otherwise.
-        for executor in _earlier_executors():
+        for executor in earlier_executors():
             if function in executor._lookasides:
                 return executor._lookasides[function](*args, **kwargs)
         is_plain = all(type(x) is TensorProxy for x in tensors((*args, *kwargs.values())))
         is_known = function not in TRACED or kwargs.keys() <= KEYWORDS
-        return (trace if is_plain and is_known else _THUNDERS[function])(*args, **kwargs)
+        return (trace if is_plain and is_known else _THUNDER_SYMBOLS[function])(*args, **kwargs)
 
     return record_source_loc_in_symbol_header(lookaside)
 
@@ -210,10 +202,10 @@ def lookasides() -> dict[Callable[..., Any], Callable[..., Any]]:
     traces = TRACED | {function: _in_float32(function, ("cpu", "cuda")) for function in _LOSSES}
     traces |= {function: _in_float32(function, ("cuda",)) for function in _ROW_FUNCTIONS}
     table = {function: _lookaside(function, trace) for function, trace in traces.items()}
-    # A method called on a proxy arrives as Thunder's symbol for it.
     table[sdpa_kernel] = sdpa_kernel  # Run, not interpreted: Thunder's interpreter fails on its code.
+    # A method called on a proxy arrives as Thunder's symbol for it.
     return table | {
-        _THUNDERS[f]: table[f]
+        _THUNDER_SYMBOLS[f]: table[f]
         for f in (*TRACED, torch.softmax, torch.log_softmax)
         if f is not F.scaled_dot_product_attention
     }

@@ -13,12 +13,11 @@ from typing import Any
 import torch
 from thunder import clang
 from thunder.core import dtypes, utils
-from thunder.core.compile_data import get_compile_data
 from thunder.core.proxies import TensorProxy, pytype
 
 from .. import debug_options
 from ..ir.graph import DTYPES
-from .lookasides import NAME
+from .executor_list import is_listed
 from .proxies import device_of
 
 _KINDS = utils.ELEMENTWISE_TYPE_PROMOTION_KIND
@@ -29,17 +28,12 @@ def install() -> None:
     clang.maybe_broadcast = _as_on_cuda(clang.maybe_broadcast)
 
 
-def _is_ours() -> bool:
-    data = get_compile_data()
-    return data is not None and any(executor.name == NAME for executor in data.executors_list)
-
-
 def _as_on_cuda(broadcast: Callable[..., Any]) -> Callable[..., Any]:
     """Thunder never broadcasts a CPU tensor of rank 0, and so gives its gradient a shape that it does not have."""
 
     @wraps(broadcast)
     def maybe_broadcast(*args: Any, **options: Any) -> Any:
-        is_emulated = _is_ours() and "emulator" in debug_options.current().enable
+        is_emulated = is_listed() and "emulator" in debug_options.current().enable
         if is_emulated and all(device_of(arg).type == "cpu" for arg in args if isinstance(arg, TensorProxy)):
             options["treat_cpu_scalar_tensors_as_numbers"] = False
         return broadcast(*args, **options)
@@ -52,7 +46,7 @@ def _as_in_eager(promote: Callable[..., Any]) -> Callable[..., Any]:
     def elementwise_type_promotion(*args: Any, type_promotion_kind: Any) -> Any:
         thunders = promote(*args, type_promotion_kind=type_promotion_kind)
         tensors = [arg for arg in args if isinstance(arg, TensorProxy)]
-        if not tensors or not _is_ours():
+        if not tensors or not is_listed():
             return thunders
         are_alike = len({tensor.dtype for tensor in tensors}) == 1 and dtypes.is_float_dtype(tensors[0].dtype)
         if are_alike or any(dtypes.to_torch_dtype(tensor.dtype) not in DTYPES for tensor in tensors):

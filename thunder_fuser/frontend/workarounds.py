@@ -6,7 +6,7 @@ import inspect
 import operator
 import os
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from functools import wraps
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -15,16 +15,16 @@ import thunder
 import torch
 import torch.nn.functional as F
 from thunder.core import update_aliases
-from thunder.core.compile_data import get_compile_data
 from thunder.core.interpreter import InterpreterRuntimeCtx
 from thunder.core.proxies import Proxy, ProxyTag
 from thunder.core.trace import TraceCtx, TraceTag
-from thunder.extend import Executor, FusionExecutor, resolve_executors
+from thunder.extend import resolve_executors
 from torch import Tensor
 from torch.nn import attention
 
 from ..after_import import after_import
-from .lookasides import KEYWORDS, NAME, TRACED
+from .executor_list import is_listed, is_only_fuser, lists_us
+from .lookasides import KEYWORDS, TRACED
 from .proxies import tensors
 
 # What dynamo makes of `with sdpa_kernel(...)`. Thunder runs them while it traces, and our attention notes their effect.
@@ -57,7 +57,7 @@ def _keep_graphs_whole() -> None:
         is_unreadable = (
             target is torch.ops.higher_order.autograd_function_apply and "args_tensor_mask" not in node.kwargs
         )
-        if (is_traced or is_unreadable) and _lists_us(resolve_executors(thunder_options.get("executors"))):
+        if (is_traced or is_unreadable) and lists_us(resolve_executors(thunder_options.get("executors"))):
             return is_traced, None
         return is_supported(node, thunder_options)
 
@@ -70,10 +70,6 @@ def _is_autocast_product(node: torch.fx.Node, target: object) -> bool:
     return target in _AUTOCAST_PRODUCTS and len({x.dtype for x in operands if isinstance(x, Tensor)}) > 1
 
 
-def _lists_us(executors: Iterable[Executor]) -> bool:
-    return any(executor.name == NAME for executor in executors)
-
-
 def _let_cuda_graphs_save_numbers() -> None:
     """The transform looks for the saved tensors on a fixed line, which moves once a seed or a tape is saved too."""
     transform: Any = sys.modules["thunder.transforms.cudagraph"].CUDAGraphTransform
@@ -81,7 +77,7 @@ def _let_cuda_graphs_save_numbers() -> None:
 
     @wraps(apply)
     def apply_to_ours(self: Any, trace: TraceCtx, **kwargs: Any) -> TraceCtx:
-        if TraceTag.BACKWARD not in trace.tags or not _lists_us(kwargs.get("executors_list", ())):
+        if TraceTag.BACKWARD not in trace.tags or not lists_us(kwargs.get("executors_list", ())):
             return apply(self, trace, **kwargs)
         (saved_tensors, _), _ = trace.args
         for is_static, saved in zip(self.outputs_from_forward, saved_tensors, strict=True):
@@ -99,21 +95,16 @@ def _keep_arguments_apart() -> None:
 
     @wraps(replace)
     def replace_unless_ours(trace: TraceCtx, alias_tensor_indices: list[list[int]]) -> Any:
-        return replace(trace, [] if _is_only_fuser() else alias_tensor_indices)
+        return replace(trace, [] if is_only_fuser() else alias_tensor_indices)
 
     update_aliases.replace_args_with_alias_map = replace_unless_ours
 
 
 def overlapping_arguments(trace: TraceCtx) -> list[Proxy]:
     """Thunder knows that some of the call's arguments share a storage, but not where they are among the trace's."""
-    if not _is_only_fuser() or not thunder._cache_info_ctx.get({}).get("alias_tensor_indices"):
+    if not is_only_fuser() or not thunder._cache_info_ctx.get({}).get("alias_tensor_indices"):
         return []
     return [argument for argument in tensors(trace.args) if ProxyTag.STATIC_MEMORY_LOCATION not in argument.tags]
-
-
-def _is_only_fuser() -> bool:
-    data = get_compile_data()
-    return data is not None and [ex.name for ex in data.executors_list if isinstance(ex, FusionExecutor)] == [NAME]
 
 
 def _skip_torch_frames() -> None:
@@ -123,8 +114,7 @@ def _skip_torch_frames() -> None:
 
     @wraps(locate)
     def locate_outside_torch(context: InterpreterRuntimeCtx) -> tuple[str | None, Any]:
-        data = get_compile_data()
-        if data is not None and _lists_us(data.executors_list):
+        if is_listed():
             for frame in reversed(context.frame_stack):
                 if not frame.code.co_filename.startswith(libraries):
                     return frame.code.co_filename, frame.positions
@@ -141,7 +131,7 @@ def _with_cheap_zeros(connect: Callable[..., None]) -> Callable[..., None]:
 
     @wraps(connect)
     def connect_to_autograd(*, backward_fn: Callable[..., Any], flat_output: Sequence[Any], **rest: Any) -> None:
-        if len(flat_output) < 2 or not _is_ours(backward_fn):
+        if len(flat_output) < 2 or not _calls_a_fusion(backward_fn):
             return connect(backward_fn=backward_fn, flat_output=flat_output, **rest)
         fresh = [x for x in flat_output if isinstance(x, Tensor) and not x.requires_grad]
         if any(type(x) is not Tensor for x in fresh):
@@ -167,7 +157,7 @@ def _is_inexact(value: object) -> bool:
     return isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex())
 
 
-def _is_ours(backward_fn: Callable[..., Any]) -> bool:
+def _calls_a_fusion(backward_fn: Callable[..., Any]) -> bool:
     if backward_fn not in _has_fusions:
         names = getattr(inspect.unwrap(backward_fn), "__globals__", {})
         _has_fusions[backward_fn] = any(type(value).__module__ == "thunder_fuser.fusion" for value in names.values())

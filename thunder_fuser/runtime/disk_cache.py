@@ -13,6 +13,8 @@ import time
 import warnings
 from pathlib import Path
 
+from ..debug_options import CACHE_DIR
+
 MAX_BYTES = 512 * 2**20
 _FORMAT = b"thunder_fuser cache 1\n"
 _UNFINISHED = ".unfinished"
@@ -26,9 +28,7 @@ _written_since_trim: dict[Path, int] = {}
 
 def folder() -> Path:
     """Each user has a folder of their own under the root, so the root itself may be shared."""
-    root = os.environ.get("THUNDER_FUSER_CACHE_DIR") or os.path.join(
-        os.environ.get("XDG_CACHE_HOME") or "~/.cache", "thunder_fuser"
-    )
+    root = os.environ.get(CACHE_DIR) or os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "thunder_fuser")
     return Path(os.path.abspath(os.path.expanduser(root)), f"user-{os.geteuid()}")
 
 

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import importlib.util
 import os
-import shutil
 import subprocess
 import sys
 import tempfile
@@ -15,6 +13,7 @@ from pathlib import Path
 from ..codegen.program import KernelSegment, Program
 from ..debug_options import Options
 from .kernels import Build, source_file
+from .toolkit import find_tool
 
 _SEGMENT_TEXTS: dict[str, Callable[[KernelSegment], str]] = {
     "schedule": lambda segment: ", ".join(f"{field}={value!r}" for field, value in segment.schedule.items()),
@@ -78,7 +77,7 @@ def format_launches(program: Program) -> str:
 
 def disassemble(cubin: bytes) -> str:
     """The machine code, or why it cannot be shown."""
-    program = shutil.which("nvdisasm", path=os.pathsep.join(_tool_folders()))
+    program = find_tool("nvdisasm")
     if program is None:
         return "nvdisasm was not found. It comes with triton and with the CUDA toolkit; install either."
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
@@ -86,15 +85,6 @@ def disassemble(cubin: bytes) -> str:
         file.flush()
         result = subprocess.run([program, "--print-code", file.name], capture_output=True, text=True, errors="replace")
     return f"{program} failed: {result.stderr}" if result.returncode else result.stdout
-
-
-def _tool_folders() -> Iterator[str]:
-    yield from os.get_exec_path()
-    yield os.path.join(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "bin")
-    for package, folder in (("nvidia", "cu13/bin"), ("triton", "backends/nvidia/bin")):
-        spec = importlib.util.find_spec(package)
-        for root in (spec and spec.submodule_search_locations) or ():
-            yield os.path.join(root, folder)
 
 
 def _kernel_segments(name: str, program: Program) -> Iterator[tuple[str, KernelSegment]]:

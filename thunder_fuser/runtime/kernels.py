@@ -16,13 +16,13 @@ from pathlib import Path
 import torch
 
 from ..codegen.program import KernelSegment, Launch, Segment
+from ..codegen.resources import MAX_GRID
 from ..debug_options import Options
 from ..scheduling.target import Target
 from . import devices, driver, emulator, nvrtc
 from .errors import FusionError
 from .parameters import Kernel, signature
 
-_MAX_GRID = 2**31 - 1
 _MAX_BLOCK = 1024
 _MAX_PARAMETER_BYTES = 32764  # Since CUDA 12.1.
 _MAX_REMEMBERED = 1024  # Sources. A plan keeps its own kernels alive.
@@ -131,7 +131,7 @@ def _usable_cores() -> int:
 
 def _check(launch: Launch, card: Target) -> None:
     limits = {
-        "blocks": (1, launch.grid, _MAX_GRID),
+        "blocks": (1, launch.grid, MAX_GRID),
         "threads in a block": (1, launch.block, _MAX_BLOCK),
         "bytes of shared memory": (0, launch.shared_bytes, card.shared_per_block),
         "blocks in a cluster": (1, launch.cluster, card.max_cluster),

@@ -11,9 +11,9 @@ import torch
 from .. import debug_options
 from ..ir import GraphBuilder
 from ..runtime.executable import Executable
+from ..runtime.toolkit import find_tool
 from ..versions import installed, versions
 from . import display
-from .trials import find_tool
 
 _TOOLKIT = "It comes with the CUDA toolkit; put its bin folder on PATH."
 

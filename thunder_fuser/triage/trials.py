@@ -7,7 +7,6 @@ import json
 import os
 import re
 import runpy
-import shutil
 import signal
 import subprocess
 import sys
@@ -22,6 +21,7 @@ import torch
 
 from ..debug_options import DUMP, ENABLE
 from ..repro import Repro
+from ..runtime.toolkit import find_tool
 from . import UsageError
 
 _WORKER = [sys.executable, str(Path(__file__).with_name("worker.py"))]
@@ -72,12 +72,6 @@ def load(path: Path) -> Repro:
     if not isinstance(repro, Repro):
         raise UsageError(f"{path} leaves no Repro in the variable `repro`")
     return repro
-
-
-def find_tool(name: str) -> str | None:
-    """A program of the CUDA toolkit, which is often not on PATH."""
-    folders = [os.environ.get("PATH", ""), os.path.join(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "bin")]
-    return shutil.which(name, path=os.pathsep.join(folders))
 
 
 def run(script: Path, timeout: float, *, sanitizer: str | None = None, bench: bool = False) -> Outcome:
