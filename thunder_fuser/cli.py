@@ -1,4 +1,4 @@
-"""The command `thunder-fuser`. It exits 0 on success, 1 if what it looked at fails, and 2 if it could not look.
+"""The command `thunder-fuser`.
 
 A command imports what needs torch by itself, so that the others start at once.
 """
@@ -43,7 +43,11 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="thunder-fuser", description="Tools of the thunder_fuser executor.")
+    parser = argparse.ArgumentParser(
+        prog="thunder-fuser",
+        description="Tools of the thunder_fuser executor.",
+        epilog="The exit status is 0 on success, 1 if what a command looks at fails, and 2 if it cannot look.",
+    )
     parser.add_argument("--version", action="version", version=f"thunder_fuser {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
@@ -123,11 +127,11 @@ def _extract_all(repros: Iterator[extract.Found], folder: Path, name: str) -> bo
             _warn(f"a repro ({found.title!a}) {found.note}")
         # A later call of a fusion replaces an earlier one, since the last is the one that may have crashed.
         if found.text and written.get(file := file_name(found.text)) != hash(found.text):
+            with atomically(folder / file) as script:
+                script.write(found.text.encode())
             if file not in written:
                 print(folder / file)
             written[file] = hash(found.text)
-            with atomically(folder / file) as script:
-                script.write(found.text.encode())
     if flawed > _MOST_WARNINGS:
         _warn(f"{flawed - _MOST_WARNINGS} more repros are cut off, damaged or edited")
     if not written:

@@ -8,9 +8,11 @@ from dataclasses import KW_ONLY, dataclass, replace
 from numbers import Integral
 from pathlib import Path
 from typing import Any
+from zipfile import BadZipFile
 
 import numpy as np
 import torch
+from numpy.lib.npyio import NpzFile
 from torch import Tensor
 
 from .ir.graph import Graph, Node, Number, Shape
@@ -25,6 +27,11 @@ Values = Sequence[int | range]
 _LONGEST_PREFIX = 2**20
 _ALLOCATOR_ALIGNMENT = 512
 _UNKNOWN_VALUES = (range(1, 4),)  # Likely to be valid both as indices and as divisors.
+_OR_RANDOM = "or delete the line `saved_inputs=` for random data."
+
+
+class SavedInputsError(OSError):
+    """The file of a repro's saved inputs cannot be used."""
 
 
 @dataclass(frozen=True)
@@ -199,15 +206,19 @@ def _bytes_of(tensor: Tensor) -> np.ndarray:
 def load_tensors(path: Path, args: Sequence[Argument]) -> dict[int, Tensor]:
     """What `save_tensors` wrote, by the argument's position."""
     if not path.is_file():
-        raise FileNotFoundError(f"{path} is missing. Copy it too, or delete the line `saved_inputs=` for random data.")
+        raise FileNotFoundError(f"{path} is missing. Copy it too, {_OR_RANDOM}")
+    try:
+        with path.open("rb") as file, NpzFile(file, allow_pickle=False) as archive:
+            arrays = dict(archive)
+    except (BadZipFile, ValueError, EOFError):  # NumPy's own message would advise loading it as a pickle.
+        raise SavedInputsError(f"{path} is damaged. Copy it again, {_OR_RANDOM}") from None
     tensors = {}
-    with np.load(path, allow_pickle=False) as archive:
-        for position, arg in enumerate(args):
-            if isinstance(arg, Input) and arg.span:
-                raw = archive.get(f"in{position}")
-                if raw is None or raw.nbytes != math.prod(arg.distinct_shape) * arg.dtype.itemsize:
-                    raise ValueError(f"{path} holds no data that fits in{position}; it belongs to another repro")
-                tensors[position] = torch.from_numpy(raw).view(arg.dtype).view(arg.distinct_shape)
+    for position, arg in enumerate(args):
+        if isinstance(arg, Input) and arg.span:
+            raw = arrays.get(f"in{position}")
+            if raw is None or raw.nbytes != math.prod(arg.distinct_shape) * arg.dtype.itemsize:
+                raise SavedInputsError(f"{path} holds no data that fits in{position}; it belongs to another repro")
+            tensors[position] = torch.from_numpy(raw).view(arg.dtype).view(arg.distinct_shape)
     return tensors
 
 

@@ -19,7 +19,7 @@ from thunder_fuser.triage.edits import Case
 from thunder_fuser.triage.minify import Search
 from thunder_fuser.triage.trials import Outcome
 
-from .support import graph_of, loaded, plant_in_subprocesses, repros_in, script
+from .support import SAMPLES, graph_of, loaded, plant_in_subprocesses, repros_in, script
 
 # On the CPU even where there is a GPU: only in the emulator is a bad address a SIGSEGV.
 JOB = """
@@ -168,12 +168,27 @@ def test_minify_while_a_command_holds_with_saved_data(tmp_path, device):
 
 
 @pytest.mark.parametrize(
+    "damage",
+    [lambda data: b"", lambda data: b"<html>", lambda data: data[:-30], lambda data: data.replace(b"NUMPY", b"NUMPX")],
+    ids=["emptied", "another kind of file", "cut short", "one byte"],
+)
+def test_damaged_saved_inputs_are_named(damage, tmp_path, capsys):
+    (path := tmp_path / "repro.py").write_bytes((SAMPLES / "format1_saved_inputs.repro").read_bytes())
+    path.with_suffix(".npz").write_bytes(damage((SAMPLES / "format1_saved_inputs.npz").read_bytes()))
+    assert main(["minify", str(path), "-o", str(tmp_path / "small.py")]) == 2
+    assert "repro.npz is damaged. Copy it again" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
     ("command", "complaint"),
     [
         ("run missing.py", "No such file"),
         ("run train.log", "thunder-fuser extract train.log"),
         ("explain empty.py", "holds no repro"),
         ("explain broken.py", "does not load.*no op named 'sine'"),
+        ("run cut.py", "would check nothing"),
+        ("explain resized.py", r"Input[(][(]4,[)].* for in0, which is torch.float32 of shape [(]8,[)]"),
+        ("minify repro.py -o .", "is a folder"),
         ("run repro.py --sanitize --bench", "means nothing"),
         ("minify repro.py -o ./repro.py", "would overwrite"),
         ("minify repro.py -o small.py --while true", "must hold {}"),
@@ -184,7 +199,10 @@ def test_minify_while_a_command_holds_with_saved_data(tmp_path, device):
 def test_a_command_that_cannot_be_carried_out_says_why(command, complaint, tmp_path, monkeypatch, capfd):
     monkeypatch.chdir(tmp_path)
     files = {"repro.py": script(), "train.log": "step 1\n" + script(), "empty.py": ""}
-    for name, text in (files | {"broken.py": script().replace("g.sin", "g.sine")}).items():
+    files["broken.py"] = script().replace("g.sin", "g.sine")
+    files["cut.py"] = script().partition("if __name__")[0]
+    files["resized.py"] = script().replace("Input((8,)", "Input((4,)")
+    for name, text in files.items():
         (tmp_path / name).write_text(text)
     assert main(command.split()) == 2
     assert re.search(complaint, capfd.readouterr().err)

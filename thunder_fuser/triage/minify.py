@@ -132,6 +132,8 @@ def minify(
     A candidate is kept if the shell command exits 0 on it or, without one, if it fails as `script` does.
     """
     repro = trials.load(script)
+    if output.is_dir():
+        raise UsageError(f"{output} is a folder; name a file for the smaller repro")
     if output.exists() and output.samefile(script):
         raise UsageError(f"the output would overwrite {script}; name another file")
     if repro.saved_inputs and output.with_suffix(".npz").resolve() == Path(repro.saved_inputs).resolve():

@@ -20,7 +20,7 @@ from typing import Any
 import torch
 
 from ..debug_options import DUMP, ENABLE
-from ..repro import Repro
+from ..repro import Input, Repro
 from ..runtime.toolkit import find_tool
 from . import UsageError
 
@@ -71,12 +71,18 @@ def load(path: Path) -> Repro:
         raise UsageError(f"{path} does not load: {type(error).__name__}: {error}") from None
     if not isinstance(repro, Repro):
         raise UsageError(f"{path} leaves no Repro in the variable `repro`")
+    for position, (node, arg) in enumerate(zip(repro.graph.inputs, repro.args, strict=True)):
+        described = (tuple(arg.shape), len(arg.strides), arg.dtype) if isinstance(arg, Input) else None
+        if node.op == "input" and described != (node.shape, len(node.shape), node.dtype):
+            expected = f"{node.dtype} of shape {node.shape}, with a stride for each axis"
+            raise UsageError(f"in {path}, `args` has {arg} for in{position}, which is {expected}")
     return repro
 
 
 def run(script: Path, timeout: float, *, sanitizer: str | None = None, bench: bool = False) -> Outcome:
     """Runs `script` in a new process, whose output is ours. `sanitizer` is a tool of compute-sanitizer."""
-    read_script(script)
+    if "repro.main()" not in read_script(script):  # It would exit 0 having checked nothing.
+        raise UsageError(f"{script} never calls repro.main(), so it would check nothing. Is its end cut off?")
     wrapper, environment = _sanitized(sanitizer) if sanitizer else ([], {})
     with tempfile.TemporaryDirectory() as folder:
         result = Path(folder, "result.json")
