@@ -43,6 +43,11 @@ def test_activations_follow_eager_at_the_edges(device):
     assert_matches_eager(every_activation, *(torch.tensor(values, device=device).requires_grad_() for _ in ACTIVATIONS))
 
 
+def test_a_clamp_with_crossed_bounds_has_no_gradient(device):
+    x = torch.tensor([0.0, 1.0, 2.0, 3.0], device=device, requires_grad=True)
+    assert_matches_eager(lambda x: x.clamp(2.0, 1.0), x)
+
+
 def test_activations_keep_nan(device):
     x = torch.tensor([math.nan, 1.0], device=device)
     assert all(result[0].isnan() for result in jit(every_activation)(*(x.clone() for _ in ACTIVATIONS)))

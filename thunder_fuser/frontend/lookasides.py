@@ -116,6 +116,8 @@ def _diff(
 ) -> TensorProxy:
     if n < 0:
         raise ValueError(f"the order of diff must not be negative, but is {n}")
+    if a.ndim == 0:
+        raise ValueError("diff takes a tensor of at least one dimension")
     if n == 0:
         return ltorch.clone(a)
     pieces = tensors((prepend, a, append))
@@ -128,7 +130,7 @@ def _diff(
 
 
 def _new_full(a: TensorProxy, size: Any, fill_value: Any, *, dtype: Any = None, device: Any = None) -> TensorProxy:
-    return ltorch.full(tuple(size), fill_value, dtype=dtype or a.dtype, device=device or a.device)
+    return ltorch.full(tuple(size), fill_value, dtype=dtype or a.dtype, device=a.device if device is None else device)
 
 
 def _new_filled(fill_value: int) -> Callable[..., TensorProxy]:
@@ -204,8 +206,5 @@ def lookasides() -> dict[Callable[..., Any], Callable[..., Any]]:
     table = {function: _lookaside(function, trace) for function, trace in traces.items()}
     table[sdpa_kernel] = sdpa_kernel  # Run, not interpreted: Thunder's interpreter fails on its code.
     # A method called on a proxy arrives as Thunder's symbol for it.
-    return table | {
-        _THUNDER_SYMBOLS[f]: table[f]
-        for f in (*TRACED, torch.softmax, torch.log_softmax)
-        if f is not F.scaled_dot_product_attention
-    }
+    methods: list[Callable[..., Any]] = [*TRACED, torch.softmax, torch.log_softmax]
+    return table | {_THUNDER_SYMBOLS[f]: table[f] for f in methods if f is not F.scaled_dot_product_attention}

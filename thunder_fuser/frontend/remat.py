@@ -81,8 +81,8 @@ class _Planner:
         """The steps that `region` could repeat, and the tensors that it can only load."""
         # Work under a broadcast would be done again for each element that it is broadcast to.
         spread: set[str] = set()
-        for step in reversed(region.steps):
-            _note_spread(step, spread)
+        for own in reversed(region.steps):
+            _note_spread(own, spread)
         depth = dict.fromkeys(needs, 0)
         queue = [self._entry(value) for value in needs.values()]
         heapq.heapify(queue)

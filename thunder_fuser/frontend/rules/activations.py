@@ -137,8 +137,11 @@ def _relu(a: TensorProxy, inplace: bool = False) -> Traced:
     return _finish(a, value, inplace), lambda g: [(a, prims.where(prims.le(value, 0.0), 0.0, g))]
 
 
-def _has_number_bounds(a: TensorProxy, min: object = None, max: object = None) -> bool:
-    return is_float(a) and not isinstance(min, TensorProxy) and not isinstance(max, TensorProxy)
+def _has_number_bounds(a: TensorProxy, min: Any = None, max: Any = None) -> bool:
+    if not is_float(a) or isinstance(min, TensorProxy) or isinstance(max, TensorProxy):
+        return False
+    # With crossed bounds, a result that equals the operand does not come from it.
+    return min is None or max is None or not min > max
 
 
 @rule(ltorch.clamp, applies=_has_number_bounds)

@@ -190,7 +190,7 @@ def _batch_norm(
         variance, mean = norm.statistics(x)
         unbiased = norm.count / (norm.count - 1)
         for running, batch, factor in ((running_mean, mean, 1.0), (running_var, variance, unbiased)):
-            if running is not None:
+            if running is not None and batch is not None:
                 updates.append((running, wide(running) * (1.0 - momentum) + batch * (momentum * factor)))
         return variance, mean
 
