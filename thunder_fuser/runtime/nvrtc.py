@@ -32,7 +32,6 @@ class Resources:
 
     registers: int
     spill_bytes: int  # Stores and loads together.
-    stack_bytes: int
 
 
 @dataclass(frozen=True)
@@ -46,8 +45,7 @@ class Compiled:
         found = {}
         for name, report in re.findall(r"entry function '(\w+)'(.*?Used \d+ registers)", self.log, re.DOTALL):
             spills = sum(map(int, re.findall(r"(\d+) bytes spill", report)))
-            stack = sum(map(int, re.findall(r"(\d+) bytes stack frame", report)))
-            found[name] = Resources(int(report.split()[-2]), spills, stack)
+            found[name] = Resources(int(report.split()[-2]), spills)
         return found
 
 
