@@ -28,5 +28,9 @@ def __getattr__(name: str) -> Any:
     return getattr(import_module(_HOMES[name], __name__), name)
 
 
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]
+
+
 # The executor is registered as soon as Thunder is there. Repros and the command line start seconds sooner without it.
 after_import("thunder", lambda: import_module(".executor", __name__))

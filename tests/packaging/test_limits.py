@@ -1,0 +1,32 @@
+"""docs/limits.md gives the numbers that the code has."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from thunder_fuser.ir import simplify
+from thunder_fuser.ir.graph import DTYPES
+from thunder_fuser.runtime import autotune, devices, disk_cache, executable
+from thunder_fuser.scheduling import ordering, segmenter, units
+
+PAGE = (Path(__file__).parents[2] / "docs/limits.md").read_text()
+LIMITS = {
+    "Card": f"NVIDIA, sm_{devices.OLDEST_ARCH}",
+    "Dtypes": ", ".join(f"`{str(dtype).removeprefix('torch.')}`" for dtype in DTYPES),
+    "Terms": units.MAX_TERMS,
+    "Tensors that are read": units.MAX_LOADS,
+    "Values that are stored": segmenter.MAX_UNITS,
+    "Nested reshapes": units.MAX_RESHAPES,
+    "Pieces of one": simplify.MAX_CAT_PIECES,
+    "Parameters": ordering.MAX_PACKED_PARAMETERS,
+    "Plans": executable._MAX_PLANS,
+    "Disk cache": f"{disk_cache.MAX_BYTES // 2**20} MiB,",
+    "Schedules that": autotune.MAX_CANDIDATES,
+}
+
+
+@pytest.mark.parametrize("row", LIMITS)
+def test_the_page_has_the_limit_of_the_code(row):
+    (stated,) = re.findall(rf"^\| {row}[^|]*\| ([^|]*)", PAGE, re.MULTILINE)
+    assert stated.startswith(f"{LIMITS[row]} ")
