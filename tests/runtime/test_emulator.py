@@ -36,9 +36,11 @@ RIGHT = source_of(
             put(out0 + i, y0 + y1 + j0 + index + gamma);""",
     }
 )
-PUBLISH = "tile[t] = get(in0 + i); cluster_publish(); cluster_wait();"
-READ_NEXT = "put(out0 + i, float_from_bits(read_peer((unsigned*)tile + t, (blockIdx.x + 1) % 4)));"
-RIGHT_CLUSTER = source_of({"rotate": PUBLISH + READ_NEXT + "cluster_arrive(); cluster_wait();"}, CLUSTER)
+OPEN = "unsigned* box = (unsigned*)tile; if (t == 0) open_mailbox(box, 256);"
+MEET = "cluster_arrive(); cluster_wait();"
+SEND = "send_to_peer((blockIdx.x + 3) % 4, box, box + 2 + t, bits_of(get(in0 + i)));"
+RECEIVE = "wait_for_mail(box); put(out0 + i, tile[2 + t]);"
+RIGHT_CLUSTER = source_of({"rotate": OPEN + MEET + SEND + RECEIVE}, CLUSTER)
 
 
 @pytest.fixture(params=[False, True], ids=["forward", "reverse"])
@@ -67,7 +69,7 @@ def test_blocks_of_a_cluster_read_each_other(device, either_order):
     if device == "cuda" and torch.cuda.get_device_capability() < (9, 0):
         pytest.skip("needs clusters")
     x = torch.randn(2, 4, 64, device=device)
-    assert torch.equal(launch(RIGHT_CLUSTER, "rotate", x, grid=8, shared=256, cluster=4), x.roll(-1, 1))
+    assert torch.equal(launch(RIGHT_CLUSTER, "rotate", x, grid=8, shared=272, cluster=4), x.roll(-1, 1))
 
 
 def test_the_same_sources_compile_for_a_gpu():
@@ -131,10 +133,12 @@ def test_what_was_never_written_is_nan(name):
 
 
 CLUSTER_FAULTS = {
-    "leaves_early": (PUBLISH + READ_NEXT, "which has finished"),
-    "unpublished": ("cluster_arrive(); cluster_wait();" + READ_NEXT, "before it was published"),
+    "leaves_early": (OPEN + MEET + SEND, "which has finished"),
+    "unopened": (OPEN + SEND + RECEIVE, "not known to be open|which has finished"),
+    "too_much": (OPEN + MEET + SEND + SEND + RECEIVE, "more bytes than it expects"),
+    "too_little": (OPEN + MEET + RECEIVE, "deadlock"),
     "no_arrival": ("cluster_wait();", "no arrival"),
-    "no_such_rank": (PUBLISH + "read_peer((unsigned*)tile, 4);", "rank 4 of a cluster of 4"),
+    "no_such_rank": (OPEN + MEET + "send_to_peer(4, box, box + 2, 0);", "rank 4 of a cluster of 4"),
     "stuck": ("if (t) { cluster_arrive(); cluster_wait(); } else sync_block();", "deadlock"),
 }
 
@@ -143,7 +147,7 @@ CLUSTER_FAULTS = {
 def test_a_fault_in_a_cluster_is_reported(name, either_order):
     source = source_of({name: body for name, (body, _) in CLUSTER_FAULTS.items()}, CLUSTER)
     with pytest.raises(FusionError, match=CLUSTER_FAULTS[name][1]):
-        launch(source, name, torch.ones(4, 64), grid=4, shared=256, cluster=4)
+        launch(source, name, torch.ones(4, 64), grid=4, shared=272, cluster=4)
 
 
 @pytest.mark.parametrize(

@@ -19,6 +19,8 @@ from .row_cover import RowCover
 from .states import State, states_of
 from .work import Feed, Work, emit_work, stores_of
 
+MAILBOX_BYTES = 8
+
 
 def lower_rows(analysis: Analysis, schedule: RowSchedule, resources: Resources) -> list[Kernel]:
     return _Rows(analysis, schedule, resources).lower()
@@ -69,6 +71,7 @@ class _Rows:
             # Every block gets the same number of rows, give or take one.
             grid = ceil_div(self.groups, ceil_div(self.groups, schedule.resident * self.resources.target.sms))
         self._declare_column_sums()
+        self.mailboxes = self._open_mailboxes() if self.cluster > 1 else {}
         self.reserved = (
             self.main.reserve_shared(self.works, self.threads, schedule.stages) if schedule.hold == "shared" else {}
         )
@@ -80,16 +83,26 @@ class _Rows:
             self._begin_row(block)
             self._row()
             partials = self._store_row_partials() if self.is_split else {}
-        if self.cluster > 1:
-            em.add(Comment("The other blocks may still be reading this one's shared memory."))
-            em.add(Do("cluster_wait()"))
-        kernels = [self.resources.finish(em.scope.body, grid, self.threads, self.cluster, schedule.resident)]
+        # Given no count of blocks to aim for, ptxas saves registers by moving early loads back to their uses.
+        blocks_per_sm = schedule.resident or int(schedule.hold_cached)
+        kernels = [self.resources.finish(em.scope.body, grid, self.threads, self.cluster, blocks_per_sm)]
         if self.is_split:
             kernels.append(lower_finish(analysis, Level.ROW, self.kept, partials, schedule.blocks, self.resources))
         elif partials:
             axes = (*analysis.pieces, *self.swept)
             kernels.append(lower_finish(analysis, Level.COLUMN, axes, partials, grid, self.resources))
         return kernels
+
+    def _open_mailboxes(self) -> dict[int, str]:
+        """For each pass that feeds reductions, the place where the cluster's states arrive."""
+        mailboxes = {}
+        with self.em.inside(If("thread == 0")):
+            for phase in sorted({state.phase for state in self.row_states}):
+                nbytes = self.cluster * sum(state.nbytes for state in self.row_states if state.phase == phase)
+                mailboxes[phase] = f"shared_array<unsigned>({self.resources.shared(MAILBOX_BYTES + nbytes)})"
+                self.em.add(Do(f"open_mailbox({mailboxes[phase]}, {nbytes})"))
+        self.em.add(Do("cluster_arrive()"))
+        return mailboxes
 
     def _begin_row(self, group: str) -> None:
         em, schedule, row = self.em, self.schedule, group
@@ -155,11 +168,9 @@ class _Rows:
         elif count > 1:
             em.add(Do(f"reduce_row<{count}>({names})"))
         if self.cluster > 1:
-            em.add(
-                Do(f"reduce_cluster<{self.cluster}>(shared_array<unsigned>({self.resources.shared(nbytes)}), {names})")
-            )
-            if states[0].phase == max(state.phase for state in self.row_states):
-                em.add(Do("cluster_arrive()"))
+            if states[0].phase == min(self.mailboxes):
+                em.add(Do("cluster_wait()"))
+            em.add(Do(f"reduce_cluster<{self.cluster}>({self.mailboxes[states[0].phase]}, {names})"))
         for state in states:
             em.results |= state.results_of(state.name)
 

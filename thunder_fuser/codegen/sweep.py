@@ -17,6 +17,7 @@ from .kernel_ir import Block, Declare, Do, If, Let, Repeat, Stride
 from .work import Work, emit_work
 
 MAX_UNROLL_FROM_SHARED = 4  # Shared memory takes any index, so longer loops over it need not be unrolled whole.
+MAX_UNPACKED = 32  # Values that ptxas may keep unpacked between passes. More would cost an H100 resident threads.
 
 
 @dataclass(frozen=True)
@@ -106,7 +107,8 @@ class Sweep:
         if held.shared_threads:
             em.add(Let("auto", vector := em.resources.name("v"), self._shared_slot(held)))
         if again and held.itemsize < 4:
-            em.add(Do(f"forget_origin({vector})"))
+            is_large = not held.shared_threads and self.walk.count * self.lanes.vector > MAX_UNPACKED
+            em.add(Do(f"forget_origin{'<true>' * is_large}({vector})"))
         em.scope.known.update({term: f"{vector}[{place}]" for term, place in held.lanes.items()})
 
     # ---- Holding

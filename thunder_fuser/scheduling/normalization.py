@@ -50,7 +50,8 @@ def _held(analysis: Analysis, target: Target) -> Choice | None:
     if row_threads := row_threads_for(vectors, wanted if blocks == 1 or few else most, most, target):
         per_block = rows_per_block(row_threads, BLOCK_THREADS, target) if blocks == 1 else 1
         chosen = RowSchedule(0, lanes.vector, peel, row_threads, per_block, blocks=blocks, hold="registers")
-        chosen = replace(chosen, hold_cached=few and ceil_div(vectors, row_threads) <= 2)
+        would_wait = few or _has_tables(analysis)
+        chosen = replace(chosen, hold_cached=would_wait and ceil_div(vectors, row_threads) <= 2)
     else:
         row_threads = min(MAX_ROW_THREADS, target.max_threads)
         if ceil_div(vectors, row_threads) * row_threads * size > target.shared_per_block - SCRATCH_BYTES:
@@ -58,6 +59,12 @@ def _held(analysis: Analysis, target: Target) -> Choice | None:
         chosen = RowSchedule(0, lanes.vector, peel, row_threads, 1, blocks=blocks, hold="shared")
     grid = ceil_div(rows, chosen.rows) * blocks
     return Choice(chosen, cost(target, analysis.bytes_moved, grid), _other_holds(chosen, lanes, target))
+
+
+def _has_tables(analysis: Analysis) -> bool:
+    """Whether a broadcast operand changes both along and between rows, as RoPE's does. It would not be found in L1."""
+    variables = [load.offset.variables for load in analysis.loads if load not in analysis.streams]
+    return any(used & {*analysis.kept} and analysis.swept[-1] in used for used in variables)
 
 
 def _other_holds(chosen: RowSchedule, lanes: Lanes, target: Target) -> tuple[RowSchedule, ...]:

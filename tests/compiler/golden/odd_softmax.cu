@@ -19,6 +19,8 @@ extern "C" __global__ void __launch_bounds__(320) __cluster_dims__(4, 1, 1) norm
   const int thread = threadIdx.x;
   const int block = blockIdx.x;
   const int part = block % 4;
+  if (thread == 0) open_mailbox(shared_array<unsigned>(0), 32);
+  cluster_arrive();
   const int row = block / 4;
   const int head = (205802416 - row * 50257) % 8;
   const int vectors = (50257 - head) / 8;
@@ -56,9 +58,9 @@ extern "C" __global__ void __launch_bounds__(320) __cluster_dims__(4, 1, 1) norm
       maxsum0.add(held1[0]);
     }
   }
-  reduce_row<320, 320>(shared_array<unsigned>(0), maxsum0);
-  reduce_cluster<4>(shared_array<unsigned>(80), maxsum0);
-  cluster_arrive();
+  reduce_row<320, 320>(shared_array<unsigned>(48), maxsum0);
+  cluster_wait();
+  reduce_cluster<4>(shared_array<unsigned>(0), maxsum0);
 
   // Pass 2: the results
   const float t0 = maxsum0.value();
@@ -67,7 +69,7 @@ extern "C" __global__ void __launch_bounds__(320) __cluster_dims__(4, 1, 1) norm
   for (int u = 0; u < 5; ++u) {
     const int i = part * 1600 + thread + u * 320;
     if (i < vectors) {
-      forget_origin(held0[u]);
+      forget_origin<true>(held0[u]);
       Vec<float, 8> y0;
       #pragma unroll
       for (int e = 0; e < 8; ++e) y0[e] = approx_div(approx_exp(held0[u][e] - t0), t1);
@@ -82,7 +84,4 @@ extern "C" __global__ void __launch_bounds__(320) __cluster_dims__(4, 1, 1) norm
       store(out0, row * 50257 + i, approx_div(approx_exp(held1[0] - t0), t1));
     }
   }
-
-  // The other blocks may still be reading this one's shared memory.
-  cluster_wait();
 }

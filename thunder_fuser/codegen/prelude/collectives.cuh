@@ -88,15 +88,23 @@ DEVICE void reduce_column(unsigned* scratch, State&... states) {
 }
 
 #if __CUDA_ARCH__ >= 900
-// Among the blocks of a cluster, each of whose threads hold their block's state. Peers read `scratch`, so the
-// kernel must pass another cluster barrier before it ends.
-template <int Blocks, class... State> DEVICE void reduce_cluster(unsigned* scratch, State&... states) {
-  unsigned* cursor = scratch;
-  if (threadIdx.x == 0) (put_state(cursor, 1, 0, states), ...);
-  cluster_publish();
-  cluster_wait();
-  ((reduce_fetched<Blocks>(states, [&](int w, int n) { return read_peer(scratch + w, n); }),
-    scratch += Words<State>::COUNT), ...);
+template <int Blocks, class State> DEVICE void send_state(unsigned* mailbox, unsigned*& slots, const State& state) {
+  const auto mine = Words<State>::of(state);
+#pragma unroll
+  for (int w = 0; w < mine.COUNT; ++w, slots += Blocks) {
+    send_to_peer(threadIdx.x, mailbox, slots + blockIdx.x % Blocks, mine.words[w]);
+  }
+}
+
+// Among the blocks of a cluster, each of whose threads hold their block's state. The open `mailbox` is followed by
+// room for every block's states. Blocks send and never fetch, so none depends on a peer that may have ended.
+template <int Blocks, class... State> DEVICE void reduce_cluster(unsigned* mailbox, State&... states) {
+  unsigned* slots = mailbox + 2;
+  unsigned* cursor = slots;
+  if (threadIdx.x < Blocks) (send_state<Blocks>(mailbox, cursor, states), ...);
+  wait_for_mail(mailbox);
+  ((reduce_fetched<Blocks>(states, [&](int w, int n) { return slots[w * Blocks + n]; }),
+    slots += Blocks * Words<State>::COUNT), ...);
 }
 #endif
 

@@ -34,8 +34,12 @@ DEVICE float unpack_f16(unsigned short bits) {
   return x;
 }
 
-// Hides a word's origin, so that the compiler unpacks it again and does not keep the wider values alive.
-DEVICE void forget_origin(unsigned& word) { asm volatile("" : "+r"(word)); }
+// Hides a word's origin, so that the compiler unpacks it again and does not keep the wider values alive. ptxas sees
+// through the empty `asm`. To hide it there too takes an instruction: ptxas cannot know that grids have one dimension.
+template <bool FromPtxas> DEVICE void forget_origin(unsigned& word) {
+  if constexpr (FromPtxas) word *= gridDim.y;
+  else asm volatile("" : "+r"(word));
+}
 
 // ---- Arithmetic
 
@@ -119,17 +123,36 @@ DEVICE unsigned shuffle_xor(unsigned word, int mask) { return __shfl_xor_sync(0x
 DEVICE unsigned shuffle_from(unsigned word, int lane) { return __shfl_sync(0xffffffff, word, lane); }
 
 #if __CUDA_ARCH__ >= 900
-// A split barrier over all threads of the cluster: each arrives, and later waits. Only `cluster_publish` orders
-// this thread's earlier writes before the others' reads.
-DEVICE void cluster_publish() { asm volatile("barrier.cluster.arrive.release;" ::: "memory"); }
+// A split barrier over all threads of the cluster: each arrives, and later waits. It orders no access to memory
+// but the opening of a mailbox, since ordering others takes a fence across the whole card.
 DEVICE void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
 DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait.acquire;" ::: "memory"); }
 
-// The word at the same place in the shared memory of block `rank` of the cluster, which must still be running.
-DEVICE unsigned read_peer(const unsigned* shared, int rank) {
-  unsigned address = __cvta_generic_to_shared(shared), word;
-  asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
-  asm volatile("ld.shared::cluster.u32 %0, [%1];" : "=r"(word) : "r"(address) : "memory");
-  return word;
+// A mailbox is two words of shared memory that count the `bytes` which the cluster's blocks send to this one.
+// It is used once. One thread opens it, ahead of a cluster barrier.
+DEVICE void open_mailbox(unsigned* mailbox, int bytes) {
+  const unsigned address = __cvta_generic_to_shared(mailbox);
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(address) : "memory");
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(bytes) : "memory");
+  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+}
+
+// Writes `word` to `slot` in block `rank` of the cluster, and counts it in that block's `mailbox`.
+DEVICE void send_to_peer(int rank, unsigned* mailbox, unsigned* slot, unsigned word) {
+  unsigned target = __cvta_generic_to_shared(slot), counter = __cvta_generic_to_shared(mailbox);
+  asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(target) : "r"(rank));
+  asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(counter) : "r"(rank));
+  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];"
+               ::"r"(target), "r"(word), "r"(counter) : "memory");
+}
+
+// Waits until all the bytes have come. A block must not end before they have.
+DEVICE void wait_for_mail(unsigned* mailbox) {
+  const unsigned address = __cvta_generic_to_shared(mailbox);
+  unsigned has_come;
+  do {
+    asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 p, [%1], 0;"
+                 "selp.u32 %0, 1, 0, p; }" : "=r"(has_come) : "r"(address) : "memory");
+  } while (!has_come);
 }
 #endif

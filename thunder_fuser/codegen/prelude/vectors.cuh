@@ -54,9 +54,9 @@ template <class T, int N> DEVICE Packed<T, N> pack(const Vec<Computed<T>, N>& va
   return packed;
 }
 
-template <class T, int N> DEVICE void forget_origin(Packed<T, N>& packed) {
+template <bool FromPtxas = false, class T, int N> DEVICE void forget_origin(Packed<T, N>& packed) {
 #pragma unroll
-  for (unsigned& word : packed.words) forget_origin(word);
+  for (unsigned& word : packed.words) forget_origin<FromPtxas>(word);
 }
 
 // Wherever the first of N 16-bit elements lies, all but two of them pair up into aligned words.

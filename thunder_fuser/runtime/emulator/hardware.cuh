@@ -38,7 +38,7 @@ unsigned pack_bf16(float low, float high) EMULATOR_SYMBOL(pack_bf16);
 unsigned pack_f16(float low, float high) EMULATOR_SYMBOL(pack_f16);
 float unpack_f16(unsigned short bits) EMULATOR_SYMBOL(unpack_f16);
 
-DEVICE void forget_origin(unsigned&) {}
+template <bool FromPtxas> DEVICE void forget_origin(unsigned&) {}
 
 // ---- Arithmetic. The host compiler contracts nothing, and the approximate forms are as exact as libm.
 
@@ -92,8 +92,11 @@ DEVICE unsigned shuffle_from(unsigned word, int lane, EMULATOR_CALLER) {
 }
 
 #if __CUDA_ARCH__ >= 900
-DEVICE void cluster_publish() { emulator_cluster_arrive(true); }
-DEVICE void cluster_arrive() { emulator_cluster_arrive(false); }
+DEVICE void cluster_arrive() { emulator_cluster_arrive(); }
 DEVICE void cluster_wait(EMULATOR_CALLER) { emulator_cluster_wait(file, line); }
-DEVICE unsigned read_peer(const unsigned* shared, int rank) { return emulator_read_peer(shared, rank); }
+DEVICE void open_mailbox(unsigned* mailbox, int bytes) { emulator_open_mailbox(mailbox, bytes); }
+DEVICE void send_to_peer(int rank, unsigned* mailbox, unsigned* slot, unsigned word) {
+  emulator_send_to_peer(rank, mailbox, slot, word);
+}
+DEVICE void wait_for_mail(unsigned* mailbox, EMULATOR_CALLER) { emulator_wait_for_mail(mailbox, file, line); }
 #endif

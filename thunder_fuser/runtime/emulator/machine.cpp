@@ -47,7 +47,11 @@ struct Copy {
   const void* global;
   int bytes, batch;
 };
-enum State { READY, AT_BARRIER, AT_SHUFFLE, AT_CLUSTER_WAIT, FINISHED };
+struct Mailbox {
+  int missing_bytes;
+  int opener_arrivals;  // Negative, as poison is, until it is opened.
+};
+enum State { READY, AT_BARRIER, AT_SHUFFLE, AT_CLUSTER_WAIT, AT_MAILBOX, FINISHED };
 struct Block;
 struct Thread {
   Block* block;
@@ -59,13 +63,13 @@ struct Thread {
   unsigned offered, received;
   int source_lane;
   int arrivals, waits;  // At the cluster's barrier.
+  const Mailbox* mailbox;
   Copy* copies;
   int copy_count, copy_capacity, batch;
 };
 struct Block {
   unsigned index;
   int running;
-  bool published;
   char* arena;  // MAX_SHARED bytes between two fences that fault when touched. Shared memory ends where it does.
   char* shared;
   Thread threads[MAX_BLOCK];
@@ -148,6 +152,7 @@ void wait_at(State state, const char* file, int line) {
 // ---- Scheduling
 
 const char* describe(State state) {
+  if (state == AT_MAILBOX) return "a mailbox";
   return state == AT_BARRIER ? "a barrier" : state == AT_SHUFFLE ? "a shuffle" : "the cluster's barrier";
 }
 
@@ -210,7 +215,8 @@ bool release_cluster() {
   each_running_thread([&](Thread& thread) { completed = thread.arrivals < completed ? thread.arrivals : completed; });
   bool released = false;
   each_running_thread([&](Thread& thread) {
-    if (thread.state != AT_CLUSTER_WAIT || thread.waits > completed) return;
+    const bool has_mail = thread.state == AT_MAILBOX && !thread.mailbox->missing_bytes;
+    if (!has_mail && (thread.state != AT_CLUSTER_WAIT || thread.waits > completed)) return;
     thread.state = READY;
     released = true;
   });
@@ -235,7 +241,6 @@ void prepare(Block& block, unsigned index) {
   memset(slack_begin(block), POISON, block.arena + MAX_SHARED - slack_begin(block));
   block.index = index;
   block.running = launch->block;
-  block.published = false;
   for (int position = 0; position < launch->block; ++position) {
     Thread& thread = block.threads[position];
     thread.block = &block;
@@ -298,6 +303,14 @@ ptrdiff_t checked_shared_offset(const void* address, int bytes) {
                   ptrdiff_t(launch->shared_bytes));
   if (offset % bytes) emulator_fail("misaligned access of %d bytes at byte %td of shared memory", bytes, offset);
   return offset;
+}
+
+// A thread may use a mailbox once it has passed the cluster barrier that follows the opening.
+Mailbox& checked_mailbox(const Block& block, const unsigned* own) {
+  Mailbox& mailbox = *reinterpret_cast<Mailbox*>(block.shared + checked_shared_offset(own, sizeof(Mailbox)));
+  if (mailbox.opener_arrivals < 0 || current->waits <= mailbox.opener_arrivals)
+    emulator_fail("use of a mailbox of block %u that is not known to be open", block.index);
+  return mailbox;
 }
 
 constexpr int SIGNALS[] = {SIGSEGV, SIGBUS, SIGFPE};
@@ -410,10 +423,9 @@ unsigned emulator_shuffle(unsigned word, int lane, const char* file, int line) {
   return current->received;
 }
 
-void emulator_cluster_arrive(bool publishes) {
+void emulator_cluster_arrive() {
   if (current->arrivals++ != current->waits)
     emulator_fail("two arrivals at the cluster's barrier with no wait between");
-  current->block->published |= publishes;
 }
 
 void emulator_cluster_wait(const char* file, int line) {
@@ -421,15 +433,24 @@ void emulator_cluster_wait(const char* file, int line) {
   wait_at(AT_CLUSTER_WAIT, file, line);
 }
 
-unsigned emulator_read_peer(const unsigned* shared, int rank) {
-  const ptrdiff_t offset = checked_shared_offset(shared, sizeof *shared);
+void emulator_open_mailbox(unsigned* mailbox, int bytes) {
+  checked_shared_offset(mailbox, sizeof(Mailbox));
+  *reinterpret_cast<Mailbox*>(mailbox) = {bytes, current->arrivals};
+}
+
+void emulator_send_to_peer(int rank, unsigned* mailbox, unsigned* slot, unsigned word) {
   if (rank < 0 || rank >= launch->cluster)
-    emulator_fail("read from rank %d of a cluster of %d", rank, int(launch->cluster));
+    emulator_fail("send to rank %d of a cluster of %d", rank, int(launch->cluster));
   const Block& peer = blocks[rank];
-  if (!peer.running) emulator_fail("read from the shared memory of block %u, which has finished", peer.index);
-  if (&peer != current->block && !(peer.published && current->waits))
-    emulator_fail("read from the shared memory of block %u before it was published", peer.index);
-  return *reinterpret_cast<const unsigned*>(peer.shared + offset);
+  if (!peer.running) emulator_fail("send to block %u, which has finished", peer.index);
+  if ((checked_mailbox(peer, mailbox).missing_bytes -= sizeof word) < 0)
+    emulator_fail("block %u was sent more bytes than it expects", peer.index);
+  *reinterpret_cast<unsigned*>(peer.shared + checked_shared_offset(slot, sizeof word)) = word;
+}
+
+void emulator_wait_for_mail(unsigned* mailbox, const char* file, int line) {
+  current->mailbox = &checked_mailbox(*current->block, mailbox);
+  if (current->mailbox->missing_bytes) wait_at(AT_MAILBOX, file, line);
 }
 
 // Kernels are compiled with a few of the compiler's checks for undefined behaviour, which call these.

@@ -18,7 +18,9 @@ void emulator_wait_for_copies(int pending);
 
 void emulator_sync_block(const char* file, int line);
 unsigned emulator_shuffle(unsigned word, int lane, const char* file, int line);
-void emulator_cluster_arrive(bool publishes);
+void emulator_cluster_arrive();
 void emulator_cluster_wait(const char* file, int line);
-unsigned emulator_read_peer(const unsigned* shared, int rank);
+void emulator_open_mailbox(unsigned* mailbox, int bytes);
+void emulator_send_to_peer(int rank, unsigned* mailbox, unsigned* slot, unsigned word);
+void emulator_wait_for_mail(unsigned* mailbox, const char* file, int line);
 }
