@@ -9,10 +9,14 @@ import pytest
 import torch
 
 from thunder_fuser import options
+from thunder_fuser.codegen.compiler import compile_graph
+from thunder_fuser.runtime.executable import Executable
+from thunder_fuser.runtime.layouts import argument_layouts
+from thunder_fuser.scheduling.settings import Settings
 from thunder_fuser.scheduling.target import H100, TINY
 
 from . import patterns as p
-from .support import bf16, compile_for, f16, f32, f64, launches, run, schedulers
+from .support import bf16, compile_for, f16, f32, f64, graph_of, launches, run, schedulers
 
 OLD_TINY = replace(TINY, arch=80)
 
@@ -186,6 +190,29 @@ def test_results_stay_right_with_an_optimisation_off(name, option, device):
     gone = {"vectorize": "load<", "expr_simplify": "load<", "approx_math": "approx_", "resize_scheduler": " resize_"}
     assert gone[option] not in source.replace("load<1>", "")
     assert option != "expr_simplify" or "axis0" in source
+
+
+@pytest.mark.parametrize("name", PATHS)
+def test_a_schedule_given_as_an_override_builds_the_same_kernel(name):
+    path = PATHS[name]
+    args = path.args("cpu")
+    graph = graph_of(path.build, args)
+    layouts = argument_layouts(graph, args, torch.device("cpu"))
+    first = compile_graph(graph, layouts, path.target).segments[0]
+    again = compile_graph(graph, layouts, path.target, Settings(overrides={0: first.schedule})).segments[0]
+    assert again.cuda_source == first.cuda_source
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("length", [65536, 100003, 262144])
+def test_blocks_that_end_at_different_times_still_exchange_their_states(length):
+    """Only a grid of many waves, run again and again, lets a block end while its peers are at work."""
+    x = torch.randn(600, length, device="cuda", dtype=torch.bfloat16)
+    executable = Executable(graph_of(p.softmax(1), [x]), "cuda")
+    (first,) = executable(x)
+    torch.testing.assert_close(first, x.softmax(-1), atol=0, rtol=2**-7)
+    assert all(torch.equal(executable(x)[0], first) for _ in range(100))
+    assert executable.last_plan.program.segments[0].launches[0].cluster > 1 or torch.cuda.get_device_capability() < (9,)
 
 
 @pytest.mark.parametrize(

@@ -52,14 +52,11 @@ class _Tile:
 
         turned = self._turned_loads(reading, Substitution(analysis.body.terms, outer | reading.values))
         tiles = {load: self._declare_tile(load) for load in turned}
-        lane = writing.lanes.lane
+        at, position = "at + e" if writing.lanes.lane else "at", [writing.line.expr, writing.lanes.element]
         fixed = {
-            load: analysis.body.terms.make(
-                "named", (), load.dtype, f"{tile}.get(at{' + e' * bool(lane)}, local_line)",
-                [writing.line.expr, writing.lanes.element],
-            )
+            load: analysis.body.terms.named(f"{tile}.get({at}, local_line)", load.dtype, position)
             for load, tile in tiles.items()
-        }  # fmt: skip
+        }
         work = Work(stores_of(analysis, Level.FULL, [Substitution(analysis.body.terms, outer | writing.values, fixed)]))
 
         em.add(Comment("Every load starts before the first one is needed."))

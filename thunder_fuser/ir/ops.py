@@ -184,7 +184,3 @@ OPS: dict[str, Op] = {
     "matmul": Op(Kind.LIBRARY, rules.matmul, torch.matmul),
     "linear": Op(Kind.LIBRARY, rules.linear, torch.nn.functional.linear),
 }  # fmt: skip
-
-
-def kind_of(op: str) -> Kind:
-    return OPS[op].kind

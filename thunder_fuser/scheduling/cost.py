@@ -11,6 +11,8 @@ from .target import Target
 LAUNCH_BYTES_PER_SM = 64 * 1024
 # One SM of an H100 can draw about twice its even share of the bandwidth.
 SM_OVERDRAW = 2
+# On an H100, a thread's load or store takes at least as long as moving this many bytes.
+INSTRUCTION_BYTES = 3
 
 
 @dataclass(frozen=True)

@@ -114,6 +114,12 @@ class Lanes:
         wide = sum(weights.get(window.node, 1) * window.width / window.align for window in windows)
         return wide / self.vector + sum(1.5 * weights.get(gather.node, 1) for gather in gathers)
 
+    def instructions_along(self, axes: Sequence[Var]) -> float:
+        """The memory instructions for each element that a thread repeats at every step along `axes`."""
+        accesses = (*self.analysis.loads, *self.analysis.stores)
+        windows, gathers = self._windows([access for access in accesses if access.offset.variables & {*axes}])
+        return sum(window.width / window.align for window in windows) / self.vector + len(gathers)
+
     def loaded_bytes(self) -> int:
         """What one vector's streamed loads take up in registers or in shared memory."""
         windows, gathers = self._windows([a for a in self.analysis.loads if a in self.analysis.streams])

@@ -7,7 +7,7 @@ from dataclasses import replace
 from ..indexing import extent_of
 from .analysis import Analysis, inner_axis
 from .cost import Choice, cost
-from .lanes import Lanes, best_lanes
+from .lanes import Lanes, best_lanes, widest_vector
 from .schedules import (
     ColumnSchedule,
     MapSchedule,
@@ -52,7 +52,7 @@ def _by_rows(analysis: Analysis, flat: Lanes, threads: int) -> RowSchedule | Non
     best, fewest = None, 0.7 * flat.instructions_per_element()
     for count in range(1, len(analysis.axes)):
         axes = analysis.axes[-count:]
-        if extent_of(axes) % max(flat.vector, 2) == 0 or extent_of(axes) < 8 * WARP:
+        if extent_of(axes) % widest_vector(analysis) == 0 or extent_of(axes) < 8 * WARP:
             continue
         lanes, peel = best_lanes(analysis, axes, edges=True)
         if lanes.instructions_per_element() < fewest:

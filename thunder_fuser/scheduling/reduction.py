@@ -8,7 +8,7 @@ from dataclasses import replace
 from ..indexing import extent_of
 from ..ir import Node
 from .analysis import Analysis, Level
-from .cost import Choice, cost
+from .cost import INSTRUCTION_BYTES, Choice, cost
 from .lanes import Lanes, best_lanes, widest_vector
 from .row_threads import MIN_ROW_THREADS
 from .schedules import ColumnSchedule, RowSchedule, ceil_div, clamp, demand, power_of_two
@@ -85,7 +85,10 @@ def across_rows(analysis: Analysis, target: Target, *, splittable: bool) -> Choi
     splits = _splits(blocks, threads, length // (depth * unroll), target, registers) if splittable else 1
     chosen = ColumnSchedule(lanes.vector, width, depth, unroll, splits)
     others = [replace(chosen, unroll=u, splits=max(splits * k // 2, 1)) for u in (2, 4, 8) for k in (1, 2, 4)]
-    return Choice(chosen, cost(target, _traffic(analysis), blocks * splits, 1 + (splits > 1)), tuple(others))
+    # An odd count of columns leaves narrow vectors, and then the instructions cost more than the bytes.
+    issued = int(INSTRUCTION_BYTES * lanes.instructions_along(analysis.swept) * extent_of(analysis.axes))
+    traffic = max(_traffic(analysis), issued)
+    return Choice(chosen, cost(target, traffic, blocks * splits, 1 + (splits > 1)), tuple(others))
 
 
 def _traffic(analysis: Analysis) -> int:

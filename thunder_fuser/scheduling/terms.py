@@ -85,6 +85,10 @@ class Terms:
     def index(self, expr: Expr) -> Term:
         return self.make("index", (), torch.int64, expr, (expr,))
 
+    def named(self, code: str, dtype: torch.dtype, exprs: Iterable[Expr]) -> Term:
+        """Code of a lowering's own. It is never shared: in another lowering the same code has other variables."""
+        return self._new("named", (), dtype, code, exprs)
+
     def select(self, guard: Guard, chosen: Term, otherwise: Term) -> Term:
         if guard in (ALWAYS, NEVER):
             return chosen if guard == ALWAYS else otherwise
