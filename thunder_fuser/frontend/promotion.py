@@ -6,6 +6,7 @@ Torch's executor hides that, since it runs each op whole. A kernel would compute
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from functools import reduce, wraps
 from typing import Any
@@ -18,7 +19,7 @@ from thunder.core.proxies import TensorProxy, pytype
 from .. import debug_options
 from ..ir.graph import DTYPES
 from .executor_list import is_listed
-from .proxies import device_of
+from .proxies import device_of, tensors
 
 _KINDS = utils.ELEMENTWISE_TYPE_PROMOTION_KIND
 
@@ -26,6 +27,34 @@ _KINDS = utils.ELEMENTWISE_TYPE_PROMOTION_KIND
 def install() -> None:
     utils.elementwise_type_promotion = _as_in_eager(utils.elementwise_type_promotion)
     clang.maybe_broadcast = _as_on_cuda(clang.maybe_broadcast)
+    clang.floor_divide = _rounded_once(clang.floor_divide, _KINDS.DEFAULT)
+    clang.copysign = _rounded_once(_with_signed_zero(clang.copysign), _KINDS.INT_TO_FLOAT)
+
+
+def _rounded_once(function: Callable[..., Any], kind: Any) -> Callable[..., Any]:
+    """For a binary composite whose result has the dtype of its first operand, or of a step on the way."""
+
+    @wraps(function)
+    def promoted(a: Any, b: Any) -> Any:
+        if not (is_listed() and tensors((a, b))):
+            return function(a, b)
+        computed, result = utils.elementwise_type_promotion(a, b, type_promotion_kind=kind)
+        if not dtypes.is_float_dtype(result):
+            return function(a, b)
+        a, b = (clang.maybe_convert_to_dtype(x, computed) for x in (a, b))
+        return clang.maybe_convert_to_dtype(function(a, b), result)
+
+    return promoted
+
+
+def _with_signed_zero(copysign: Callable[..., Any]) -> Callable[..., Any]:
+    """Thunder's sign bit of a Python number is `number < 0`."""
+
+    @wraps(copysign)
+    def signed(a: Any, b: Any) -> Any:
+        return copysign(a, math.copysign(1.0, b) if type(b) is float and is_listed() else b)
+
+    return signed
 
 
 def _as_on_cuda(broadcast: Callable[..., Any]) -> Callable[..., Any]:
@@ -45,17 +74,17 @@ def _as_in_eager(promote: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(promote)
     def elementwise_type_promotion(*args: Any, type_promotion_kind: Any) -> Any:
         thunders = promote(*args, type_promotion_kind=type_promotion_kind)
-        tensors = [arg for arg in args if isinstance(arg, TensorProxy)]
-        if not tensors or not is_listed():
+        given = tensors(args)
+        if not given or not is_listed():
             return thunders
-        are_alike = len({tensor.dtype for tensor in tensors}) == 1 and dtypes.is_float_dtype(tensors[0].dtype)
-        if are_alike or any(dtypes.to_torch_dtype(tensor.dtype) not in DTYPES for tensor in tensors):
+        are_alike = len({tensor.dtype for tensor in given}) == 1 and dtypes.is_float_dtype(given[0].dtype)
+        if are_alike or any(dtypes.to_torch_dtype(tensor.dtype) not in DTYPES for tensor in given):
             return thunders
         dtype = _result_type(args)
         if type_promotion_kind is _KINDS.INT_TO_FLOAT and not (dtype.is_floating_point or dtype.is_complex):
             dtype = torch.get_default_dtype()
-        fitting = next((tensor for tensor in tensors if dtypes.to_torch_dtype(tensor.dtype) == dtype), None)
-        stand_in = TensorProxy(like=tensors[0], dtype=dtypes.to_dtype(dtype)) if fitting is None else fitting
+        fitting = next((tensor for tensor in given if dtypes.to_torch_dtype(tensor.dtype) == dtype), None)
+        stand_in = TensorProxy(like=given[0], dtype=dtypes.to_dtype(dtype)) if fitting is None else fitting
         return promote(stand_in, type_promotion_kind=type_promotion_kind)
 
     return elementwise_type_promotion
@@ -67,10 +96,10 @@ def _result_type(args: tuple[Any, ...]) -> torch.dtype:
     def stand_in(dtype: torch.dtype, rank: int) -> torch.Tensor:
         return torch.empty((1,) * rank, dtype=dtype, device="meta")
 
-    tensors = [arg for arg in args if isinstance(arg, TensorProxy)]
+    given = tensors(args)
     operands: list[Any] = []
     for rank in (1, 0):
-        if found := [dtypes.to_torch_dtype(t.dtype) for t in tensors if min(t.ndim, 1) == rank]:
+        if found := [dtypes.to_torch_dtype(t.dtype) for t in given if min(t.ndim, 1) == rank]:
             operands.append(stand_in(reduce(torch.promote_types, found), rank))
     operands += [pytype(arg)(0) for arg in args if not isinstance(arg, TensorProxy)]
     result = operands[0]

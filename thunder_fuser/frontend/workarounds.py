@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import operator
 import os
 import sys
 from collections.abc import Callable, Sequence
@@ -13,61 +12,26 @@ from weakref import WeakKeyDictionary
 
 import thunder
 import torch
-import torch.nn.functional as F
 from thunder.core import update_aliases
 from thunder.core.interpreter import InterpreterRuntimeCtx
 from thunder.core.proxies import Proxy, ProxyTag
 from thunder.core.trace import TraceCtx, TraceTag
-from thunder.extend import resolve_executors
 from torch import Tensor
-from torch.nn import attention
 
 from ..after_import import after_import
 from .executor_list import is_listed, is_only_fuser, lists_us
-from .lookasides import KEYWORDS, TRACED
 from .proxies import tensors
-
-# What dynamo makes of `with sdpa_kernel(...)`. Thunder runs them while it traces, and our attention notes their effect.
-_BACKEND_SWITCHES = (attention._sdpa_kernel, attention._backend_from_string)
-_AUTOCAST_PRODUCTS = (F.linear, F.conv1d, F.conv2d, F.conv3d, torch.matmul, Tensor.matmul, operator.matmul)
+from .splitter import keep_graphs_whole
 
 _has_fusions: WeakKeyDictionary[Callable[..., Any], bool] = WeakKeyDictionary()
 
 
 def install() -> None:
-    after_import("thunder.dynamo.splitter", _keep_graphs_whole)
+    after_import("thunder.dynamo.splitter", keep_graphs_whole)
     after_import("thunder.transforms.cudagraph", _let_cuda_graphs_save_numbers)
     _skip_torch_frames()
     _keep_arguments_apart()
     thunder.connect_to_autograd = _with_cheap_zeros(thunder.connect_to_autograd)
-
-
-def _keep_graphs_whole() -> None:
-    """thunderfx cuts a graph at each function that Thunder lacks, without asking the executors' lookasides."""
-    splitter: Any = sys.modules["thunder.dynamo.splitter"]
-    is_supported = splitter.is_node_supported_by_thunder
-
-    @wraps(is_supported)
-    def is_supported_with_ours(node: torch.fx.Node, thunder_options: dict[str, Any]) -> tuple[bool, Any]:
-        target = getattr(torch.Tensor, str(node.target), None) if node.op == "call_method" else node.target
-        is_traced = target in _BACKEND_SWITCHES or (target in TRACED and node.kwargs.keys() <= KEYWORDS)
-        # It also tries each op without autocast, and so finds a float32 weight where a 16-bit one will be.
-        is_traced = is_traced or _is_autocast_product(node, target)
-        # Thunder would take this, and then fail for want of an argument that newer versions of torch do not pass.
-        is_unreadable = (
-            target is torch.ops.higher_order.autograd_function_apply and "args_tensor_mask" not in node.kwargs
-        )
-        if (is_traced or is_unreadable) and lists_us(resolve_executors(thunder_options.get("executors"))):
-            return is_traced, None
-        return is_supported(node, thunder_options)
-
-    splitter.is_node_supported_by_thunder = is_supported_with_ours
-
-
-def _is_autocast_product(node: torch.fx.Node, target: object) -> bool:
-    """Its operands differ in dtype, which dynamo has accepted, so autocast is on there."""
-    operands = [operand.meta.get("example_value") for operand in node.all_input_nodes]
-    return target in _AUTOCAST_PRODUCTS and len({x.dtype for x in operands if isinstance(x, Tensor)}) > 1
 
 
 def _let_cuda_graphs_save_numbers() -> None:

@@ -1,0 +1,62 @@
+"""Faults that the fuzzers and Thunder's OpInfos have found, each as small as it gets."""
+
+from dataclasses import replace
+
+import pytest
+import thunder
+import torch
+
+from thunder_fuser import fuser_ex, fusions
+from thunder_fuser.scheduling.target import TINY
+
+from ..compiler.support import run
+
+
+def test_a_reduction_that_only_a_cropped_piece_reads(device):
+    def build(g, x, y):
+        picked = g.gather(y, g.broadcast(g.argmax(x, axes=[0]), shape=(1,), axes=()), axis=0)
+        return g.pad(g.cat(y, picked, axis=0), g.reshape(picked, shape=()), widths=[(-2, -1, 0)])
+
+    run(build, [torch.randn(8, device=device), torch.randn(8, device=device)], device)
+
+
+def test_a_kernel_that_needs_more_shared_memory_than_estimated_is_cut(device):
+    def build(g, x, index):
+        centred = g.sub(x, g.spread(g.mean(x, axes=[1]), x, [1]))
+        filler = [g.full(g.constant(n, x.dtype), shape=(65, n)) for n in (3, 7)]
+        row = g.cat(g.gather(centred, index, axis=1), filler[0], g.exp(x), filler[1], axis=1)
+        row = g.mul(row, g.spread(g.var(row, axes=[1], correction=0), row, [1]))
+        return g.amax(row, axes=[0])
+
+    args = [torch.randn(65 * 7 + 2, device=device)[2:].view(65, 7), torch.randint(7, (65, 7), device=device)]
+    program, _ = run(build, args, device, target=replace(TINY, arch=80, shared_per_block=6144))
+    assert any("too large" in refusal for segment in program.segments for refusal in segment.refusals)
+
+
+def assert_matches_eager(function, *args):
+    compiled = thunder.jit(function, executors=[fuser_ex])
+    actual, expected = compiled(*args), function(*args)
+    torch.testing.assert_close(actual, expected, equal_nan=True)
+    if leaves := [arg for arg in args if arg.requires_grad]:
+        cotangent = torch.randn_like(expected)
+        gradients = (torch.autograd.grad(result, leaves, cotangent) for result in (actual, expected))
+        torch.testing.assert_close(*gradients, equal_nan=True)
+    assert fusions(compiled)
+
+
+@pytest.mark.parametrize("extremum", [torch.amax, torch.amin])
+def test_tied_extrema_share_their_gradient(extremum, device):
+    x = torch.tensor([[1.0, 1.0, 1.0], [2.0, 0.0, 2.0], [0.0, 0.0, 3.0]], device=device, requires_grad=True)
+    assert_matches_eager(lambda x: extremum(x, 1), x)
+
+
+def test_a_mask_times_an_integer_is_int64(device):
+    assert_matches_eager(lambda x: (x > 0) * 300, torch.randn(8, device=device))
+
+
+def test_an_argument_and_its_reshape_beside_an_in_place_op(device):
+    def function(x, flat):
+        return torch.cat([flat, (x * 2).zero_().flatten()]) * 2
+
+    x = torch.randn(2, 2, device=device)
+    assert_matches_eager(function, x, x.view(4))
