@@ -76,7 +76,9 @@ class _NoteAten(TorchDispatchMode):
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         result = op(*args, **kwargs or {})
-        if not (op.is_view or op in _SEED or getattr(result, "is_meta", False)):
+        if not (
+            op.is_view or op in _SEED or op is torch.ops.aten.promote_types.default or getattr(result, "is_meta", False)
+        ):
             self._noted.append(str(op))
         return result
 

@@ -36,10 +36,10 @@ RIGHT = source_of(
             put(out0 + i, y0 + y1 + j0 + index + gamma);""",
     }
 )
-OPEN = "unsigned* box = (unsigned*)tile; if (t == 0) open_mailbox(box, 256);"
+OPEN = "unsigned* box = (unsigned*)tile; if (t == 0) open_mailbox(box);"
 MEET = "cluster_arrive(); cluster_wait();"
 SEND = "send_to_peer((blockIdx.x + 3) % 4, box, box + 2 + t, bits_of(get(in0 + i)));"
-RECEIVE = "wait_for_mail(box); put(out0 + i, tile[2 + t]);"
+RECEIVE = "wait_for_mail(box, 256); put(out0 + i, tile[2 + t]);"
 RIGHT_CLUSTER = source_of({"rotate": OPEN + MEET + SEND + RECEIVE}, CLUSTER)
 
 

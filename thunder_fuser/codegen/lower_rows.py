@@ -83,15 +83,22 @@ class _Rows:
             self._begin_row(block)
             self._row()
             partials = self._store_row_partials() if self.is_split else {}
-        # Given no count of blocks to aim for, ptxas saves registers by moving early loads back to their uses.
-        blocks_per_sm = schedule.resident or int(schedule.hold_cached)
-        kernels = [self.resources.finish(em.scope.body, grid, self.threads, self.cluster, blocks_per_sm)]
+        kernels = [self.resources.finish(em.scope.body, grid, self.threads, self.cluster, self._blocks_per_sm())]
         if self.is_split:
             kernels.append(lower_finish(analysis, Level.ROW, self.kept, partials, schedule.blocks, self.resources))
         elif partials:
             axes = (*analysis.pieces, *self.swept)
             kernels.append(lower_finish(analysis, Level.COLUMN, axes, partials, grid, self.resources))
         return kernels
+
+    def _blocks_per_sm(self) -> int:
+        """For the launch bounds. With 0, ptxas may delay loads, or spill, to fit more threads than we need."""
+        schedule = self.schedule
+        if schedule.resident or schedule.hold_cached:
+            return schedule.resident or 1
+        # 32-bit values are not unpacked, so a few of them need no more than the 64 registers that this leaves.
+        is_light = schedule.vector == 4 and self.main.walk.count * self.main.lanes.loaded_bytes() <= 64
+        return self.resources.target.threads_per_sm // 2 // self.threads * (schedule.hold == "registers" and is_light)
 
     def _open_mailboxes(self) -> dict[int, str]:
         """For each pass that feeds reductions, the place where the cluster's states arrive."""
@@ -100,7 +107,7 @@ class _Rows:
             for phase in sorted({state.phase for state in self.row_states}):
                 nbytes = self.cluster * sum(state.nbytes for state in self.row_states if state.phase == phase)
                 mailboxes[phase] = f"shared_array<unsigned>({self.resources.shared(MAILBOX_BYTES + nbytes)})"
-                self.em.add(Do(f"open_mailbox({mailboxes[phase]}, {nbytes})"))
+                self.em.add(Do(f"open_mailbox({mailboxes[phase]})"))
         self.em.add(Do("cluster_arrive()"))
         return mailboxes
 

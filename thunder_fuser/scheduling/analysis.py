@@ -75,6 +75,12 @@ class Analysis:
         return not self.axes or self.axes[-1] in self.swept
 
     @property
+    def has_tables(self) -> bool:
+        """Whether a broadcast operand changes both along and between rows, as RoPE's does. L1 would not have it."""
+        variables = [load.offset.variables for load in self.loads if load not in self.streams]
+        return any(used & {*self.kept} and self.swept[-1] in used for used in variables)
+
+    @property
     def piece_values(self) -> list[dict[Var, Expr]]:
         return _piece_values(self.pieces)
 

@@ -7,10 +7,10 @@ from dataclasses import replace
 from ..indexing import extent_of
 from .analysis import Analysis, Level
 from .cost import Choice, cost
-from .lanes import Lanes, best_lanes
-from .reduction import across_rows, along_rows
+from .lanes import Lanes, best_lanes, widest_vector
+from .reduction import across_rows, along_rows, state_words
 from .resident import resident_rows
-from .row_threads import MAX_ROW_THREADS, SCRATCH_BYTES, row_threads_for, rows_per_block
+from .row_threads import MAX_ROW_THREADS, MIN_ROW_THREADS, SCRATCH_BYTES, row_threads_for, rows_per_block
 from .schedules import ColumnSchedule, RowSchedule, ceil_div, clamp, demand, power_of_two
 from .target import WARP, Target
 
@@ -18,6 +18,8 @@ from .target import WARP, Target
 HELD_BYTES = 64  # What a thread holds in registers, if it has the choice,
 MAX_HELD_BYTES = 128  # and at the most.
 MAX_HELD_VECTORS = 16
+MAX_HELD_COLUMN_BYTES = 256  # Where the axis is not innermost, reading it again costs more than fewer threads do.
+MAX_HELD_COLUMN_VECTORS = 8
 BLOCK_THREADS = 128  # Short rows share a block of this size.
 CLUSTER_BLOCK_BYTES = 32 * 1024  # A long row goes to as many blocks as bring each one's share down to this,
 IDLE_CARD_BLOCK_BYTES = 8 * 1024  # or to this, if the card would otherwise be mostly idle.
@@ -47,10 +49,13 @@ def _held(analysis: Analysis, target: Target) -> Choice | None:
         fits_a_block, share = False, IDLE_CARD_BLOCK_BYTES
     blocks = 1 if fits_a_block else min(power_of_two(ceil_div(lanes.count * size, share)), target.max_cluster)
     vectors = ceil_div(lanes.count, blocks)
-    if row_threads := row_threads_for(vectors, wanted if blocks == 1 or few else most, most, target):
+    # A share that would leave shared memory room for one block only is better off in the registers of the largest.
+    is_alone = 2 * (vectors * size + 2 * SCRATCH_BYTES) > target.shared_per_sm
+    most_threads = target.max_threads if is_alone else MAX_ROW_THREADS
+    if row_threads := row_threads_for(vectors, wanted if blocks == 1 or few else most, most, target, most_threads):
         per_block = rows_per_block(row_threads, BLOCK_THREADS, target) if blocks == 1 else 1
         chosen = RowSchedule(0, lanes.vector, peel, row_threads, per_block, blocks=blocks, hold="registers")
-        would_wait = few or _has_tables(analysis)
+        would_wait = few or analysis.has_tables
         chosen = replace(chosen, hold_cached=would_wait and ceil_div(vectors, row_threads) <= 2)
     else:
         row_threads = min(MAX_ROW_THREADS, target.max_threads)
@@ -59,12 +64,6 @@ def _held(analysis: Analysis, target: Target) -> Choice | None:
         chosen = RowSchedule(0, lanes.vector, peel, row_threads, 1, blocks=blocks, hold="shared")
     grid = ceil_div(rows, chosen.rows) * blocks
     return Choice(chosen, cost(target, analysis.bytes_moved, grid), _other_holds(chosen, lanes, target))
-
-
-def _has_tables(analysis: Analysis) -> bool:
-    """Whether a broadcast operand changes both along and between rows, as RoPE's does. It would not be found in L1."""
-    variables = [load.offset.variables for load in analysis.loads if load not in analysis.streams]
-    return any(used & {*analysis.kept} and analysis.swept[-1] in used for used in variables)
 
 
 def _other_holds(chosen: RowSchedule, lanes: Lanes, target: Target) -> tuple[RowSchedule, ...]:
@@ -85,8 +84,14 @@ def _across_rows(analysis: Analysis, target: Target) -> Choice:
     schedule = looped.schedule
     assert isinstance(schedule, ColumnSchedule)
     lanes = Lanes(analysis, analysis.kept, schedule.vector)
-    each = ceil_div(extent_of(analysis.swept), schedule.depth)
-    if each > clamp(MAX_HELD_BYTES // lanes.loaded_bytes(), 1, MAX_HELD_VECTORS):
-        return looped
-    blocks = ceil_div(lanes.count, schedule.width)
-    return Choice(replace(schedule, hold=True), cost(target, analysis.bytes_moved, blocks), (schedule,))
+    most = clamp(MAX_HELD_COLUMN_BYTES // lanes.loaded_bytes(), 1, MAX_HELD_COLUMN_VECTORS)
+    # A narrower block is deeper, so each thread holds less. But then it merges more states, which has to be cheap.
+    shapes = [(schedule.width, schedule.depth), (schedule.width // 2, schedule.depth * 2)]
+    if all(state_words([unit]) == 1 for unit in analysis.reductions()):
+        shapes += [(schedule.width // 4, schedule.depth * 4), (schedule.width // 8, schedule.depth * 16)]
+    narrowest = min(schedule.width, MIN_ROW_THREADS * widest_vector(analysis) // lanes.vector)
+    for width, depth in shapes:
+        if width >= narrowest and width * depth <= target.max_threads and extent_of(analysis.swept) <= most * depth:
+            held = replace(schedule, width=width, depth=depth, hold=True)
+            return Choice(held, cost(target, analysis.bytes_moved, ceil_div(lanes.count, width)), (schedule,))
+    return looped

@@ -18,6 +18,7 @@ from .target import WARP, Target
 BYTES_IN_FLIGHT = 64  # For each thread.
 THREADS = 256
 MIN_THREADS = 128
+LONG_ROW_VECTORS = 6144  # From here on, twice the threads with twice the bytes in flight are a little faster.
 THREADS_PER_SM = 1024  # A split grid is one wave of this many, or of as many as its registers allow.
 BASE_REGISTERS = 20  # For indices and temporaries.
 MIN_TRIPS = 4  # Each block of a split grid loops at least this often, or the second launch would not pay.
@@ -53,6 +54,8 @@ def along_rows(analysis: Analysis, target: Target, *, splittable: bool) -> Choic
     rows, unroll = extent_of(analysis.kept), unroll_for(lanes)
     few = rows < target.sms
     most = min(target.max_threads if few and lanes.count < 2**15 else THREADS, target.max_threads)
+    if lanes.count >= LONG_ROW_VECTORS and not few:
+        most, unroll = min(2 * THREADS, target.max_threads), min(2 * unroll, 8)
     fewest = 1 if lanes.count * lanes.loaded_bytes() <= 32 else min(power_of_two(lanes.count), MIN_ROW_THREADS)
     row_threads = clamp(power_of_two(ceil_div(lanes.count, unroll)), fewest, most)
     per_block = max(min(MIN_THREADS, target.max_threads) // row_threads, 1)

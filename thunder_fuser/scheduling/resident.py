@@ -9,45 +9,77 @@ from .analysis import Analysis, Level, Refused
 from .cost import Choice, cost
 from .lanes import Lanes, best_lanes
 from .reduction import state_words
-from .row_threads import SCRATCH_BYTES, row_threads_for, rows_per_block
+from .row_threads import MAX_ROW_THREADS, SCRATCH_BYTES, row_threads_for, rows_per_block
 from .schedules import RowSchedule, ceil_div, demand
-from .target import Target
+from .target import WARP, Target
 
-# Chosen for an H100.
-THREADS_PER_SM = 512  # It leaves a thread 128 registers.
+# Tuned on an H100.
 BLOCK_THREADS = 256
-COLUMNS = 16  # That a thread takes, if it has the choice,
+FEW_COLUMNS = 8  # That a thread takes, if it has the choice,
+FEW_SINGLE_COLUMNS = 11  # or if it loads them one by one,
+MORE_COLUMNS = 16  # or if that fills an SM better,
 MAX_COLUMNS = 32  # and at the most.
 MAX_COLUMN_REGISTERS = 64
-PREFETCH_BYTES = 64 * 1024  # In flight on each SM.
+BASE_REGISTERS = 32
+THREADS_PER_SM = 768  # So many hide the wait at a row's barrier, and leave each 80 registers.
+THREADS_PER_SM_WITHOUT_BARRIER = 512
+MAX_THREADS_PER_SM = 1024  # More only add partials.
+PREFETCH_BYTES = 48 * 1024  # In flight on each SM.
 MAX_STAGES = 8
 RESERVED_SHARED_BYTES = 1024  # The card's own, for each block.
+WARP_SCHEDULERS = 4  # Each has its own quarter of an SM's registers.
 
 
 def resident_rows(analysis: Analysis, target: Target) -> Choice:
     """Each thread keeps the same columns for all its rows, and sums them in registers."""
     lanes, _ = best_lanes(analysis, analysis.swept, edges=False)
     words = state_words(analysis.reductions(Level.COLUMN))
-    columns = lanes.vector * extent_of(analysis.pieces)  # Of one vector.
-    most = min(MAX_COLUMNS, MAX_COLUMN_REGISTERS // words) // columns
-    row_threads = row_threads_for(lanes.count, max(min(COLUMNS // columns, 8), 1), most, target)
-    if row_threads is None:
+    # Narrow loads cannot be asynchronous, and the wait for a table's row would undo the gain.
+    widths = [load.node.dtype.itemsize * lanes.vector for load in analysis.loads if load in analysis.streams]
+    prefetches = min(widths, default=4) >= 4 and not analysis.has_tables
+    candidates = _candidates(lanes, words, words + (1 if prefetches else 2), target)
+    if not candidates:
         raise Refused("a row's column sums do not fit in one block's registers")
-    rows = rows_per_block(row_threads, BLOCK_THREADS, target)
-    # Starting at the last row finds in L2 what the kernel before left there.
-    schedule = RowSchedule(0, lanes.vector, False, row_threads, rows, hold="registers", backwards=True)
-    each = ceil_div(lanes.count, row_threads)
-    if all(load.node.dtype.itemsize * lanes.vector >= 4 for load in analysis.loads if load in analysis.streams):
+    schedule = max(candidates, key=lambda candidate: _rank(candidate, lanes))
+    if prefetches:
         schedule = _prefetching(schedule, lanes, words, target)
-    else:
-        # Such narrow loads cannot be asynchronous, so only more threads put more of them in flight.
-        per_sm = min(THREADS_PER_SM * (2 if each * (words + 3) <= 40 else 1), target.threads_per_sm)
-        schedule = replace(schedule, resident=max(per_sm // (row_threads * rows), 1))
-    blocks = (schedule.resident, schedule.resident + 1)
-    others = [replace(schedule, hold="shared", resident=n, stages=stages) for n in blocks for stages in (2, 3, 4)]
-    grid = min(ceil_div(extent_of(analysis.kept), rows), schedule.resident * target.sms)
+    others = [replace(c, hold="shared", stages=n) for c in candidates for n in (2, 3)] + candidates
+    grid = min(ceil_div(extent_of(analysis.kept), schedule.rows), schedule.resident * target.sms)
     partials = grid * extent_of(analysis.swept) * words * 4  # They mostly stay in L2.
     return Choice(schedule, cost(target, analysis.bytes_moved + partials // 2, grid, 2), tuple(others))
+
+
+def _candidates(lanes: Lanes, words: int, registers_per_column: int, target: Target) -> list[RowSchedule]:
+    """With the preferred one first."""
+    columns = lanes.vector * extent_of(lanes.analysis.pieces)  # Of one vector.
+    most = min(MAX_COLUMNS, MAX_COLUMN_REGISTERS // words) // columns
+    # Rows that would share a block wait for each other at its barrier, so those get fewer threads with more columns.
+    is_middling = WARP < lanes.count * columns / FEW_COLUMNS < BLOCK_THREADS
+    fewest = FEW_SINGLE_COLUMNS if lanes.vector == 1 else MORE_COLUMNS if is_middling else FEW_COLUMNS
+    candidates = []
+    for wanted, most_threads in ((fewest, target.max_threads), (MORE_COLUMNS, MAX_ROW_THREADS)):
+        if row_threads := row_threads_for(lanes.count, max(wanted // columns, 1), most, target, most_threads):
+            rows = rows_per_block(row_threads, BLOCK_THREADS, target)
+            held = ceil_div(lanes.count, row_threads) * columns
+            blocks = _blocks_that_fit(row_threads * rows, BASE_REGISTERS + held * registers_per_column, target)
+            enough = THREADS_PER_SM if row_threads > WARP else THREADS_PER_SM_WITHOUT_BARRIER
+            resident = min(blocks, (MAX_THREADS_PER_SM if held <= FEW_COLUMNS else enough) // (row_threads * rows))
+            if blocks or row_threads <= MAX_ROW_THREADS:
+                # Starting at the last row finds in L2 what the kernel before left there.
+                schedule = RowSchedule(0, lanes.vector, False, row_threads, rows, hold="registers", backwards=True)
+                candidates.append(replace(schedule, resident=max(resident, 1)))
+    return candidates
+
+
+def _blocks_that_fit(threads: int, registers: int, target: Target) -> int:
+    warps = target.registers_per_sm // WARP_SCHEDULERS // (WARP * ceil_div(registers, 8) * 8) * WARP_SCHEDULERS
+    return min(warps * WARP, target.threads_per_sm) // threads
+
+
+def _rank(schedule: RowSchedule, lanes: Lanes) -> tuple[float, bool]:
+    """The busy threads of an SM, as far as more of them help, and whether a second block works during a barrier."""
+    busy = lanes.count / ceil_div(lanes.count, schedule.row_threads) * schedule.rows * schedule.resident
+    return min(busy, THREADS_PER_SM), schedule.resident > 1
 
 
 def _prefetching(schedule: RowSchedule, lanes: Lanes, words: int, target: Target) -> RowSchedule:
@@ -56,11 +88,10 @@ def _prefetching(schedule: RowSchedule, lanes: Lanes, words: int, target: Target
     scratch = SCRATCH_BYTES + (schedule.rows > 1) * threads * words * lanes.vector * 4
 
     def stages_that_fit(resident: int) -> int:
-        return (
-            min(target.shared_per_sm // resident - RESERVED_SHARED_BYTES, target.shared_per_block) - scratch
-        ) // stage
+        room = min(target.shared_per_sm // resident - RESERVED_SHARED_BYTES, target.shared_per_block)
+        return (room - scratch) // stage
 
-    resident = max(round(min(THREADS_PER_SM, target.threads_per_sm) / threads), 1)
+    resident = schedule.resident
     while resident > 1 and stages_that_fit(resident) < 2:
         resident -= 1
     demand(stages_that_fit(resident) >= 1, "a row does not fit in shared memory")

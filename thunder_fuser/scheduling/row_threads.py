@@ -7,13 +7,15 @@ import math
 from .schedules import ceil_div, power_of_two
 from .target import WARP, Target
 
-# Chosen for an H100.
+# Tuned on an H100.
 MAX_ROW_THREADS = 512
 MIN_ROW_THREADS = 4  # Fewer do not fill the 64 bytes that DRAM delivers at once.
 SCRATCH_BYTES = 1024  # Shared memory left for the reductions along a row.
 
 
-def row_threads_for(vectors: int, wanted: float, most_vectors: int, target: Target) -> int | None:
+def row_threads_for(
+    vectors: int, wanted: float, most_vectors: int, target: Target, most_threads: int = MAX_ROW_THREADS
+) -> int | None:
     """The threads that waste the fewest lanes while each takes about `wanted` vectors."""
 
     def badness(threads: int) -> float:
@@ -22,7 +24,7 @@ def row_threads_for(vectors: int, wanted: float, most_vectors: int, target: Targ
         awkward = 0.3 * too_few + 0.02 * needs_barrier + 0.01 * (threads != power_of_two(threads))
         return threads * each / vectors + 0.1 * abs(math.log2(each / wanted)) + awkward
 
-    counts = [1, 2, 4, 8, 16, *range(WARP, min(MAX_ROW_THREADS, target.max_threads) + 1, WARP)]
+    counts = [1, 2, 4, 8, 16, *range(WARP, min(most_threads, target.max_threads) + 1, WARP)]
     return min((n for n in counts if ceil_div(vectors, n) <= most_vectors), key=badness, default=None)
 
 

@@ -1,4 +1,4 @@
-// RowSchedule(inner_axes=0, vector=8, peel=False, row_threads=256, rows=1, unroll=1, blocks=1, hold='shared', hold_cached=False, resident=2, stages=3, backwards=True)
+// RowSchedule(inner_axes=0, vector=8, peel=False, row_threads=512, rows=1, unroll=1, blocks=1, hold='shared', hold_cached=False, resident=2, stages=3, backwards=True)
 // kept axes: a0[16384]
 // swept axes: a1[4096]
 // load in0[a0 * 4096 + a1] (streamed)
@@ -34,7 +34,7 @@
 // t26 = g.cast(t23, dtype=torch.bfloat16)  # over [a1], column, pass 2, stored in out2
 #include "prelude.cuh"
 
-extern "C" __global__ void __launch_bounds__(256, 2) normalization_sub_sum_div(
+extern "C" __global__ void __launch_bounds__(512, 2) normalization_sub_sum_div(
     const bf16* __restrict__ in0,
     const bf16* __restrict__ in1,
     const float* __restrict__ in2,
@@ -47,19 +47,18 @@ extern "C" __global__ void __launch_bounds__(256, 2) normalization_sub_sum_div(
     int groups) {
   const int thread = threadIdx.x;
   const int block = blockIdx.x;
-  Each<Sum<float>, 8> sum2[2];
-  Each<Sum<float>, 8> sum3[2];
+  Each<Sum<float>, 8> sum2;
+  Each<Sum<float>, 8> sum3;
   auto* const staged0 = shared_array<Packed<bf16, 8>>(0) + threadIdx.x;
   auto* const staged1 = shared_array<Packed<bf16, 8>>(24576) + threadIdx.x;
   const int blocks = gridDim.x;
   const auto prefetch = [&](int group, int stage) {
     if (group < groups) {
       const int row = rows - 1 - (group);
-      #pragma unroll
-      for (int u = 0; u < 2; ++u) {
-        const int i = thread + u * 256;
-        load_async<8>(staged0[stage * 512 + u * 256], in0, row * 4096 + i * 8);
-        load_async<8>(staged1[stage * 512 + u * 256], in1, row * 4096 + i * 8);
+      {
+        const int i = thread;
+        load_async<8>(staged0[stage * 512], in0, row * 4096 + i * 8);
+        load_async<8>(staged1[stage * 512], in1, row * 4096 + i * 8);
       }
     }
     commit_copies();
@@ -79,11 +78,10 @@ extern "C" __global__ void __launch_bounds__(256, 2) normalization_sub_sum_div(
     Sum<float> sum1;
 
     // Pass 1: sum0, sum1
-    #pragma unroll
-    for (int u = 0; u < 2; ++u) {
-      const int i = thread + u * 256;
-      auto v0 = staged0[stage * 512 + u * 256];
-      auto v1 = staged1[stage * 512 + u * 256];
+    {
+      const int i = thread;
+      auto v0 = staged0[stage * 512];
+      auto v1 = staged1[stage * 512];
       Vec<float, 8> x0;
       Vec<float, 8> x1;
       const auto v2 = load<8>(in4, i * 8);
@@ -96,17 +94,16 @@ extern "C" __global__ void __launch_bounds__(256, 2) normalization_sub_sum_div(
       sum0.add(x0);
       sum1.add(x1);
     }
-    reduce_row<256, 256>(shared_array<unsigned>(49152 + trip % 2 * 64), sum0, sum1);
+    reduce_row<512, 512>(shared_array<unsigned>(49152 + trip % 2 * 128), sum0, sum1);
 
     // Pass 2: the results
     const float t3 = sum0.value() * 0.00024414062f;
     const float t5 = sum1.value() * 0.00024414062f;
-    #pragma unroll
-    for (int u = 0; u < 2; ++u) {
-      const int i = thread + u * 256;
-      auto v3 = staged0[stage * 512 + u * 256];
+    {
+      const int i = thread;
+      auto v3 = staged0[stage * 512];
       forget_origin(v3);
-      auto v4 = staged1[stage * 512 + u * 256];
+      auto v4 = staged1[stage * 512];
       forget_origin(v4);
       Vec<float, 8> y0;
       const auto v5 = load<8>(in4, i * 8);
@@ -114,8 +111,8 @@ extern "C" __global__ void __launch_bounds__(256, 2) normalization_sub_sum_div(
       for (int e = 0; e < 8; ++e) {
         const float t4 = rounded_mul(v4[e] - t0, t1);
         const float t6 = ((rounded_mul(v3[e], v5[e]) - t3) - (t4 * t5)) * t1;
-        sum2[u][e].add(v3[e] * t4);
-        sum3[u][e].add(v3[e]);
+        sum2[e].add(v3[e] * t4);
+        sum3[e].add(v3[e]);
         y0[e] = t6;
       }
       store<8>(out0, row * 4096 + i * 8, y0);
@@ -124,11 +121,10 @@ extern "C" __global__ void __launch_bounds__(256, 2) normalization_sub_sum_div(
   }
 
   // This block's share of the column sums.
-  #pragma unroll
-  for (int u = 0; u < 2; ++u) {
-    const int i = thread + u * 256;
-    store_partial<8>(partials0, block * 4096 + i * 8, sum2[u]);
-    store_partial<8>(partials1, block * 4096 + i * 8, sum3[u]);
+  {
+    const int i = thread;
+    store_partial<8>(partials0, block * 4096 + i * 8, sum2);
+    store_partial<8>(partials1, block * 4096 + i * 8, sum3);
   }
 }
 

@@ -19,7 +19,7 @@ extern "C" __global__ void __launch_bounds__(320) __cluster_dims__(4, 1, 1) norm
   const int thread = threadIdx.x;
   const int block = blockIdx.x;
   const int part = block % 4;
-  if (thread == 0) open_mailbox(shared_array<unsigned>(0), 32);
+  if (thread == 0) open_mailbox(shared_array<unsigned>(0));
   cluster_arrive();
   const int row = block / 4;
   const int head = (205802416 - row * 50257) % 8;

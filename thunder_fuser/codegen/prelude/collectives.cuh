@@ -102,7 +102,7 @@ template <int Blocks, class... State> DEVICE void reduce_cluster(unsigned* mailb
   unsigned* slots = mailbox + 2;
   unsigned* cursor = slots;
   if (threadIdx.x < Blocks) (send_state<Blocks>(mailbox, cursor, states), ...);
-  wait_for_mail(mailbox);
+  wait_for_mail(mailbox, Blocks * (sizeof(State) + ...));
   ((reduce_fetched<Blocks>(states, [&](int w, int n) { return slots[w * Blocks + n]; }),
     slots += Blocks * Words<State>::COUNT), ...);
 }

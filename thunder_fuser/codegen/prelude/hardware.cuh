@@ -128,12 +128,11 @@ DEVICE unsigned shuffle_from(unsigned word, int lane) { return __shfl_sync(0xfff
 DEVICE void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
 DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait.acquire;" ::: "memory"); }
 
-// A mailbox is two words of shared memory that count the `bytes` which the cluster's blocks send to this one.
+// A mailbox is two words of shared memory that count the bytes which the cluster's blocks send to this one.
 // It is used once. One thread opens it, ahead of a cluster barrier.
-DEVICE void open_mailbox(unsigned* mailbox, int bytes) {
+DEVICE void open_mailbox(unsigned* mailbox) {
   const unsigned address = __cvta_generic_to_shared(mailbox);
   asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(address) : "memory");
-  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(bytes) : "memory");
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }
 
@@ -146,9 +145,12 @@ DEVICE void send_to_peer(int rank, unsigned* mailbox, unsigned* slot, unsigned w
                ::"r"(target), "r"(word), "r"(counter) : "memory");
 }
 
-// Waits until all the bytes have come. A block must not end before they have.
-DEVICE void wait_for_mail(unsigned* mailbox) {
+// All threads of the block wait until `bytes` have come. It must not end before they have.
+DEVICE void wait_for_mail(unsigned* mailbox, int bytes) {
   const unsigned address = __cvta_generic_to_shared(mailbox);
+  if (threadIdx.x == 0) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(bytes) : "memory");
+  }
   unsigned has_come;
   do {
     asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 p, [%1], 0;"

@@ -94,9 +94,11 @@ DEVICE unsigned shuffle_from(unsigned word, int lane, EMULATOR_CALLER) {
 #if __CUDA_ARCH__ >= 900
 DEVICE void cluster_arrive() { emulator_cluster_arrive(); }
 DEVICE void cluster_wait(EMULATOR_CALLER) { emulator_cluster_wait(file, line); }
-DEVICE void open_mailbox(unsigned* mailbox, int bytes) { emulator_open_mailbox(mailbox, bytes); }
+DEVICE void open_mailbox(unsigned* mailbox) { emulator_open_mailbox(mailbox); }
 DEVICE void send_to_peer(int rank, unsigned* mailbox, unsigned* slot, unsigned word) {
   emulator_send_to_peer(rank, mailbox, slot, word);
 }
-DEVICE void wait_for_mail(unsigned* mailbox, EMULATOR_CALLER) { emulator_wait_for_mail(mailbox, file, line); }
+DEVICE void wait_for_mail(unsigned* mailbox, int bytes, EMULATOR_CALLER) {
+  emulator_wait_for_mail(mailbox, bytes, file, line);
+}
 #endif

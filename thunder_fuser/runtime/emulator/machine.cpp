@@ -48,7 +48,7 @@ struct Copy {
   int bytes, batch;
 };
 struct Mailbox {
-  int missing_bytes;
+  int bytes;
   int opener_arrivals;  // Negative, as poison is, until it is opened.
 };
 enum State { READY, AT_BARRIER, AT_SHUFFLE, AT_CLUSTER_WAIT, AT_MAILBOX, FINISHED };
@@ -64,6 +64,7 @@ struct Thread {
   int source_lane;
   int arrivals, waits;  // At the cluster's barrier.
   const Mailbox* mailbox;
+  int expected_bytes;
   Copy* copies;
   int copy_count, copy_capacity, batch;
 };
@@ -215,7 +216,7 @@ bool release_cluster() {
   each_running_thread([&](Thread& thread) { completed = thread.arrivals < completed ? thread.arrivals : completed; });
   bool released = false;
   each_running_thread([&](Thread& thread) {
-    const bool has_mail = thread.state == AT_MAILBOX && !thread.mailbox->missing_bytes;
+    const bool has_mail = thread.state == AT_MAILBOX && thread.mailbox->bytes >= thread.expected_bytes;
     if (!has_mail && (thread.state != AT_CLUSTER_WAIT || thread.waits > completed)) return;
     thread.state = READY;
     released = true;
@@ -433,9 +434,9 @@ void emulator_cluster_wait(const char* file, int line) {
   wait_at(AT_CLUSTER_WAIT, file, line);
 }
 
-void emulator_open_mailbox(unsigned* mailbox, int bytes) {
+void emulator_open_mailbox(unsigned* mailbox) {
   checked_shared_offset(mailbox, sizeof(Mailbox));
-  *reinterpret_cast<Mailbox*>(mailbox) = {bytes, current->arrivals};
+  *reinterpret_cast<Mailbox*>(mailbox) = {0, current->arrivals};
 }
 
 void emulator_send_to_peer(int rank, unsigned* mailbox, unsigned* slot, unsigned word) {
@@ -443,14 +444,15 @@ void emulator_send_to_peer(int rank, unsigned* mailbox, unsigned* slot, unsigned
     emulator_fail("send to rank %d of a cluster of %d", rank, int(launch->cluster));
   const Block& peer = blocks[rank];
   if (!peer.running) emulator_fail("send to block %u, which has finished", peer.index);
-  if ((checked_mailbox(peer, mailbox).missing_bytes -= sizeof word) < 0)
-    emulator_fail("block %u was sent more bytes than it expects", peer.index);
+  checked_mailbox(peer, mailbox).bytes += sizeof word;
   *reinterpret_cast<unsigned*>(peer.shared + checked_shared_offset(slot, sizeof word)) = word;
 }
 
-void emulator_wait_for_mail(unsigned* mailbox, const char* file, int line) {
+void emulator_wait_for_mail(unsigned* mailbox, int bytes, const char* file, int line) {
   current->mailbox = &checked_mailbox(*current->block, mailbox);
-  if (current->mailbox->missing_bytes) wait_at(AT_MAILBOX, file, line);
+  current->expected_bytes = bytes;
+  wait_at(AT_MAILBOX, file, line);
+  if (current->mailbox->bytes > bytes) emulator_fail("the block was sent more bytes than it expects");
 }
 
 // Kernels are compiled with a few of the compiler's checks for undefined behaviour, which call these.

@@ -20,7 +20,7 @@ void emulator_sync_block(const char* file, int line);
 unsigned emulator_shuffle(unsigned word, int lane, const char* file, int line);
 void emulator_cluster_arrive();
 void emulator_cluster_wait(const char* file, int line);
-void emulator_open_mailbox(unsigned* mailbox, int bytes);
+void emulator_open_mailbox(unsigned* mailbox);
 void emulator_send_to_peer(int rank, unsigned* mailbox, unsigned* slot, unsigned word);
-void emulator_wait_for_mail(unsigned* mailbox, const char* file, int line);
+void emulator_wait_for_mail(unsigned* mailbox, int bytes, const char* file, int line);
 }
