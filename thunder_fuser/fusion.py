@@ -21,11 +21,11 @@ from .ir import Graph
 from .repro import Repro, render, with_options
 from .repro_inputs import Argument, Input, describe, locate, read_values
 from .runtime import devices, dumps
-from .runtime.errors import FusionError
+from .runtime.errors import FusionError, first_line
 from .runtime.executable import Executable
 from .runtime.layouts import argument_layouts, plain_arguments
 from .runtime.plan import Plan
-from .runtime.torch_calls import is_capturing
+from .runtime.torch_calls import is_capturing, wait_for
 from .scheduling.settings import Override
 from .scheduling.target import H100
 from .validation import validate
@@ -183,11 +183,7 @@ class Fusion:
 
     def _run_to_the_end(self, *args: Any) -> list[Tensor]:
         outputs = self._executable(*args)
-        if self._device.type == "cuda":
-            try:
-                torch.cuda.synchronize(self._device)
-            except RuntimeError as error:
-                raise FusionError(f"{self.name} failed on the device: {_first_line(error)}") from error
+        wait_for(self._device, self.name)
         return outputs
 
     def _settle_earlier_work(self) -> bool:
@@ -197,7 +193,7 @@ class Fusion:
             if self._device.type == "cuda" and not capturing:
                 torch.cuda.synchronize(self._device)
         except RuntimeError as error:
-            message = f"earlier work failed on the device before {self.name} began: {_first_line(error)}"
+            message = f"earlier work failed on the device before {self.name} began: {first_line(error)}"
             if self._debug.print_repros:
                 repro_output.show(f"\nthunder_fuser: {message}. No repro above is the cause.\n")
             raise FusionError(message) from error
@@ -256,7 +252,3 @@ class Fusion:
 def _short_path(file: str) -> str:
     """The end of the path: enough to find the file, without the name of the user's home folder."""
     return os.path.join(*Path(file).parts[-2:]) if file else "?"
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).partition("\n")[0]

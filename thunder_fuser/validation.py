@@ -15,6 +15,7 @@ from .ir.printer import node_names
 from .reference import Arguments, Reference
 from .runtime.errors import FusionError
 from .runtime.layouts import span
+from .runtime.torch_calls import wait_for
 
 _VIEWS = ("broadcast", "reshape", "permute", "slice", "contiguous")
 
@@ -36,8 +37,7 @@ def validate(
     before = [arg.detach().clone() if isinstance(arg, Tensor) else arg for arg in args]
     outputs = list(run(*args))
     device = torch.device(device)
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
+    wait_for(device, "the fusion")
     with torch.no_grad():
         problems, nans = _compare(Reference(graph, before, device), args, outputs)
     if problems:

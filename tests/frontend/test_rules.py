@@ -6,6 +6,7 @@ import torch.nn.functional as F
 
 from tests.frontend.support import assert_as_accurate_as_eager, assert_matches_eager, jit, launches, randn, work
 from tests.frontend.test_regions import rms_norm
+from thunder_fuser import why_unfused
 
 ACTIVATIONS = [
     F.gelu,
@@ -46,6 +47,22 @@ def test_activations_follow_eager_at_the_edges(device):
 def test_a_clamp_with_crossed_bounds_has_no_gradient(device):
     x = torch.tensor([0.0, 1.0, 2.0, 3.0], device=device, requires_grad=True)
     assert_matches_eager(lambda x: x.clamp(2.0, 1.0), x)
+
+
+@pytest.mark.parametrize("order", [0, 1, 2, 5])
+def test_polygamma_of_either_sign(order, device):
+    x = torch.tensor([-2.75, -0.25, 0.5, 3.0, 40.0], device=device, dtype=torch.float64, requires_grad=True)
+    assert_matches_eager(lambda x: torch.polygamma(order, x), x)
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_instance_norm_with_running_statistics(training, device):
+    def fn(x, mean, variance, w, b):
+        return F.instance_norm(x, mean, variance, w, b, use_input_stats=training, momentum=0.3)
+
+    statistics = [torch.rand(4, device=device) + 0.5 for _ in range(2)]
+    jitted = assert_matches_eager(fn, randn(device, 3, 4, 5, 6), *statistics, randn(device, 4), randn(device, 4))
+    assert not why_unfused(jitted)
 
 
 def test_activations_keep_nan(device):

@@ -16,6 +16,7 @@ REDUCTIONS = [name for name, op in OPS.items() if op.kind is Kind.REDUCTION]
 DIVISIONS = ("div", "fmod", "remainder")
 # Eager's own CPU and CUDA kernels differ on which of two equal zeros these return.
 EITHER_ZERO = ("maximum", "minimum", "amax", "amin", "lerp")
+WITH_ROOTS = ("lgamma", "digamma")  # Near those, eager too is only accurate in absolute terms.
 each_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
 
 
@@ -58,6 +59,8 @@ def beyond_aten(node, args):
     """Where the float64 reference itself overflows or underflows on the way."""
     if node.dtype == torch.float64 and node.op in ("fmod", "remainder") and len(args) == 2 and not args[0].is_cuda:
         return args[0].isfinite() & (args[1] != 0) & (args[0] / args[1]).isinf()
+    if node.op == "zeta":
+        return (args[0] > 1e30) & (args[1] > 1)  # The sum is 0, and eager's series overflows to NaN.
     return (args[0] != 0) & (args[0].double() / 2 == 0) if node.op == "erfcinv" else False
 
 
@@ -67,7 +70,7 @@ def agrees(node, actual, expected):
     limits = torch.finfo(node.dtype)
     last_places = 0 if OPS[node.op].exact or node.op == "cast" else 1 if node.dtype in NARROW_FLOATS else 8
     size = expected.double().abs()
-    tolerance = last_places * limits.eps * size.clamp(min=1 if node.op == "lgamma" else limits.tiny)
+    tolerance = last_places * limits.eps * size.clamp(min=1 if node.op in WITH_ROOTS else limits.tiny)
     close = (actual == expected) | (((actual.double() - expected.double()).abs() <= tolerance) & size.isfinite())
     if node.op not in EITHER_ZERO:
         close &= (actual.signbit() == expected.signbit()) | (actual != 0) | (expected != 0)

@@ -60,7 +60,7 @@ def jobs(device) -> Iterator[Job]:
 
 
 def tensors_in(tree):
-    return [leaf for leaf in tree_flatten(tree)[0] if isinstance(leaf, torch.Tensor)]
+    return [leaf for leaf in tree_flatten([tree])[0] if isinstance(leaf, torch.Tensor)]
 
 
 def size_of(sample):
@@ -81,8 +81,10 @@ def judge(job, sample, device):
         reference = job.op.torch_reference or _jit(job, [])
         try:
             expected = _results(job, reference, sample.args, sample.kwargs)
-        except Exception as error:
+        except (RuntimeError, IndexError, ValueError) as error:
             return "invalid", False, _reason(error)
+        except Exception as error:  # Not how eager rejects its input, so the fault may be this file's.
+            return "failed", False, _reason(error)
         check = partial(_check, job, sample, device, reference, expected)
         try:
             check(compiled := _jit(job, [fuser_ex]))
@@ -95,7 +97,10 @@ def judge(job, sample, device):
             return "failed", False, _reason(ours)
     left = why_unfused(compiled)
     outcome = "declined" if not fusions(compiled) else "partly fused" if left else "fused"
-    return outcome, _should_fuse(compiled), left[0] if left else "" if fusions(compiled) else "nothing to compute"
+    # A few samples ignore the device that they are asked for.
+    is_on_device = any(x.device.type == device for x in tensors_in((sample.args, sample.kwargs, expected)))
+    reason = left[0] if left else "" if fusions(compiled) else "nothing to compute"
+    return outcome, is_on_device and _should_fuse(compiled), reason
 
 
 def _jit(job, executors):

@@ -46,5 +46,6 @@ def plant_here(monkeypatch, fault):
 
 def plant_in_subprocesses(monkeypatch, fault):
     monkeypatch.setenv("PLANTED_FAULT", fault)
-    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(map(str, (Path(__file__).with_name("planted"), ROOT))))
+    for folder in (ROOT, Path(__file__).with_name("planted")):
+        monkeypatch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)
     monkeypatch.delenv("PYTHONUNBUFFERED", raising=False)

@@ -70,21 +70,27 @@ class _Graph(NamedTuple):
 
 
 class Tape:
-    def __init__(self, result: Tensor, leaves: list[Tensor]) -> None:
+    def __init__(self, result: Tensor, leaves: list[Tensor], is_captured: bool) -> None:
         self.graph: _Graph | None = _Graph(result, leaves)
-        # A CUDA graph's backward is run several times before it is captured.
-        self.is_captured = result.is_cuda and torch.cuda.is_current_stream_capturing()
+        self.is_captured = is_captured  # Then the backward is run several times before it is captured too.
 
 
 def _forward(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *options: Any, mask_gradient: bool
 ) -> tuple[Tensor, Tape]:
-    leaves = [x.detach().requires_grad_() for x in (query, key, value)]
+    is_captured = query.is_cuda and torch.cuda.is_current_stream_capturing()
+
+    def detached(x: Tensor) -> Tensor:
+        # A CUDA graph's inputs are refilled before each replay, which autograd would take for a write to saved data.
+        return x.data if is_captured else x.detach()
+
+    leaves = [detached(x).requires_grad_() for x in (query, key, value)]
     if mask is not None:
-        mask = mask.detach().requires_grad_(mask_gradient)
+        mask = detached(mask).requires_grad_(mask_gradient)
     with torch.enable_grad():
         result = _attend(leaves[0], leaves[1], leaves[2], mask, *options)
-    return result.detach(), Tape(result, [*leaves, mask] if mask is not None and mask_gradient else leaves)
+    leaves += [mask] if mask is not None and mask_gradient else []
+    return detached(result), Tape(result, leaves, is_captured)
 
 
 def _backward(gradient: Tensor, tape: Tape, likes: Sequence[Any]) -> tuple[Tensor | None, ...]:

@@ -11,9 +11,11 @@ from thunder.common import CompileData, CompileStats
 from thunder.core.compile_data import get_compile_data
 from thunder.core.prims import PrimIDs
 from thunder.core.symbol import BoundSymbol
+from thunder.core.trace import TraceCtx, get_tracectx
 
+from .claims import runs_on_host
 from .executor_list import NAME
-from .proxies import tensors
+from .proxies import device_of, tensors
 
 if TYPE_CHECKING:
     from ..fusion import Fusion
@@ -24,8 +26,13 @@ _refusals: WeakKeyDictionary[CompileData, dict[str, None]] = WeakKeyDictionary()
 def note_refusal(bsym: BoundSymbol, reason: str) -> None:
     data = get_compile_data()
     is_work = tensors(bsym.flat_outs) and bsym.sym.executor is None and bsym.sym.id is not PrimIDs.GET_GRAD
-    if data is not None and is_work:
+    # Arithmetic on the CPU scalars of a GPU's work belongs on the host.
+    if data is not None and is_work and not (runs_on_host(bsym) and _has_cuda_operands(get_tracectx())):
         _refusals.setdefault(data, {})[reason] = None
+
+
+def _has_cuda_operands(trace: TraceCtx | None) -> bool:
+    return trace is not None and any(device_of(x).type == "cuda" for x in tensors(trace.args or ()))
 
 
 def noted_refusals() -> list[str]:

@@ -34,6 +34,10 @@ def ndtri(x: Tensor) -> Tensor:
     return torch.special.ndtri(x.double()).to(x.dtype)
 
 
+def zeta(power: Tensor, start: Tensor) -> Tensor:
+    return torch.special.zeta(power.double(), start.double()).to(power.dtype)
+
+
 def erfcinv(x: Tensor) -> Tensor:
     return ((0 - torch.special.ndtri(x.double() / 2)) / math.sqrt(2)).to(x.dtype)
 

@@ -13,3 +13,7 @@ class FusionError(RuntimeError):
     def __str__(self) -> str:
         cause = super().__str__()
         return cause if self.repro is None else f"{cause}\n\nThis script reproduces it:\n{self.repro}"
+
+
+def first_line(error: Exception) -> str:
+    return str(error).partition("\n")[0]

@@ -13,7 +13,7 @@ from torch import Tensor
 from ..codegen.program import Buffer
 from ..ir.graph import Number, Shape
 from ..ir.ops import OPS
-from .errors import FusionError
+from .errors import FusionError, first_line
 
 Allocator = Callable[[Shape, Shape, torch.dtype], Tensor]
 _POISON = 0xFF  # A NaN in every floating-point type.
@@ -71,6 +71,15 @@ def is_capturing(device: torch.device) -> bool:
         return False
     with torch.cuda.device(device):
         return torch.cuda.is_current_stream_capturing()
+
+
+def wait_for(device: torch.device, work: str) -> None:
+    """Waits until the device is idle, and blames `work` for a fault that shows meanwhile."""
+    if device.type == "cuda":
+        try:
+            torch.cuda.synchronize(device)
+        except RuntimeError as error:
+            raise FusionError(f"{work} failed on the device: {first_line(error)}") from error
 
 
 def scalar_tensor(value: Number, dtype: torch.dtype, device: torch.device) -> Tensor:

@@ -7,16 +7,18 @@ from collections.abc import Callable
 from typing import Any
 
 import thunder.torch as ltorch
+import torch
 from thunder.core import dtypes, prims
 from thunder.core.proxies import TensorProxy
 from thunder.core.symbol import Symbol
 
 from ...ir.graph import NARROW_FLOATS
-from ..proxies import dtype_of, shape_of
+from ..proxies import dtype_of, numel, shape_of
 from .table import Gradients, Traced, cast, is_float, rule, where, wide
 
 Curve = tuple[TensorProxy, Callable[[], TensorProxy]]  # The value, and a function that traces the slope.
 
+_MAX_POLYGAMMA_ORDER = 12  # Beyond it, zeta may underflow in float32 where its product with the factorial would not.
 _SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
 
 
@@ -193,6 +195,20 @@ def _add(a: TensorProxy, b: TensorProxy, *, alpha: float) -> Traced:
 @rule(ltorch.sub, applies=_scales_narrow)
 def _sub(a: TensorProxy, b: TensorProxy, *, alpha: float) -> Traced:
     return _add(a, b, alpha=-alpha)
+
+
+def _has_small_order(n: object, a: object) -> bool:
+    return type(n) is int and 0 < n <= _MAX_POLYGAMMA_ORDER and isinstance(a, TensorProxy) and numel(a) > 0
+
+
+@rule(ltorch.polygamma, applies=_has_small_order)
+def _polygamma(n: int, a: TensorProxy) -> Traced:
+    floating = a if is_float(a) else cast(a, torch.get_default_dtype())
+
+    def derivative(order: int) -> TensorProxy:
+        return prims.zeta(order + 1.0, wide(floating)) * float((-1) ** (order + 1) * math.factorial(order))
+
+    return cast(derivative(n), floating.dtype), lambda g: [(a, wide(g) * derivative(n + 1))]
 
 
 @rule(ltorch.glu)

@@ -182,21 +182,53 @@ def _batch_norm(
     momentum: float = 0.1,
     eps: float = 1e-5,
 ) -> Traced:
-    axes = (0, *range(2, a.ndim))
-    norm = _Norm(shape_of(a), axes, axes)
+    shared = (0, *range(2, a.ndim))
+    norm = _Norm(shape_of(a), shared, shared)
+    return _tracking(norm, a, running_mean, running_var, weight, bias, training, momentum, eps)
+
+
+@rule(ltorch.instance_norm)
+def _instance_norm(
+    a: TensorProxy,
+    running_mean: TensorProxy | None = None,
+    running_var: TensorProxy | None = None,
+    weight: TensorProxy | None = None,
+    bias: TensorProxy | None = None,
+    use_input_stats: bool = True,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Traced:
+    shared = (0, *range(2, a.ndim))
+    norm = _Norm(shape_of(a), shared[1:] if use_input_stats else shared, shared)
+    return _tracking(norm, a, running_mean, running_var, weight, bias, use_input_stats, momentum, eps)
+
+
+def _tracking(
+    norm: _Norm,
+    a: TensorProxy,
+    running_mean: TensorProxy | None,
+    running_var: TensorProxy | None,
+    weight: TensorProxy | None,
+    bias: TensorProxy | None,
+    training: bool,
+    momentum: float,
+    eps: float,
+) -> Traced:
+    """A norm that updates its running statistics while training, and otherwise uses them."""
     updates = []
 
-    def batch_statistics(x: TensorProxy) -> tuple[TensorProxy, TensorProxy | None]:
+    def own_statistics(x: TensorProxy) -> tuple[TensorProxy, TensorProxy | None]:
         variance, mean = norm.statistics(x)
         unbiased = norm.count / (norm.count - 1)
-        for running, batch, factor in ((running_mean, mean, 1.0), (running_var, variance, unbiased)):
-            if running is not None and batch is not None:
+        for running, own, factor in ((running_mean, mean, 1.0), (running_var, variance, unbiased)):
+            if running is not None and own is not None:
+                batch = own if 0 in norm.axes else total(own, (0,)) * (1 / norm.shape[0])
                 updates.append((running, wide(running) * (1.0 - momentum) + batch * (momentum * factor)))
         return variance, mean
 
     def running_statistics(x: TensorProxy) -> tuple[TensorProxy, TensorProxy]:
         return cast(running_var, x.dtype), cast(running_mean, x.dtype)
 
-    statistics = batch_statistics if training else running_statistics
+    statistics = own_statistics if training else running_statistics
     result, backward = norm.trace(a, weight, bias, eps, statistics, constant_statistics=not training)
     return (with_updates(result, updates) if updates else result), backward
