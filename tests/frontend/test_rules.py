@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 from tests.frontend.support import assert_as_accurate_as_eager, assert_matches_eager, jit, launches, randn, work
 from tests.frontend.test_regions import rms_norm
-from thunder_fuser import why_unfused
+from thunder_fuser import fusions, why_unfused
 
 ACTIVATIONS = [
     F.gelu,
@@ -63,6 +63,23 @@ def test_instance_norm_with_running_statistics(training, device):
     statistics = [torch.rand(4, device=device) + 0.5 for _ in range(2)]
     jitted = assert_matches_eager(fn, randn(device, 3, 4, 5, 6), *statistics, randn(device, 4), randn(device, 4))
     assert not why_unfused(jitted)
+
+
+@pytest.mark.parametrize("pick", [torch.gather, lambda x, dim, index: torch.take_along_dim(x, index, dim)])
+@pytest.mark.parametrize("dim", [0, -1])
+def test_the_gradient_of_one_pick_from_each_row_needs_no_scatter(pick, dim, device):
+    index = torch.randint(6, (1, 7) if dim == 0 else (6, 1), device=device)
+    jitted = assert_matches_eager(lambda x, index: pick(x.log_softmax(dim), dim, index), randn(device, 6, 7), index)
+    assert not why_unfused(jitted) and launches(jitted) <= 3
+
+
+def test_a_total_over_softmaxes_reads_their_logits_once(device):
+    def divergence(a, b):
+        return (b.softmax(-1) * (b.log_softmax(-1) - a.log_softmax(-1))).sum()
+
+    a, b = (torch.randn(300, 64, device=device) for _ in range(2))
+    (fusion,) = fusions(assert_matches_eager(divergence, a, b))
+    assert sum(segment.bytes_moved for segment in fusion.segments) < 1.1 * (a.nbytes + b.nbytes)
 
 
 def test_activations_keep_nan(device):

@@ -7,7 +7,7 @@ from typing import Any
 
 import thunder.torch as ltorch
 import torch
-from thunder.core import prims
+from thunder.core import dtypes, prims
 from thunder.core.langctxs import Languages, langctx
 from thunder.core.proxies import TensorProxy
 from thunder.core.symbol import BoundSymbol, Symbol
@@ -16,8 +16,8 @@ from thunder.core.transforms import put_grads
 from . import attention
 from .claims import are_ours
 from .operators import operator
-from .proxies import numel, tensors
-from .rules.table import cast, spread, total, wide
+from .proxies import numel, shape_of, tensors
+from .rules.table import cast, spread, total, where, wide
 
 addmm = ltorch._torch_to_thunder_function_map[torch.addmm]
 
@@ -104,6 +104,27 @@ def _extreme(symbol: Symbol) -> Callable[..., TensorProxy]:
     return gradient
 
 
+def _single_pick(symbol: Symbol) -> Callable[..., TensorProxy]:
+    """For a gather of one element from each row, as of a token's log-probability. No scatter is needed to undo it."""
+
+    def gradient(a: TensorProxy, index: TensorProxy, dim: int) -> TensorProxy:
+        result = symbol(a, index, dim)
+        axis, every_axis = dim % a.ndim, tuple(range(a.ndim))
+        dtype = dtypes.int32 if a.shape[axis] < 2**31 else dtypes.int64
+        positions = prims.iota(a.shape[axis], start=0, step=1, device=a.device, dtype=dtype)
+        picked, g = (
+            prims.broadcast_in_dim(x, a.shape, every_axis) for x in (cast(index, dtype), prims.get_grad(result))
+        )
+        prims.put_grad(a, where(prims.eq(prims.broadcast_in_dim(positions, a.shape, (axis,)), picked), g, 0.0))
+        return result
+
+    return gradient
+
+
+def _picks_once(a: TensorProxy, index: TensorProxy, dim: int) -> bool:
+    return a.ndim > 0 and shape_of(index) == tuple(1 if at == dim % a.ndim else n for at, n in enumerate(a.shape))
+
+
 def _view(symbol: Symbol) -> Callable[..., TensorProxy]:
     """For a view that keeps each element once, in order. Thunder would sum or pad the gradient, and so copy it."""
 
@@ -116,6 +137,7 @@ def _view(symbol: Symbol) -> Callable[..., TensorProxy]:
 
 
 _VIEWS = (prims.broadcast_in_dim, prims.slice_prim)
+_GATHERS = (prims.gather, prims.take_along_axis)
 GRADIENTS: dict[object, Callable[..., TensorProxy]] = {
     symbol.id: langctx(Languages.TORCH)(gradient)
     for symbol, gradient in (
@@ -124,6 +146,7 @@ GRADIENTS: dict[object, Callable[..., TensorProxy]] = {
         (prims.flip, _flip),
         *((extreme, _extreme(extreme)) for extreme in (prims.amax, prims.amin)),
         (prims.minimum, _minimum),
+        *((gather, _single_pick(gather)) for gather in _GATHERS),
         *((view, _view(view)) for view in _VIEWS),
         (ltorch.scaled_dot_product_attention, attention.differentiate_sdpa),
         (attention.attention, attention.differentiate),
@@ -137,6 +160,8 @@ def has_gradient(bsym: BoundSymbol) -> bool:
     operands = tensors(bsym.flat_args)
     if bsym.sym.id not in GRADIENTS or not are_ours(operands) or not all(map(numel, operands)):
         return False
+    if bsym.sym in _GATHERS:
+        return _picks_once(*bsym.args, **bsym.kwargs)
     return bsym.sym not in _VIEWS or numel(bsym.output) == numel(operands[0])
 
 

@@ -1,4 +1,4 @@
-"""A builder that simplifies as it goes. It keeps values exactly, but not aliasing or strides."""
+"""A builder that simplifies as it goes. It keeps values, but not aliasing, strides or the order of a sum."""
 
 from __future__ import annotations
 
@@ -20,6 +20,7 @@ class SimplifyingBuilder(GraphBuilder):
     def __init__(self) -> None:
         super().__init__()
         self._known: dict[tuple[Any, ...], Node] = {}
+        self._latest_reduction: dict[Node, Node] = {}  # Of those that a node is computed from.
 
     def apply(self, op: str, *operands: Node | Number, **attrs: Any) -> Node:
         node = super().apply(op, *operands, **attrs)
@@ -27,8 +28,16 @@ class SimplifyingBuilder(GraphBuilder):
             return node
         key = (op, node.args, repr(sorted(node.attrs.items())))  # repr tells 0.0 from -0.0, and nan equals itself.
         if key not in self._known:
-            self._known[key] = self._rewrite(node) or node
+            self._known[key] = self._rewrite(node) or self._noted(node)
         return self._known[key]
+
+    def _noted(self, node: Node) -> Node:
+        earlier = [self._latest_reduction[arg] for arg in node.args if arg in self._latest_reduction]
+        if OPS[node.op].kind is Kind.REDUCTION:
+            self._latest_reduction[node] = node
+        elif earlier:
+            self._latest_reduction[node] = max(earlier, key=lambda reduction: reduction.id)
+        return node
 
     def private_copy(self, node: Node) -> Node:
         """A node with the same value that nothing else will be merged with."""
@@ -123,7 +132,18 @@ class SimplifyingBuilder(GraphBuilder):
                 kept = tuple(axis for axis in range(len(x.shape)) if axis not in axes)
                 if shift.args[0] is self.amax(values, axes=axes) and shift.attrs["axes"] == kept:
                     return self.sum_exp(values, axes=axes)
-        return None
+        return self._row_by_row(node, x) if node.op == "sum" and x.dtype in WIDE_FLOATS else None
+
+    def _row_by_row(self, node: Node, x: Node) -> Node | None:
+        """A sum over many rows of a softmax or a norm begins with each row's sum, which that kernel can take."""
+        earlier, axes = self._latest_reduction.get(x), node.attrs["axes"]
+        if earlier is None or earlier.args[0].shape != x.shape or earlier.numel == node.numel:
+            return None
+        along = earlier.attrs["axes"]
+        if not set(along) < set(axes):
+            return None
+        left = [axis for axis in range(len(x.shape)) if axis not in along]
+        return self.sum(self.sum(x, axes=along), axes=[left.index(axis) for axis in axes if axis in left])
 
     def _of_one_element(self, node: Node, x: Node) -> Node:
         if node.dtype == torch.int64 and node.op in ("argmax", "argmin"):

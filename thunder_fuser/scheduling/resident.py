@@ -37,7 +37,8 @@ def resident_rows(analysis: Analysis, target: Target) -> Choice:
     # Narrow loads cannot be asynchronous, and the wait for a table's row would undo the gain.
     widths = [load.node.dtype.itemsize * lanes.vector for load in analysis.loads if load in analysis.streams]
     prefetches = min(widths, default=4) >= 4 and not analysis.has_tables
-    candidates = _candidates(lanes, words, words + (1 if prefetches else 2), target)
+    operand_registers = ceil_div(len(widths), 2 * extent_of(analysis.pieces)) * (1 if prefetches else 2)
+    candidates = _candidates(lanes, words, words + operand_registers + max(analysis.passes - 2, 0), target)
     if not candidates:
         raise Refused("a row's column sums do not fit in one block's registers")
     schedule = max(candidates, key=lambda candidate: _rank(candidate, lanes))
