@@ -65,7 +65,7 @@ def test_instance_norm_with_running_statistics(training, device):
     assert not why_unfused(jitted)
 
 
-@pytest.mark.parametrize("pick", [torch.gather, lambda x, dim, index: torch.take_along_dim(x, index, dim)])
+@pytest.mark.parametrize("pick", [torch.gather, lambda x, dim, index: torch.take_along_dim(x, index - 3, dim)])
 @pytest.mark.parametrize("dim", [0, -1])
 def test_the_gradient_of_one_pick_from_each_row_needs_no_scatter(pick, dim, device):
     index = torch.randint(6, (1, 7) if dim == 0 else (6, 1), device=device)

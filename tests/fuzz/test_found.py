@@ -50,6 +50,11 @@ def test_tied_extrema_share_their_gradient(extremum, device):
     assert_matches_eager(lambda x: extremum(x, 1), x)
 
 
+def test_an_empty_range_has_an_axis(device):
+    x = torch.randn(3, 0, device=device, requires_grad=True)
+    assert_matches_eager(lambda x: (x.tril(-1) + torch.arange(0, device=x.device)).sum(1), x)
+
+
 def test_a_mask_times_an_integer_is_int64(device):
     assert_matches_eager(lambda x: (x > 0) * 300, torch.randn(8, device=device))
 

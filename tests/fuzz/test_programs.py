@@ -3,12 +3,14 @@
 import linecache
 import random
 import re
+from contextlib import nullcontext, suppress
 
 import pytest
 import thunder
 import torch
 import torch.nn.functional as F
 from hypothesis import given, note, reject
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from thunder_fuser import fuser_ex, fusions
 
@@ -27,14 +29,15 @@ def function_of(source):
     return names["program"]
 
 
-def observe(function, program, seed, device, *, float64=False):
+def observe(function, program, seed, device, *, float64=False, mode=None):
     """All that a caller can see of one call, by name, and which results are views of which inputs."""
     rng, args = random.Random(seed), program.arguments(seed, device)
     if float64:
         widened = {id(arg): arg.double() if arg.is_floating_point() else arg for arg in args}
         args = [widened[id(arg)] for arg in args]
     leaves = [arg.requires_grad_() for arg in args if program.trains and arg.is_floating_point()]
-    outputs = function(*args)
+    with mode or nullcontext():
+        outputs = function(*args)
     seen = {f"result {at}": output for at, output in enumerate(outputs)} | dict(zip(program.inputs, args, strict=True))
     memories = [arg.untyped_storage().data_ptr() for arg in args]
     views = [[x.untyped_storage().data_ptr() == memory for memory in memories] for x in outputs if x.numel()]
@@ -46,14 +49,34 @@ def observe(function, program, seed, device, *, float64=False):
             losses.append((output, memory.as_strided(output.shape, layout.strides, layout.offset)))
     if leaves:
         roots, cotangents = zip(*losses, strict=True) if losses else ((), ())
-        gradients = torch.autograd.grad(roots, leaves, cotangents, allow_unused=True) if roots else [None] * len(leaves)
+        with mode or nullcontext():
+            gradients = (
+                torch.autograd.grad(roots, leaves, cotangents, allow_unused=True) if roots else [None] * len(leaves)
+            )
         for at, (leaf, gradient) in enumerate(zip(leaves, gradients, strict=True)):
             seen[f"gradient {at}"] = torch.zeros_like(leaf) if gradient is None else gradient
     return {name: tensor.detach().cpu() for name, tensor in seen.items()}, views
 
 
-def compare(actual, eager, exact, coarsest):
-    """An element may be off by a few roundings of the largest, and by a few times what eager itself is off."""
+class Jitter(TorchDispatchMode):
+    """Moves each operand of each op by about one rounding, which shows how much a result can depend on those."""
+
+    def __init__(self, dtype):
+        super().__init__()
+        self.size, self.generator = torch.finfo(dtype).eps, torch.Generator().manual_seed(0)
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        def moved(x):
+            if not isinstance(x, torch.Tensor) or x.dtype != torch.float64:
+                return x
+            return x * (1 + self.size * (torch.rand(x.shape, dtype=x.dtype, generator=self.generator) - 0.5))
+
+        computes = torch.Tag.pointwise in op.tags or torch.Tag.reduction in op.tags or re.search("norm|mm", str(op))
+        return op(*map(moved, args) if computes and not op._schema.is_mutable else args, **kwargs or {})
+
+
+def compare(actual, eager, exact, coarsest, jittered=()):
+    """An element may be off by a few roundings of the largest, and by a few times what eager or jitter is off."""
     for name, expected in eager.items():
         ours, wide = actual[name], exact[name]
         assert (ours.shape, ours.dtype) == (expected.shape, expected.dtype), f"{name} is {ours.dtype} {ours.shape}"
@@ -61,6 +84,7 @@ def compare(actual, eager, exact, coarsest):
         if expected.is_floating_point() and not right.all():
             rounding = LAST_PLACES[coarsest] * torch.finfo(coarsest).eps * max(largest(wide), 1)
             tolerance = rounding + 4 * largest(expected.double() - wide)
+            tolerance += 4 * max((largest(other[name] - wide) for other in jittered), default=0)
             right |= ((ours.double() - wide).abs() <= tolerance) | (ours == wide) | (ours.isnan() & wide.isnan())
         assert right.all(), f"{name} has {ours[~right][:4].tolist()} where eager has {expected[~right][:4].tolist()}"
 
@@ -70,7 +94,7 @@ def largest(x):
 
 
 def check_program(seeds, device, note):
-    """False if the program proves nothing: eager rejects it, or Thunder gets it wrong without any executor too."""
+    """False if the program proves nothing: eager rejects it, rounding decides it, or Thunder alone fails it too."""
     program = RandomProgram(seeds)
     note(program.source + "\n".join(f"{name}: {spec}" for name, spec in program.inputs.items()))
     function = function_of(program.source)
@@ -86,17 +110,24 @@ def check_program(seeds, device, note):
     except RuntimeError:
         return False
 
-    def run(executors):
+    def jittered(seed):
+        jitter = Jitter(coarsest)
+        return [observe(in_float64, program, seed, "cpu", float64=True, mode=jitter)[0] for _ in range(4)]
+
+    def run(executors, jittered=lambda seed: ()):
         compiled = thunder.jit(function, executors=executors)
         for seed, (eager, views), wide in zip(calls, expected, exact, strict=True):
             actual, actual_views = observe(compiled, program, seed, device)
-            compare(actual, eager, wide, coarsest)
+            compare(actual, eager, wide, coarsest, jittered(seed))
             assert actual_views == views, "other results are views of inputs"
         return compiled
 
     try:
         compiled = run([fuser_ex])
     except Exception as ours:
+        with suppress(Exception):
+            run([fuser_ex], jittered)
+            return False
         try:
             run([])
         except Exception as thunders:

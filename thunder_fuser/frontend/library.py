@@ -112,6 +112,8 @@ def _single_pick(symbol: Symbol) -> Callable[..., TensorProxy]:
         axis, every_axis = dim % a.ndim, tuple(range(a.ndim))
         dtype = dtypes.int32 if a.shape[axis] < 2**31 else dtypes.int64
         positions = prims.iota(a.shape[axis], start=0, step=1, device=a.device, dtype=dtype)
+        if symbol is prims.take_along_axis:  # It counts negative positions from the end.
+            index = where(index < 0, index + a.shape[axis], index)
         picked, g = (
             prims.broadcast_in_dim(x, a.shape, every_axis) for x in (cast(index, dtype), prims.get_grad(result))
         )

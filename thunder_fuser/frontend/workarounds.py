@@ -12,6 +12,7 @@ from weakref import WeakKeyDictionary
 
 import thunder
 import torch
+from thunder import clang
 from thunder.core import update_aliases
 from thunder.core.interpreter import InterpreterRuntimeCtx
 from thunder.core.proxies import Proxy, ProxyTag
@@ -31,6 +32,7 @@ def install() -> None:
     after_import("thunder.transforms.cudagraph", _let_cuda_graphs_save_numbers)
     _skip_torch_frames()
     _keep_arguments_apart()
+    clang.arange = _with_an_axis(clang.arange)
     thunder.connect_to_autograd = _with_cheap_zeros(thunder.connect_to_autograd)
 
 
@@ -85,6 +87,19 @@ def _skip_torch_frames() -> None:
         return locate(context)
 
     InterpreterRuntimeCtx.get_current_user_source_location = locate_outside_torch
+
+
+def _with_an_axis(arange: Callable[..., Any]) -> Callable[..., Any]:
+    """Thunder gives an empty range rank 0."""
+
+    @wraps(arange)
+    def arange_of_rank_one(*args: Any, **kwargs: Any) -> Any:
+        result = arange(*args, **kwargs)
+        return (
+            result if result.ndim or not is_listed() else clang.full((0,), 0, device=result.device, dtype=result.dtype)
+        )
+
+    return arange_of_rank_one
 
 
 def _with_cheap_zeros(connect: Callable[..., None]) -> Callable[..., None]:
