@@ -132,6 +132,20 @@ PATHS = {
     ),
     "looped": Path(p.softmax(1), [(5, 6001)], "normalization", target=OLD_TINY, schedule={"hold": "none"}),
     "outer softmax, held": Path(p.softmax(1), [(3, 20, 24)], "normalization", schedule={"hold": True}),
+    "outer softmax, narrow and deep": Path(
+        p.softmax(1),
+        [(2, 100, 256)],
+        "normalization",
+        target=replace(H100, sms=1),
+        schedule={"hold": True, "width": 16},
+    ),
+    "largest block": Path(
+        p.softmax(1),
+        [((2, 30000), f32)],
+        "normalization",
+        target=replace(H100, arch=80, sms=1),
+        schedule={"row_threads": 960, "hold": "registers"},
+    ),
     "outer softmax, looped": Path(p.softmax(1), [(9, 150, 24)], "normalization", target=TINY, schedule={"hold": False}),
     "group norm": Path(p.group_norm, [(2, 6, 4, 8), (6,)], "normalization", schedule={"vector": 8}),
     "group norm, channels last": Path(p.group_norm, [channels_last(2, 24, 4, 5), (24,)], "normalization"),
@@ -155,6 +169,9 @@ PATHS = {
     ),
     "norm backward, warps on a row": Path(
         p.layer_norm_backward, backward_shapes(29, 1000), "normalization", 2, replace(H100, sms=2), source="trip % 2"
+    ),
+    "norm backward, few long rows": Path(
+        p.layer_norm_backward, backward_shapes(3, 4096), "normalization reduction", 2, schedule={"hold_cached": True}
     ),
     "norm backward, odd rows": Path(p.layer_norm_backward, backward_shapes(129, 37), "normalization", 2, TINY),
     "norm backward after rope": Path(

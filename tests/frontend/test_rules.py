@@ -82,6 +82,14 @@ def test_a_total_over_softmaxes_reads_their_logits_once(device):
     assert sum(segment.bytes_moved for segment in fusion.segments) < 1.1 * (a.nbytes + b.nbytes)
 
 
+@pytest.mark.parametrize("inplace", [False, True])
+def test_hardtanh_at_a_bound_that_was_rounded(inplace, device):
+    x = torch.tensor([0.05, 0.1, 0.3, 0.7, 0.9], device=device, dtype=torch.bfloat16, requires_grad=True)
+    jitted = jit(lambda x: F.hardtanh(x * 1, 0.1, 0.7, inplace))
+    (gradient,) = torch.autograd.grad(jitted(x).sum(), x)
+    assert gradient.tolist() == [0, 1, 1, 1, 0] and fusions(jitted)
+
+
 def test_activations_keep_nan(device):
     x = torch.tensor([math.nan, 1.0], device=device)
     assert all(result[0].isnan() for result in jit(every_activation)(*(x.clone() for _ in ACTIVATIONS)))

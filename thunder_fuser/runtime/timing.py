@@ -17,8 +17,8 @@ from .layouts import Layouts, copy_in_same_layout, scalar_value, span
 from .parameters import Kernel
 
 _GPU_REPEATS = 15
-# Reading this much evicts L2, and keeps an H100 busy while the host queues the launch.
-_FLUSH_BYTES = 256 * 2**20
+# Reading this much evicts L2, and keeps an H100 busy while the host gets through Thunder to the launch.
+_FLUSH_BYTES = 512 * 2**20
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ class Bench:
             for memory, original in zip(changed, saved, strict=True):
                 memory.copy_(original)
 
-        measure = _on_gpu if self._device.type == "cuda" else _on_host
+        measure = seconds_on_gpu if self._device.type == "cuda" else _on_host
         return measure(lambda: launch((self._tensors, self._numbers)), restore, self._device)
 
     def advance(self, segment: Segment, kernels: Sequence[Kernel]) -> None:
@@ -95,7 +95,8 @@ def _on_host(run: Callable[[], object], restore: Callable[[], None], device: tor
     return seconds
 
 
-def _on_gpu(run: Callable[[], object], restore: Callable[[], None], device: torch.device) -> float:
+def seconds_on_gpu(run: Callable[[], object], restore: Callable[[], None], device: torch.device) -> float:
+    """The median time of `run` with a cold L2 cache. `restore` follows each run, and is not timed."""
     with torch.cuda.device(device):
         flush = torch.zeros(_FLUSH_BYTES // 4, dtype=torch.float32, device=device)
         events = [[torch.cuda.Event(enable_timing=True) for _ in "ab"] for _ in range(1 + _GPU_REPEATS)]

@@ -20,6 +20,7 @@ MAX_HELD_BYTES = 128  # and at the most.
 MAX_HELD_VECTORS = 16
 MAX_HELD_COLUMN_BYTES = 256  # Where the axis is not innermost, reading it again costs more than fewer threads do.
 MAX_HELD_COLUMN_VECTORS = 8
+LARGEST_BLOCK_VALUES = 32  # For each thread; more would spill from the 64 registers that such a block leaves it.
 BLOCK_THREADS = 128  # Short rows share a block of this size.
 CLUSTER_BLOCK_BYTES = 32 * 1024  # A long row goes to as many blocks as bring each one's share down to this,
 IDLE_CARD_BLOCK_BYTES = 8 * 1024  # or to this, if the card would otherwise be mostly idle.
@@ -51,7 +52,8 @@ def _held(analysis: Analysis, target: Target) -> Choice | None:
     vectors = ceil_div(lanes.count, blocks)
     # A share that would leave shared memory room for one block only is better off in the registers of the largest.
     is_alone = 2 * (vectors * size + 2 * SCRATCH_BYTES) > target.shared_per_sm
-    most_threads = target.max_threads if is_alone else MAX_ROW_THREADS
+    is_light = vectors * lanes.vector <= LARGEST_BLOCK_VALUES * target.max_threads
+    most_threads = target.max_threads if is_alone and is_light else MAX_ROW_THREADS
     if row_threads := row_threads_for(vectors, wanted if blocks == 1 or few else most, most, target, most_threads):
         per_block = rows_per_block(row_threads, BLOCK_THREADS, target) if blocks == 1 else 1
         chosen = RowSchedule(0, lanes.vector, peel, row_threads, per_block, blocks=blocks, hold="registers")

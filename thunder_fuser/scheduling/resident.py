@@ -16,7 +16,7 @@ from .target import WARP, Target
 # Tuned on an H100.
 BLOCK_THREADS = 256
 FEW_COLUMNS = 8  # That a thread takes, if it has the choice,
-FEW_SINGLE_COLUMNS = 11  # or if it loads them one by one,
+FEW_LOADED_COLUMNS = 11  # or if only its own loads are in flight,
 MORE_COLUMNS = 16  # or if that fills an SM better,
 MAX_COLUMNS = 32  # and at the most.
 MAX_COLUMN_REGISTERS = 64
@@ -26,6 +26,7 @@ THREADS_PER_SM_WITHOUT_BARRIER = 512
 MAX_THREADS_PER_SM = 1024  # More only add partials.
 PREFETCH_BYTES = 48 * 1024  # In flight on each SM.
 MAX_STAGES = 8
+FEW_ROWS_PARTIAL_WEIGHT = 4
 RESERVED_SHARED_BYTES = 1024  # The card's own, for each block.
 WARP_SCHEDULERS = 4  # Each has its own quarter of an SM's registers.
 
@@ -38,25 +39,32 @@ def resident_rows(analysis: Analysis, target: Target) -> Choice:
     widths = [load.node.dtype.itemsize * lanes.vector for load in analysis.loads if load in analysis.streams]
     prefetches = min(widths, default=4) >= 4 and not analysis.has_tables
     operand_registers = ceil_div(len(widths), 2 * extent_of(analysis.pieces)) * (1 if prefetches else 2)
-    candidates = _candidates(lanes, words, words + operand_registers + max(analysis.passes - 2, 0), target)
+    registers_per_column = words + operand_registers + max(analysis.passes - 2, 0)
+    candidates = _candidates(lanes, words, registers_per_column, target, prefetches=prefetches)
     if not candidates:
         raise Refused("a row's column sums do not fit in one block's registers")
-    schedule = max(candidates, key=lambda candidate: _rank(candidate, lanes))
+    schedule = max(candidates, key=_rank)
     if prefetches:
         schedule = _prefetching(schedule, lanes, words, target)
     others = [replace(c, hold="shared", stages=n) for c in candidates for n in (2, 3)] + candidates
-    grid = min(ceil_div(extent_of(analysis.kept), schedule.rows), schedule.resident * target.sms)
-    partials = grid * extent_of(analysis.swept) * words * 4  # They mostly stay in L2.
-    return Choice(schedule, cost(target, analysis.bytes_moved + partials // 2, grid, 2), tuple(others))
+    groups = ceil_div(extent_of(analysis.kept), schedule.rows)
+    grid = min(groups, schedule.resident * target.sms)
+    partials = grid * extent_of(analysis.swept) * words * 4
+    # Partials mostly stay in L2. But so would few rows, and a second read of those beats writing and reading them.
+    is_few = schedule.rows == 1 and groups < target.sms // 4
+    traffic = analysis.bytes_moved + (FEW_ROWS_PARTIAL_WEIGHT * partials if is_few else partials // 2)
+    return Choice(schedule, cost(target, traffic, grid, 2), tuple(others))
 
 
-def _candidates(lanes: Lanes, words: int, registers_per_column: int, target: Target) -> list[RowSchedule]:
+def _candidates(
+    lanes: Lanes, words: int, registers_per_column: int, target: Target, *, prefetches: bool
+) -> list[RowSchedule]:
     """With the preferred one first."""
     columns = lanes.vector * extent_of(lanes.analysis.pieces)  # Of one vector.
     most = min(MAX_COLUMNS, MAX_COLUMN_REGISTERS // words) // columns
     # Rows that would share a block wait for each other at its barrier, so those get fewer threads with more columns.
     is_middling = WARP < lanes.count * columns / FEW_COLUMNS < BLOCK_THREADS
-    fewest = FEW_SINGLE_COLUMNS if lanes.vector == 1 else MORE_COLUMNS if is_middling else FEW_COLUMNS
+    fewest = MORE_COLUMNS if is_middling and lanes.vector > 1 else FEW_COLUMNS if prefetches else FEW_LOADED_COLUMNS
     candidates = []
     for wanted, most_threads in ((fewest, target.max_threads), (MORE_COLUMNS, MAX_ROW_THREADS)):
         if row_threads := row_threads_for(lanes.count, max(wanted // columns, 1), most, target, most_threads):
@@ -77,10 +85,9 @@ def _blocks_that_fit(threads: int, registers: int, target: Target) -> int:
     return min(warps * WARP, target.threads_per_sm) // threads
 
 
-def _rank(schedule: RowSchedule, lanes: Lanes) -> tuple[float, bool]:
-    """The busy threads of an SM, as far as more of them help, and whether a second block works during a barrier."""
-    busy = lanes.count / ceil_div(lanes.count, schedule.row_threads) * schedule.rows * schedule.resident
-    return min(busy, THREADS_PER_SM), schedule.resident > 1
+def _rank(schedule: RowSchedule) -> tuple[int, bool]:
+    """The threads of an SM, as far as more of them help, and whether a second block works during a barrier."""
+    return min(schedule.row_threads * schedule.rows * schedule.resident, THREADS_PER_SM), schedule.resident > 1
 
 
 def _prefetching(schedule: RowSchedule, lanes: Lanes, words: int, target: Target) -> RowSchedule:

@@ -2,28 +2,17 @@
 
 from __future__ import annotations
 
-import statistics
 from collections.abc import Callable
 
 import torch
 
 from ..repro import Repro, arguments, build, in_force
-
-_WARM_UP, _REPEATS = 3, 30
-_FLUSH_BYTES = 2**29  # Many times any L2, and long enough to read that the host queues the call meanwhile.
+from ..runtime.timing import seconds_on_gpu
 
 
 def microseconds(call: Callable[[], object]) -> float:
-    """The median time of `call` on the current device, with a cold L2."""
-    flush = torch.zeros(_FLUSH_BYTES // 4, dtype=torch.float32, device="cuda")
-    events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(_WARM_UP + _REPEATS)]
-    for start, end in events:
-        flush.sum()
-        start.record()
-        call()
-        end.record()
-    torch.cuda.synchronize()
-    return 1000 * statistics.median(start.elapsed_time(end) for start, end in events[_WARM_UP:])
+    """On the current device."""
+    return 1e6 * seconds_on_gpu(call, lambda: None, torch.device("cuda", torch.cuda.current_device()))
 
 
 def report_speed(repro: Repro) -> None:

@@ -75,7 +75,7 @@ def _leaky_relu(x: TensorProxy, negative_slope: float = 0.01) -> Curve:
 def _exponential_unit(x: TensorProxy, alpha: float, scale: float, rate: float) -> Curve:
     scaled = x if rate == 1 else x * rate
     value = where(x > 0, x if scale == 1 else x * scale, prims.expm1(scaled) * (alpha * scale))
-    return value, lambda: where(x > 0, scale, prims.exp(scaled) * (alpha * scale * rate))
+    return value, lambda: where(x <= 0, prims.exp(scaled) * (alpha * scale * rate), scale)
 
 
 @activation(ltorch.elu, inplace_at=1)
@@ -158,7 +158,10 @@ def _hardtanh(a: TensorProxy, min_val: float = -1.0, max_val: float = 1.0, inpla
     value, _ = _clamp(a, min_val, max_val)
 
     def backward(g: TensorProxy) -> Gradients:
-        is_flat = prims.bitwise_or(prims.le(value, float(min_val)), prims.ge(value, float(max_val)))
+        # The result tells as much as the operand, if every dtype holds the bounds exactly.
+        is_exact = all(float(bound).is_integer() and abs(bound) <= 256 for bound in (min_val, max_val))
+        x = value if is_exact else wide(a)
+        is_flat = prims.bitwise_or(prims.le(x, float(min_val)), prims.ge(x, float(max_val)))
         return [(a, prims.where(is_flat, 0.0, g))]
 
     return _finish(a, value, inplace), backward
