@@ -22,8 +22,7 @@ NORMS = {
     "softmax": lambda x, y, w: (x * w + y).softmax(-1),
     "outer softmax": lambda x, y, w: (x + y).t().contiguous().log_softmax(0) * w[:, None],
     "bias": lambda x, y, w: F.gelu(x + w) * y,
-    # In 16 bits, chance would decide whose one number is closer.
-    "divergence": lambda x, y, w: (y.float().softmax(-1) * (x.float() * w.float()).log_softmax(-1)).sum(),
+    "divergence": lambda x, y, w: (y.softmax(-1) * (x * w).log_softmax(-1)).sum(),
 }
 
 
@@ -34,7 +33,9 @@ def test_norms_of_any_length_are_as_accurate_as_eager(shard, count, device):
         multiple = rng.choice((1, 2, 8, 8, 128))
         length = multiple * max(round(2 ** rng.uniform(4, 16) / multiple), 1)
         rows = rng.randint(2, MOST // length)
-        name, dtype = rng.choice(list(NORMS)), rng.choice((torch.bfloat16, torch.float32))
+        name = rng.choice(list(NORMS))
+        # A divergence is one number. In 16 bits, chance would decide whose is closer.
+        dtype = rng.choice((torch.float32, torch.float32 if name == "divergence" else torch.bfloat16))
         card = replace(rng.choice((H100, H100, A100, CONSUMER_CARD)), sms=rng.choice((1, 2, 3)))
         print(name, dtype, rows, length, card)
         args = [torch.randn(shape).to(device, dtype).requires_grad_() for shape in [(rows, length)] * 2 + [(length,)]]

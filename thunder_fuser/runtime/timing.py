@@ -17,8 +17,8 @@ from .layouts import Layouts, copy_in_same_layout, scalar_value, span
 from .parameters import Kernel
 
 _GPU_REPEATS = 15
-# Reading this much evicts L2, and keeps an H100 busy while the host gets through Thunder to the launch.
-_FLUSH_BYTES = 512 * 2**20
+_FLUSH_BYTES = 256 * 2**20  # Reading this much evicts L2.
+_FLUSHES = 8  # So many keep an H100 busy while a slow host gets through Thunder to the launch.
 
 
 @dataclass(frozen=True)
@@ -101,7 +101,8 @@ def seconds_on_gpu(run: Callable[[], object], restore: Callable[[], None], devic
         flush = torch.zeros(_FLUSH_BYTES // 4, dtype=torch.float32, device=device)
         events = [[torch.cuda.Event(enable_timing=True) for _ in "ab"] for _ in range(1 + _GPU_REPEATS)]
         for start, end in events:
-            flush.sum()  # A write would leave dirty lines, and their eviction would count against the segment.
+            for _ in range(_FLUSHES):
+                flush.sum()  # A write would leave dirty lines, whose eviction would count against `run`.
             start.record()
             run()
             end.record()
