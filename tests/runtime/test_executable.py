@@ -119,6 +119,15 @@ def test_a_zero_tensor_has_no_memory_but_adds_nothing(device):
     assert torch.equal(add(x, torch._efficientzerotensor((8, 8), device=device))[0], x)
 
 
+def test_a_tensor_between_aligned_addresses_is_read_and_updated():
+    x = torch.frombuffer(bytearray(2 + 4 * 64), dtype=torch.float32, offset=2).view(8, 8).fill_(2)
+    assert x.data_ptr() % 4
+    accumulate = accumulating("cpu")
+    for expected in (3, 4):
+        accumulate(x, torch.ones(8, 8))
+        assert x.unique().tolist() == [expected]
+
+
 def test_a_negated_tensor_is_updated_and_viewed_in_place(device):
     g = GraphBuilder()
     a = g.input((8, 8), torch.float32)

@@ -96,9 +96,10 @@ class _Rows:
         schedule = self.schedule
         if schedule.resident or schedule.hold_cached:
             return schedule.resident or 1
-        # 32-bit values are not unpacked, so a few of them need no more than the 64 registers that this leaves.
-        is_light = schedule.vector == 4 and self.main.walk.count * self.main.lanes.loaded_bytes() <= 64
-        return self.resources.target.threads_per_sm // 2 // self.threads * (schedule.hold == "registers" and is_light)
+        # These fit in the 64 registers that half of an SM's threads leave, and ptxas was seen to spill them.
+        held_bytes = self.main.walk.count * self.main.lanes.loaded_bytes()
+        fits = (schedule.vector == 4 and held_bytes <= 64) or (schedule.peel and self.threads > 256 and held_bytes > 64)
+        return self.resources.target.threads_per_sm // 2 // self.threads * (schedule.hold == "registers" and fits)
 
     def _open_mailboxes(self) -> dict[int, str]:
         """For each pass that feeds reductions, the place where the cluster's states arrive."""

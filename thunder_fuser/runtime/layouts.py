@@ -50,7 +50,7 @@ def argument_layouts(graph: Graph, args: Sequence[Any], device: torch.device) ->
 
 
 def plain_arguments(args: Sequence[Any]) -> list[Any]:
-    """The arguments, with each tensor as one whose memory holds its values. Only a lazily negated one is copied."""
+    """The arguments, with each tensor as one whose memory holds its values. Few need a copy for that."""
     return [_plain(position, arg) if isinstance(arg, Tensor) else arg for position, arg in enumerate(args)]
 
 
@@ -140,7 +140,17 @@ def _plain(position: int, tensor: Any) -> Tensor:
     if tensor._is_zerotensor():  # Autograd's zero gradient, which has no memory.
         zeros = torch.zeros(span(tensor.shape, tensor.stride()), dtype=tensor.dtype, device=tensor.device)
         return zeros.as_strided(tensor.shape, tensor.stride())
-    return copy_in_same_layout(tensor) if tensor.is_neg() else tensor
+    return copy_in_same_layout(tensor) if needs_copy(tensor) else tensor
+
+
+def needs_copy(arg: Any) -> bool:
+    """Whether `arg` is lazily negated, or lies between two aligned addresses, as weights mapped from a file may."""
+    if not isinstance(arg, Tensor):
+        return False
+    try:
+        return arg.is_neg() or bool(arg.numel() and arg.data_ptr() % arg.itemsize)
+    except RuntimeError:  # It has no memory, which `argument_layouts` reports.
+        return False
 
 
 def _problem(node: Node, arg: Any, device: torch.device) -> str | None:
@@ -157,8 +167,6 @@ def _problem(node: Node, arg: Any, device: torch.device) -> str | None:
     start, size = int(arg.storage_offset()) * arg.itemsize, span(node.shape, arg.stride()) * arg.itemsize
     if size and (address == start or start + size > capacity):
         return "has no memory behind it: its storage was freed or shrunk"
-    if size and address % arg.itemsize:
-        return f"is not aligned to its {arg.itemsize}-byte elements; clone() it first"
     return None
 
 

@@ -17,7 +17,7 @@ from ..scheduling.target import Target
 from . import debugger, driver, dumps, kernels, timing, torch_calls
 from .errors import FusionError
 from .launcher import Launcher, build_launcher
-from .layouts import Layouts, argument_layouts, plain_arguments, updated_positions
+from .layouts import Layouts, argument_layouts, needs_copy, plain_arguments, updated_positions
 
 
 class Plan:
@@ -56,16 +56,16 @@ class Plan:
         plain = self._checked(args)
         if (outputs := self.launch(plain)) is None:
             raise FusionError(f"the arguments of {self.name} changed while it was being launched")
-        negated = {b: arg for b, arg in zip(self.program.arguments, args, strict=True) if _is_negated(arg)}
+        copied = {b: arg for b, arg in zip(self.program.arguments, args, strict=True) if needs_copy(arg)}
         # The kernels worked on copies of these, but updates and views belong to the originals.
         for position in self._updated:
-            if self.program.arguments[position] in negated:
+            if self.program.arguments[position] in copied:
                 args[position].detach().copy_(plain[position])
         for position, output in enumerate(self.program.outputs):
-            if isinstance(output, View) and output.base in negated:
-                outputs[position] = torch_calls.view(negated[output.base], output.shape, output.strides, output.offset)
-            elif not isinstance(output, View) and output in negated:
-                outputs[position] = negated[output]
+            if isinstance(output, View) and output.base in copied:
+                outputs[position] = torch_calls.view(copied[output.base], output.shape, output.strides, output.offset)
+            elif not isinstance(output, View) and output in copied:
+                outputs[position] = copied[output]
         return outputs
 
     def time_segments(self, args: Sequence[Any]) -> list[timing.SegmentTime]:
@@ -101,10 +101,6 @@ class Plan:
             report = "not timed under graph capture" if is_capturing else timing.format_times(self.time_segments(args))
             dumps.show(self.name, "perf" if self.device.type == "cuda" else "perf, in the emulator", report)
         return self._bare_launch(args)
-
-
-def _is_negated(arg: Any) -> bool:
-    return isinstance(arg, Tensor) and arg.is_neg()
 
 
 def _records_nvtx(options: Options) -> bool:

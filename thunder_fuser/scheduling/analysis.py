@@ -107,8 +107,12 @@ class Analysis:
     def nodes(self) -> list[Node]:
         """All that the kernel computes."""
         loaded = {read.node for placement in self.domain.units.values() for read in placement.reads}
-        reached = ancestors(self.domain.units, loaded.__contains__)
-        return [n for n in reached if n in self.domain.units or (n not in loaded and n.op not in ("input", "scalar"))]
+
+        def is_elsewhere(node: Node) -> bool:
+            return node in loaded or node in self.domain.boundary or node.op in ("input", "scalar")
+
+        reached = ancestors(self.domain.units, is_elsewhere)
+        return [node for node in reached if node in self.domain.units or not is_elsewhere(node)]
 
     @cached_property
     def body(self) -> Body:
