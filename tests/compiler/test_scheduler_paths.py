@@ -134,7 +134,7 @@ PATHS = {
     "outer softmax, held": Path(p.softmax(1), [(3, 20, 24)], "normalization", schedule={"hold": True}),
     "outer softmax, narrow and deep": Path(
         p.softmax(1),
-        [(2, 100, 256)],
+        [(2, 96, 256)],
         "normalization",
         target=replace(H100, sms=1),
         schedule={"hold": True, "width": 16},

@@ -13,7 +13,7 @@
 // t8 = g.cast(t7, dtype=torch.bfloat16)  # over [a0, a1], full, pass 2, stored in out0
 #include "prelude.cuh"
 
-extern "C" __global__ void __launch_bounds__(320) __cluster_dims__(4, 1, 1) normalization_amax_sum_exp_div(
+extern "C" __global__ void __launch_bounds__(320, 3) __cluster_dims__(4, 1, 1) normalization_amax_sum_exp_div(
     const bf16* __restrict__ in0,
     bf16* __restrict__ out0) {
   const int thread = threadIdx.x;
