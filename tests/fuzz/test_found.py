@@ -55,6 +55,16 @@ def test_an_empty_range_has_an_axis(device):
     assert_matches_eager(lambda x: (x.tril(-1) + torch.arange(0, device=x.device)).sum(1), x)
 
 
+@pytest.mark.parametrize("shape", [(), (3,), (2, 1)])
+def test_the_gradient_of_a_copy_that_broadcasts(shape, device):
+    def function(x, y):
+        filled = y * 2
+        filled.copy_(x * 3)
+        return filled.sin() * y + x.reshape(-1)[0]
+
+    assert_matches_eager(function, *(torch.randn(s, device=device, requires_grad=True) for s in (shape, (2, 3))))
+
+
 def test_a_mask_times_an_integer_is_int64(device):
     assert_matches_eager(lambda x: (x > 0) * 300, torch.randn(8, device=device))
 

@@ -63,7 +63,8 @@ class Jitter(TorchDispatchMode):
 
     def __init__(self, dtype):
         super().__init__()
-        self.size, self.generator = torch.finfo(dtype).eps, torch.Generator().manual_seed(0)
+        self.size = max(torch.finfo(dtype).eps, 4 * torch.finfo(torch.float64).eps)  # Less would be rounded away.
+        self.generator = torch.Generator().manual_seed(0)
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         def moved(x):

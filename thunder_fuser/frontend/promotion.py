@@ -11,6 +11,7 @@ from collections.abc import Callable
 from functools import reduce, wraps
 from typing import Any
 
+import thunder.torch as ltorch
 import torch
 from thunder import clang
 from thunder.core import dtypes, utils
@@ -19,7 +20,7 @@ from thunder.core.proxies import TensorProxy, pytype
 from .. import debug_options
 from ..ir.graph import DTYPES
 from .executor_list import is_listed
-from .proxies import device_of, tensors
+from .proxies import device_of, is_static, shape_of, tensors
 
 _KINDS = utils.ELEMENTWISE_TYPE_PROMOTION_KIND
 
@@ -27,8 +28,22 @@ _KINDS = utils.ELEMENTWISE_TYPE_PROMOTION_KIND
 def install() -> None:
     utils.elementwise_type_promotion = _as_in_eager(utils.elementwise_type_promotion)
     clang.maybe_broadcast = _as_on_cuda(clang.maybe_broadcast)
+    ltorch._copy_ = _with_expanded_source(ltorch._copy_)
     clang.floor_divide = _rounded_once(clang.floor_divide, _KINDS.DEFAULT)
     clang.copysign = _rounded_once(_with_signed_zero(clang.copysign), _KINDS.INT_TO_FLOAT)
+
+
+def _with_expanded_source(copy: Callable[..., Any]) -> Callable[..., Any]:
+    """Thunder's `copy_` broadcasts only a source of rank 0, and gives that a gradient of the target's shape."""
+
+    @wraps(copy)
+    def expanding(target: TensorProxy, source: Any) -> Any:
+        is_beside = isinstance(source, TensorProxy) and source.device == target.device and is_listed()
+        if is_beside and source.ndim <= target.ndim and is_static(source) and is_static(target):
+            source = source if shape_of(source) == shape_of(target) else clang.expand(source, shape_of(target))
+        return copy(target, source)
+
+    return expanding
 
 
 def _rounded_once(function: Callable[..., Any], kind: Any) -> Callable[..., Any]:
