@@ -70,7 +70,9 @@ class Jitter(TorchDispatchMode):
         def moved(x):
             if not isinstance(x, torch.Tensor) or x.dtype != torch.float64:
                 return x
-            return x * (1 + self.size * (torch.rand(x.shape, dtype=x.dtype, generator=self.generator) - 0.5))
+            # A sum's roundings can all go one way, since they follow its partial sums and not its terms.
+            shape = () if torch.Tag.reduction in op.tags else x.shape
+            return x + x.abs().nan_to_num(0, 0) * self.size * (torch.rand(shape, generator=self.generator) - 0.5)
 
         computes = torch.Tag.pointwise in op.tags or torch.Tag.reduction in op.tags or re.search("norm|mm", str(op))
         return op(*map(moved, args) if computes and not op._schema.is_mutable else args, **kwargs or {})
