@@ -85,6 +85,8 @@ def page():
         "## Ops with a forward and a gradient of our own",
         listed(with_rules),
         "## Ops that torch runs whole",
+        "An op that has a rule above is left to torch only where that rule does not apply, as for a `polygamma` of an "
+        "order above 12. `to` is left to it only with a `memory_format`.",
         "\n".join(
             [
                 "| Op | Why |",
