@@ -7,7 +7,7 @@ from typing import Any
 
 import thunder.torch as ltorch
 import torch
-from thunder.core import dtypes, prims
+from thunder.core import prims
 from thunder.core.langctxs import Languages, langctx
 from thunder.core.proxies import TensorProxy
 from thunder.core.symbol import BoundSymbol, Symbol
@@ -17,7 +17,7 @@ from . import attention
 from .claims import are_ours
 from .operators import operator
 from .proxies import numel, shape_of, tensors
-from .rules.table import cast, spread, total, where, wide
+from .rules.table import cast, one_hot, spread, total, where, wide
 
 addmm = ltorch._torch_to_thunder_function_map[torch.addmm]
 
@@ -110,14 +110,10 @@ def _single_pick(symbol: Symbol) -> Callable[..., TensorProxy]:
     def gradient(a: TensorProxy, index: TensorProxy, dim: int) -> TensorProxy:
         result = symbol(a, index, dim)
         axis, every_axis = dim % a.ndim, tuple(range(a.ndim))
-        dtype = dtypes.int32 if a.shape[axis] < 2**31 else dtypes.int64
-        positions = prims.iota(a.shape[axis], start=0, step=1, device=a.device, dtype=dtype)
         if symbol is prims.take_along_axis:  # It counts negative positions from the end.
             index = where(index < 0, index + a.shape[axis], index)
-        picked, g = (
-            prims.broadcast_in_dim(x, a.shape, every_axis) for x in (cast(index, dtype), prims.get_grad(result))
-        )
-        prims.put_grad(a, where(prims.eq(prims.broadcast_in_dim(positions, a.shape, (axis,)), picked), g, 0.0))
+        picked, g = (prims.broadcast_in_dim(x, a.shape, every_axis) for x in (index, prims.get_grad(result)))
+        prims.put_grad(a, one_hot(picked, g, axis))
         return result
 
     return gradient

@@ -10,7 +10,7 @@ from thunder.core.proxies import TensorProxy
 
 from ..proxies import dtype_of, shape_of
 from .normalization import shifted_exponentials
-from .table import Gradients, Traced, cast, is_float, reshape, rule, spread, total, where, wide
+from .table import Gradients, Traced, cast, is_float, one_hot, reshape, rule, spread, total, where, wide
 
 _IGNORE_INDEX = -100
 
@@ -54,11 +54,7 @@ class _Labels:
 
     def place(self, rows: TensorProxy) -> TensorProxy:
         """Each row's value at its class, and zero elsewhere."""
-        count = self._x.shape[self.axis]
-        dtype = dtypes.int32 if count < 2**31 else dtypes.int64
-        classes = self.across_rows(prims.iota(count, start=0, step=1, device=self._x.device, dtype=dtype))
-        is_target = prims.eq(classes, self.across_classes(cast(self._classes, dtype)))
-        return where(is_target, self.across_classes(rows), 0.0)
+        return one_hot(self.across_classes(self._classes), self.across_classes(rows), self.axis)
 
     def reduce(self, rows: TensorProxy) -> TensorProxy:
         if self._reduction == "none":

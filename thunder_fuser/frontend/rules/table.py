@@ -81,3 +81,11 @@ def spread(x: TensorProxy, shape: Sequence[int], axes: Sequence[int]) -> TensorP
     if not axes:
         return x
     return prims.broadcast_in_dim(x, tuple(shape), tuple(axis for axis in range(len(shape)) if axis not in axes))
+
+
+def one_hot(index: TensorProxy, values: TensorProxy, axis: int) -> TensorProxy:
+    """`values` where the position along `axis` is `index`, and zero elsewhere. Both have the result's shape."""
+    count = index.shape[axis]
+    dtype = dtypes.int32 if count < 2**31 else dtypes.int64
+    positions = prims.iota(count, start=0, step=1, device=index.device, dtype=dtype)
+    return where(prims.eq(prims.broadcast_in_dim(positions, index.shape, (axis,)), cast(index, dtype)), values, 0.0)
