@@ -72,7 +72,7 @@ def assert_matches_eager(fn, *args, wrap=jit, **tolerances):
 
 
 def error(value, reference):
-    return ((value.double() - reference.double()).norm() / reference.double().norm()).item()
+    return ((value.double() - reference.double()).norm() / reference.double().norm().clamp_min(1e-300)).item()
 
 
 def assert_as_accurate_as_eager(fn, *args):

@@ -8,6 +8,7 @@ from thunder.core.symbol import Symbol
 
 from thunder_fuser.frontend import claims, translate
 from thunder_fuser.frontend.random import DISTRIBUTIONS
+from thunder_fuser.frontend.rewrites import REWRITES
 from thunder_fuser.frontend.rules import RULES
 from thunder_fuser.ir import OPS, GraphBuilder, GraphError
 from thunder_fuser.ir.graph import DTYPES, FLOATS, INTEGERS
@@ -84,9 +85,13 @@ def page():
         "\n".join(["| Kind | Prims |", "|---|---|", *(f"| {title} | {listed(names)} |" for title, names in rows)]),
         "## Ops with a forward and a gradient of our own",
         listed(with_rules),
+        "## Ops that are traced as others",
+        "Thunder would leave these to torch, and thunderfx would cut its graph at them.",
+        listed({function.__name__.replace("special_", "special.") for function in REWRITES}),
         "## Ops that torch runs whole",
         "An op that has a rule above is left to torch only where that rule does not apply, as for a `polygamma` of an "
-        "order above 12. `to` is left to it only with a `memory_format`.",
+        "order above 12, a `norm` of an order other than 1 and 2, or a distance between tensors of two dtypes. `to` is "
+        "left to it only with a `memory_format`.",
         "\n".join(
             [
                 "| Op | Why |",

@@ -17,6 +17,7 @@ from .translate import LIBRARY, TRANSLATIONS, Translator
 
 # They only give tensors new names.
 RENAMES = frozenset({"shallow_copy", "update_aliases"})
+DETACH = "torch.detach"
 
 
 def _has_running_statistics(bsym: BoundSymbol) -> bool:
@@ -43,7 +44,7 @@ def refusal(bsym: BoundSymbol) -> str | None:
         return f"{symbol.name} returns no tensor"
     if reason := _unsupported(results) or _unsupported_operands(bsym):
         return f"{symbol.name}: {reason}"
-    if symbol.name in RENAMES or symbol.id in DISTRIBUTIONS or rule_for(bsym):
+    if symbol.name in RENAMES or symbol.id in (DETACH, *DISTRIBUTIONS) or rule_for(bsym):
         return None
     if symbol.is_prim:
         return _prim_refusal(bsym, device_of(results[0]))
@@ -69,7 +70,7 @@ def rule_for(bsym: BoundSymbol) -> Rule | None:
     everything = tensors((*bsym.flat_args, *bsym.flat_outs))
     if _unsupported(everything) or len(set(map(device_of, everything))) > 1:
         return None
-    return rule if rule.applies(*bsym.args, **bsym.kwargs) else None
+    return rule if rule.takes(bsym.args, bsym.kwargs) else None
 
 
 def are_ours(values: Iterable[TensorProxy], *, symbolic: bool = False) -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -14,19 +14,20 @@ from thunder.core.pytree import tree_flatten
 from thunder.core.symbol import BoundSymbol, BoundSymbolTag
 from thunder.core.trace import get_tracectx
 
-from .claims import RENAMES, refusal, rule_for, runs_on_host
+from .claims import DETACH, RENAMES, refusal, rule_for, runs_on_host
 from .proxies import device_of, tensors
 from .random import DISTRIBUTIONS, Draws, philox
 from .steps import Source, Step, renamed
+from .storage import viewed_by
 from .translate import VIEWS
 
 # Eager returns a new tensor from these, even where their decomposition is a view of the operand.
 _COPYING = frozenset({"repeat", "repeat_interleave", "ceil", "floor", "round", "trunc", "abs", "flip", "pad", "cat"})
 
 
-def flatten(bsyms: Sequence[BoundSymbol]) -> list[Step]:
+def flatten(bsyms: Sequence[BoundSymbol], returned: Iterable[Proxy]) -> list[Step]:
     """Needs a trace context, for the names of new proxies."""
-    flattener = _Flattener()
+    flattener = _Flattener(viewed_by(returned, bsyms))
     for bsym in bsyms:
         flattener.add(bsym)
     steps = flattener.steps
@@ -36,7 +37,8 @@ def flatten(bsyms: Sequence[BoundSymbol]) -> list[Step]:
 
 
 class _Flattener:
-    def __init__(self) -> None:
+    def __init__(self, escaping: set[str]) -> None:
+        self._escaping = escaping
         self.steps: list[Step] = []
         self.draws: dict[torch.device, tuple[int, Draws]] = {}
         self._defined: set[str] = set()
@@ -56,7 +58,9 @@ class _Flattener:
             self._emit(bsym, claimed=False)
 
     def _expand(self, bsym: BoundSymbol) -> None:
-        if bsym.sym.name in RENAMES:
+        if bsym.sym.id == DETACH and bsym.output.name in self._escaping:
+            self._emit(bsym, claimed=False)  # To the caller's autograd it is more than a new name.
+        elif bsym.sym.name in RENAMES or bsym.sym.id == DETACH:
             for old, new in zip(bsym.flat_proxy_args, bsym.flat_proxy_outs, strict=True):
                 self._alias(old, new)
         elif bsym.sym.id in DISTRIBUTIONS:

@@ -17,7 +17,7 @@ from . import attention
 from .claims import are_ours
 from .operators import operator
 from .proxies import numel, shape_of, tensors
-from .rules.table import cast, one_hot, spread, total, where, wide
+from .rules.table import cast, one_hot, reshape, spread, sum_to, total, where, wide
 
 addmm = ltorch._torch_to_thunder_function_map[torch.addmm]
 
@@ -69,9 +69,7 @@ def _addmm(bias: TensorProxy, a: TensorProxy, b: TensorProxy, *, beta: float = 1
     scaled = g if alpha == 1 else g * alpha
     prims.put_grad(a, prims.matmul(scaled, b.mT))
     prims.put_grad(b, prims.matmul(a.mT, scaled))
-    sizes = (1,) * (2 - bias.ndim) + tuple(bias.shape)
-    axes = tuple(axis for axis in range(2) if sizes[axis] != g.shape[axis])
-    summed = (ltorch.sum(g, axes) if axes else g).reshape(bias.shape)
+    summed = sum_to(g, bias.shape)
     prims.put_grad(bias, summed if beta == 1 else summed * beta)
     return result
 
@@ -102,6 +100,38 @@ def _extreme(symbol: Symbol) -> Callable[..., TensorProxy]:
         return result
 
     return gradient
+
+
+def _max_along(a: TensorProxy, dim: int, keepdim: bool = False) -> tuple[TensorProxy, TensorProxy]:
+    """Only the element that the index names gets the gradient. Thunder would share it among ties."""
+    values, indices = ltorch.torch_max(a, dim, keepdim)
+    axis = dim % a.ndim
+    rows = [size for at, size in enumerate(a.shape) if at != axis]
+    picked, g = (spread(reshape(x, rows), a.shape, (axis,)) for x in (indices, prims.get_grad(values)))
+    prims.put_grad(a, one_hot(picked, g, axis))
+    return values, indices
+
+
+def _steps(symbol: Symbol) -> Callable[..., TensorProxy]:
+    def gradient(a: TensorProxy) -> TensorProxy:
+        prims.put_grad(a, ltorch.zeros_like(a))
+        return symbol(a)
+
+    return gradient
+
+
+def _remainder(a: TensorProxy, b: TensorProxy) -> TensorProxy:
+    result = prims.remainder(a, b)
+    g = prims.get_grad(result)
+    put_grads((a, b), (g, -g * ltorch.floor_divide(a, b)))
+    return result
+
+
+def _lerp(start: TensorProxy, end: TensorProxy, weight: TensorProxy | float) -> TensorProxy:
+    result = prims.lerp(start, end, weight)
+    g = prims.get_grad(result)
+    put_grads((start, end, weight), (g * (1.0 - weight), g * weight, g * (end - start)))
+    return result
 
 
 def _single_pick(symbol: Symbol) -> Callable[..., TensorProxy]:
@@ -144,6 +174,10 @@ GRADIENTS: dict[object, Callable[..., TensorProxy]] = {
         (prims.flip, _flip),
         *((extreme, _extreme(extreme)) for extreme in (prims.amax, prims.amin)),
         (prims.minimum, _minimum),
+        (ltorch.torch_max, _max_along),
+        *((rounding, _steps(rounding)) for rounding in (prims.ceil, prims.floor, prims.round, prims.trunc)),
+        (prims.remainder, _remainder),
+        (prims.lerp, _lerp),
         *((gather, _single_pick(gather)) for gather in _GATHERS),
         *((view, _view(view)) for view in _VIEWS),
         (ltorch.scaled_dot_product_attention, attention.differentiate_sdpa),
@@ -158,6 +192,8 @@ def has_gradient(bsym: BoundSymbol) -> bool:
     operands = tensors(bsym.flat_args)
     if bsym.sym.id not in GRADIENTS or not are_ours(operands) or not all(map(numel, operands)):
         return False
+    if bsym.sym is ltorch.torch_max:
+        return operands[0].ndim > 0 and len(bsym.flat_outs) == 2
     if bsym.sym in _GATHERS:
         return _picks_once(*bsym.args, **bsym.kwargs)
     return bsym.sym not in _VIEWS or numel(bsym.output) == numel(operands[0])

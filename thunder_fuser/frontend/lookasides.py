@@ -8,7 +8,6 @@ from typing import Any
 import thunder.torch as ltorch
 import torch
 import torch.nn.functional as F
-from thunder import clang
 from thunder.core.compile_data import get_compile_data
 from thunder.core.jit_ext import record_source_loc_in_symbol_header
 from thunder.core.proxies import ProxyTag, TensorProxy
@@ -23,6 +22,8 @@ from .claims import are_ours
 from .executor_list import earlier_executors
 from .library import addmm
 from .proxies import dtype_of, is_static, shape_of, tensors
+from .rewrites import REWRITES
+from .rules.table import fits
 from .storage import written_by
 
 _LOOKBACK = 64  # Symbols searched for the one that repeated a key's heads.
@@ -101,71 +102,16 @@ def _sdpa(
     return attention(*_autocast(query, key, value, attn_mask), dropout_p, is_causal, scale, grouped, enabled_backends())
 
 
-def _addmm(bias: TensorProxy, a: TensorProxy, b: TensorProxy, **scales: Any) -> TensorProxy:
-    return addmm(*_autocast(bias, a, b), **scales)
+def _addmm(bias: TensorProxy, a: TensorProxy, b: TensorProxy, /, *, beta: float = 1, alpha: float = 1) -> TensorProxy:
+    return addmm(*_autocast(bias, a, b), beta=beta, alpha=alpha)
 
 
-def _mm(a: TensorProxy, b: TensorProxy) -> TensorProxy:
-    if a.ndim != 2 or b.ndim != 2:
-        raise ValueError("mm takes two matrices")
-    return ltorch.matmul(a, b)
-
-
-def _diff(
-    a: TensorProxy, n: int = 1, dim: int = -1, prepend: TensorProxy | None = None, append: TensorProxy | None = None
-) -> TensorProxy:
-    if n < 0:
-        raise ValueError(f"the order of diff must not be negative, but is {n}")
-    if a.ndim == 0:
-        raise ValueError("diff takes a tensor of at least one dimension")
-    if n == 0:
-        return ltorch.clone(a)
-    pieces = tensors((prepend, a, append))
-    a = ltorch.cat(pieces, dim) if len(pieces) > 1 else a
-    for _ in range(min(n, a.shape[dim])):
-        size, axis = a.shape[dim], dim % a.ndim
-        later, earlier = clang.slice_in_dim(a, 1, size, dim=axis), clang.slice_in_dim(a, 0, size - 1, dim=axis)
-        a = later != earlier if dtype_of(a) == torch.bool else later - earlier
-    return a
-
-
-def _new_full(a: TensorProxy, size: Any, fill_value: Any, *, dtype: Any = None, device: Any = None) -> TensorProxy:
-    return ltorch.full(tuple(size), fill_value, dtype=dtype or a.dtype, device=a.device if device is None else device)
-
-
-def _new_filled(fill_value: int) -> Callable[..., TensorProxy]:
-    def new(a: TensorProxy, *sizes: Any, size: Any = None, **options: Any) -> TensorProxy:
-        if size is None:
-            size = sizes[0] if len(sizes) == 1 and isinstance(sizes[0], list | tuple) else sizes
-        return _new_full(a, size, bool(fill_value), **options)
-
-    return new
-
-
-def _cast_to(dtype: torch.dtype) -> Callable[..., TensorProxy]:
-    return lambda a: ltorch.to(a, dtype)
-
-
-_CASTS = {"bfloat16": torch.bfloat16, "half": torch.float16, "double": torch.float64, "bool": torch.bool}
-_CASTS |= {"int": torch.int32, "short": torch.int16, "char": torch.int8, "byte": torch.uint8}
-
-TRACED: dict[Callable[..., Any], Callable[..., TensorProxy]] = {
+TRACED: dict[Callable[..., Any], Callable[..., Any]] = {
     F.scaled_dot_product_attention: _sdpa,
     torch.addmm: _addmm,
     torch.Tensor.addmm: _addmm,
-    torch.mm: _mm,
-    torch.Tensor.mm: _mm,
-    torch.diff: _diff,
-    torch.Tensor.diff: _diff,
-    torch.Tensor.new_full: _new_full,
-    torch.Tensor.new_ones: _new_filled(1),
-    torch.Tensor.new_zeros: _new_filled(0),
-    **{getattr(torch.Tensor, name): _cast_to(dtype) for name, dtype in _CASTS.items()},
+    **REWRITES,
 }
-KEYWORDS = frozenset(
-    {"query", "key", "value", "attn_mask", "dropout_p", "is_causal", "scale", "enable_gqa", "beta", "alpha"}
-    | {"n", "dim", "prepend", "append", "size", "fill_value", "dtype", "device"}
-)
 
 
 def _in_float32(function: Callable[..., Any], device_types: tuple[str, ...]) -> Callable[..., Any]:
@@ -176,15 +122,22 @@ def _in_float32(function: Callable[..., Any], device_types: tuple[str, ...]) -> 
 
     def trace(*args: Any, **kwargs: Any) -> Any:
         first = next(iter(tensors((*args, *kwargs.values()))), None)
-        if first is not None and first.device.type in device_types and _autocast_dtype(first) is not None:
+        is_autocast = first is not None and first.device.type in device_types and _autocast_dtype(first) is not None
+        if is_autocast and kwargs.get("dtype") is None:
             args, kwargs = tuple(map(widened, args)), {name: widened(x) for name, x in kwargs.items()}
         return _THUNDER_SYMBOLS[function](*args, **kwargs)
 
     return trace
 
 
-_LOSSES = (F.cross_entropy, F.nll_loss, F.mse_loss)
-_ROW_FUNCTIONS = (F.layer_norm, F.group_norm, F.softmax, F.log_softmax, torch.softmax, torch.log_softmax)
+_LOSSES = (
+    *(F.cross_entropy, F.nll_loss, F.binary_cross_entropy_with_logits, F.kl_div),
+    *(F.mse_loss, F.l1_loss, F.smooth_l1_loss, F.huber_loss),
+)
+_ROW_FUNCTIONS = (
+    *(F.layer_norm, F.group_norm, F.softmax, F.log_softmax, torch.softmax, torch.log_softmax),
+    *(torch.norm, torch.linalg.norm, torch.linalg.vector_norm, F.cosine_similarity),
+)
 
 
 def _lookaside(function: Callable[..., Any], trace: Callable[..., TensorProxy]) -> Callable[..., Any]:
@@ -194,8 +147,7 @@ def _lookaside(function: Callable[..., Any], trace: Callable[..., TensorProxy]) 
             if function in executor._lookasides:
                 return executor._lookasides[function](*args, **kwargs)
         is_plain = all(type(x) is TensorProxy for x in tensors((*args, *kwargs.values())))
-        is_known = function not in TRACED or kwargs.keys() <= KEYWORDS
-        return (trace if is_plain and is_known else _THUNDER_SYMBOLS[function])(*args, **kwargs)
+        return (trace if is_plain and fits(trace, args, kwargs) else _THUNDER_SYMBOLS[function])(*args, **kwargs)
 
     return record_source_loc_in_symbol_header(lookaside)
 
@@ -206,5 +158,5 @@ def lookasides() -> dict[Callable[..., Any], Callable[..., Any]]:
     table = {function: _lookaside(function, trace) for function, trace in traces.items()}
     table[sdpa_kernel] = sdpa_kernel  # Run, not interpreted: Thunder's interpreter fails on its code.
     # A method called on a proxy arrives as Thunder's symbol for it.
-    methods: list[Callable[..., Any]] = [*TRACED, torch.softmax, torch.log_softmax]
+    methods: list[Callable[..., Any]] = [*TRACED, torch.softmax, torch.log_softmax, torch.norm]
     return table | {_THUNDER_SYMBOLS[f]: table[f] for f in methods if f is not F.scaled_dot_product_attention}

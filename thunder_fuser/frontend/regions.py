@@ -40,10 +40,10 @@ class Cluster:
 def cluster(trace: TraceCtx) -> list[BoundSymbol | Cluster]:
     """The whole of `trace`, with clusters in place of our symbols. Needs a trace context for new names."""
     *body, last = trace.bound_symbols
-    steps = reuse_dropped_attention(flatten(body))
+    ending = _Return(last, _proxies((trace.args, trace.kwargs)))
+    steps = reuse_dropped_attention(flatten(body, ending.forward_results))
     if not any((step.claimed and step.id is not PrimIDs.SHALLOW_COPY) or is_ours(step.bsym) for step in steps):
         return list(trace.bound_symbols)
-    ending = _Return(last, _proxies((trace.args, trace.kwargs)))
     joint = _split_directions(steps, ending)
     joint.overlapping = overlapping_arguments(trace)
     first_names = resolve_names(joint)

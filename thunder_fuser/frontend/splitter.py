@@ -9,14 +9,20 @@ from functools import wraps
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import thunder.torch as ltorch
 import torch
 import torch.nn.functional as F
+from thunder.core.symbol import Symbol
 from thunder.extend import resolve_executors
 from torch import Tensor, fx
 from torch.nn import attention
 
+from .claims import are_ours
 from .executor_list import lists_us
-from .lookasides import KEYWORDS, TRACED
+from .lookasides import TRACED
+from .proxies import tensors
+from .rules import RULES
+from .rules.table import fits
 
 # What dynamo makes of `with sdpa_kernel(...)`. Thunder runs them while it traces, and our attention notes their effect.
 _BACKEND_SWITCHES = (attention._sdpa_kernel, attention._backend_from_string)
@@ -51,12 +57,25 @@ def keep_graphs_whole() -> None:
     splitter.is_node_supported_by_thunder = is_supported_with_ours
 
 
-def _is_traced_by_us(node: fx.Node, target: object) -> bool:
-    if target in _BACKEND_SWITCHES or (target in TRACED and node.kwargs.keys() <= KEYWORDS):
+def _is_traced_by_us(node: fx.Node, target: Any) -> bool:
+    if target in _BACKEND_SWITCHES or (target in TRACED and fits(TRACED[target], node.args, node.kwargs)):
+        return True
+    if _has_only_our_rule(node, target):
         return True
     # Thunder tries each op without autocast. Dynamo has accepted operands that differ in dtype, so it is on there.
     operands = [operand.meta.get("example_value") for operand in node.all_input_nodes]
     return target in _AUTOCAST_PRODUCTS and len({x.dtype for x in operands if isinstance(x, Tensor)}) > 1
+
+
+def _has_only_our_rule(node: fx.Node, target: Any) -> bool:
+    """Thunder has no decomposition for the call, but a rule of ours takes it."""
+    symbol = ltorch._torch_to_thunder_function_map.get(target)
+    if not isinstance(symbol, Symbol) or not symbol.is_prim or symbol.id not in RULES:
+        return False
+    if not all(isinstance(operand.meta.get("example_value"), Tensor) for operand in node.all_input_nodes):
+        return False
+    args, kwargs = sys.modules["thunder.dynamo.utils"].get_proxy_inputs_from_node(node)
+    return are_ours(tensors((*args, *kwargs.values()))) and RULES[symbol.id].takes(args, kwargs)
 
 
 def _signature(node: fx.Node) -> Hashable | None:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Sequence
+
 import thunder.torch as ltorch
 from thunder.core.prims import OpTags, PrimIDs
 from thunder.core.proxies import FutureTensorProxy, Proxy, TensorProxy
@@ -51,6 +53,16 @@ def _aliased_operand(bsym: BoundSymbol) -> Proxy | None:
         if (base := _aliased_operand(part)) is not None and base.name in bases:
             bases.update((out.name, bases[base.name]) for out in part.flat_proxy_outs)
     return next((bases[out.name] for out in bsym.flat_proxy_outs if out.name in bases), None)
+
+
+def viewed_by(values: Iterable[Proxy], bsyms: Sequence[BoundSymbol]) -> set[str]:
+    """The names of `values`, and of each tensor that one of them may be a view or a new name of."""
+    names = {value.name for value in values}
+    for bsym in reversed(bsyms):
+        if any(result.name in names for result in bsym.flat_proxy_outs):
+            bases = bsym.flat_proxy_args if bsym.sym.id is PrimIDs.UPDATE_ALIASES else [_aliased_operand(bsym)]
+            names.update(base.name for base in bases if base is not None)
+    return names
 
 
 class Storage:

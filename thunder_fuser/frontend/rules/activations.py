@@ -12,8 +12,8 @@ from thunder.core import dtypes, prims
 from thunder.core.proxies import TensorProxy
 from thunder.core.symbol import Symbol
 
-from ...ir.graph import NARROW_FLOATS
-from ..proxies import dtype_of, numel, shape_of
+from ...ir.graph import FLOATS, NARROW_FLOATS
+from ..proxies import dtype_of, numel, shape_of, tensors
 from .table import Gradients, Traced, cast, is_float, rule, where, wide
 
 Curve = tuple[TensorProxy, Callable[[], TensorProxy]]  # The value, and a function that traces the slope.
@@ -42,7 +42,7 @@ def activation(symbol: Symbol, inplace_at: int | None = None) -> Callable[[Calla
     return register
 
 
-def _sigmoid_of_minus(x: TensorProxy) -> TensorProxy:
+def sigmoid_of_minus(x: TensorProxy) -> TensorProxy:
     return prims.reciprocal(prims.exp(x) + 1.0)
 
 
@@ -54,14 +54,14 @@ def _gelu(x: TensorProxy, *, approximate: str = "none") -> Curve:
     # (1 + tanh(u)) / 2 is sigmoid(2u), which is shorter and does not cancel in the negative tail.
     linear = 2 * math.sqrt(2 / math.pi)
     cubic, square = 0.044715 * linear, x * x
-    gate = _sigmoid_of_minus(x * (square * -cubic - linear))
+    gate = sigmoid_of_minus(x * (square * -cubic - linear))
     value = x * gate
     return value, lambda: value * (1.0 - gate) * (square * (3 * cubic) + linear) + gate
 
 
 @activation(ltorch.silu, inplace_at=0)
 def _silu(x: TensorProxy) -> Curve:
-    gate = _sigmoid_of_minus(-x)
+    gate = sigmoid_of_minus(-x)
     value = x * gate
     return value, lambda: value * (1.0 - gate) + gate
 
@@ -98,18 +98,18 @@ def _softplus(x: TensorProxy, beta: float = 1.0, threshold: float = 20.0) -> Cur
     scaled = x * beta
     is_linear = scaled > threshold
     value = where(is_linear, x, prims.log1p(prims.exp(scaled)) / beta)
-    return value, lambda: where(is_linear, 1.0, _sigmoid_of_minus(-scaled))
+    return value, lambda: where(is_linear, 1.0, sigmoid_of_minus(-scaled))
 
 
 @activation(ltorch.mish, inplace_at=0)
 def _mish(x: TensorProxy) -> Curve:
     gate = prims.tanh(prims.log1p(prims.exp(x)))
-    return x * gate, lambda: x * _sigmoid_of_minus(-x) * (1.0 - gate * gate) + gate
+    return x * gate, lambda: x * sigmoid_of_minus(-x) * (1.0 - gate * gate) + gate
 
 
 @activation(ltorch.logsigmoid)
-def _logsigmoid(x: TensorProxy) -> Curve:
-    return prims.minimum(x, 0.0) - prims.log1p(prims.exp(-prims.abs(x))), lambda: _sigmoid_of_minus(x)
+def logsigmoid(x: TensorProxy) -> Curve:
+    return prims.minimum(x, 0.0) - prims.log1p(prims.exp(-prims.abs(x))), lambda: sigmoid_of_minus(x)
 
 
 def _hard_gate(x: TensorProxy) -> TensorProxy:
@@ -129,7 +129,7 @@ def _hardswish(x: TensorProxy) -> Curve:
 # The gradients of these two read the result, as eager's do: the next layer usually keeps it anyway.
 @rule(ltorch.sigmoid)
 def _sigmoid(a: TensorProxy) -> Traced:
-    result = cast(_sigmoid_of_minus(-wide(a)), a.dtype)
+    result = cast(sigmoid_of_minus(-wide(a)), a.dtype)
     return result, lambda g: [(a, wide(g) * (1.0 - wide(result)) * wide(result))]
 
 
@@ -139,15 +139,31 @@ def _relu(a: TensorProxy, inplace: bool = False) -> Traced:
     return _finish(a, value, inplace), lambda g: [(a, prims.where(prims.le(value, 0.0), 0.0, g))]
 
 
-def _has_number_bounds(a: TensorProxy, min: Any = None, max: Any = None) -> bool:
-    if not is_float(a) or isinstance(min, TensorProxy) or isinstance(max, TensorProxy):
-        return False
+def _has_usable_bounds(a: TensorProxy, min: Any = None, max: Any = None) -> bool:
+    if tensors((min, max)):
+        return is_float(a) and all(numel(bound) and dtype_of(bound) in FLOATS for bound in tensors((min, max)))
     # With crossed bounds, a result that equals the operand does not come from it.
-    return min is None or max is None or not min > max
+    return is_float(a) and (min is None or max is None or not min > max)
 
 
-@rule(ltorch.clamp, applies=_has_number_bounds)
-def _clamp(a: TensorProxy, min: float | None = None, max: float | None = None) -> Traced:
+def _clamp_to_tensors(a: TensorProxy, min: Any, max: Any) -> Traced:
+    """Thunder would give the gradient to a bound that the operand only touches."""
+    low, high = -math.inf if min is None else min, math.inf if max is None else max
+
+    def backward(g: TensorProxy) -> Gradients:
+        yield a, where((a >= low) & (a <= high), g, 0.0)
+        if isinstance(min, TensorProxy):
+            yield min, where((a < min) & (min < high), g, 0.0)
+        if isinstance(max, TensorProxy):
+            yield max, where((a > max) | (max < low), g, 0.0)
+
+    return ltorch.clamp.meta(a, min, max), backward
+
+
+@rule(ltorch.clamp, applies=_has_usable_bounds)
+def _clamp(a: TensorProxy, min: Any = None, max: Any = None) -> Traced:
+    if tensors((min, max)):
+        return _clamp_to_tensors(a, min, max)
     value = a if min is None else prims.maximum(a, float(min))
     value = value if max is None else prims.minimum(value, float(max))
     return value, lambda g: [(a, prims.where(prims.eq(value, a), g, 0.0))]
@@ -217,7 +233,7 @@ def _polygamma(n: int, a: TensorProxy) -> Traced:
 @rule(ltorch.glu)
 def _glu(a: TensorProxy, dim: int = -1) -> Traced:
     linear, gated = map(wide, ltorch.chunk(a, 2, dim))
-    gate = _sigmoid_of_minus(-gated)
+    gate = sigmoid_of_minus(-gated)
     value = linear * gate
 
     def backward(g: TensorProxy) -> Gradients:

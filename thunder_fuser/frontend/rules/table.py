@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+import inspect
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 from thunder import clang
@@ -13,7 +15,7 @@ from thunder.core.proxies import TensorProxy
 from thunder.core.symbol import Symbol
 
 from ...ir.graph import FLOATS, NARROW_FLOATS
-from ..proxies import dtype_of, numel
+from ..proxies import dtype_of, numel, tensors
 
 Gradients = Iterable[tuple[TensorProxy | None, TensorProxy | None]]  # Each argument with its gradient.
 Traced = tuple[TensorProxy, Callable[[TensorProxy], Gradients]]  # The result, and the function of its cotangent.
@@ -26,6 +28,9 @@ class Rule:
     trace: Callable[..., Traced]
     applies: Callable[..., bool]
 
+    def takes(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+        return fits(self.applies, args, kwargs) and self.applies(*args, **kwargs) and fits(self.trace, args, kwargs)
+
     def forward(self, *args: Any, **kwargs: Any) -> TensorProxy:
         return self.trace(*args, **kwargs)[0]
 
@@ -35,15 +40,31 @@ class Rule:
         result, backward = self.trace(*args, **kwargs)
         for argument, gradient in backward(prims.get_grad(result)):
             if argument is not None and gradient is not None:
-                prims.put_grad(argument, cast(gradient, argument.dtype))
+                prims.put_grad(argument, cast(sum_to(gradient, argument.shape), argument.dtype))
         return result
 
 
 RULES: dict[object, Rule] = {}
+_signature = cache(inspect.signature)
+
+
+def fits(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    """Whether the function's signature takes these arguments."""
+    try:
+        _signature(function).bind(*args, **kwargs)
+    except TypeError:
+        return False
+    return True
 
 
 def is_float(a: object, *args: Any, **kwargs: Any) -> bool:
     return isinstance(a, TensorProxy) and dtype_of(a) in FLOATS and numel(a) > 0
+
+
+def are_alike(*args: Any, **kwargs: Any) -> bool:
+    """All the tensors are of one floating dtype, and none is empty."""
+    operands = tensors((*args, *kwargs.values()))
+    return all(map(is_float, operands)) and len(set(map(dtype_of, operands))) == 1
 
 
 def rule(*symbols: Symbol, applies: Callable[..., bool] = is_float) -> Callable[[Callable[..., Traced]], Any]:
@@ -74,6 +95,13 @@ def reshape(x: TensorProxy, shape: Sequence[int]) -> TensorProxy:
 def total(x: TensorProxy, axes: Sequence[int]) -> TensorProxy:
     """The sum over `axes`, of which there may be none."""
     return prims.sum(x, tuple(axes)) if axes else x
+
+
+def sum_to(x: TensorProxy, shape: Sequence[int]) -> TensorProxy:
+    """Undoes a broadcast from `shape`, by summing."""
+    sizes = (1,) * (x.ndim - len(shape)) + tuple(shape)
+    axes = [axis for axis, size in enumerate(sizes) if size != x.shape[axis]]
+    return reshape(cast(total(wide(x), axes), x.dtype) if axes else x, shape)
 
 
 def spread(x: TensorProxy, shape: Sequence[int], axes: Sequence[int]) -> TensorProxy:

@@ -1,0 +1,158 @@
+"""Torch functions that Thunder leaves to torch whole, written with the ones that it decomposes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import thunder.torch as ltorch
+import torch
+from thunder import clang
+from thunder.core import utils
+from thunder.core.proxies import ProxyTag, TensorProxy
+
+from .proxies import dtype_of, numel, tensors
+
+Trace = Callable[..., Any]
+
+
+def _mm(a: TensorProxy, b: TensorProxy, /) -> TensorProxy:
+    if a.ndim != 2 or b.ndim != 2:
+        raise ValueError("mm takes two matrices")
+    return ltorch.matmul(a, b)
+
+
+def _diff(
+    a: TensorProxy, /, n: int = 1, dim: int = -1, prepend: TensorProxy | None = None, append: TensorProxy | None = None
+) -> TensorProxy:
+    if n < 0:
+        raise ValueError(f"the order of diff must not be negative, but is {n}")
+    if a.ndim == 0:
+        raise ValueError("diff takes a tensor of at least one dimension")
+    if n == 0:
+        return ltorch.clone(a)
+    pieces = tensors((prepend, a, append))
+    a = ltorch.cat(pieces, dim) if len(pieces) > 1 else a
+    for _ in range(min(n, a.shape[dim])):
+        size, axis = a.shape[dim], dim % a.ndim
+        later, earlier = clang.slice_in_dim(a, 1, size, dim=axis), clang.slice_in_dim(a, 0, size - 1, dim=axis)
+        a = later != earlier if dtype_of(a) == torch.bool else later - earlier
+    return a
+
+
+def _new_full(a: TensorProxy, /, size: Any, fill_value: Any, *, dtype: Any = None, device: Any = None) -> TensorProxy:
+    return ltorch.full(tuple(size), fill_value, dtype=dtype or a.dtype, device=a.device if device is None else device)
+
+
+def _new_filled(fill_value: bool) -> Trace:
+    def new(a: TensorProxy, /, *sizes: Any, size: Any = None, dtype: Any = None, device: Any = None) -> TensorProxy:
+        size = utils.extract_shape_from_varargs(sizes) if size is None else size
+        return _new_full(a, size, fill_value, dtype=dtype, device=device)
+
+    return new
+
+
+def _cast_to(dtype: torch.dtype) -> Trace:
+    return lambda a, /: ltorch.to(a, dtype)
+
+
+def _detach(a: TensorProxy, /) -> TensorProxy:
+    """The tag keeps Thunder from differentiating all that came before, only to multiply it by zero."""
+    result = ltorch.detach(a)
+    result.tags.add(ProxyTag.DETACHED_AUTOGRAD_GRAPH)
+    return result
+
+
+def _narrow(a: TensorProxy, /, dim: int, start: int, length: int) -> TensorProxy:
+    if isinstance(start, TensorProxy):
+        raise NotImplementedError("narrow cannot be traced with a tensor as its start")
+    axis = range(a.ndim)[dim]
+    first = start + a.shape[axis] if start < 0 else start
+    if not 0 <= first <= first + length <= a.shape[axis]:
+        raise ValueError(f"narrow: {length} elements from {start} do not fit in an axis of {a.shape[axis]}")
+    return clang.slice_in_dim(a, first, first + length, dim=axis)
+
+
+def _roll(a: TensorProxy, /, shifts: int | Sequence[int], dims: int | Sequence[int] | None = None) -> TensorProxy:
+    if dims is None or not utils.sequencify(dims):
+        return ltorch.reshape(_roll(ltorch.reshape(a, (numel(a),)), shifts, 0), a.shape)
+    if len(utils.sequencify(shifts)) != len(utils.sequencify(dims)):
+        raise ValueError(f"roll takes one shift for each axis, but got {shifts} for {dims}")
+    for shift, dim in zip(utils.sequencify(shifts), utils.sequencify(dims), strict=True):
+        axis = utils.canonicalize_dim(a.ndim, dim)
+        size = a.shape[axis]
+        cut = -shift % max(size, 1)
+        a = ltorch.cat([clang.slice_in_dim(a, *ends, dim=axis) for ends in ((cut, size), (0, cut))], axis)
+    return a
+
+
+def _tile(a: TensorProxy, /, *counts: Any, dims: Sequence[int] = ()) -> TensorProxy:
+    counts = tuple(utils.extract_shape_from_varargs(counts or (dims,)))
+    return ltorch.repeat(a, (1,) * (a.ndim - len(counts)) + counts)
+
+
+def _mirrored(a: TensorProxy) -> TensorProxy:
+    """Reverses the order of values, and never overflows."""
+    return -a if dtype_of(a).is_floating_point else ~a
+
+
+def _min(a: TensorProxy, /, dim: int | TensorProxy | None = None, keepdim: bool = False) -> Any:
+    if isinstance(dim, TensorProxy):
+        return ltorch.minimum(a, dim)
+    if dim is None:
+        return ltorch.amin(a, tuple(range(a.ndim)))
+    if dtype_of(a) == torch.bool:  # Thunder has no argmax for these.
+        return ltorch._torch_to_thunder_function_map[torch.min](a, dim, keepdim)
+    values, indices = ltorch.torch_max(_mirrored(a), dim, keepdim)
+    return _mirrored(values), indices
+
+
+_CASTS = {"bfloat16": torch.bfloat16, "half": torch.float16, "double": torch.float64, "bool": torch.bool}
+_CASTS |= {"int": torch.int32, "short": torch.int16, "char": torch.int8, "byte": torch.uint8}
+_UNARY_SYNONYMS = {"absolute": "abs", "negative": "neg", "fix": "trunc"}
+_UNARY_SYNONYMS |= {f"arc{name}": f"a{name}" for name in ("cos", "cosh", "sin", "sinh", "tan", "tanh")}
+_BINARY_SYNONYMS = {"multiply": "mul", "divide": "true_divide", "subtract": "sub", "arctan2": "atan2"}
+_BINARY_SYNONYMS |= {"greater": "gt", "greater_equal": "ge", "less": "lt", "less_equal": "le", "not_equal": "ne"}
+
+
+def _unary(name: str) -> Trace:
+    return lambda a, /: getattr(ltorch, name)(a)
+
+
+def _binary(name: str) -> Trace:
+    return lambda a, /, other: getattr(ltorch, name)(a, other)
+
+
+# Of `torch` and of `torch.Tensor`. A call that does not fit the signature here stays with Thunder.
+_FUNCTIONS: dict[str, Trace] = {
+    "mm": _mm,
+    "diff": _diff,
+    "new_full": _new_full,
+    "new_ones": _new_filled(True),
+    "new_zeros": _new_filled(False),
+    "detach": _detach,
+    "narrow": _narrow,
+    "roll": _roll,
+    "tile": _tile,
+    "min": _min,
+    "clip": lambda a, /, min=None, max=None: ltorch.clamp(a, min, max),
+    "clamp_min": lambda a, /, min: ltorch.clamp(a, min, None),
+    "clamp_max": lambda a, /, max: ltorch.clamp(a, None, max),
+    "swapaxes": lambda a, /, axis0, axis1: ltorch.transpose(a, axis0, axis1),
+    "swapdims": lambda a, /, dim0, dim1: ltorch.transpose(a, dim0, dim1),
+    "moveaxis": lambda a, /, source, destination: ltorch.movedim(a, source, destination),
+    "reshape_as": lambda a, /, other: ltorch.reshape(a, other.shape),
+    **{synonym: _unary(name) for synonym, name in _UNARY_SYNONYMS.items()},
+    **{synonym: _binary(name) for synonym, name in _BINARY_SYNONYMS.items()},
+}
+
+REWRITES: dict[Callable[..., Any], Trace] = {
+    **{
+        getattr(owner, name): trace
+        for name, trace in _FUNCTIONS.items()
+        for owner in (torch, torch.Tensor)
+        if hasattr(owner, name)
+    },
+    **{getattr(torch.Tensor, name): _cast_to(dtype) for name, dtype in _CASTS.items()},
+    **{getattr(torch.special, name): _unary(name) for name in ("erf", "erfc", "erfinv", "exp2", "expm1", "log1p")},
+}
