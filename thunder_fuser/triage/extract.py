@@ -24,7 +24,10 @@ _NEWLINE = re.compile(r"\r*\n|\r")
 _COLOUR = r"(?:\x1b|\^\[)(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(?:\x07|\x1b\\)|\([AB0])"
 _INVISIBLE = re.compile(_COLOUR + "|[\ufeff\u200b]|\udcff\udcfe|\udcfe\udcff")  # The last two are UTF-16's BOM.
 _HARD_SPACE = re.compile("[\xa0\udca0\u202f]")
-_TIME = re.compile(r"\d+(?:[-/:.,T]\d+){2,}|\d+:\d\d\b|\d+\.\d+")
+# Hosts and jobs, such as ip-10-0-0-1, job.1.0 and 10.0.0.1:22, whose numbers tell writers apart.
+_ADDRESS = r"\b(?:[A-Za-z_]\w*(?:[.-]\d+)*|\d{1,3}(?:[.-]\d{1,3}){3}(?![.-]?\d))(?::\d+(?![:.,]?\d))?"
+_TIME = r"\d+[-/:.,T]\d\d(?:[-/:.,T]\d+)+|\d+:\d\d\b|(?<![\d.])\d+\.\d+(?!\.?\d)"
+_ADDRESS_OR_TIME = re.compile(f"{_ADDRESS}|(?P<time>{_TIME})")
 _CHECKSUM = re.compile(r"checksum (\w{8})")
 _SCRIPT_LINE = re.compile(
     r"# (>>> thunder_fuser |thunder_fuser |Options: |Source:|Minified |  \S)|import torch$|from \S+ import "
@@ -49,7 +52,7 @@ class _Prefix:
         """Numbers that differ in `other`, another prefix of the same writer, are counters."""
         self.text = text
         stem = text.rstrip()
-        times = [match.span() for match in _TIME.finditer(stem)]
+        times = [match.span() for match in _ADDRESS_OR_TIME.finditer(stem) if match["time"]]
         pieces, others = re.findall(r"\d+|\s+|[^\d\s]+", stem), re.findall(r"\d+", other)
         comparable = _shape(other) == _shape(text)
         pattern, position, number = "", 0, 0
