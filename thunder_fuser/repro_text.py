@@ -44,6 +44,12 @@ def checksum(lines: Iterable[str]) -> str:
     return f"{zlib.crc32(chr(10).join(filter(None, map(str.rstrip, lines))).encode(errors='replace')):08x}"
 
 
+def is_unedited(text: str) -> bool:
+    """Whether `text` is one repro as `enclose` made it, with nothing before or after."""
+    *lines, last = text.rstrip().split("\n")
+    return text.startswith(BEGIN) and last == f"{END}, checksum {checksum(lines)}"
+
+
 def fingerprint(text: str) -> str:
     """The same for two repros with one graph, layouts, card and options."""
     lines = (_PER_CALL.sub("", line).rstrip(" ),") for line in text.splitlines())

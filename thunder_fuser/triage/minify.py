@@ -21,7 +21,7 @@ from ..ir import GraphError
 from ..repro import render
 from ..repro_inputs import load_tensors, make_arguments, save_tensors
 from ..repro_text import BEGIN, atomically
-from . import UsageError, edits, trials
+from . import UsageError, edits, files, trials
 from .edits import Case
 
 _SHORTEST_TIMEOUT = 30.0
@@ -132,12 +132,7 @@ def minify(
     A candidate is kept if the shell command exits 0 on it or, without one, if it fails as `script` does.
     """
     repro = trials.load(script)
-    if output.is_dir():
-        raise UsageError(f"{output} is a folder; name a file for the smaller repro")
-    if output.exists() and output.samefile(script):
-        raise UsageError(f"the output would overwrite {script}; name another file")
-    if repro.saved_inputs and output.with_suffix(".npz").resolve() == Path(repro.saved_inputs).resolve():
-        raise UsageError(f"the output's data would overwrite {repro.saved_inputs}; name another file")
+    _check_output(output, script, repro.saved_inputs)
     if command is not None and "{}" not in command:
         raise UsageError("the command of --while must hold {}, which stands for the candidate's file")
     original = Case(repro, load_tensors(Path(repro.saved_inputs), repro.args) if repro.saved_inputs else None)
@@ -160,13 +155,37 @@ def minify(
             return fails()
 
         def kept(case: Case) -> None:
+            _check_output(output, script, repro.saved_inputs)  # The user may have edited it during the search.
             write(case, output)
+            if repro.saved_inputs and case.data is None:
+                output.with_suffix(".npz").unlink(missing_ok=True)
             progress(f"still fails with {_size(case)}", True)
 
         progress(f"looking for {failure}", True)
         kept(original)
         smallest = Search(original, still_fails, kept).run()
     return f"From {_size(original)}\nto {_size(smallest)}, in {count} trials: {output}"
+
+
+def _check_output(output: Path, script: Path, data: Path | None) -> None:
+    """Refuses to replace anything but an unedited repro and its own saved inputs, or to replace the input's."""
+    place = files.destination(output)
+    cause: str | None
+    if str(output) == "-":
+        cause = "the output is rewritten as the repro shrinks, so it cannot be standard output"
+    elif output.suffix.lower() == ".npz":
+        cause = f"{output} has the suffix of saved inputs"
+    elif _same_file(place, script):
+        cause = f"the output would overwrite {script}"
+    elif not (cause := files.why_keep(output)) and data:
+        shared = _same_file(place.with_suffix(".npz"), data)
+        cause = f"the output's data would overwrite {data}" if shared else files.why_keep_data(output)
+    if cause:
+        raise UsageError(f"{cause}; name another file with -o")
+
+
+def _same_file(first: Path, second: Path) -> bool:
+    return os.path.exists(first) and os.path.exists(second) and first.samefile(second)
 
 
 def _same_failure(

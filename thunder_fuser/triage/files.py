@@ -1,0 +1,68 @@
+"""Keeps the commands, and the commands that they advise, from destroying a user's files."""
+
+from __future__ import annotations
+
+import os
+import re
+import shlex
+import stat
+from collections.abc import Callable
+from itertools import count
+from pathlib import Path
+from zipfile import BadZipFile, ZipFile
+
+from ..repro_text import BEGIN, is_unedited
+
+
+def quoted(path: Path) -> str:
+    """`path` as one word of a shell command, which no program takes for an option."""
+    return shlex.quote(f"./{path}" if str(path).startswith("-") else str(path))
+
+
+def unused(stem: str, suffix: str = "") -> str:
+    """A name that nothing in the current folder has."""
+    names = (f"{stem}{number if number > 1 else ''}{suffix}" for number in count(1))
+    return next(name for name in names if not os.path.lexists(name))
+
+
+def destination(path: Path) -> Path:
+    """What writing to `path` replaces. Its folders may not exist yet, and new/../x is x as soon as they do."""
+    return Path(os.path.realpath(path.parent), path.name)
+
+
+def why_keep(script: Path) -> str | None:
+    """Why `script` must not be replaced, or None if it is absent or an unedited repro."""
+    return _why_keep(script, _is_unedited, "is not an unedited repro")
+
+
+def why_keep_data(script: Path) -> str | None:
+    """The same for the .npz beside `script`, which may be replaced only if it holds that repro's saved inputs."""
+
+    def belongs(data: Path) -> bool:
+        owner = destination(script)
+        if not owner.is_file() or b"\n    saved_inputs=" not in owner.read_bytes():
+            return False
+        try:
+            with ZipFile(data) as archive:
+                return all(re.fullmatch(r"in\d+\.npy", name) for name in archive.namelist())
+        except BadZipFile:
+            return False
+
+    return _why_keep(script.with_suffix(".npz"), belongs, f"is not the saved inputs of {script}")
+
+
+def _why_keep(path: Path, is_ours: Callable[[Path], bool], otherwise: str) -> str | None:
+    if not os.path.lexists(place := destination(path)):
+        return None
+    mode = place.lstat().st_mode
+    if not stat.S_ISREG(mode):
+        kinds = {stat.S_IFDIR: "a folder", stat.S_IFLNK: "a symbolic link"}
+        return f"{path} is {kinds.get(stat.S_IFMT(mode), 'not a regular file')}"
+    if not (mode & 0o222 and os.access(place, os.W_OK)):  # For root, access alone always says yes.
+        return f"{path} is read-only"
+    return None if os.access(place, os.R_OK) and is_ours(place) else f"{path} {otherwise}"
+
+
+def _is_unedited(path: Path) -> bool:
+    with path.open(encoding="utf-8", errors="replace") as file:
+        return file.read(len(BEGIN)) == BEGIN and is_unedited(BEGIN + file.read())
