@@ -24,7 +24,8 @@ from .ir.printer import format_graph, literal
 from .reference import Reference
 from .repro_inputs import Argument, CpuScalar, Draw, Input, layouts_of, load_tensors, make_arguments
 from .repro_text import enclose, inert
-from .runtime import devices
+from .runtime import devices, nvrtc
+from .runtime.errors import FusionError, SetupError
 from .runtime.executable import Executable, settings_of
 from .scheduling.settings import Override
 from .scheduling.target import Target
@@ -95,7 +96,7 @@ def build(repro: Repro, *, quiet: bool = False) -> tuple[Executable, torch.devic
         notice = f"Running in the emulator, scheduled for {target.name}, since {reason}."
     else:
         device = torch.device("cuda", torch.cuda.current_device())
-        here = devices.describe(device)
+        here = _usable_card(device)
         if here.max_cluster < target.max_cluster or here.shared_per_block < target.shared_per_block:
             notice = f"Scheduling for this {here.name}, since it cannot run kernels made for {target.name}. "
             notice += "THUNDER_FUSER_ENABLE=emulator runs those."
@@ -107,6 +108,15 @@ def build(repro: Repro, *, quiet: bool = False) -> tuple[Executable, torch.devic
     for notice in [] if quiet else notices:
         print(inert(notice), flush=True)
     return Executable(repro.graph, device, target=target, overrides=overrides), device
+
+
+def _usable_card(device: torch.device) -> Target:
+    if nvrtc.version() is None:
+        raise SetupError("NVRTC was not found. Install a CUDA build of torch, or set THUNDER_FUSER_ENABLE=emulator.")
+    try:
+        return devices.describe(device)
+    except FusionError as error:  # The driver or the card will not do.
+        raise SetupError(str(error)) from error
 
 
 def program_of(repro: Repro) -> Program:

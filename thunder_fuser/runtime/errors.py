@@ -15,5 +15,9 @@ class FusionError(RuntimeError):
         return cause if self.repro is None else f"{cause}\n\nThis script reproduces it:\n{self.repro}"
 
 
+class SetupError(FusionError):
+    """This machine lacks something that fusions need, so the failure says nothing about this one."""
+
+
 def first_line(error: Exception) -> str:
     return str(error).partition("\n")[0]

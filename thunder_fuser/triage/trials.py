@@ -21,8 +21,9 @@ import torch
 
 from ..debug_options import DUMP, ENABLE
 from ..repro import Input, Repro
+from ..repro_text import BEGIN
 from ..runtime.toolkit import find_tool
-from . import UsageError
+from . import UsageError, files
 
 _WORKER = [sys.executable, str(Path(__file__).with_name("worker.py"))]
 _SANITIZER_STATUS = 86
@@ -50,9 +51,15 @@ class Outcome:
 
 
 def read_script(path: Path) -> str:
-    """The text of a file that must be a repro, and not the log around one."""
+    """The text of a file that must be one repro, and not the log around one."""
     text = path.read_bytes().decode("utf-8-sig", errors="replace")
-    advice = f"If it is a log or a message, take the repro out first: thunder-fuser extract {path} > repro.py"
+    extract = f"thunder-fuser extract {files.quoted(path)}"
+    last = f"{extract} > {files.unused('repro', '.py')}"
+    # A log of nothing but repros is valid Python.
+    if (count := max(text.count(BEGIN), len(re.findall(r"^repro = Repro\(", text, re.MULTILINE)))) > 1:
+        every = f"{extract} --all {files.unused('repros')}"
+        raise UsageError(f"{path} holds {count} repros. Take out the last one, or all of them:\n  {last}\n  {every}")
+    advice = f"If it is a log or a message, take the repro out first: {last}"
     try:
         ast.parse(text)
     except (SyntaxError, ValueError) as error:
@@ -126,7 +133,10 @@ def _outcome(status: int | None, result: Path, timeout: float) -> Outcome:
         return Outcome("signal", next((known.name for known in signal.Signals if known == -status), str(-status)))
     if not result.exists():
         return Outcome("exception", f"Exit: the process ended with status {status} before it had a result")
-    return Outcome(**json.loads(result.read_text()))
+    outcome = Outcome(**json.loads(result.read_text()))
+    if outcome.kind == "unable":  # No verdict on the repro, so neither a failure to report nor one to keep.
+        raise UsageError(outcome.detail)
+    return outcome
 
 
 @contextmanager

@@ -22,13 +22,18 @@ from typing import NoReturn
 _POLL_SECONDS = 0.005
 
 
-def _once(script: str, result: str, bench: bool = False) -> None:
+def _once(script: str, result: str, *, bench: bool = False, vet: bool = False) -> None:
+    from thunder_fuser.debug_options import OptionError
+    from thunder_fuser.runtime.errors import SetupError
+    from thunder_fuser.triage import UsageError, trials
     from thunder_fuser.triage.timing import report_speed
     from thunder_fuser.validation import MismatchError
 
     faulthandler.enable()
     sys.argv = [script]
     try:
+        if vet:  # A script that does not even describe a fusion has not failed as one.
+            trials.load(Path(script))
         namespace = runpy.run_path(script, run_name="__main__")
         if bench:
             report_speed(namespace["repro"])
@@ -37,6 +42,8 @@ def _once(script: str, result: str, bench: bool = False) -> None:
             print(stop.code, file=sys.stderr)
             mismatch = isinstance(stop.__context__, MismatchError)
             _fail(result, "mismatch" if mismatch else "exception", stop.__context__ or stop)
+    except (UsageError, SetupError, OptionError, OSError) as error:
+        _fail(result, "unable", error)
     except Exception as error:
         traceback.print_exc()
         _fail(result, "mismatch" if isinstance(error, MismatchError) else "exception", error)
@@ -44,7 +51,7 @@ def _once(script: str, result: str, bench: bool = False) -> None:
 
 
 def _fail(result: str, kind: str, error: BaseException) -> NoReturn:
-    _report(result, kind, str(error) if kind == "mismatch" else f"{type(error).__name__}: {error}")
+    _report(result, kind, f"{type(error).__name__}: {error}" if kind == "exception" else str(error))
     os._exit(0)  # After a fault on the device, freeing a tensor can abort the process.
 
 
@@ -61,7 +68,8 @@ def _serve() -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     # All that a repro needs. None of it starts CUDA, as Thunder would: a child forked after that has no GPU.
-    importlib.import_module("thunder_fuser.triage.timing")
+    for module in ("timing", "trials"):
+        importlib.import_module(f"thunder_fuser.triage.{module}")
     for line in sys.stdin:
         request = json.loads(line)
         if (child := os.fork()) == 0:
@@ -96,4 +104,4 @@ if __name__ == "__main__":
     if sys.argv[1] == "serve":
         _serve()
     else:
-        _once(sys.argv[2], sys.argv[3], bench="bench" in sys.argv[4:])
+        _once(sys.argv[2], sys.argv[3], bench="bench" in sys.argv[4:], vet=True)

@@ -14,7 +14,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from .. import disk_cache
-from ..errors import FusionError
+from ..errors import FusionError, SetupError
 
 _COMMON_FLAGS = ("-std=c++17", "-shared", "-fPIC", "-pipe", "-fno-strict-aliasing", "-ffp-contract=off", "-w")
 _CANDIDATES = ("g++", "c++")
@@ -22,12 +22,15 @@ _CANDIDATES = ("g++", "c++")
 
 def command() -> tuple[str, ...]:
     """The compiler that `CXX` names, or else the first usual one on the path."""
-    named = shlex.split(os.environ.get("CXX", ""))
+    try:
+        named = shlex.split(os.environ.get("CXX", ""))
+    except ValueError as error:
+        raise SetupError(f"CXX is not a command: {error}") from None
     for program in named[:1] or _CANDIDATES:
         if path := shutil.which(program):
             return (os.path.abspath(path), *named[1:])
     missing = f"CXX names {named[0]!r}, which was not found" if named else "neither g++ nor c++ is on the path"
-    raise FusionError(
+    raise SetupError(
         f"the emulator needs a C++ compiler, and {missing}. Install g++ 11 or newer (`apt install g++`), or set CXX."
     )
 
@@ -45,10 +48,11 @@ def build(files: Mapping[str, str], flags: Sequence[str], *, cached: bool) -> by
             sources = [name for name in files if name.endswith(".cpp")]
             result = _run([*compiler, *_COMMON_FLAGS, *sources, *flags, "-o", "library.so"], folder)
             if result.returncode:
+                _check_works(compiler, folder)
                 raise FusionError(f"the emulator's C++ compiler failed to compile a kernel:\n{result.stdout[:4000]}")
             library = Path(folder, "library.so").read_bytes()
     except OSError as error:
-        raise FusionError(f"the emulator could not run its C++ compiler: {error}. Check CXX and TMPDIR.") from error
+        raise SetupError(f"the emulator could not run its C++ compiler: {error}. Check CXX and TMPDIR.") from error
     if cached:
         disk_cache.write(key, library)
     return library
@@ -62,9 +66,21 @@ def load(library: bytes, mode: int = ctypes.RTLD_LOCAL) -> ctypes.CDLL:
             file.flush()
             return ctypes.CDLL(file.name, mode)
     except OSError as error:
-        raise FusionError(
+        if "undefined symbol" in str(error):  # The source's fault, not the machine's.
+            raise FusionError(f"the emulator could not load a library: {error}") from error
+        raise SetupError(
             f"the emulator could not load a library: {error}. TMPDIR must be writable and allow execution."
         ) from error
+
+
+def _check_works(compiler: Sequence[str], folder: str) -> None:
+    """A kernel is not to blame for a compiler that can build nothing."""
+    Path(folder, "probe.cpp").write_text("#include <cmath>\n")
+    if (result := _run([*compiler, *_COMMON_FLAGS, "probe.cpp", "-o", "probe.so"], folder)).returncode:
+        raise SetupError(
+            f"the emulator's C++ compiler failed to compile even an empty library. Install g++ 11 or newer, or set "
+            f"CXX to something other than {shlex.join(compiler)}.\n{result.stdout[:4000]}".rstrip()
+        )
 
 
 @functools.cache
