@@ -6,22 +6,29 @@ A command imports what needs torch by itself, so that the others start at once.
 from __future__ import annotations
 
 import argparse
-import gzip
 import math
 import os
 import sys
-import zlib
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from . import __version__, debug_options
 from .repro_text import atomically, file_name
-from .triage import UsageError, display, extract, options_page
+from .runtime.errors import SetupError
+from .triage import UsageError, display, extract, files, logs, options_page
 
 _NONE_FOUND = "holds no complete repro. Run with DebugOptions(print_repros=True), and keep the standard output."
 _MOST_WARNINGS = 10
+_STATUS = "The exit status is 0 on success, 1 if what a command looks at fails, and 2 if it cannot look."
+_RUN_STATUS = (
+    "The exit status is 0 if the repro passes, 1 if it fails, and 2 if it cannot be run: it does not load, "
+    "or its saved inputs, a compiler or the driver cannot be used."
+)
+_OUTPUT_HELP = (
+    "gets the smallest repro so far, with any saved inputs beside it as .npz; "
+    "only an unedited repro and its own .npz are replaced, and never REPRO"
+)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -35,7 +42,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # The reader, such as `head`, has had enough.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
-    except (UsageError, debug_options.OptionError, OSError) as error:
+    except (UsageError, SetupError, debug_options.OptionError, OSError) as error:
         _warn(str(error))
         return 2
     except KeyboardInterrupt:
@@ -46,31 +53,32 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="thunder-fuser",
         description="Tools of the thunder_fuser executor.",
-        epilog="The exit status is 0 on success, 1 if what a command looks at fails, and 2 if it cannot look.",
+        epilog=_STATUS,
     )
     parser.add_argument("--version", action="version", version=f"thunder_fuser {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    def command(function: Any, *, takes_repro: bool = False) -> argparse.ArgumentParser:
-        added = commands.add_parser(function.__name__[1:], help=function.__doc__, description=function.__doc__)
+    def command(function: Any, *, takes_repro: bool = False, epilog: str | None = None) -> argparse.ArgumentParser:
+        name, summary = function.__name__[1:], function.__doc__
+        added = commands.add_parser(name, help=summary, description=summary, epilog=epilog)
         added.set_defaults(command=function)
         if takes_repro:
-            added.add_argument("repro", metavar="REPRO", type=Path, help="a repro script, which is run as Python")
+            added.add_argument("repro", metavar="REPRO", type=Path, help="a script with one repro; it is run as Python")
         return added
 
     command(_demo)
     add = command(_extract).add_argument
-    add("log", metavar="LOG", help="a log file, which may be gzipped, or - for standard input")
-    add("--all", metavar="DIR", type=Path, help="write every distinct repro into DIR instead")
+    add("log", metavar="LOG", help="a log file, or - for standard input; either may be gzipped")
+    add("--all", metavar="DIR", type=Path, help="write every distinct repro into DIR instead; edited files stay")
 
-    add = command(_run, takes_repro=True).add_argument
+    add = command(_run, takes_repro=True, epilog=_RUN_STATUS).add_argument
     add("--sanitize", action="store_true", help="run it under compute-sanitizer")
     add("--tool", choices=("memcheck", "racecheck", "initcheck", "synccheck"), help="the sanitizer's tool (memcheck)")
     add("--bench", action="store_true", help="time it too")
     add("--timeout", metavar="SECONDS", type=_seconds, default=600, help="when to call it a hang (600)")
 
     add = command(_minify, takes_repro=True).add_argument
-    add("-o", "--output", metavar="SMALL", type=Path, required=True, help="gets the smallest repro so far")
+    add("-o", "--output", metavar="SMALL", type=Path, required=True, help=_OUTPUT_HELP)
     add("--while", dest="condition", metavar="'COMMAND {}'", help="keep a candidate if this exits 0; {} is its file")
     add("--timeout", metavar="SECONDS", type=_seconds, default=300, help="when to call a trial a hang (300)")
 
@@ -102,16 +110,25 @@ def _demo(arguments: argparse.Namespace) -> bool:
 
 def _extract(arguments: argparse.Namespace) -> bool:
     """write the last complete repro of a log to standard output"""
-    name = "the input" if arguments.log == "-" else arguments.log
-    with _opened(arguments.log) as (log, seek):
-        if arguments.all:
-            return _extract_all(extract.scan(log), arguments.all, name)
-        whole, broken = extract.last(log, seek=seek)
+    name = "standard input" if arguments.log == "-" else arguments.log
+    with logs.opened(arguments.log) as log:
+        found = _extract_all(extract.scan(log), arguments.all) if arguments.all else _extract_last(log)
+    if damage := getattr(log, "damage", None):
+        problem = f"{name} is a damaged gzip file ({damage})"
+        if not found:
+            raise UsageError(f"{problem}, with no complete repro before the damage")
+        _warn(f"{problem}; any repro after the damage is lost")
+    elif not found:
+        _warn(f"{name} {_NONE_FOUND}")
+    return found
+
+
+def _extract_last(log: Any) -> bool:
+    whole, broken = extract.last(log, seek=log.seekable())
     if broken:
         instead = f"; this is the last complete one ({whole.title!a})" if whole else ""
         _warn(f"the last repro ({broken.title!a}) {broken.note}{instead}")
     if whole is None:
-        _warn(f"{name} {_NONE_FOUND}")
         return False
     if whole.note:
         _warn(f"this repro {whole.note}")
@@ -119,14 +136,20 @@ def _extract(arguments: argparse.Namespace) -> bool:
     return True
 
 
-def _extract_all(repros: Iterator[extract.Found], folder: Path, name: str) -> bool:
+def _extract_all(repros: Iterator[extract.Found], folder: Path) -> bool:
     written: dict[str, int] = {}
+    left_alone: set[str] = set()
     flawed = 0
     for found in repros:
         if found.note and (flawed := flawed + 1) <= _MOST_WARNINGS:
             _warn(f"a repro ({found.title!a}) {found.note}")
+        if not found.text or (file := file_name(found.text)) in left_alone:
+            continue
+        if file not in written and (cause := files.why_keep(folder / file)):
+            _warn(f"{cause}, so it is left alone and {found.title!a} is not written")
+            left_alone.add(file)
         # A later call of a fusion replaces an earlier one, since the last is the one that may have crashed.
-        if found.text and written.get(file := file_name(found.text)) != hash(found.text):
+        elif written.get(file) != hash(found.text):
             with atomically(folder / file) as script:
                 script.write(found.text.encode())
             if file not in written:
@@ -134,25 +157,7 @@ def _extract_all(repros: Iterator[extract.Found], folder: Path, name: str) -> bo
             written[file] = hash(found.text)
     if flawed > _MOST_WARNINGS:
         _warn(f"{flawed - _MOST_WARNINGS} more repros are cut off, damaged or edited")
-    if not written:
-        _warn(f"{name} {_NONE_FOUND}")
-    return bool(written)
-
-
-@contextmanager
-def _opened(path: str) -> Iterator[tuple[Any, bool]]:
-    """The log's bytes, and whether it is cheap to seek in them."""
-    if path == "-":
-        yield sys.stdin.buffer, False
-        return
-    with open(path, "rb") as file:
-        if file.peek(2)[:2] != b"\x1f\x8b":
-            yield file, file.seekable()
-            return
-        try:
-            yield gzip.GzipFile(fileobj=file), False
-        except (EOFError, zlib.error) as error:
-            raise UsageError(f"{path} is a damaged gzip file ({error}); pipe what `zcat` can read to `-`") from None
+    return bool(written or left_alone)
 
 
 def _run(arguments: argparse.Namespace) -> bool:

@@ -44,6 +44,10 @@ PREFIXES = {
     "indented": lambda n: "    ",
     "pytest": lambda n: "E       ",
     "commented": lambda n: "# ",
+    "logging": lambda n: f"2025-03-09 10:59:{n // 9:02},{n // 3:03} INFO ",
+    "glog": lambda n: f"I0309 10:59:{n // 9:02}.{n // 3:06} 77 ",
+    "epoch": lambda n: f"{1741517940 + n // 9}.{n // 3} ",
+    "minutes": lambda n: f"[{n // 9:02}:{n // 3:02}] ",
     "time and rank": lambda n: f"10:00:{n % 60:02} [rank1]: ",
 }
 ENCODINGS = {
@@ -73,9 +77,15 @@ def test_logs_as_they_arrive(prefix, monkeypatch):
             assert [(repro.text, repro.note) for repro in found] == [(FIRST, None), (LAST, None)], name
 
 
-@pytest.mark.parametrize("form", ["[rank{}]: ", "{}: ", "2025-01-01T10:00:0{0}.5Z [default{0}]:"])
-def test_interleaved_ranks(form):
-    ranks = [prefixed(text, lambda n, r=r: form.format(r)) for r, text in enumerate((FIRST, LAST, "loss\n" * 30))]
+WRITERS = ["[rank{}]: ", "{}: ", "2025-01-01T10:00:0{0}.5Z [default{0}]:", "10.0.0.{}: ", "10.20.3{}.40:29500 "]
+WRITERS += ["ip-10-0-0-{}: ", "job.1.{}: ", "job.{}.0: ", "node1:1{} ", "4711.0.{}: ", "[0,1,{}] ", "10.0.0.1:2{} "]
+
+
+@pytest.mark.parametrize("time", ["", "10:00:{:02} "])
+@pytest.mark.parametrize("form", WRITERS)
+def test_interleaved_ranks(form, time):
+    texts = enumerate((FIRST, LAST, "loss\n" * 30))
+    ranks = [prefixed(text, lambda n, r=r: time.format(n // 3) + form.format(r)) for r, text in texts]
     log = "".join(map("".join, itertools.zip_longest(*(rank.splitlines(True) for rank in ranks), fillvalue="")))
     assert [repro.text for repro in found_in(log)] == [FIRST, LAST]
 
@@ -195,10 +205,33 @@ def test_command_errors(tmp_path, capsys):
     assert main(["extract", str(log), "--all", str(tmp_path / "all")]) == 1
     assert main(["extract", str(tmp_path / "missing.log")]) == 2
     assert main(["extract", str(tmp_path)]) == 2
-    log.write_bytes(gzip.compress(LOG.encode())[:-30])
+    log.write_bytes(gzip.compress(LOG.encode())[:30])
     assert main(["extract", str(log)]) == 2
     out, err = capsys.readouterr()
     assert not out and "print_repros=True" in err and "missing.log" in err and "damaged gzip" in err
+
+
+@pytest.mark.parametrize("padding", [b"", b"\0" * 20000], ids=["plain", "padded"])
+def test_gzip_members_through_a_pipe(padding):
+    zipped = b"".join(gzip.compress(part.encode()) + padding for part in (LOG[:-200], LOG[-200:]))
+    done = subprocess.run([sys.executable, "-m", "thunder_fuser", "extract", "-"], input=zipped, capture_output=True)
+    assert (done.returncode, done.stdout.decode(), done.stderr) == (0, LAST, b"")
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [lambda data: data + b"junk", lambda data: data[:-9], lambda data: data[:-8] + bytes(8)],
+    ids=["junk after it", "cut off", "wrong sum"],
+)
+def test_a_damaged_gzip_file_is_named_and_gives_what_precedes_the_damage(damage, tmp_path, capsys):
+    (log := tmp_path / "train.gz").write_bytes(damage(gzip.compress(LOG.encode())))
+    assert main(["extract", str(log)]) == 0
+    out, err = capsys.readouterr()
+    assert out == LAST and f"{log} is a damaged gzip file" in err
+    assert main(["extract", str(log), "--all", str(tmp_path / "all")]) == 0
+    assert {file.read_text() for file in (tmp_path / "all").iterdir()} == {FIRST, LAST}
+    log.write_bytes(damage(gzip.compress(b"no repro\n")))
+    assert main(["extract", str(log)]) == 2
 
 
 def test_the_command_starts_without_torch():
