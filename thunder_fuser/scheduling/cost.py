@@ -24,6 +24,6 @@ class Choice:
     alternatives: tuple[Schedule, ...] = ()  # For autotuning; they need not be valid.
 
 
-def cost(target: Target, nbytes: int, blocks: int, launches: int = 1) -> float:
+def cost(target: Target, nbytes: int, blocks: float, launches: int = 1) -> float:
     busy = min(1.0, SM_OVERDRAW * blocks / target.sms)
     return nbytes / busy + launches * LAUNCH_BYTES_PER_SM * target.sms

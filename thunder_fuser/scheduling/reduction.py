@@ -21,6 +21,7 @@ MIN_THREADS = 128
 LONG_ROW_VECTORS = 6144  # From here on, twice the threads with twice the bytes in flight are a little faster.
 THREADS_PER_SM = 1024  # A split grid is one wave of this many, or of as many as its registers allow.
 BASE_REGISTERS = 20  # For indices and temporaries.
+SATURATING_THREADS = 512  # With fewer, an SM has too few loads in flight to draw what the cost model assumes.
 MIN_TRIPS = 4  # Each block of a split grid loops at least this often, or the second launch would not pay.
 
 
@@ -91,7 +92,8 @@ def across_rows(analysis: Analysis, target: Target, *, splittable: bool) -> Choi
     # An odd count of columns leaves narrow vectors, and then the instructions cost more than the bytes.
     issued = int(INSTRUCTION_BYTES * lanes.instructions_along(analysis.swept) * extent_of(analysis.axes))
     traffic = max(_traffic(analysis), issued)
-    return Choice(chosen, cost(target, traffic, blocks * splits, 1 + (splits > 1)), tuple(others))
+    saturated = blocks * splits * threads / min(SATURATING_THREADS, target.threads_per_sm)
+    return Choice(chosen, cost(target, traffic, saturated, 1 + (splits > 1)), tuple(others))
 
 
 def _traffic(analysis: Analysis) -> int:
