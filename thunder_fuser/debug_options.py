@@ -50,7 +50,7 @@ COMPILER_OPTIONS: dict[str, dict[str, str]] = {
         "kernel_reuse": "Reusing a kernel that was compiled before.",
         "disk_cache": "Reading and writing the disk cache.",
         "parallel_compile": "Compiling a fusion's segments in parallel.",
-        "nvtx": "The NVTX range that each fusion has under a profiler.",
+        "nvtx": "The NVTX range that each segment has under a profiler.",
     },
 }
 

@@ -16,7 +16,7 @@ from . import __version__, debug_options
 from .frontend import attention, library, promotion, workarounds
 from .frontend.claims import refusal, rule_for
 from .frontend.executor_list import NAME, has_later_fuser
-from .frontend.inspection import note_refusal, noted_refusals
+from .frontend.inspection import note, note_refusal, noted_refusals
 from .frontend.lookasides import lookasides
 from .frontend.recipe import register_recipe
 from .frontend.regions import Cluster, cluster, unfused
@@ -79,6 +79,7 @@ class Fuser(FusionExecutor):
                     bsyms.append(self._bind(part, count, source_lines))
                     count += 1
                 else:
+                    note("the optimization fuel ran out")
                     bsyms += unfused(part)
         if not count and "segments" in debug_options.current().dump:
             print("thunder_fuser fused nothing:", *noted_refusals(), sep="\n  ", flush=True)

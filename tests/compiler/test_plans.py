@@ -177,3 +177,17 @@ def test_an_index_out_of_range_is_an_error_in_the_emulator(position):
 def test_a_bad_override_names_its_fault(override, complaint):
     with pytest.raises(ScheduleError, match=complaint):
         plan(lambda g, x: g.neg(x), (4096,), overrides={0: override})
+
+
+@pytest.mark.parametrize("key", [1, "threads"])
+def test_an_override_of_no_segment_is_an_error(key):
+    with pytest.raises(ScheduleError, match=rf"override for {key!r}.*\[0\]"):
+        plan(lambda g, x: g.neg(x), (4096,), overrides={key: {"threads": 256}})
+
+
+@pytest.mark.parametrize(("rows", "columns", "is_one_kernel"), [(16384, 2048, False), (150, 2**18, True)])
+def test_long_columns_are_split_unless_they_fill_the_card(rows, columns, is_one_kernel):
+    def centred(g, x):
+        return g.sub(x, g.broadcast(g.sum(x, axes=[0]), shape=x.shape, axes=[1]))
+
+    assert (launches(plan(centred, (rows, columns), dtype=f32)) == 1) == is_one_kernel

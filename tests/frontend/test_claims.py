@@ -110,8 +110,14 @@ def test_fuel_limits_the_fusions_and_keeps_the_results(fuel, device):
         actual = torch.autograd.grad(jitted(x, w).square().sum(), (x, w))
     finally:
         fuser_ex.set_fuel(FUEL_LEVEL.UNLIMITED)
-    assert len(fusions(jitted)) == fuel
+    assert len(fusions(jitted)) == fuel and "the optimization fuel ran out" in why_unfused(jitted)
     torch.testing.assert_close(actual, torch.autograd.grad(fn(x, w).square().sum(), (x, w)))
+
+
+def test_a_forgotten_executor_is_a_reason(device):
+    jitted = thunder.jit(torch.sin, executors=[])
+    jitted(torch.ones(4, device=device))
+    assert why_unfused(jitted) == ["fuser_ex is not among the executors"]
 
 
 def test_bad_fuel_is_an_error():

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from thunder.core import prims
 from thunder.core.symbol import Symbol
+from thunder.torch import _torch_to_thunder_function_map
 
 from thunder_fuser.frontend import claims, translate
 from thunder_fuser.frontend.random import DISTRIBUTIONS
@@ -37,7 +38,8 @@ def listed(names):
 
 
 def names_of(ids):
-    return [PRIMS[id].name for id in ids if id in PRIMS]
+    whole = {symbol.id: symbol for symbol in _torch_to_thunder_function_map.values() if getattr(symbol, "is_prim", 0)}
+    return [symbol.name for id in ids if (symbol := PRIMS.get(id) or whole.get(id))]
 
 
 def dtypes_of(op):

@@ -80,6 +80,9 @@ def _program(
             segments.append(_library_segment(problem, groups[0].units[0], memory))
         else:
             segments.append(_kernel_segment(groups, overrides.get(len(segments), {}), memory, target))
+    kernels = [position for position, made in enumerate(segments) if isinstance(made, KernelSegment)]
+    if unknown := [position for position in overrides if position not in kernels]:
+        raise ScheduleError(f"there is an override for {unknown[0]!r}, but the segments with kernels are {kernels}")
     if late := {update: argument for update, argument in problem.updates.items() if update not in in_place}:
         copies = tuple(CopyBack(buffers[argument], buffers[update]) for update, argument in late.items())
         segments.append(AtenSegment(copies, (), 2 * sum(node.nbytes for node in late), "updates that could race"))
@@ -119,7 +122,7 @@ def _library_segment(problem: Problem, result: Node, memory: Memory) -> AtenSegm
 def _kernel_segment(groups: list[Group], override: Override, memory: Memory, target: Target) -> KernelSegment:
     members = [group.scheduled for group in groups if group.scheduled]
     lead, analyses = members[0], [member.analysis for member in members]
-    scheduler = max(member.scheduler for member in members)  # A launch with a resize part counts as a resize.
+    scheduler = "resize" if any(member.scheduler == "resize" for member in members) else lead.scheduler
 
     def scheduled(override: Override) -> Parts:
         # The parts of one launch share its block size; all else in an override concerns the first part.

@@ -14,7 +14,7 @@ from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx, get_tracectx
 
 from .claims import runs_on_host
-from .executor_list import NAME
+from .executor_list import NAME, lists_us
 from .proxies import device_of, tensors
 
 if TYPE_CHECKING:
@@ -23,12 +23,16 @@ if TYPE_CHECKING:
 _refusals: WeakKeyDictionary[CompileData, dict[str, None]] = WeakKeyDictionary()
 
 
+def note(reason: str) -> None:
+    if (data := get_compile_data()) is not None:
+        _refusals.setdefault(data, {})[reason] = None
+
+
 def note_refusal(bsym: BoundSymbol, reason: str) -> None:
-    data = get_compile_data()
     is_work = tensors(bsym.flat_outs) and bsym.sym.executor is None and bsym.sym.id is not PrimIDs.GET_GRAD
     # Arithmetic on the CPU scalars of a GPU's work belongs on the host.
-    if data is not None and is_work and not (runs_on_host(bsym) and _has_cuda_operands(get_tracectx())):
-        _refusals.setdefault(data, {})[reason] = None
+    if is_work and not (runs_on_host(bsym) and _has_cuda_operands(get_tracectx())):
+        note(reason)
 
 
 def _has_cuda_operands(trace: TraceCtx | None) -> bool:
@@ -54,8 +58,10 @@ def fusions(compiled: Any) -> list[Fusion]:
 
 def why_unfused(compiled: Any) -> list[str]:
     """The reason for each kind of op that `compiled` leaves to other executors."""
-    reasons = (reason for piece in _pieces(compiled) for reason in _refusals.get(thunder.compile_data(piece), ()))
-    return list(dict.fromkeys(reasons))
+    all_data = [thunder.compile_data(piece) for piece in _pieces(compiled)]
+    if not all(lists_us(data.executors_list) for data in all_data):
+        return ["fuser_ex is not among the executors"]
+    return list(dict.fromkeys(reason for data in all_data for reason in _refusals.get(data, ())))
 
 
 def _last_backward(stats: CompileStats) -> list[Any]:

@@ -109,6 +109,23 @@ def _elementwise(op: str) -> Callable[..., Node]:
     return translate
 
 
+def _torch_function(op: str) -> Callable[..., Node]:
+    """Unlike a prim's, its operands may still have to be promoted and broadcast."""
+
+    def translate(t: Translator, out: TensorProxy, *operands: Any, **options: Any) -> Node:
+        require(not options, "it has keyword arguments")
+        nodes = (t.operand(operand, dtype_of(out)) for operand in operands)
+        spread = (t.g.broadcast(x, shape=shape_of(out), axes=range(out.ndim - len(x.shape), out.ndim)) for x in nodes)
+        return t.g.apply(op, *spread)
+
+    return translate
+
+
+def _same_name(op: str) -> tuple[object, Callable[..., Node]]:
+    prim = PrimIDs.__members__.get(op.upper())
+    return (f"torch.{op}", _torch_function(op)) if prim is None else (prim, _elementwise(op))
+
+
 def _where(t: Translator, out: TensorProxy, condition: Any, a: Any, b: Any) -> Node:
     return t.g.where(t.operand(condition, torch.bool), t.operand(a, dtype_of(out)), t.operand(b, dtype_of(out)))
 
@@ -216,12 +233,7 @@ def _philox(t: Translator, out: TensorProxy, seed: Any, offset: Any, *_: Any) ->
 
 # Each takes the translator, the prim's first output, and the prim's arguments.
 TRANSLATIONS: dict[object, Callable[..., Any]] = {
-    # An elementwise op of the table translates the prim of the same name.
-    **{
-        PrimIDs[name.upper()]: _elementwise(name)
-        for name, op in OPS.items()
-        if op.kind is Kind.ELEMENTWISE and name.upper() in PrimIDs.__members__
-    },
+    **dict(_same_name(name) for name, op in OPS.items() if op.kind is Kind.ELEMENTWISE),
     **{PrimIDs[op.upper()]: _reduction(op) for op in ("sum", "prod", "amax", "amin")},
     PrimIDs.WHERE: _where,
     PrimIDs.CLONE: lambda t, out, a, **_: t.g.clone(t.tensor(a)),

@@ -52,6 +52,7 @@ class MapSchedule:
     backwards: bool = False  # Start at the end, where the previous kernel left its data in L2.
 
     def check(self, analysis: Analysis, target: Target) -> None:
+        demand(not analysis.reductions(), "a flat map cannot reduce")
         _check_block(self.threads, target)
         _check_vector(self.vector, extent_of(analysis.axes) // (1 + self.peel), exact=False)
 
@@ -105,6 +106,7 @@ class ColumnSchedule:
     backwards: bool = False
 
     def check(self, analysis: Analysis, target: Target) -> None:
+        demand(not analysis.reductions(Level.COLUMN), "a thread's columns cannot be reduced in two directions")
         _check_block(self.width * self.depth, target)
         _check_vector(self.vector, extent_of(across_axes(analysis)), exact=True)
         demand(self.width == power_of_two(self.width), "the width must be a power of two")
@@ -131,6 +133,7 @@ class TileSchedule:
         return max(8 * self.vector, WARP)
 
     def check(self, analysis: Analysis, target: Target) -> None:
+        demand(not analysis.reductions() and not analysis.pieces, "a tile can neither reduce nor be split into pieces")
         _check_block(self.threads, target)
         demand(self.threads == power_of_two(self.threads) <= self.edge**2 // self.vector, "threads must divide a tile")
         for axes in tile_axes(analysis):

@@ -8,7 +8,8 @@ from ..debug_options import COMPILER_OPTIONS, DEBUG_OPTIONS, DISABLE, DUMP, ENAB
 from . import display
 
 _SUMMARIES = {
-    DUMP: "Each name shows something, and changes nothing that runs. Dumps work on a cache hit too.",
+    DUMP: "Each name shows something, and changes nothing that runs. `launch_params` and `perf` print at each call. "
+    "The others print once for each fusion and set of strides, even if its kernels come from the cache.",
     ENABLE: "Each name turns something on.",
     DISABLE: "Each name turns something off.",
 }
