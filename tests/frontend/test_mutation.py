@@ -1,4 +1,5 @@
 import pytest
+import thunder
 import torch
 import torch.nn.functional as F
 from thunder.dynamo import thunderfx
@@ -97,7 +98,7 @@ def test_a_gradient_through_a_written_view_gets_a_warning(device):
         t[1:].mul_(y)
         return t * 2
 
-    with pytest.warns(RuntimeWarning, match="in-place op on a view at .*test_mutation.py"):
+    with pytest.warns(RuntimeWarning, match="in-place op on a view or its base at .*test_mutation.py"):
         jit(fn)(randn(device, 4), randn(device, 3))
 
 
@@ -153,3 +154,108 @@ def test_batch_norm_is_one_region_with_its_running_statistics(training, device):
     jitted = assert_matches_eager(fn, randn(device, 4, 3, 5), *statistics, randn(device, 3), randn(device, 3))
     assert work(jitted) == work(jitted, backward=True) == ["fusion"]
     assert len(fusions(jitted)[0].graph.updates) == 2 * training
+
+
+def test_a_gradient_through_a_view_of_a_tensor_that_is_then_written_gets_a_warning(device):
+    def fn(x, y):
+        t = x * 2
+        row = t[1]
+        t.add_(y)
+        return row * 2
+
+    with pytest.warns(RuntimeWarning, match="in-place op on a view or its base at .*test_mutation.py"):
+        jit(fn)(randn(device, 4), randn(device, 4))
+
+
+def fx(fn):
+    return thunderfx(fn, executors=[fuser_ex])
+
+
+def clipped_parameter(x, w):
+    before = x + w
+    with torch.no_grad():
+        w.clamp_(-0.5, 0.5).mul_(2)
+    return before * w
+
+
+def clipped_intermediate(x, w):
+    h = x + w
+    with torch.no_grad():
+        h.clamp_(0, 1)
+    return h * x
+
+
+def cleared_row(x, w):
+    with torch.no_grad():
+        w[0].zero_()
+    return x * w
+
+
+def returned_twice(x, w):
+    h = same = x * 2
+    h += w
+    return same, h
+
+
+@pytest.mark.filterwarnings("error:Thunder does not differentiate")
+@pytest.mark.parametrize("wrap", [jit, fx])
+@pytest.mark.parametrize("fn", [clipped_parameter, clipped_intermediate, cleared_row])
+def test_a_write_under_no_grad_keeps_the_gradient(fn, wrap, device):
+    assert_matches_eager(fn, randn(device, 4, 3), randn(device, 4, 3), wrap=wrap)
+
+
+def test_a_written_tensor_that_is_returned_twice_has_its_gradient(device):
+    assert_matches_eager(returned_twice, randn(device, 4), randn(device, 4))
+
+
+def test_a_written_argument_has_the_gradient_of_its_old_value(device):
+    def inner(h):
+        return h.mul_(3).sin()
+
+    jitted, x = jit(inner), randn(device, 4)
+    torch.testing.assert_close(*(torch.autograd.grad(fn(x * 2).sum(), x) for fn in (jitted, inner)))
+    assert fusions(jitted)
+
+
+@pytest.mark.parametrize("wrap", [jit, fx])
+def test_a_parameter_on_the_memory_of_another_argument(wrap, device):
+    def fn(a, b):
+        a.mul_(2)
+        return b + 1
+
+    compiled = wrap(fn)
+    p, q = (torch.nn.Parameter(torch.ones(2, device=device), requires_grad=False) for _ in range(2))
+    assert compiled(p.data, p).tolist() == [3, 3] and compiled(p.data, q).tolist() == [2, 2] and fusions(compiled)
+
+
+def test_a_closure_on_the_memory_of_another(device):
+    flat, weights = torch.ones(4, device=device), torch.zeros(2, device=device)
+    gradient = flat[1::2]
+
+    def step():
+        flat.mul_(0.5)
+        weights.sub_(gradient)
+
+    (jitted := jit(step))()
+    assert weights.tolist() == [-0.5, -0.5] and fusions(jitted)
+
+
+def test_overlap_that_begins_at_a_later_call(device):
+    class Decay(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("state", torch.ones(2, device=device))
+
+        def forward(self, x):
+            self.state.mul_(0.5)
+            return x + self.state
+
+    jitted, other = jit(module := Decay()), torch.ones(2, device=device)
+    results = [jitted(x)[0].item() for x in (other, module.state, other, module.state)]
+    assert results == [1.5, 0.5, 1.125, 0.125] and thunder.cache_misses(jitted) == 2 and fusions(jitted)
+
+
+def test_parameters_side_by_side_in_one_buffer_are_updated_by_one_kernel(device):
+    jitted, flat = jit(lambda *parts: [part.add_(1) for part in parts]), torch.zeros(32, device=device)
+    jitted(*flat.split(8))
+    assert flat.tolist() == [1] * 32 and work(jitted) == ["fusion"]

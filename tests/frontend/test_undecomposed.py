@@ -1,4 +1,4 @@
-"""Functions for which Thunder has no decomposition or no right gradient, and we do."""
+"""Functions for which Thunder has no decomposition, a wrong one or a wrong gradient."""
 
 import math
 
@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from thunder.dynamo import thunderfx
 
-from tests.frontend.support import assert_as_accurate_as_eager, assert_matches_eager, jit, launches, randn
+from tests.frontend.support import assert_as_accurate_as_eager, assert_matches_eager, jit, launches, randn, work
 from tests.fuzz.test_programs import function_of
 from thunder_fuser import fuser_ex, fusions, why_unfused
 
@@ -52,7 +52,13 @@ STEPS = [
     "torch.remainder(a, 0.75)", "torch.lerp(a, b, c)", "torch.lerp(a, b, 0.25)", "a + ((a / 3).round() - a).detach()",
     "a * a.detach()",
 ]  # fmt: skip
+MISREAD = [
+    "a.var(False)", "torch.std(a, False)", "a.var(1, False, True)", "torch.var_mean(a, True)[0]",
+    "a.var(unbiased=False)", "a.std(dim=(0, 2), correction=2)", "(a > 0).masked_fill(b > 0, 1)",
+    "a.long().masked_fill(c > 0, 2.5)", "a.long().new_full((2,), 2.5) + 1", "a.masked_fill(b > 0, c.sum())",
+]  # fmt: skip
 FAMILIES = {"norms": NORMS, "losses": LOSSES, "orders": ORDERS, "shapes": SHAPES, "synonyms": SYNONYMS, "steps": STEPS}
+FAMILIES["misread"] = MISREAD
 
 
 def separately(expressions):
@@ -173,3 +179,68 @@ def test_autocast_widens_as_eager_does(wrap, device):
     a, b = (randn(device, 4, 64, dtype=torch.bfloat16, grad=False) for _ in range(2))
     with torch.autocast(torch.device(device).type, torch.bfloat16):
         assert_matches_eager(fn, a, b, wrap=wrap, rtol=2e-2, atol=1e-2)
+
+
+def test_autocast_ends_with_its_context(device):
+    jitted, x = jit(lambda x: torch.mm(x, x).sin()), torch.rand(4, 4, device=device)
+    with torch.autocast(torch.device(device).type, torch.bfloat16):
+        assert jitted(x).dtype == torch.bfloat16
+    torch.testing.assert_close(jitted(x), torch.mm(x, x).sin())
+
+
+def test_ldexp_does_not_overflow_on_the_way(device):
+    args = torch.tensor([1e-30], device=device), torch.tensor([130], device=device)
+    assert_matches_eager(lambda a, b: torch.ldexp(a, b) + 1, *args)
+
+
+@pytest.mark.parametrize("wrap", [jit, fx])
+def test_interpolate_picks_the_elements_that_eager_does(wrap, device):
+    def fn(line, image):
+        sized = [
+            F.interpolate(line, size=n, mode=mode) for n in (4, 11, 15, 22) for mode in ("nearest", "nearest-exact")
+        ]
+        scaled = [F.interpolate(image, scale_factor=factor) for factor in (2, 2.1, (1.0, 4.0), 3)]
+        smooth = (
+            F.interpolate(image, scale_factor=0.5, mode="bilinear"),
+            F.interpolate(image, (3, 9), None, "bicubic", True),
+        )
+        return [result * 2 for result in (*sized, *scaled, *smooth)]
+
+    assert_matches_eager(fn, randn(device, 2, 3, 11), randn(device, 2, 3, 4, 5), wrap=wrap)
+
+
+def test_doubling_an_image_is_fused_and_rounds_its_gradient_once(device):
+    def fn(x):
+        return F.interpolate(x, scale_factor=2.0)
+
+    compiled = assert_as_accurate_as_eager(lambda x: -fn(x), randn(device, 2, 8, 16, 16, dtype=torch.bfloat16))
+    assert work(compiled) == work(compiled, backward=True) == ["fusion"]
+
+
+@pytest.mark.parametrize(
+    ("dropout", "shape", "kept"),
+    [
+        (F.dropout1d, (8, 16, 3), 2),
+        (F.dropout1d, (128, 3), 1),
+        (F.dropout2d, (8, 16, 3, 2), 2),
+        (F.dropout3d, (128, 2, 2, 2), 1),
+    ],
+)
+def test_channel_dropout_has_one_mask_for_both_directions(dropout, shape, kept, device):
+    x, jitted = torch.ones(shape, device=device, requires_grad=True), jit(lambda x: dropout(x, 0.25))
+    y = jitted(x)
+    torch.testing.assert_close(torch.autograd.grad(y.sum(), x)[0], y)
+    channels = y.flatten(kept).flatten(0, -2)
+    torch.testing.assert_close(channels, (channels[:, :1] > 0).expand_as(channels) / 0.75)
+    assert 0.1 < (channels == 0).float().mean() < 0.4 and not why_unfused(jitted)
+
+
+def test_gumbel_softmax_samples_from_its_logits_and_keeps_its_noise(device):
+    chances = torch.tensor([0.1, 0.2, 0.7], device=device)
+    x, jitted = chances.log().repeat(4000, 1).requires_grad_(), jit(F.gumbel_softmax)
+    hard = jitted(x, hard=True)
+    assert hard.unique().tolist() == [0, 1] and not why_unfused(jitted)
+    torch.testing.assert_close(hard.mean(0), chances, atol=0.03, rtol=0)
+    soft = jitted(x)
+    expected = soft * ((torch.arange(3, device=device) == 0).float() - soft[:, :1])
+    torch.testing.assert_close(torch.autograd.grad(soft[:, 0].sum(), x)[0], expected)

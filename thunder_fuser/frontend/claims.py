@@ -30,6 +30,7 @@ _KEPT_WHOLE = {
     "to": ("its decomposition ignores memory_format", lambda bsym: bsym.kwargs.get("memory_format") is not None),
     "scaled_dot_product_attention": ("attention stays whole, on the back end that torch picks", lambda bsym: True),
     "diagonal": ("its decomposition copies where eager returns a view", lambda bsym: True),
+    "ldexp": ("its decomposition overflows before it multiplies", lambda bsym: True),
     "polygamma": ("its decomposition is NaN where zeta is negative", lambda bsym: bsym.args[0] != 0),
     "instance_norm": ("its decomposition updates copies of the running statistics", _has_running_statistics),
 }

@@ -53,7 +53,7 @@ def fusions(compiled: Any) -> list[Fusion]:
     all_stats = [thunder.compile_stats(piece) for piece in _pieces(compiled)]
     traces = [stats.last_traces[-1] for stats in all_stats if stats.last_traces]
     traces += [trace for stats in all_stats for trace in _last_backward(stats)]
-    return [fusion for trace in traces for fusion in _fusions_in(trace.bound_symbols)]
+    return [fusion for trace in traces for fusion in fusions_in(trace.bound_symbols)]
 
 
 def why_unfused(compiled: Any) -> list[str]:
@@ -70,12 +70,12 @@ def _last_backward(stats: CompileStats) -> list[Any]:
     return list((entry.backward_traces if entry else stats.last_backward_traces) or ())[-1:]
 
 
-def _fusions_in(bsyms: Iterable[BoundSymbol]) -> Iterator[Fusion]:
+def fusions_in(bsyms: Iterable[BoundSymbol]) -> Iterator[Fusion]:
     for bsym in bsyms:
         if getattr(bsym.sym.executor, "name", None) == NAME:
             yield bsym._call_ctx[bsym.sym.name]
         elif bsym.sym.is_fusion:  # Such as a CUDA graph.
-            yield from _fusions_in(bsym.subsymbols)
+            yield from fusions_in(bsym.subsymbols)
 
 
 def _pieces(compiled: Any) -> list[Any]:

@@ -13,7 +13,7 @@ from thunder.core.proxies import TensorProxy
 from thunder.core.symbol import BoundSymbol, Symbol
 from thunder.core.transforms import put_grads
 
-from . import attention
+from . import attention, interpolation
 from .claims import are_ours
 from .operators import operator
 from .proxies import numel, shape_of, tensors
@@ -182,12 +182,13 @@ GRADIENTS: dict[object, Callable[..., TensorProxy]] = {
         *((view, _view(view)) for view in _VIEWS),
         (ltorch.scaled_dot_product_attention, attention.differentiate_sdpa),
         (attention.attention, attention.differentiate),
+        (interpolation.whole, interpolation.differentiate),
     )
 }
 
 
 def has_gradient(bsym: BoundSymbol) -> bool:
-    if bsym.sym.id == attention.attention.id or is_attention(bsym):
+    if bsym.sym.id in (attention.attention.id, interpolation.whole.id) or is_attention(bsym):
         return True
     operands = tensors(bsym.flat_args)
     if bsym.sym.id not in GRADIENTS or not are_ours(operands) or not all(map(numel, operands)):

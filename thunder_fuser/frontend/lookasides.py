@@ -106,12 +106,20 @@ def _addmm(bias: TensorProxy, a: TensorProxy, b: TensorProxy, /, *, beta: float 
     return addmm(*_autocast(bias, a, b), beta=beta, alpha=alpha)
 
 
-TRACED: dict[Callable[..., Any], Callable[..., Any]] = {
+def _mm(a: TensorProxy, b: TensorProxy, /) -> TensorProxy:
+    if a.ndim != 2 or b.ndim != 2:
+        raise ValueError("mm takes two matrices")
+    return ltorch.matmul(a, b)
+
+
+PRODUCTS: dict[Callable[..., Any], Callable[..., Any]] = {
     F.scaled_dot_product_attention: _sdpa,
     torch.addmm: _addmm,
     torch.Tensor.addmm: _addmm,
-    **REWRITES,
+    torch.mm: _mm,
+    torch.Tensor.mm: _mm,
 }
+_TRACED = PRODUCTS | REWRITES
 
 
 def _in_float32(function: Callable[..., Any], device_types: tuple[str, ...]) -> Callable[..., Any]:
@@ -125,7 +133,7 @@ def _in_float32(function: Callable[..., Any], device_types: tuple[str, ...]) -> 
         is_autocast = first is not None and first.device.type in device_types and _autocast_dtype(first) is not None
         if is_autocast and kwargs.get("dtype") is None:
             args, kwargs = tuple(map(widened, args)), {name: widened(x) for name, x in kwargs.items()}
-        return _THUNDER_SYMBOLS[function](*args, **kwargs)
+        return _TRACED.get(function, _THUNDER_SYMBOLS[function])(*args, **kwargs)
 
     return trace
 
@@ -134,9 +142,9 @@ _LOSSES = (
     *(F.cross_entropy, F.nll_loss, F.binary_cross_entropy_with_logits, F.kl_div),
     *(F.mse_loss, F.l1_loss, F.smooth_l1_loss, F.huber_loss),
 )
-_ROW_FUNCTIONS = (
+_WIDE_ON_CUDA = (
     *(F.layer_norm, F.group_norm, F.softmax, F.log_softmax, torch.softmax, torch.log_softmax),
-    *(torch.norm, torch.linalg.norm, torch.linalg.vector_norm, F.cosine_similarity),
+    *(torch.norm, torch.linalg.norm, torch.linalg.vector_norm, F.cosine_similarity, F.interpolate),
 )
 
 
@@ -153,10 +161,10 @@ def _lookaside(function: Callable[..., Any], trace: Callable[..., TensorProxy]) 
 
 
 def lookasides() -> dict[Callable[..., Any], Callable[..., Any]]:
-    traces = TRACED | {function: _in_float32(function, ("cpu", "cuda")) for function in _LOSSES}
-    traces |= {function: _in_float32(function, ("cuda",)) for function in _ROW_FUNCTIONS}
+    traces = _TRACED | {function: _in_float32(function, ("cpu", "cuda")) for function in _LOSSES}
+    traces |= {function: _in_float32(function, ("cuda",)) for function in _WIDE_ON_CUDA}
     table = {function: _lookaside(function, trace) for function, trace in traces.items()}
     table[sdpa_kernel] = sdpa_kernel  # Run, not interpreted: Thunder's interpreter fails on its code.
     # A method called on a proxy arrives as Thunder's symbol for it.
-    methods: list[Callable[..., Any]] = [*TRACED, torch.softmax, torch.log_softmax, torch.norm]
+    methods: list[Callable[..., Any]] = [*_TRACED, torch.softmax, torch.log_softmax, torch.norm]
     return table | {_THUNDER_SYMBOLS[f]: table[f] for f in methods if f is not F.scaled_dot_product_attention}

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+import thunder.torch as ltorch
 import torch
 from thunder.core import prims
 from thunder.core.prims import PrimIDs
@@ -18,12 +19,12 @@ from .flatten import flatten
 from .masks import reuse_dropped_attention, simplify_attention
 from .mutation import order_accesses, resolve_names
 from .operators import is_ours
+from .overlap import overlapping_arguments
 from .partition import Item, Region, partition
 from .proxies import tensors
 from .remat import rematerialize
 from .steps import Joint, Source, Step, needed, producers, remove_dead, renamed
 from .storage import Storage
-from .workarounds import overlapping_arguments
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,11 @@ def cluster(trace: TraceCtx) -> list[BoundSymbol | Cluster]:
     items = partition(joint)
     rematerialize(joint, items)
     parts, pinned = _trim(joint, items)
+    for position, value in enumerate(pinned if ending.is_joint else ()):
+        # Autograd is given these, and refuses a view of a parameter that was written under no_grad.
+        if first_names.get(value.name, value).name != storage.root(value):
+            pinned[position] = TensorProxy(like=value)
+            parts.append(ltorch.detach.bind(value, output=pinned[position]))
     return [*parts, ending.bind(joint, first_names, pinned)]
 
 

@@ -1,4 +1,4 @@
-"""Torch functions that Thunder leaves to torch whole, written with the ones that it decomposes."""
+"""Torch functions that Thunder leaves to torch whole or decomposes wrongly, written with ones that it gets right."""
 
 from __future__ import annotations
 
@@ -7,19 +7,16 @@ from typing import Any
 
 import thunder.torch as ltorch
 import torch
+import torch.nn.functional as F
 from thunder import clang
-from thunder.core import utils
+from thunder.core import dtypes, utils
 from thunder.core.proxies import ProxyTag, TensorProxy
 
+from .interpolation import interpolate
 from .proxies import dtype_of, numel, tensors
+from .rules.table import cast, one_hot, wide
 
 Trace = Callable[..., Any]
-
-
-def _mm(a: TensorProxy, b: TensorProxy, /) -> TensorProxy:
-    if a.ndim != 2 or b.ndim != 2:
-        raise ValueError("mm takes two matrices")
-    return ltorch.matmul(a, b)
 
 
 def _diff(
@@ -40,8 +37,23 @@ def _diff(
     return a
 
 
+def _converted(value: Any, dtype: dtypes.dtype) -> Any:
+    """A number or a tensor, as eager converts the value that it fills with."""
+    return clang.maybe_convert_to_dtype(value, dtypes.to_strong_dtype(dtype))
+
+
+def _masked_fill(a: TensorProxy, /, mask: TensorProxy, value: Any) -> TensorProxy:
+    return (
+        ltorch.masked_fill(a, mask, value)
+        if dtype_of(a).is_floating_point
+        else ltorch.where(mask, _converted(value, a.dtype), a)
+    )
+
+
 def _new_full(a: TensorProxy, /, size: Any, fill_value: Any, *, dtype: Any = None, device: Any = None) -> TensorProxy:
-    return ltorch.full(tuple(size), fill_value, dtype=dtype or a.dtype, device=a.device if device is None else device)
+    dtype = dtypes.to_dtype(dtype or a.dtype)
+    value = _converted(fill_value, dtype)
+    return ltorch.full(tuple(size), value, dtype=dtype, device=a.device if device is None else device)
 
 
 def _new_filled(fill_value: bool) -> Trace:
@@ -107,6 +119,45 @@ def _min(a: TensorProxy, /, dim: int | TensorProxy | None = None, keepdim: bool 
     return _mirrored(values), indices
 
 
+def _spread(symbol: Trace) -> Trace:
+    """For `var` and its like. A bool in the place of the axes is `unbiased`, which Thunder would take for an axis."""
+
+    def trace(
+        a: TensorProxy, /, dim: Any = None, unbiased: bool = True, keepdim: bool = False, *, correction: Any = None
+    ) -> Any:
+        dim, unbiased = (None, dim) if isinstance(dim, bool) else (dim, unbiased)
+        return symbol(a, dim, keepdim=keepdim, correction=int(unbiased) if correction is None else correction)
+
+    return trace
+
+
+def _channel_dropout(rank: int) -> Trace:
+    """Thunder would run torch's op again in the backward, and so draw another mask."""
+
+    def trace(input: TensorProxy, p: float = 0.5, training: bool = True, inplace: bool = False) -> TensorProxy:
+        if not training or p == 0:
+            return input
+        kept = 1 if input.ndim != rank + 2 and rank != 2 else 2  # Without a batch; `dropout2d` has no such form.
+        shape = (*input.shape[:kept], *(1,) * (input.ndim - kept))
+        factors = ltorch.dropout(ltorch.ones(shape, device=input.device, dtype=input.dtype), p)
+        return ltorch.mul_(input, factors) if inplace else input * factors
+
+    return trace
+
+
+def _gumbel_softmax(
+    logits: TensorProxy, tau: Any = 1, hard: bool = False, eps: float = 1e-10, dim: int = -1
+) -> TensorProxy:
+    """As for `_channel_dropout`, the backward must see the same noise."""
+    x = wide(logits)
+    uniform = ltorch.clamp(ltorch.rand(x.shape, device=x.device, dtype=x.dtype), 2.0**-25, 1 - 2.0**-24)
+    soft = ltorch.softmax((x - ltorch.log(-ltorch.log(uniform))) / tau, dim)
+    if hard:
+        chosen = ltorch.expand(ltorch.argmax(soft, dim, True), soft.shape)
+        soft = one_hot(chosen, ltorch.ones_like(soft), dim % soft.ndim) + (soft - _detach(soft))
+    return cast(soft, logits.dtype)
+
+
 _CASTS = {"bfloat16": torch.bfloat16, "half": torch.float16, "double": torch.float64, "bool": torch.bool}
 _CASTS |= {"int": torch.int32, "short": torch.int16, "char": torch.int8, "byte": torch.uint8}
 _UNARY_SYNONYMS = {"absolute": "abs", "negative": "neg", "fix": "trunc"}
@@ -125,11 +176,14 @@ def _binary(name: str) -> Trace:
 
 # Of `torch` and of `torch.Tensor`. A call that does not fit the signature here stays with Thunder.
 _FUNCTIONS: dict[str, Trace] = {
-    "mm": _mm,
     "diff": _diff,
     "new_full": _new_full,
     "new_ones": _new_filled(True),
     "new_zeros": _new_filled(False),
+    "masked_fill": _masked_fill,
+    "var": _spread(ltorch.var),
+    "std": _spread(ltorch.std),
+    "var_mean": _spread(ltorch.var_mean),
     "detach": _detach,
     "narrow": _narrow,
     "roll": _roll,
@@ -155,4 +209,9 @@ REWRITES: dict[Callable[..., Any], Trace] = {
     },
     **{getattr(torch.Tensor, name): _cast_to(dtype) for name, dtype in _CASTS.items()},
     **{getattr(torch.special, name): _unary(name) for name in ("erf", "erfc", "erfinv", "exp2", "expm1", "log1p")},
+    F.dropout1d: _channel_dropout(1),
+    F.dropout2d: _channel_dropout(2),
+    F.dropout3d: _channel_dropout(3),
+    F.gumbel_softmax: _gumbel_softmax,
+    F.interpolate: interpolate,
 }

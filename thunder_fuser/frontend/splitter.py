@@ -12,6 +12,7 @@ from weakref import WeakKeyDictionary
 import thunder.torch as ltorch
 import torch
 import torch.nn.functional as F
+from thunder.core.langctxs import Languages, langctx
 from thunder.core.symbol import Symbol
 from thunder.extend import resolve_executors
 from torch import Tensor, fx
@@ -19,8 +20,9 @@ from torch.nn import attention
 
 from .claims import are_ours
 from .executor_list import lists_us
-from .lookasides import TRACED
+from .lookasides import PRODUCTS
 from .proxies import tensors
+from .rewrites import REWRITES
 from .rules import RULES
 from .rules.table import fits
 
@@ -49,7 +51,12 @@ def keep_graphs_whole() -> None:
         call, known = _signature(node), _supported_calls.setdefault(node.graph, set())
         if call in known or _is_traced_by_us(node, target):
             return True, None
-        verdict = is_supported(node, thunder_options)
+        if target in REWRITES and fits(REWRITES[target], node.args, node.kwargs):
+            # Tried without a gradient, for which Thunder's trial would not ask our executor.
+            trial = sys.modules["thunder.dynamo.utils"].try_execute_thunder_symbol
+            verdict = trial(langctx(Languages.TORCH)(REWRITES[target]), node, {"disable_torch_autograd": True})
+        else:
+            verdict = is_supported(node, thunder_options)
         if verdict[0] and call is not None:
             known.add(call)
         return verdict
@@ -58,9 +65,9 @@ def keep_graphs_whole() -> None:
 
 
 def _is_traced_by_us(node: fx.Node, target: Any) -> bool:
-    if target in _BACKEND_SWITCHES or (target in TRACED and fits(TRACED[target], node.args, node.kwargs)):
+    if target in _BACKEND_SWITCHES or _has_only_our_rule(node, target):
         return True
-    if _has_only_our_rule(node, target):
+    if target in PRODUCTS and fits(PRODUCTS[target], node.args, node.kwargs):
         return True
     # Thunder tries each op without autocast. Dynamo has accepted operands that differ in dtype, so it is on there.
     operands = [operand.meta.get("example_value") for operand in node.all_input_nodes]

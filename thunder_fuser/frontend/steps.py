@@ -67,7 +67,7 @@ class Joint:
     steps: list[Step]
     forward_results: list[Proxy]
     backward_results: list[Proxy]
-    overlapping: list[Proxy] = field(default_factory=list)  # Arguments that may share memory.
+    overlapping: list[list[Proxy]] = field(default_factory=list)  # Groups of arguments that share memory.
 
     @property
     def returned(self) -> set[str]:

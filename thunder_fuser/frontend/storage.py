@@ -69,7 +69,7 @@ class Storage:
     """Names each tensor's memory after the tensor that brought it into the trace."""
 
     def __init__(self, joint: Joint) -> None:
-        self._roots = {argument.name: joint.overlapping[0].name for argument in joint.overlapping}
+        self._roots = {argument.name: group[0].name for group in joint.overlapping for argument in group}
         self.written: set[str] = set()
         for step in joint.steps:
             if step.id is not PrimIDs.GET_GRAD and (base := _aliased_operand(step.bsym)) is not None:

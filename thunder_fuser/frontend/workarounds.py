@@ -13,15 +13,14 @@ from weakref import WeakKeyDictionary
 import thunder
 import torch
 from thunder import clang
-from thunder.core import update_aliases
+from thunder.core.compile_data import get_compile_data
 from thunder.core.interpreter import InterpreterRuntimeCtx
-from thunder.core.proxies import Proxy, ProxyTag
+from thunder.core.proxies import ProxyTag
 from thunder.core.trace import TraceCtx, TraceTag
 from torch import Tensor
 
 from ..after_import import after_import
-from .executor_list import is_listed, is_only_fuser, lists_us
-from .proxies import tensors
+from .executor_list import is_listed, lists_us
 from .splitter import keep_graphs_whole
 
 _has_fusions: WeakKeyDictionary[Callable[..., Any], bool] = WeakKeyDictionary()
@@ -31,7 +30,7 @@ def install() -> None:
     after_import("thunder.dynamo.splitter", keep_graphs_whole)
     after_import("thunder.transforms.cudagraph", _let_cuda_graphs_save_numbers)
     _skip_torch_frames()
-    _keep_arguments_apart()
+    thunder.thunder_general_jit = _without_stale_autocast(thunder.thunder_general_jit)
     clang.arange = _with_an_axis(clang.arange)
     thunder.connect_to_autograd = _with_cheap_zeros(thunder.connect_to_autograd)
 
@@ -55,22 +54,18 @@ def _let_cuda_graphs_save_numbers() -> None:
     transform.transform_trace_post_optimization = apply_to_ours
 
 
-def _keep_arguments_apart() -> None:
-    """Where a trace writes in place, Thunder takes any two arguments on one storage for the same tensor."""
-    replace = update_aliases.replace_args_with_alias_map
+def _without_stale_autocast(acquire: Callable[..., Any]) -> Callable[..., Any]:
+    """Thunder notes the autocast state at each call under it, and would apply that to every later trace."""
 
-    @wraps(replace)
-    def replace_unless_ours(trace: TraceCtx, alias_tensor_indices: list[list[int]]) -> Any:
-        return replace(trace, [] if is_only_fuser() else alias_tensor_indices)
+    @wraps(acquire)
+    def acquire_trace(*args: Any, **kwargs: Any) -> Any:
+        if is_listed():
+            states = get_compile_data().autocast_stack.stack
+            while len(states) > thunder._get_cache_info().get("is_autocast_enabled", len(states)):
+                states.popleft()
+        return acquire(*args, **kwargs)
 
-    update_aliases.replace_args_with_alias_map = replace_unless_ours
-
-
-def overlapping_arguments(trace: TraceCtx) -> list[Proxy]:
-    """Thunder knows that some of the call's arguments share a storage, but not where they are among the trace's."""
-    if not is_only_fuser() or not thunder._cache_info_ctx.get({}).get("alias_tensor_indices"):
-        return []
-    return [argument for argument in tensors(trace.args) if ProxyTag.STATIC_MEMORY_LOCATION not in argument.tags]
+    return acquire_trace
 
 
 def _skip_torch_frames() -> None:

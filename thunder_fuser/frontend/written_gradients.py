@@ -1,0 +1,83 @@
+"""Thunder gives a tensor a new name at each in-place op, and its gradient can get lost on the way."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import wraps
+from typing import Any
+
+import thunder
+from thunder.core import prims
+from thunder.core.proxies import Proxy, ProxyTag, TensorProxy
+from thunder.core.pytree import tree_map
+from thunder.core.symbol import BoundSymbol
+from thunder.core.trace import TraceCtx, tracectx
+
+from .executor_list import is_only_fuser
+from .proxies import dtype_of, tensors
+from .steps import renamed
+from .storage import written_by
+
+
+def install() -> None:
+    thunder.insert_alias_updates = _keeping_gradients(thunder.insert_alias_updates)
+
+
+def _keeping_gradients(insert: Callable[..., TraceCtx]) -> Callable[..., TraceCtx]:
+    @wraps(insert)
+    def insert_alias_updates(trace: TraceCtx, *args: Any) -> TraceCtx:
+        updated = insert(trace, *args)
+        given = trace.bound_symbols[-1].args[0]
+        has_gradients = any(x.requires_grad for x in tensors(trace.args)) and any(map(_is_tracked, given["output"]))
+        if updated is not trace and has_gradients and is_only_fuser():
+            with tracectx(updated):
+                *body, ending = _across_untracked_writes(updated.bound_symbols)
+                updated.bound_symbols = [*body, *_ending(ending, given["flat_args"])]
+        return updated
+
+    return insert_alias_updates
+
+
+def _is_tracked(value: object) -> bool:
+    is_float = isinstance(value, TensorProxy) and dtype_of(value).is_floating_point
+    return is_float and ProxyTag.DETACHED_AUTOGRAD_GRAPH not in value.tags  # type: ignore[attr-defined]
+
+
+def _across_untracked_writes(bsyms: list[BoundSymbol]) -> list[BoundSymbol]:
+    """A write under `no_grad` changes a tensor's values, but later uses still add to that tensor's gradient."""
+    names: dict[str, Proxy] = {}
+    mended = []
+    for original in bsyms:
+        mended.append(bsym := renamed(original, names))
+        if prims.OpTags.IN_PLACE not in (bsym.sym.tags or ()) or not isinstance(bsym.output, TensorProxy):
+            continue
+        (target,) = written_by(bsym)
+        if _is_tracked(target) and not _is_tracked(bsym.output):
+            # The first result takes the target's gradient. The second operand only keeps the write ahead of it.
+            results = TensorProxy(like=target), TensorProxy(like=target)
+            mended.append(prims.update_aliases.bind((target, bsym.output), output=results))
+            names[bsym.output.name] = results[0]
+    return mended
+
+
+def _ending(ending: BoundSymbol, arguments: list[Any]) -> list[BoundSymbol]:
+    """Each result has a name of its own, for its cotangent, and each argument its first name, for its gradient."""
+    fields, seen, bsyms = dict(ending.args[0]), set(), []
+
+    def apart(result: Any) -> Any:
+        if _is_tracked(result) and result.name in seen:
+            bsyms.append(prims.shallow_copy.bind(result, output=TensorProxy(like=result)))
+            return bsyms[-1].output
+        seen.add(getattr(result, "name", None))
+        return result
+
+    fields["output"] = tree_map(apart, fields["output"])
+    flat_args, latest_names = list(fields["flat_args"]), []
+    for position, (first, latest) in enumerate(zip(arguments, flat_args, strict=True)):
+        if isinstance(first, TensorProxy) and first.requires_grad and first.name != latest.name:
+            # The latest name stays in the list, since that is what keeps the writes. It gets no gradient there.
+            bsyms.append(prims.shallow_copy.bind(latest, output=TensorProxy(like=latest, requires_grad=False)))
+            flat_args[position] = first
+            latest_names.append(bsyms[-1].output)
+    fields["flat_args"] = flat_args + latest_names
+    return [*bsyms, ending.from_bsym(args=(fields,))]
