@@ -13,7 +13,7 @@ from thunder.core.trace import TraceCtx, TraceProvenance, from_trace, tracectx
 from thunder.extend import FUEL_LEVEL, FusionExecutor, register_executor
 
 from . import __version__, debug_options
-from .frontend import attention, library, overlap, promotion, workarounds, written_gradients
+from .frontend import attention, keys, library, overlap, promotion, workarounds, written_gradients
 from .frontend.claims import refusal, rule_for
 from .frontend.executor_list import NAME, has_later_fuser
 from .frontend.inspection import note, note_refusal, noted_refusals
@@ -121,6 +121,7 @@ register_executor(fuser_ex)
 debug_options.register_with_thunder()
 register_recipe(fuser_ex)
 promotion.install()
+keys.install()
 overlap.install()
 written_gradients.install()
 workarounds.install()

@@ -11,7 +11,9 @@ from tests.frontend.support import assert_as_accurate_as_eager, assert_matches_e
 from tests.fuzz.test_programs import function_of
 from thunder_fuser import fuser_ex, fusions, why_unfused
 
-pytestmark = pytest.mark.filterwarnings("ignore:reduction. 'mean' divides", "ignore:Using a target size")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:reduction. 'mean' divides", "ignore:Using a target size", "ignore:reduction=.elementwise_mean"
+)
 
 REDUCTIONS = ("'none'", "'mean'", "'sum'")
 NORMS = [
@@ -57,8 +59,13 @@ MISREAD = [
     "a.var(unbiased=False)", "a.std(dim=(0, 2), correction=2)", "(a > 0).masked_fill(b > 0, 1)",
     "a.long().masked_fill(c > 0, 2.5)", "a.long().new_full((2,), 2.5) + 1", "a.masked_fill(b > 0, c.sum())",
 ]  # fmt: skip
+AT_ZERO = [
+    "F.normalize(a, dim=-1) / 1e12", "F.normalize(a, 1, (1, 2), 0.5)", "a.prod(1)", "(a + 0.25).prod(-1, keepdim=True)",
+    "a ** 0", "a.abs() ** b.abs().ceil()", "torch.atan2(a, b)", "a.round() * 2", "a.clamp(min=b.long())",
+    "a.sum(), a.long()",
+]  # fmt: skip
 FAMILIES = {"norms": NORMS, "losses": LOSSES, "orders": ORDERS, "shapes": SHAPES, "synonyms": SYNONYMS, "steps": STEPS}
-FAMILIES["misread"] = MISREAD
+FAMILIES |= {"misread": MISREAD, "at zero": AT_ZERO}
 
 
 def separately(expressions):
@@ -119,6 +126,7 @@ def test_calls_that_no_rule_takes_stay_with_torch(device):
     def fn(a, b):
         norms = a.norm(3), torch.linalg.norm(a, 1), torch.linalg.vector_norm(a, math.inf), a[:0].norm()
         mixed = F.l1_loss(a, b.double()), F.l1_loss(a, b, weight=b.detach().abs() + 1), F.huber_loss(a, b, "sum")
+        mixed += (F.l1_loss(a, b, reduction="elementwise_mean"),)
         return norms, mixed, torch.divide(a, 2, rounding_mode="floor"), (a > 0).min(1), a + b
 
     with torch.no_grad():

@@ -9,7 +9,8 @@ from thunder.core.proxies import NumberProxy, TensorProxy
 from thunder.core.symbol import BoundSymbol
 
 from .. import debug_options
-from ..ir.graph import DTYPES, GraphError
+from ..ir.graph import DTYPES, NARROW_FLOATS, GraphError
+from .keys import has_scalar_tensor
 from .proxies import device_of, dtype_of, is_cpu_scalar, is_static, tensors
 from .random import DISTRIBUTIONS
 from .rules import RULES, Rule
@@ -25,11 +26,23 @@ def _has_running_statistics(bsym: BoundSymbol) -> bool:
     return given.get("running_mean") is not None or given.get("running_var") is not None
 
 
+def _needs_exact_steps(bsym: BoundSymbol) -> bool:
+    has_fractions = any(isinstance(arg, float) for arg in bsym.flat_args)
+    return has_fractions and dtype_of(bsym.output) not in (torch.float32, *NARROW_FLOATS)
+
+
+def _has_integer_operand(bsym: BoundSymbol) -> bool:
+    return not dtype_of(bsym.args[0]).is_floating_point
+
+
 # Composites whose decomposition differs from eager's op, or is far slower. Torch runs them whole.
 _KEPT_WHOLE = {
     "to": ("its decomposition ignores memory_format", lambda bsym: bsym.kwargs.get("memory_format") is not None),
     "scaled_dot_product_attention": ("attention stays whole, on the back end that torch picks", lambda bsym: True),
     "diagonal": ("its decomposition copies where eager returns a view", lambda bsym: True),
+    "getitem": ("a tensor of rank 0 as an index gives a view in eager", lambda bsym: has_scalar_tensor(bsym.args[1])),
+    "arange": ("its decomposition takes fractional steps in float32", _needs_exact_steps),
+    "logsumexp": ("its decomposition wraps around on integers", _has_integer_operand),
     "ldexp": ("its decomposition overflows before it multiplies", lambda bsym: True),
     "polygamma": ("its decomposition is NaN where zeta is negative", lambda bsym: bsym.args[0] != 0),
     "instance_norm": ("its decomposition updates copies of the running statistics", _has_running_statistics),

@@ -2,13 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from itertools import takewhile
 
 from thunder.core.compile_data import get_compile_data
 from thunder.extend import Executor, FusionExecutor
 
 NAME = "thunder_fuser"
+
+_assumed: ContextVar[Sequence[Executor]] = ContextVar("assumed_executors", default=())
+
+
+@contextmanager
+def assuming(executors: Sequence[Executor]) -> Iterator[None]:
+    """For thunderfx's trial of a call, which has Thunder's default executors in place of the user's."""
+    token = _assumed.set(executors)
+    try:
+        yield
+    finally:
+        _assumed.reset(token)
 
 
 def lists_us(executors: Iterable[Executor]) -> bool:
@@ -37,4 +51,4 @@ def _fuser_names() -> list[str]:
 
 def _executors() -> Sequence[Executor]:
     data = get_compile_data()
-    return () if data is None else data.executors_list
+    return _assumed.get() or (() if data is None else data.executors_list)

@@ -18,7 +18,7 @@ from .claims import DETACH, RENAMES, refusal, rule_for, runs_on_host
 from .proxies import device_of, tensors
 from .random import DISTRIBUTIONS, Draws, philox
 from .steps import Source, Step, renamed
-from .storage import viewed_by
+from .storage import viewed_by, written_by
 from .translate import VIEWS
 
 # Eager returns a new tensor from these, even where their decomposition is a view of the operand.
@@ -27,7 +27,8 @@ _COPYING = frozenset({"repeat", "repeat_interleave", "ceil", "floor", "round", "
 
 def flatten(bsyms: Sequence[BoundSymbol], returned: Iterable[Proxy]) -> list[Step]:
     """Needs a trace context, for the names of new proxies."""
-    flattener = _Flattener(viewed_by(returned, bsyms))
+    written = (target for bsym in bsyms for target in written_by(bsym))
+    flattener = _Flattener(viewed_by((*returned, *written), bsyms))
     for bsym in bsyms:
         flattener.add(bsym)
     steps = flattener.steps
@@ -59,7 +60,7 @@ class _Flattener:
 
     def _expand(self, bsym: BoundSymbol) -> None:
         if bsym.sym.id == DETACH and bsym.output.name in self._escaping:
-            self._emit(bsym, claimed=False)  # To the caller's autograd it is more than a new name.
+            self._emit(bsym, claimed=False)  # Where it is returned or written, it is more than a new name.
         elif bsym.sym.name in RENAMES or bsym.sym.id == DETACH:
             for old, new in zip(bsym.flat_proxy_args, bsym.flat_proxy_outs, strict=True):
                 self._alias(old, new)

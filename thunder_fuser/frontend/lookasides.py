@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from thunder.core.compile_data import get_compile_data
 from thunder.core.jit_ext import record_source_loc_in_symbol_header
+from thunder.core.options import CACHE_OPTIONS
 from thunder.core.proxies import ProxyTag, TensorProxy
 from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import get_tracectx
@@ -133,7 +134,8 @@ def _in_float32(function: Callable[..., Any], device_types: tuple[str, ...]) -> 
         is_autocast = first is not None and first.device.type in device_types and _autocast_dtype(first) is not None
         if is_autocast and kwargs.get("dtype") is None:
             args, kwargs = tuple(map(widened, args)), {name: widened(x) for name, x in kwargs.items()}
-        return _TRACED.get(function, _THUNDER_SYMBOLS[function])(*args, **kwargs)
+        rewrite = REWRITES.get(function)
+        return (rewrite if rewrite and fits(rewrite, args, kwargs) else _THUNDER_SYMBOLS[function])(*args, **kwargs)
 
     return trace
 
@@ -144,7 +146,7 @@ _LOSSES = (
 )
 _WIDE_ON_CUDA = (
     *(F.layer_norm, F.group_norm, F.softmax, F.log_softmax, torch.softmax, torch.log_softmax),
-    *(torch.norm, torch.linalg.norm, torch.linalg.vector_norm, F.cosine_similarity, F.interpolate),
+    *(torch.norm, torch.linalg.norm, torch.linalg.vector_norm, F.cosine_similarity, F.normalize, F.interpolate),
 )
 
 
@@ -155,6 +157,8 @@ def _lookaside(function: Callable[..., Any], trace: Callable[..., TensorProxy]) 
             if function in executor._lookasides:
                 return executor._lookasides[function](*args, **kwargs)
         is_plain = all(type(x) is TensorProxy for x in tensors((*args, *kwargs.values())))
+        if function in REWRITES and get_compile_data().cache_option is CACHE_OPTIONS.SYMBOLIC_VALUES:
+            is_plain = False  # A rewrite would keep the first call's numbers.
         return (trace if is_plain and fits(trace, args, kwargs) else _THUNDER_SYMBOLS[function])(*args, **kwargs)
 
     return record_source_loc_in_symbol_header(lookaside)

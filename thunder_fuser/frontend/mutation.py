@@ -12,7 +12,8 @@ from thunder.core.prims import PrimIDs
 from thunder.core.proxies import Proxy, TensorProxy
 
 from .claims import refusal
-from .proxies import dtype_of, shape_of, tensors
+from .proxies import dtype_of, numel, shape_of, tensors
+from .rules.table import is_float
 from .steps import Joint, Step, producers
 from .storage import Storage, is_copy, written_by
 from .translate import ALWAYS_VIEWS, VIEWS
@@ -175,6 +176,35 @@ def _pure_copies(joint: Joint, storage: Storage, first_names: dict[str, Proxy]) 
             if all(born[name] > position for name in others) and is_derived(source, target):
                 pure.add(step)
     return pure
+
+
+def copy_unsaved_buffers(joint: Joint) -> None:
+    """Eager's backward of `x - centre` does not read `centre`, so users update it first. Ours may compute that again.
+
+    The copy costs nothing unless the backward then reads it.
+    """
+    made_by = producers(joint.steps)
+
+    def origin(value: Proxy) -> Proxy:
+        while (step := made_by.get(value.name)) and step.is_free and step.operands:
+            value = step.operands[0]
+        return value
+
+    def is_buffer(value: Proxy) -> bool:
+        is_argument = value.name not in made_by or made_by[value.name].bsym.sym.name.startswith("unpack")
+        return is_argument and is_float(value) and not value.requires_grad
+
+    saved = {origin(operand).name for step in joint.steps if step.backward for operand in step.operands}
+    steps = []
+    for step in joint.steps:
+        if joint.backward_results and step.claimed and step.id is PrimIDs.BROADCAST_IN_DIM and not step.backward:
+            small, source = step.operands[0], origin(step.operands[0])
+            if numel(small) < numel(step.bsym.output) and is_buffer(source) and source.name not in saved:
+                copy = prims.clone.bind(small, output=TensorProxy(like=small))
+                steps.append(Step(copy, True, step.source, repeatable=False))
+                step.rename({small.name: copy.output})
+        steps.append(step)
+    joint.steps = steps
 
 
 def order_accesses(steps: list[Step], storage: Storage) -> None:

@@ -17,7 +17,7 @@ from thunder.core.trace import TraceCtx
 from .cse import merge_equal_steps
 from .flatten import flatten
 from .masks import reuse_dropped_attention, simplify_attention
-from .mutation import order_accesses, resolve_names
+from .mutation import copy_unsaved_buffers, order_accesses, resolve_names
 from .operators import is_ours
 from .overlap import overlapping_arguments
 from .partition import Item, Region, partition
@@ -54,6 +54,7 @@ def cluster(trace: TraceCtx) -> list[BoundSymbol | Cluster]:
     merge_equal_steps(joint, storage)
     simplify_attention(joint, storage)
     remove_dead(joint)
+    copy_unsaved_buffers(joint)
     order_accesses(joint.steps, Storage(joint) if storage.written else storage)
     items = partition(joint)
     rematerialize(joint, items)

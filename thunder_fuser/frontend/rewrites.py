@@ -43,15 +43,13 @@ def _converted(value: Any, dtype: dtypes.dtype) -> Any:
 
 
 def _masked_fill(a: TensorProxy, /, mask: TensorProxy, value: Any) -> TensorProxy:
-    return (
-        ltorch.masked_fill(a, mask, value)
-        if dtype_of(a).is_floating_point
-        else ltorch.where(mask, _converted(value, a.dtype), a)
-    )
+    if dtype_of(a).is_floating_point:
+        return ltorch.masked_fill(a, mask, value)
+    return ltorch.where(mask, _converted(value, a.dtype), a)
 
 
 def _new_full(a: TensorProxy, /, size: Any, fill_value: Any, *, dtype: Any = None, device: Any = None) -> TensorProxy:
-    dtype = dtypes.to_dtype(dtype or a.dtype)
+    dtype = dtypes.to_dtype(torch.float64 if dtype is float else dtype or a.dtype)
     value = _converted(fill_value, dtype)
     return ltorch.full(tuple(size), value, dtype=dtype, device=a.device if device is None else device)
 
@@ -65,7 +63,7 @@ def _new_filled(fill_value: bool) -> Trace:
 
 
 def _cast_to(dtype: torch.dtype) -> Trace:
-    return lambda a, /: ltorch.to(a, dtype)
+    return lambda a, /: a if dtype_of(a) == dtype else ltorch.to(a, dtype)
 
 
 def _detach(a: TensorProxy, /) -> TensorProxy:
@@ -129,6 +127,32 @@ def _spread(symbol: Trace) -> Trace:
         return symbol(a, dim, keepdim=keepdim, correction=int(unbiased) if correction is None else correction)
 
     return trace
+
+
+def _normalize(input: TensorProxy, p: float = 2.0, dim: Any = 1, eps: float = 1e-12) -> TensorProxy:
+    """Thunder's gradient of a row of zeros is NaN."""
+    if p not in (1, 2):
+        return ltorch.normalize(input, p, dim, eps)
+    x = wide(input)
+    norm = ltorch._torch_to_thunder_function_map[torch.linalg.vector_norm](x, p, dim, True)
+    return cast(x / ltorch.clamp(norm, eps), input.dtype)
+
+
+def _max_pool1d(
+    input: TensorProxy,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+) -> TensorProxy:
+    """Thunder differentiates it as a convolution, which turns padding and infinities into NaN."""
+    if ceil_mode or return_indices:
+        raise NotImplementedError("Thunder has no max_pool1d with ceil_mode or return_indices")
+    given = (1, kernel_size), (1, stride or kernel_size), (0, padding), (1, dilation)
+    sizes = [(across, *utils.sequencify(along)) for across, along in given]
+    return ltorch.squeeze(ltorch.max_pool2d(ltorch.unsqueeze(input, -2), *sizes), -2)
 
 
 def _channel_dropout(rank: int) -> Trace:
@@ -212,6 +236,8 @@ REWRITES: dict[Callable[..., Any], Trace] = {
     F.dropout1d: _channel_dropout(1),
     F.dropout2d: _channel_dropout(2),
     F.dropout3d: _channel_dropout(3),
+    F.max_pool1d: _max_pool1d,
+    F.normalize: _normalize,
     F.gumbel_softmax: _gumbel_softmax,
     F.interpolate: interpolate,
 }

@@ -19,7 +19,7 @@ from torch import Tensor, fx
 from torch.nn import attention
 
 from .claims import are_ours
-from .executor_list import lists_us
+from .executor_list import assuming, lists_us
 from .lookasides import PRODUCTS
 from .proxies import tensors
 from .rewrites import REWRITES
@@ -42,7 +42,7 @@ def keep_graphs_whole() -> None:
 
     @wraps(is_supported)
     def is_supported_with_ours(node: fx.Node, thunder_options: dict[str, Any]) -> tuple[bool, Any]:
-        if not lists_us(resolve_executors(thunder_options.get("executors"))):
+        if not lists_us(executors := resolve_executors(thunder_options.get("executors"))):
             return is_supported(node, thunder_options)
         target = getattr(Tensor, str(node.target), None) if node.op == "call_method" else node.target
         # Thunder would take this, and then fail for want of an argument that newer versions of torch do not pass.
@@ -51,12 +51,13 @@ def keep_graphs_whole() -> None:
         call, known = _signature(node), _supported_calls.setdefault(node.graph, set())
         if call in known or _is_traced_by_us(node, target):
             return True, None
-        if target in REWRITES and fits(REWRITES[target], node.args, node.kwargs):
-            # Tried without a gradient, for which Thunder's trial would not ask our executor.
-            trial = sys.modules["thunder.dynamo.utils"].try_execute_thunder_symbol
-            verdict = trial(langctx(Languages.TORCH)(REWRITES[target]), node, {"disable_torch_autograd": True})
-        else:
-            verdict = is_supported(node, thunder_options)
+        with assuming(executors):
+            if target in REWRITES and fits(REWRITES[target], node.args, node.kwargs):
+                # Tried without a gradient, for which Thunder's trial would not ask our executor.
+                trial = sys.modules["thunder.dynamo.utils"].try_execute_thunder_symbol
+                verdict = trial(langctx(Languages.TORCH)(REWRITES[target]), node, {"disable_torch_autograd": True})
+            else:
+                verdict = is_supported(node, thunder_options)
         if verdict[0] and call is not None:
             known.add(call)
         return verdict

@@ -110,7 +110,7 @@ def _with_cheap_zeros(connect: Callable[..., None]) -> Callable[..., None]:
         fresh = [x for x in flat_output if isinstance(x, Tensor) and not x.requires_grad]
         if any(type(x) is not Tensor for x in fresh):
             return connect(backward_fn=backward_fn, flat_output=flat_output, **rest)
-        kinds = [(x.shape, x.dtype, x.device) if _is_inexact(x) else None for x in flat_output]
+        kinds = [(x.shape, x.dtype, x.device) if isinstance(x, Tensor) else None for x in flat_output]
 
         def backward(saved: Any, cotangents: list[Any]) -> Any:
             for position, kind in enumerate(kinds):
@@ -125,10 +125,6 @@ def _with_cheap_zeros(connect: Callable[..., None]) -> Callable[..., None]:
             node.set_materialize_grads(False)
 
     return connect_to_autograd
-
-
-def _is_inexact(value: object) -> bool:
-    return isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex())
 
 
 def _calls_a_fusion(backward_fn: Callable[..., Any]) -> bool:

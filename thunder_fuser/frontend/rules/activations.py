@@ -8,7 +8,7 @@ from typing import Any
 
 import thunder.torch as ltorch
 import torch
-from thunder.core import dtypes, prims
+from thunder.core import dtypes, prims, utils
 from thunder.core.proxies import TensorProxy
 from thunder.core.symbol import Symbol
 
@@ -141,7 +141,7 @@ def _relu(a: TensorProxy, inplace: bool = False) -> Traced:
 
 def _has_usable_bounds(a: TensorProxy, min: Any = None, max: Any = None) -> bool:
     if tensors((min, max)):
-        return is_float(a) and all(numel(bound) and dtype_of(bound) in FLOATS for bound in tensors((min, max)))
+        return is_float(a) and all(map(numel, tensors((min, max))))
     # With crossed bounds, a result that equals the operand does not come from it.
     return is_float(a) and (min is None or max is None or not min > max)
 
@@ -152,9 +152,9 @@ def _clamp_to_tensors(a: TensorProxy, min: Any, max: Any) -> Traced:
 
     def backward(g: TensorProxy) -> Gradients:
         yield a, where((a >= low) & (a <= high), g, 0.0)
-        if isinstance(min, TensorProxy):
+        if is_float(min):
             yield min, where((a < min) & (min < high), g, 0.0)
-        if isinstance(max, TensorProxy):
+        if is_float(max):
             yield max, where((a > max) | (max < low), g, 0.0)
 
     return ltorch.clamp.meta(a, min, max), backward
@@ -200,18 +200,27 @@ def _dropout(a: TensorProxy, p: float = 0.5, training: bool = True, inplace: boo
     return cast(x * factor, a.dtype), lambda g: [(a, wide(g) * factor)]
 
 
-def _scales_narrow(a: object, b: object, *, alpha: object = 1) -> bool:
-    if not (isinstance(a, TensorProxy) and isinstance(b, TensorProxy) and isinstance(alpha, int | float)):
+def _sum_dtype(a: TensorProxy, b: TensorProxy) -> Any:
+    _, dtype = utils.elementwise_type_promotion(a, b, type_promotion_kind=utils.ELEMENTWISE_TYPE_PROMOTION_KIND.DEFAULT)
+    return dtypes.to_torch_dtype(dtypes.to_strong_dtype(dtype))
+
+
+def _scales_too_narrowly(a: object, b: object, *, alpha: object = 1) -> bool:
+    """Thunder multiplies by `alpha` in the second operand's dtype."""
+    if not (isinstance(a, TensorProxy) and isinstance(b, TensorProxy) and isinstance(alpha, int | float)) or alpha == 1:
         return False
-    return alpha != 1 and dtype_of(a) in NARROW_FLOATS and (shape_of(a), a.dtype) == (shape_of(b), b.dtype)
+    dtype = _sum_dtype(a, b)
+    return dtype_of(b) in FLOATS if dtype in NARROW_FLOATS else dtype_of(b) != dtype
 
 
-@rule(ltorch.add, applies=_scales_narrow)
+@rule(ltorch.add, applies=_scales_too_narrowly)
 def _add(a: TensorProxy, b: TensorProxy, *, alpha: float) -> Traced:
-    return cast(wide(a) + wide(b) * alpha, a.dtype), lambda g: [(a, g), (b, wide(g) * alpha)]
+    dtype = _sum_dtype(a, b)
+    result = cast(wide(cast(a, dtype)) + wide(cast(b, dtype)) * alpha, dtype)
+    return result, lambda g: [pair for pair in ((a, g), (b, wide(g) * alpha)) if dtype_of(pair[0]) in FLOATS]
 
 
-@rule(ltorch.sub, applies=_scales_narrow)
+@rule(ltorch.sub, applies=_scales_too_narrowly)
 def _sub(a: TensorProxy, b: TensorProxy, *, alpha: float) -> Traced:
     return _add(a, b, alpha=-alpha)
 

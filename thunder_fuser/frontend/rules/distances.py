@@ -120,6 +120,8 @@ def _reduced(input: TensorProxy, losses: TensorProxy, reduction: str, slopes: Ca
 
 def _is_plain_loss(*operands: Any, **options: Any) -> bool:
     """Without the deprecated ways to name a reduction."""
+    if options.get("reduction") == "elementwise_mean":
+        return False
     return are_alike(*operands, **options) and options.get("size_average") is None and options.get("reduce") is None
 
 

@@ -1,0 +1,112 @@
+"""Calls for which Thunder's decomposition, or its gradient, departs from eager."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from thunder.dynamo import thunderfx
+
+from tests.frontend.support import assert_matches_eager, jit, randn
+from thunder_fuser import fuser_ex, fusions
+
+
+def test_max_pool1d_with_padding_infinities_and_ties(device):
+    x = torch.tensor([[[1.0, 1.0, -math.inf, 0.0, 2.0, 2.0, -1.0]] * 2], device=device, requires_grad=True)
+    pool = torch.nn.MaxPool1d(3, 2, 1)
+    assert_matches_eager(lambda x: (pool(x) * 2, F.max_pool1d(x[0], (2,)), F.max_pool1d(x, 2, 1, dilation=2)), x)
+
+
+@pytest.mark.parametrize("accumulate", [False, True])
+def test_index_put_gives_its_values_their_gradient(accumulate, device):
+    def fn(x, values, row, index):
+        return x.index_put((index,), values, accumulate) * 2, x.index_put((index,), row, accumulate=accumulate)
+
+    assert_matches_eager(
+        fn, randn(device, 5, 3), randn(device, 2, 3), randn(device, 3), torch.tensor([3, -5], device=device)
+    )
+
+
+def test_a_negative_padding_index_gets_no_gradient(device):
+    index = torch.tensor([0, 4, 4, 2], device=device)
+    assert_matches_eager(lambda index, table: F.embedding(index, table, padding_idx=-1) * 2, index, randn(device, 5, 3))
+
+
+def test_baddbmm_ignores_its_bias_at_a_beta_of_zero(device):
+    def fn(bias, row, a, b):
+        return torch.baddbmm(bias, a, b, beta=0, alpha=0.5).softmax(-1), row.baddbmm(a, b, beta=2)
+
+    bias = torch.full((2, 3, 3), math.nan, device=device)
+    assert_matches_eager(fn, bias, randn(device, 3), randn(device, 2, 3, 4), randn(device, 2, 4, 3))
+
+
+def test_alpha_multiplies_in_the_dtype_of_the_sum(device):
+    def fn(wide, half, small):
+        updated = wide.clone().sub_(half, alpha=1e-8)
+        return (
+            torch.add(wide, half, alpha=1000),
+            updated * 1e6,
+            wide.add(small, alpha=2),
+            small.int().add(small, alpha=2),
+        )
+
+    half = torch.tensor([100.0, 0.3], device=device, dtype=torch.float16, requires_grad=True)
+    small = torch.tensor([200, 3], device=device, dtype=torch.uint8)
+    assert_matches_eager(fn, torch.zeros(3, 2, device=device, requires_grad=True), half, small, rtol=1e-3, atol=1e-5)
+
+
+@pytest.mark.parametrize("grad", [False, True])
+def test_a_tensor_of_rank_zero_indexes_as_a_number(grad, device):
+    def fn(x, one, index):
+        return x[one, :, index] * 2, x[None, index, ..., one] * 2, x[one, one, :, index] * 2, x[:, -one] * 2
+
+    assert_matches_eager(
+        fn, randn(device, 2, 3, 4, 5, grad=grad), *(torch.tensor(n, device=device) for n in (1, [1, 0]))
+    )
+
+
+def test_a_write_through_a_tensor_of_rank_zero_reaches_the_base(device):
+    def fn(x, one):
+        x[one].mul_(2)
+        return x + 1
+
+    assert_matches_eager(fn, randn(device, 3, 4, grad=False), torch.tensor(1, device=device))
+
+
+@pytest.mark.parametrize("fn", [lambda x: x[True], lambda x: x[:, [True, False]], lambda x: x[(x[0] > 0).byte()]])
+def test_a_mask_is_never_taken_for_positions(fn, device):
+    with pytest.raises(NotImplementedError, match="bool"):
+        jit(fn)(torch.ones(2, 2, device=device))
+
+
+def test_thunderfx_cuts_its_graph_at_such_a_mask(device):
+    compiled = thunderfx(lambda x: (x * 2)[True], executors=[fuser_ex])
+    assert compiled(torch.eye(2, device=device)).tolist() == [[[2, 0], [0, 2]]] and fusions(compiled)
+
+
+def test_steps_and_integers_that_the_decomposition_would_spoil(device):
+    def fn(x):
+        return torch.arange(0, 1, 0.1, dtype=torch.float64, device=x.device) * 3, x.logsumexp(0).double() * 2
+
+    assert_matches_eager(fn, torch.tensor([3, 30], dtype=torch.uint8, device=device), rtol=1e-12, atol=0)
+
+
+def test_a_leaf_may_be_written_through_detach(device):
+    def fn(x, y):
+        x.detach().add_(y)
+        return y * 2
+
+    assert_matches_eager(fn, randn(device, 4), randn(device, 4, grad=False))
+
+
+def test_rewrites_follow_symbolic_numbers(device):
+    jitted, x = jit(lambda x, n: x.narrow(0, n, 2), cache="symbolic values"), torch.arange(6.0, device=device)
+    assert [jitted(x, n).tolist() for n in (1, -2)] == [[1, 2], [4, 5]]
+
+
+@pytest.mark.parametrize("update", [lambda centre: centre.add_(1), lambda centre: centre.data.add_(1)])
+def test_a_buffer_that_eager_does_not_save_may_change_before_the_backward(update, device):
+    x, centre = torch.full((4, 2), 4.0, device=device, requires_grad=True), torch.zeros(2, device=device)
+    loss = (jitted := jit(lambda x, centre: (x - centre).pow(2).mean()))(x, centre)
+    update(centre)
+    assert torch.autograd.grad(loss, x)[0].unique().tolist() == [1] and fusions(jitted)
