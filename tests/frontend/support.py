@@ -1,6 +1,7 @@
 import thunder
 import torch
 from thunder.core.proxies import TensorProxy
+from thunder.dynamo import thunderfx
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._pytree import tree_leaves
 
@@ -9,6 +10,10 @@ from thunder_fuser import fuser_ex, fusions
 
 def jit(fn, **options):
     return thunder.jit(fn, executors=[fuser_ex], **options)
+
+
+def fx(fn):
+    return thunderfx(fn, executors=[fuser_ex])
 
 
 def fake(*shape, dtype=torch.bfloat16, grad=True):

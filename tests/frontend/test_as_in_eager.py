@@ -5,10 +5,9 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from thunder.dynamo import thunderfx
 
-from tests.frontend.support import assert_matches_eager, jit, randn
-from thunder_fuser import fuser_ex, fusions
+from tests.frontend.support import assert_matches_eager, fx, jit, randn
+from thunder_fuser import fusions
 
 
 def test_max_pool1d_with_padding_infinities_and_ties(device):
@@ -80,7 +79,7 @@ def test_a_mask_is_never_taken_for_positions(fn, device):
 
 
 def test_thunderfx_cuts_its_graph_at_such_a_mask(device):
-    compiled = thunderfx(lambda x: (x * 2)[True], executors=[fuser_ex])
+    compiled = fx(lambda x: (x * 2)[True])
     assert compiled(torch.eye(2, device=device)).tolist() == [[[2, 0], [0, 2]]] and fusions(compiled)
 
 
@@ -110,3 +109,34 @@ def test_a_buffer_that_eager_does_not_save_may_change_before_the_backward(update
     loss = (jitted := jit(lambda x, centre: (x - centre).pow(2).mean()))(x, centre)
     update(centre)
     assert torch.autograd.grad(loss, x)[0].unique().tolist() == [1] and fusions(jitted)
+
+
+def test_an_expanded_buffer_stays_a_view(device):
+    def fn(x, written, returned):
+        expanded = written.expand(2, 2)
+        written.mul_(2)
+        return x + expanded, returned.expand(3, 2)
+
+    x, written, returned = randn(device, 2, 2), torch.ones(2, device=device), torch.ones(2, device=device)
+    total, view = jit(fn)(x, written, returned)
+    assert torch.equal(total, x + 2) and view.data_ptr() == returned.data_ptr()
+
+
+@pytest.mark.parametrize("fn", [lambda x: (x * 4).round() / 4, lambda x: x**0])
+def test_a_backward_of_only_zeros(fn, device):
+    assert_matches_eager(fn, randn(device, 4))
+
+
+def test_one_upsampled_pixel_is_a_copy(device):
+    assert_matches_eager(lambda x: F.interpolate(x, scale_factor=2.0).add_(1), randn(device, 1, 2, 1, 1, grad=False))
+
+
+@pytest.mark.parametrize("wrap", [jit, fx])
+def test_calls_that_return_their_operand(wrap, device):
+    def fn(x):
+        y = x.sin()
+        with torch.no_grad():
+            same = y.double()
+        return F.dropout2d(y, 0.3, False), F.dropout2d(y, 0.5, False), same * y
+
+    assert_matches_eager(fn, randn(device, 1, 2, 2, 2, dtype=torch.float64), wrap=wrap)

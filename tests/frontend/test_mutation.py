@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from thunder.dynamo import thunderfx
 
-from tests.frontend.support import assert_matches_eager, jit, launches, randn, work
+from tests.frontend.support import assert_matches_eager, fx, jit, launches, randn, work
 from thunder_fuser import fuser_ex, fusions
 
 
@@ -167,10 +167,6 @@ def test_a_gradient_through_a_view_of_a_tensor_that_is_then_written_gets_a_warni
         jit(fn)(randn(device, 4), randn(device, 4))
 
 
-def fx(fn):
-    return thunderfx(fn, executors=[fuser_ex])
-
-
 def clipped_parameter(x, w):
     before = x + w
     with torch.no_grad():
@@ -183,6 +179,12 @@ def clipped_intermediate(x, w):
     with torch.no_grad():
         h.clamp_(0, 1)
     return h * x
+
+
+def replaced_parameter(x, w):
+    with torch.no_grad():
+        w.copy_(x * 2)
+    return x * w
 
 
 def cleared_row(x, w):
@@ -199,7 +201,7 @@ def returned_twice(x, w):
 
 @pytest.mark.filterwarnings("error:Thunder does not differentiate")
 @pytest.mark.parametrize("wrap", [jit, fx])
-@pytest.mark.parametrize("fn", [clipped_parameter, clipped_intermediate, cleared_row])
+@pytest.mark.parametrize("fn", [clipped_parameter, clipped_intermediate, replaced_parameter, cleared_row])
 def test_a_write_under_no_grad_keeps_the_gradient(fn, wrap, device):
     assert_matches_eager(fn, randn(device, 4, 3), randn(device, 4, 3), wrap=wrap)
 
@@ -259,3 +261,12 @@ def test_parameters_side_by_side_in_one_buffer_are_updated_by_one_kernel(device)
     jitted, flat = jit(lambda *parts: [part.add_(1) for part in parts]), torch.zeros(32, device=device)
     jitted(*flat.split(8))
     assert flat.tolist() == [1] * 32 and work(jitted) == ["fusion"]
+
+
+def test_the_backward_sees_a_write_that_came_through_another_argument(device):
+    def fn(a, b, w):
+        a.mul_(2)
+        return b * w
+
+    z, w, jitted = torch.tensor([1.0, 2.0], device=device), randn(device, 2), jit(fn)
+    assert torch.autograd.grad(jitted(z, z, w).sum(), w)[0].tolist() == [2, 4] and fusions(jitted)

@@ -5,11 +5,11 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from thunder.dynamo import thunderfx
+from torch.utils.checkpoint import checkpoint
 
-from tests.frontend.support import assert_as_accurate_as_eager, assert_matches_eager, jit, launches, randn, work
+from tests.frontend.support import assert_as_accurate_as_eager, assert_matches_eager, fx, jit, launches, randn, work
 from tests.fuzz.test_programs import function_of
-from thunder_fuser import fuser_ex, fusions, why_unfused
+from thunder_fuser import fusions, why_unfused
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:reduction. 'mean' divides", "ignore:Using a target size", "ignore:reduction=.elementwise_mean"
@@ -134,16 +134,11 @@ def test_calls_that_no_rule_takes_stay_with_torch(device):
 
 
 @pytest.mark.parametrize(
-    ("fn", "cause"),
-    [(lambda a: a.narrow(0, 3, 2), "do not fit"), (lambda a: a.roll((1, 2), 0), "one shift for each axis")],
+    ("fn", "cause"), [(lambda a: a.narrow(0, 3, 2), "do not fit"), (lambda a: a.diff(-1), "must not be negative")]
 )
 def test_bad_arguments_name_their_cause(fn, cause, device):
     with pytest.raises(ValueError, match=cause):
         jit(fn)(torch.ones(4, 4, device=device))
-
-
-def fx(fn):
-    return thunderfx(fn, executors=[fuser_ex])
 
 
 @pytest.mark.parametrize("wrap", [jit, fx])
@@ -176,24 +171,6 @@ def test_writes_reach_the_base_of_a_rewritten_view_and_not_of_a_copy(wrap, devic
         return a + b, c.roll(0, 0).add_(1), c.tile(1).add_(1)
 
     assert_matches_eager(fn, *(randn(device, 4, 4, grad=False) for _ in range(3)), wrap=wrap)
-
-
-@pytest.mark.parametrize("wrap", [jit, fx])
-def test_autocast_widens_as_eager_does(wrap, device):
-    def fn(a, b):
-        losses = F.l1_loss(a, b), F.kl_div(a, b.exp(), reduction="sum"), F.binary_cross_entropy_with_logits(a, b)
-        return losses, a.norm(dim=1), torch.linalg.norm(a), F.cosine_similarity(a, b)
-
-    a, b = (randn(device, 4, 64, dtype=torch.bfloat16, grad=False) for _ in range(2))
-    with torch.autocast(torch.device(device).type, torch.bfloat16):
-        assert_matches_eager(fn, a, b, wrap=wrap, rtol=2e-2, atol=1e-2)
-
-
-def test_autocast_ends_with_its_context(device):
-    jitted, x = jit(lambda x: torch.mm(x, x).sin()), torch.rand(4, 4, device=device)
-    with torch.autocast(torch.device(device).type, torch.bfloat16):
-        assert jitted(x).dtype == torch.bfloat16
-    torch.testing.assert_close(jitted(x), torch.mm(x, x).sin())
 
 
 def test_ldexp_does_not_overflow_on_the_way(device):
@@ -252,3 +229,15 @@ def test_gumbel_softmax_samples_from_its_logits_and_keeps_its_noise(device):
     soft = jitted(x)
     expected = soft * ((torch.arange(3, device=device) == 0).float() - soft[:, :1])
     torch.testing.assert_close(torch.autograd.grad(soft[:, 0].sum(), x)[0], expected)
+
+
+def test_a_roll_computes_what_came_before_once(device):
+    compiled = assert_matches_eager(lambda x: x.sin().roll((-3, -3), (0, 1)), randn(device, 14, 14, 32))
+    assert launches(compiled) == 2 and fusions(compiled)[0].segments[0].cuda_source.count("sinf(") == 1
+
+
+def test_a_checkpoint_under_thunderfx_has_our_rewrites(device):
+    def block(x):
+        return F.normalize(F.interpolate(x, size=4) * 2).var(1)
+
+    assert_matches_eager(lambda x: checkpoint(block, x, use_reentrant=False), randn(device, 2, 3, 11), wrap=fx)

@@ -56,7 +56,6 @@ def interpolate(
     factors = [*ratios, *utils.sequencify(scale_factor or ())]
     if mode not in ("nearest", "nearest-exact") or not all(factor in (1, 2, 4, 8, 16, 32) for factor in factors):
         return whole(input, options)
-    if result == shape:
-        return prims.clone(input)
     repeated = [*shape[:2], *(n for old, ratio in zip(shape[2:], ratios, strict=True) for n in (old, int(ratio)))]
-    return prims.reshape(prims.broadcast_in_dim(input, repeated, (0, 1, *range(2, len(repeated), 2))), result)
+    spread = prims.broadcast_in_dim(input, repeated, (0, 1, *range(2, len(repeated), 2)))
+    return prims.clone(prims.reshape(spread, result))  # The reshape alone may be a view.

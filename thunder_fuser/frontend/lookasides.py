@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import thunder.torch as ltorch
@@ -14,31 +15,20 @@ from thunder.core.options import CACHE_OPTIONS
 from thunder.core.proxies import ProxyTag, TensorProxy
 from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import get_tracectx
-from thunder.transforms.autocast import maybe_downcast_to
 from torch.nn.attention import sdpa_kernel
 
-from ..ir.graph import NARROW_FLOATS
 from .attention import attention, enabled_backends
+from .autocast import AUTOCAST, autocast, narrowed
 from .claims import are_ours
 from .executor_list import earlier_executors
 from .library import addmm
-from .proxies import dtype_of, is_static, shape_of, tensors
+from .proxies import is_static, shape_of, tensors
 from .rewrites import REWRITES
 from .rules.table import fits
 from .storage import written_by
 
 _LOOKBACK = 64  # Symbols searched for the one that repeated a key's heads.
 _THUNDER_SYMBOLS = ltorch._torch_to_thunder_function_map
-
-
-def _autocast_dtype(operand: TensorProxy) -> Any:
-    stack = get_compile_data().autocast_stack
-    return None if stack.is_empty() else stack.get_dtype_for_device_if_enabled(operand.device.type)
-
-
-def _autocast(*operands: Any) -> tuple[Any, ...]:
-    dtype = _autocast_dtype(tensors(operands)[0])
-    return operands if dtype is None else maybe_downcast_to(ltorch.to_dtype(dtype), operands)
 
 
 def _recent_producer(value: TensorProxy) -> BoundSymbol | None:
@@ -100,11 +90,11 @@ def _sdpa(
         if few_keys and few_values:
             key, value, enable_gqa = few_keys(), few_values(), True
     grouped = bool(enable_gqa) and not query.shape[-3] == key.shape[-3] == value.shape[-3]
-    return attention(*_autocast(query, key, value, attn_mask), dropout_p, is_causal, scale, grouped, enabled_backends())
+    return attention(*narrowed(query, key, value, attn_mask), dropout_p, is_causal, scale, grouped, enabled_backends())
 
 
 def _addmm(bias: TensorProxy, a: TensorProxy, b: TensorProxy, /, *, beta: float = 1, alpha: float = 1) -> TensorProxy:
-    return addmm(*_autocast(bias, a, b), beta=beta, alpha=alpha)
+    return addmm(bias, a, b, beta=beta, alpha=alpha)
 
 
 def _mm(a: TensorProxy, b: TensorProxy, /) -> TensorProxy:
@@ -123,52 +113,31 @@ PRODUCTS: dict[Callable[..., Any], Callable[..., Any]] = {
 _TRACED = PRODUCTS | REWRITES
 
 
-def _in_float32(function: Callable[..., Any], device_types: tuple[str, ...]) -> Callable[..., Any]:
-    """Autocast runs `function` in float32 on these devices. Thunder has only its rules that narrow."""
+def _lookaside(function: Callable[..., Any]) -> Callable[..., Any]:
+    trace = _TRACED.get(function)
 
-    def widened(x: object) -> object:
-        return ltorch.to(x, torch.float32) if isinstance(x, TensorProxy) and dtype_of(x) in NARROW_FLOATS else x
-
-    def trace(*args: Any, **kwargs: Any) -> Any:
-        first = next(iter(tensors((*args, *kwargs.values()))), None)
-        is_autocast = first is not None and first.device.type in device_types and _autocast_dtype(first) is not None
-        if is_autocast and kwargs.get("dtype") is None:
-            args, kwargs = tuple(map(widened, args)), {name: widened(x) for name, x in kwargs.items()}
-        rewrite = REWRITES.get(function)
-        return (rewrite if rewrite and fits(rewrite, args, kwargs) else _THUNDER_SYMBOLS[function])(*args, **kwargs)
-
-    return trace
-
-
-_LOSSES = (
-    *(F.cross_entropy, F.nll_loss, F.binary_cross_entropy_with_logits, F.kl_div),
-    *(F.mse_loss, F.l1_loss, F.smooth_l1_loss, F.huber_loss),
-)
-_WIDE_ON_CUDA = (
-    *(F.layer_norm, F.group_norm, F.softmax, F.log_softmax, torch.softmax, torch.log_softmax),
-    *(torch.norm, torch.linalg.norm, torch.linalg.vector_norm, F.cosine_similarity, F.normalize, F.interpolate),
-)
-
-
-def _lookaside(function: Callable[..., Any], trace: Callable[..., TensorProxy]) -> Callable[..., Any]:
     def lookaside(*args: Any, **kwargs: Any) -> Any:
         # Thunder lets the last executor's lookaside win, but the user's order says otherwise.
         for executor in earlier_executors():
             if function in executor._lookasides:
                 return executor._lookasides[function](*args, **kwargs)
-        is_plain = all(type(x) is TensorProxy for x in tensors((*args, *kwargs.values())))
-        if function in REWRITES and get_compile_data().cache_option is CACHE_OPTIONS.SYMBOLIC_VALUES:
-            is_plain = False  # A rewrite would keep the first call's numbers.
-        return (trace if is_plain and fits(trace, args, kwargs) else _THUNDER_SYMBOLS[function])(*args, **kwargs)
+        if not all(type(x) is TensorProxy for x in tensors((*args, *kwargs.values()))):
+            return _THUNDER_SYMBOLS[function](*args, **kwargs)
+        args, kwargs = autocast(function, args, kwargs)
+        # With symbolic values, a rewrite would keep the first call's numbers.
+        is_frozen = function in REWRITES and get_compile_data().cache_option is CACHE_OPTIONS.SYMBOLIC_VALUES
+        if trace is None or is_frozen or not fits(trace, args, kwargs):
+            return _THUNDER_SYMBOLS[function](*args, **kwargs)
+        return trace(*args, **kwargs)
 
     return record_source_loc_in_symbol_header(lookaside)
 
 
+@cache
 def lookasides() -> dict[Callable[..., Any], Callable[..., Any]]:
-    traces = _TRACED | {function: _in_float32(function, ("cpu", "cuda")) for function in _LOSSES}
-    traces |= {function: _in_float32(function, ("cuda",)) for function in _WIDE_ON_CUDA}
-    table = {function: _lookaside(function, trace) for function, trace in traces.items()}
-    table[sdpa_kernel] = sdpa_kernel  # Run, not interpreted: Thunder's interpreter fails on its code.
+    table = {function: _lookaside(function) for function in {*_TRACED, *AUTOCAST} & _THUNDER_SYMBOLS.keys()}
     # A method called on a proxy arrives as Thunder's symbol for it.
-    methods: list[Callable[..., Any]] = [*_TRACED, torch.softmax, torch.log_softmax, torch.norm]
-    return table | {_THUNDER_SYMBOLS[f]: table[f] for f in methods if f is not F.scaled_dot_product_attention}
+    methods = [function for function in table if getattr(torch.Tensor, function.__name__, None) is function]
+    table |= {_THUNDER_SYMBOLS[method]: table[method] for method in methods}
+    table[TensorProxy.__pow__] = table[torch.pow]
+    return table | {sdpa_kernel: sdpa_kernel}  # Run, not interpreted: Thunder's interpreter fails on its code.

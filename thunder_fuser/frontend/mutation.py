@@ -14,7 +14,7 @@ from thunder.core.proxies import Proxy, TensorProxy
 from .claims import refusal
 from .proxies import dtype_of, numel, shape_of, tensors
 from .rules.table import is_float
-from .steps import Joint, Step, producers
+from .steps import Joint, Source, Step, producers
 from .storage import Storage, is_copy, written_by
 from .translate import ALWAYS_VIEWS, VIEWS
 
@@ -50,9 +50,27 @@ def resolve_names(joint: Joint) -> dict[str, Proxy]:
         first = first_names.get(value.name, value)
         return latest.get(first.name, first)
 
-    steps = []
+    def freeze(name: Proxy, position: int, source: Source | None) -> None:
+        value = frozen[name.name] = current(name, False)
+        if name.name in read_backward and last_write.get(storage.root(name), -1) >= position:
+            frozen[name.name] = TensorProxy(like=value)
+            snapshot = prims.clone.bind(value, output=frozen[name.name])
+            steps.append(Step(snapshot, refusal(snapshot) is None, source))
+
+    # A write through another argument gives no new name, so there the backward wants the value of the last read.
+    shared = {storage.root(group[0]) for group in joint.overlapping}
+    last_read = {
+        operand.name: position
+        for position, step in enumerate(joint.steps)
+        for operand in step.operands
+        if not step.backward and storage.root(operand) in shared
+    }
+    steps: list[Step] = []
     for position, step in enumerate(joint.steps):
         old_operands, results = step.operands, step.results
+        for operand in old_operands:
+            if last_read.get(operand.name) == position and operand.name not in frozen:
+                freeze(operand, position, step.source)
         if step.id is not PrimIDs.SHALLOW_COPY:
             step.rename({operand.name: current(operand, step.backward) for operand in old_operands})
             steps.append(step)
@@ -66,11 +84,8 @@ def resolve_names(joint: Joint) -> dict[str, Proxy]:
                 step.claimed = refusal(step.bsym) is None
             latest[first_names[results[0].name].name] = value
         for result in () if step.backward else results:
-            value = frozen[result.name] = current(result, False)
-            if result.name in read_backward and last_write.get(storage.root(result), -1) > position:
-                frozen[result.name] = TensorProxy(like=value)
-                snapshot = prims.clone.bind(value, output=frozen[result.name])
-                steps.append(Step(snapshot, refusal(snapshot) is None, step.source))
+            if result.name not in last_read:
+                freeze(result, position + 1, step.source)
         if step.backward and step.id is PrimIDs.SHALLOW_COPY and old_operands[0].name in frozen:
             frozen[results[0].name] = frozen[old_operands[0].name]
     joint.steps = steps
@@ -178,12 +193,12 @@ def _pure_copies(joint: Joint, storage: Storage, first_names: dict[str, Proxy]) 
     return pure
 
 
-def copy_unsaved_buffers(joint: Joint) -> None:
+def copy_unsaved_buffers(joint: Joint, storage: Storage) -> None:
     """Eager's backward of `x - centre` does not read `centre`, so users update it first. Ours may compute that again.
 
     The copy costs nothing unless the backward then reads it.
     """
-    made_by = producers(joint.steps)
+    made_by, returned = producers(joint.steps), set(map(storage.root, joint.forward_results))
 
     def origin(value: Proxy) -> Proxy:
         while (step := made_by.get(value.name)) and step.is_free and step.operands:
@@ -192,7 +207,8 @@ def copy_unsaved_buffers(joint: Joint) -> None:
 
     def is_buffer(value: Proxy) -> bool:
         is_argument = value.name not in made_by or made_by[value.name].bsym.sym.name.startswith("unpack")
-        return is_argument and is_float(value) and not value.requires_grad
+        is_shown = storage.is_written(value) or storage.root(value) in returned  # Its broadcast has to stay a view.
+        return is_argument and is_float(value) and not value.requires_grad and not is_shown
 
     saved = {origin(operand).name for step in joint.steps if step.backward for operand in step.operands}
     steps = []

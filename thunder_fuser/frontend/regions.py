@@ -54,7 +54,7 @@ def cluster(trace: TraceCtx) -> list[BoundSymbol | Cluster]:
     merge_equal_steps(joint, storage)
     simplify_attention(joint, storage)
     remove_dead(joint)
-    copy_unsaved_buffers(joint)
+    copy_unsaved_buffers(joint, storage)
     order_accesses(joint.steps, Storage(joint) if storage.written else storage)
     items = partition(joint)
     rematerialize(joint, items)

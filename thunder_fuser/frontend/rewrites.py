@@ -9,11 +9,11 @@ import thunder.torch as ltorch
 import torch
 import torch.nn.functional as F
 from thunder import clang
-from thunder.core import dtypes, utils
+from thunder.core import dtypes, prims, utils
 from thunder.core.proxies import ProxyTag, TensorProxy
 
 from .interpolation import interpolate
-from .proxies import dtype_of, numel, tensors
+from .proxies import dtype_of, tensors
 from .rules.table import cast, one_hot, wide
 
 Trace = Callable[..., Any]
@@ -62,8 +62,15 @@ def _new_filled(fill_value: bool) -> Trace:
     return new
 
 
+def _itself(a: TensorProxy) -> TensorProxy:
+    """Eager returns the operand, with its gradient even under `no_grad`. thunderfx needs a name for each result."""
+    result = prims.shallow_copy(a)
+    result.tags.intersection_update(a.tags)
+    return result
+
+
 def _cast_to(dtype: torch.dtype) -> Trace:
-    return lambda a, /: a if dtype_of(a) == dtype else ltorch.to(a, dtype)
+    return lambda a, /: _itself(a) if dtype_of(a) == dtype else ltorch.to(a, dtype)
 
 
 def _detach(a: TensorProxy, /) -> TensorProxy:
@@ -81,19 +88,6 @@ def _narrow(a: TensorProxy, /, dim: int, start: int, length: int) -> TensorProxy
     if not 0 <= first <= first + length <= a.shape[axis]:
         raise ValueError(f"narrow: {length} elements from {start} do not fit in an axis of {a.shape[axis]}")
     return clang.slice_in_dim(a, first, first + length, dim=axis)
-
-
-def _roll(a: TensorProxy, /, shifts: int | Sequence[int], dims: int | Sequence[int] | None = None) -> TensorProxy:
-    if dims is None or not utils.sequencify(dims):
-        return ltorch.reshape(_roll(ltorch.reshape(a, (numel(a),)), shifts, 0), a.shape)
-    if len(utils.sequencify(shifts)) != len(utils.sequencify(dims)):
-        raise ValueError(f"roll takes one shift for each axis, but got {shifts} for {dims}")
-    for shift, dim in zip(utils.sequencify(shifts), utils.sequencify(dims), strict=True):
-        axis = utils.canonicalize_dim(a.ndim, dim)
-        size = a.shape[axis]
-        cut = -shift % max(size, 1)
-        a = ltorch.cat([clang.slice_in_dim(a, *ends, dim=axis) for ends in ((cut, size), (0, cut))], axis)
-    return a
 
 
 def _tile(a: TensorProxy, /, *counts: Any, dims: Sequence[int] = ()) -> TensorProxy:
@@ -160,7 +154,7 @@ def _channel_dropout(rank: int) -> Trace:
 
     def trace(input: TensorProxy, p: float = 0.5, training: bool = True, inplace: bool = False) -> TensorProxy:
         if not training or p == 0:
-            return input
+            return _itself(input)
         kept = 1 if input.ndim != rank + 2 and rank != 2 else 2  # Without a batch; `dropout2d` has no such form.
         shape = (*input.shape[:kept], *(1,) * (input.ndim - kept))
         factors = ltorch.dropout(ltorch.ones(shape, device=input.device, dtype=input.dtype), p)
@@ -210,7 +204,6 @@ _FUNCTIONS: dict[str, Trace] = {
     "var_mean": _spread(ltorch.var_mean),
     "detach": _detach,
     "narrow": _narrow,
-    "roll": _roll,
     "tile": _tile,
     "min": _min,
     "clip": lambda a, /, min=None, max=None: ltorch.clamp(a, min, max),

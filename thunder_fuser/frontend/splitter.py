@@ -18,6 +18,7 @@ from thunder.extend import resolve_executors
 from torch import Tensor, fx
 from torch.nn import attention
 
+from . import pieces
 from .claims import are_ours
 from .executor_list import assuming, lists_us
 from .lookasides import PRODUCTS
@@ -38,12 +39,13 @@ _supported_calls: WeakKeyDictionary[fx.Graph, set[Hashable]] = WeakKeyDictionary
 def keep_graphs_whole() -> None:
     """thunderfx cuts a graph at each function that Thunder lacks, without asking the executors' lookasides."""
     splitter: Any = sys.modules["thunder.dynamo.splitter"]
-    is_supported = splitter.is_node_supported_by_thunder
+    is_supported, convert = splitter.is_node_supported_by_thunder, splitter.checkpoint_converter
 
     @wraps(is_supported)
     def is_supported_with_ours(node: fx.Node, thunder_options: dict[str, Any]) -> tuple[bool, Any]:
         if not lists_us(executors := resolve_executors(thunder_options.get("executors"))):
             return is_supported(node, thunder_options)
+        node.meta[pieces.OURS] = True
         target = getattr(Tensor, str(node.target), None) if node.op == "call_method" else node.target
         # Thunder would take this, and then fail for want of an argument that newer versions of torch do not pass.
         if target is torch.ops.higher_order.autograd_function_apply and "args_tensor_mask" not in node.kwargs:
@@ -62,7 +64,12 @@ def keep_graphs_whole() -> None:
             known.add(call)
         return verdict
 
-    splitter.is_node_supported_by_thunder = is_supported_with_ours
+    @wraps(convert)
+    def convert_and_prepare(whole: fx.GraphModule, piece: fx.GraphModule) -> None:
+        convert(whole, piece)
+        pieces.prepare(piece, whole)
+
+    splitter.is_node_supported_by_thunder, splitter.checkpoint_converter = is_supported_with_ours, convert_and_prepare
 
 
 def _is_traced_by_us(node: fx.Node, target: Any) -> bool:

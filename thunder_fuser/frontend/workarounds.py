@@ -55,15 +55,19 @@ def _let_cuda_graphs_save_numbers() -> None:
 
 
 def _without_stale_autocast(acquire: Callable[..., Any]) -> Callable[..., Any]:
-    """Thunder notes the autocast state at each call under it, and would apply that to every later trace."""
+    """Thunder notes the autocast state at each call under it, and would apply that to gradients and later traces."""
 
     @wraps(acquire)
     def acquire_trace(*args: Any, **kwargs: Any) -> Any:
-        if is_listed():
-            states = get_compile_data().autocast_stack.stack
-            while len(states) > thunder._get_cache_info().get("is_autocast_enabled", len(states)):
-                states.popleft()
-        return acquire(*args, **kwargs)
+        if not is_listed():
+            return acquire(*args, **kwargs)
+        states = get_compile_data().autocast_stack.stack
+        while len(states) > thunder._get_cache_info().get("is_autocast_enabled", len(states)):
+            states.popleft()
+        try:
+            return acquire(*args, **kwargs)
+        finally:
+            states.clear()
 
     return acquire_trace
 

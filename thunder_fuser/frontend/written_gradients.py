@@ -7,7 +7,7 @@ from functools import wraps
 from typing import Any
 
 import thunder
-from thunder.core import prims
+from thunder.core import prims, update_aliases
 from thunder.core.proxies import Proxy, ProxyTag, TensorProxy
 from thunder.core.pytree import tree_map
 from thunder.core.symbol import BoundSymbol
@@ -16,7 +16,6 @@ from thunder.core.trace import TraceCtx, tracectx
 from .executor_list import is_only_fuser
 from .proxies import dtype_of, tensors
 from .steps import renamed
-from .storage import written_by
 
 
 def install() -> None:
@@ -49,9 +48,9 @@ def _across_untracked_writes(bsyms: list[BoundSymbol]) -> list[BoundSymbol]:
     mended = []
     for original in bsyms:
         mended.append(bsym := renamed(original, names))
-        if prims.OpTags.IN_PLACE not in (bsym.sym.tags or ()) or not isinstance(bsym.output, TensorProxy):
+        if not update_aliases._is_inplace_op(bsym) or not isinstance(bsym.output, TensorProxy):
             continue
-        (target,) = written_by(bsym)
+        target = bsym.flat_proxy_args[0]
         if _is_tracked(target) and not _is_tracked(bsym.output):
             # The first result takes the target's gradient. The second operand only keeps the write ahead of it.
             results = TensorProxy(like=target), TensorProxy(like=target)

@@ -239,16 +239,6 @@ def _polygamma(n: int, a: TensorProxy) -> Traced:
     return cast(derivative(n), floating.dtype), lambda g: [(a, wide(g) * derivative(n + 1))]
 
 
-def _has_plain_sizes(*sizes: object, device: object, dtype: object) -> bool:
-    return dtype is not None and all(type(size) is int for size in sizes)
-
-
-@rule(ltorch.zeros, applies=_has_plain_sizes)
-def _zeros(*sizes: int, device: Any, dtype: Any) -> Traced:
-    """Autodiff gives an unused result such a cotangent, without a decomposition, and torch rejects it at rank 0."""
-    return ltorch.full(sizes, False, device=device, dtype=dtype), lambda g: []
-
-
 @rule(ltorch.glu)
 def _glu(a: TensorProxy, dim: int = -1) -> Traced:
     linear, gated = map(wide, ltorch.chunk(a, 2, dim))
