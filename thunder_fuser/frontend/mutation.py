@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-import warnings
 from collections import Counter, defaultdict
 from collections.abc import Iterable
-from itertools import takewhile
 
 from thunder.core import prims
 from thunder.core.prims import PrimIDs
 from thunder.core.proxies import Proxy, TensorProxy
 
 from .claims import refusal
-from .proxies import dtype_of, numel, shape_of, tensors
-from .rules.table import is_float
+from .proxies import shape_of, tensors
 from .steps import Joint, Source, Step, producers
 from .storage import Storage, is_copy, written_by
 from .translate import ALWAYS_VIEWS, VIEWS
+from .written_gradients import warn_of_lost_gradients
 
 _DERIVATION_STEPS = 32  # How far back an in-place op's own arithmetic can reach.
 
@@ -30,7 +28,7 @@ def resolve_names(joint: Joint) -> dict[str, Proxy]:
     first_names = _first_names(joint.steps)
     storage = Storage(joint)
     pure = _pure_copies(joint, storage, first_names)
-    _warn_of_lost_gradients(joint, storage, first_names, pure)
+    warn_of_lost_gradients(joint, storage, first_names, pure)
     last_write = {
         storage.root(target): position
         for position, step in enumerate(joint.steps)
@@ -94,50 +92,6 @@ def resolve_names(joint: Joint) -> dict[str, Proxy]:
     return first_names
 
 
-def _warn_of_lost_gradients(joint: Joint, storage: Storage, first_names: dict[str, Proxy], pure: set[Step]) -> None:
-    """Thunder's autodiff carries no gradient from a tensor to a write that was made through another view of it."""
-    if not joint.backward_results or not storage.written:
-        return
-    wholes = {argument.name for group in joint.overlapping for argument in group}
-    tracked: set[str] = set()  # Tensors that depend on an argument that requires grad.
-    views: dict[str, set[str]] = defaultdict(set)  # The first names on each storage.
-    missed: dict[str, Step] = {}  # The write that came after such a name, through another.
-
-    def first(value: Proxy) -> str:
-        return first_names.get(value.name, value).name
-
-    def warn_of_stale(values: Iterable[Proxy]) -> None:
-        for value in values:
-            if first(value) in missed and value.name in tracked:
-                _warn(missed.pop(first(value)))
-
-    for step in takewhile(lambda step: not step.backward, joint.steps):
-        warn_of_stale(() if step.id is PrimIDs.SHALLOW_COPY else step.operands)
-        is_tracked = any(operand.name in tracked for operand in step.operands)
-        for result in tensors(step.results):
-            views[storage.root(result)].add(first(result))
-            if dtype_of(result).is_floating_point and (is_tracked or result.requires_grad):
-                tracked.add(result.name)
-        if not is_tracked or not is_copy(step.bsym) or step in pure:
-            continue
-        _, target, grad_enabled = step.bsym.flat_args
-        if grad_enabled and first(target) not in wholes | {storage.root(target)}:
-            _warn(step)
-        elif grad_enabled:
-            missed.update(dict.fromkeys(views[storage.root(target)] - {first(target)}, step))
-    warn_of_stale(joint.forward_results)
-
-
-def _warn(write: Step) -> None:
-    place = " at {}:{}".format(*write.source) if write.source else ""
-    warnings.warn(
-        f"Thunder does not differentiate the in-place op on a view or its base{place}, so gradients may be wrong. "
-        "Assign instead, as in `x[i] = x[i] * y`, or take the view afterwards.",
-        RuntimeWarning,
-        stacklevel=1,
-    )
-
-
 def _first_names(steps: Iterable[Step]) -> dict[str, Proxy]:
     """For each name that a rename or a copy_ gave to a tensor, the name that the tensor was made under."""
     first_names: dict[str, Proxy] = {}
@@ -191,36 +145,6 @@ def _pure_copies(joint: Joint, storage: Storage, first_names: dict[str, Proxy]) 
             if all(born[name] > position for name in others) and is_derived(source, target):
                 pure.add(step)
     return pure
-
-
-def copy_unsaved_buffers(joint: Joint, storage: Storage) -> None:
-    """Eager's backward of `x - centre` does not read `centre`, so users update it first. Ours may compute that again.
-
-    The copy costs nothing unless the backward then reads it.
-    """
-    made_by, returned = producers(joint.steps), set(map(storage.root, joint.forward_results))
-
-    def origin(value: Proxy) -> Proxy:
-        while (step := made_by.get(value.name)) and step.is_free and step.operands:
-            value = step.operands[0]
-        return value
-
-    def is_buffer(value: Proxy) -> bool:
-        is_argument = value.name not in made_by or made_by[value.name].bsym.sym.name.startswith("unpack")
-        is_shown = storage.is_written(value) or storage.root(value) in returned  # Its broadcast has to stay a view.
-        return is_argument and is_float(value) and not value.requires_grad and not is_shown
-
-    saved = {origin(operand).name for step in joint.steps if step.backward for operand in step.operands}
-    steps = []
-    for step in joint.steps:
-        if joint.backward_results and step.claimed and step.id is PrimIDs.BROADCAST_IN_DIM and not step.backward:
-            small, source = step.operands[0], origin(step.operands[0])
-            if numel(small) < numel(step.bsym.output) and is_buffer(source) and source.name not in saved:
-                copy = prims.clone.bind(small, output=TensorProxy(like=small))
-                steps.append(Step(copy, True, step.source, repeatable=False))
-                step.rename({small.name: copy.output})
-        steps.append(step)
-    joint.steps = steps
 
 
 def order_accesses(steps: list[Step], storage: Storage) -> None:

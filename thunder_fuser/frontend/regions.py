@@ -17,12 +17,12 @@ from thunder.core.trace import TraceCtx
 from .cse import merge_equal_steps
 from .flatten import flatten
 from .masks import reuse_dropped_attention, simplify_attention
-from .mutation import copy_unsaved_buffers, order_accesses, resolve_names
+from .mutation import order_accesses, resolve_names
 from .operators import is_ours
 from .overlap import overlapping_arguments
 from .partition import Item, Region, partition
 from .proxies import tensors
-from .remat import rematerialize
+from .remat import copy_unsaved_buffers, rematerialize
 from .steps import Joint, Source, Step, needed, producers, remove_dead, renamed
 from .storage import Storage
 

@@ -6,12 +6,15 @@ import heapq
 from collections.abc import Iterable, Sequence
 
 import networkx
+from thunder.core import prims
 from thunder.core.prims import PrimIDs
 from thunder.core.proxies import Proxy, TensorProxy
 
 from .partition import Item, Region
 from .proxies import device_of, nbytes, numel, tensors
+from .rules.table import is_float
 from .steps import Joint, Step, producers
+from .storage import Storage
 from .translate import INDIRECT, LIBRARY, REDUCTIONS
 
 _NEVER_REPEATED = REDUCTIONS | INDIRECT | LIBRARY
@@ -21,6 +24,36 @@ _TURN = 4  # And to read it across its rows.
 # The search passes this many tensors that are stored anyway. More would walk a residual stream back to its start.
 _STORED_DEPTH = 1
 _SOURCE, _SINK = "source", "sink"
+
+
+def copy_unsaved_buffers(joint: Joint, storage: Storage) -> None:
+    """Eager's backward of `x - centre` does not read `centre`, so users update it first. Ours may compute that again.
+
+    The copy costs nothing unless the backward then reads it.
+    """
+    made_by, returned = producers(joint.steps), set(map(storage.root, joint.forward_results))
+
+    def origin(value: Proxy) -> Proxy:
+        while (step := made_by.get(value.name)) and step.is_free and step.operands:
+            value = step.operands[0]
+        return value
+
+    def is_buffer(value: Proxy) -> bool:
+        is_argument = value.name not in made_by or made_by[value.name].bsym.sym.name.startswith("unpack")
+        is_shown = storage.is_written(value) or storage.root(value) in returned  # Its broadcast has to stay a view.
+        return is_argument and is_float(value) and not value.requires_grad and not is_shown
+
+    saved = {origin(operand).name for step in joint.steps if step.backward for operand in step.operands}
+    steps = []
+    for step in joint.steps:
+        if joint.backward_results and step.claimed and step.id is PrimIDs.BROADCAST_IN_DIM and not step.backward:
+            small, source = step.operands[0], origin(step.operands[0])
+            if numel(small) < numel(step.bsym.output) and is_buffer(source) and source.name not in saved:
+                copy = prims.clone.bind(small, output=TensorProxy(like=small))
+                steps.append(Step(copy, True, step.source, repeatable=False))
+                step.rename({small.name: copy.output})
+        steps.append(step)
+    joint.steps = steps
 
 
 def rematerialize(joint: Joint, items: list[Item]) -> None:
