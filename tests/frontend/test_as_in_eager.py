@@ -140,3 +140,23 @@ def test_calls_that_return_their_operand(wrap, device):
         return F.dropout2d(y, 0.3, False), F.dropout2d(y, 0.5, False), same * y
 
     assert_matches_eager(fn, randn(device, 1, 2, 2, 2, dtype=torch.float64), wrap=wrap)
+
+
+def test_a_backward_that_reads_no_cotangent(device):
+    x, y = randn(device, 4), randn(device, 4)
+    (jitted := jit(lambda x: x.sin().neg_().detach() * 2))(x).mul(y).sum().backward()
+    torch.testing.assert_close(y.grad, -2 * x.sin())
+    assert (x.grad is None or not x.grad.any()) and fusions(jitted)
+
+
+def test_the_angle_of_the_origin_has_a_gradient_of_zero(device):
+    y, x = (torch.tensor(values, device=device, requires_grad=True) for values in ([0.0, 1.0], [0.0, 1.0]))
+    gradients = torch.autograd.grad((jitted := jit(torch.atan2))(y, x).sum(), (y, x))
+    assert [gradient.tolist() for gradient in gradients] == [[0, 0.5], [0, -0.5]] and fusions(jitted)
+
+
+@pytest.mark.parametrize(
+    "shapes", [((1,), (1, 3)), ((3, 1), (1,)), ((1,), (1,)), ((2, 1, 4), (4,)), ((4,), (2, 4, 1)), ((1,), (2, 1, 1, 3))]
+)
+def test_a_product_with_a_vector_keeps_its_axes_of_size_one(shapes, device):
+    assert_matches_eager(lambda a, b: (a @ b).sin(), *(randn(device, *shape) for shape in shapes))

@@ -39,14 +39,22 @@ def test_elementwise_ops_and_sums(wrap, device):
 
 def test_elementwise_ops_and_sums_are_float32_on_cuda():
     def fn(x):
-        return *with_wide_results(x), x.sin(), x.sum(dtype=torch.bfloat16)
+        rows = (
+            x.softmax(-1),
+            x.log_softmax(-1),
+            F.softmax(x, -1),
+            F.log_softmax(x, -1),
+            x.prod(0),
+            F.layer_norm(x, (8,)),
+        )
+        return *with_wide_results(x), *rows, x.sin(), x.sum(dtype=torch.bfloat16)
 
     torch.set_autocast_enabled("cuda", True)  # The context manager would refuse on a machine without a GPU.
     try:
         results = thunder.last_traces(traced(fn, fake(4, 8, grad=False)))[0].output
     finally:
         torch.set_autocast_enabled("cuda", False)
-    assert [result.dtype.bytes for result in results] == [4] * 9 + [2] * 2
+    assert [result.dtype.bytes for result in results] == [4] * 15 + [2] * 2
 
 
 @pytest.mark.parametrize("wrap", [jit, fx])

@@ -65,7 +65,10 @@ def test_instance_norm_with_running_statistics(training, device):
     assert not why_unfused(jitted)
 
 
-@pytest.mark.parametrize("pick", [torch.gather, lambda x, dim, index: torch.take_along_dim(x, index - 3, dim)])
+FROM_THE_END = 3 if torch.__version__ >= "2.11" else 0  # Eager in torch 2.9 rejects negative positions.
+
+
+@pytest.mark.parametrize("pick", [torch.gather, lambda x, dim, at: torch.take_along_dim(x, at - FROM_THE_END, dim)])
 @pytest.mark.parametrize("dim", [0, -1])
 def test_the_gradient_of_one_pick_from_each_row_needs_no_scatter(pick, dim, device):
     index = torch.randint(6, (1, 7) if dim == 0 else (6, 1), device=device)

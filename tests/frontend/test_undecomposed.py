@@ -61,7 +61,7 @@ MISREAD = [
 ]  # fmt: skip
 AT_ZERO = [
     "F.normalize(a, dim=-1) / 1e12", "F.normalize(a, 1, (1, 2), 0.5)", "a.prod(1)", "(a + 0.25).prod(-1, keepdim=True)",
-    "a ** 0", "a.abs() ** b.abs().ceil()", "torch.atan2(a, b)", "a.round() * 2", "a.clamp(min=b.long())",
+    "a ** 0", "a.abs() ** b.abs().ceil()", "a.round() * 2", "a.clamp(min=b.long())",
     "a.sum(), a.long()",
 ]  # fmt: skip
 FAMILIES = {"norms": NORMS, "losses": LOSSES, "orders": ORDERS, "shapes": SHAPES, "synonyms": SYNONYMS, "steps": STEPS}

@@ -50,15 +50,10 @@ def _minimum(minimum: Symbol, a: TensorProxy, b: TensorProxy) -> TensorProxy:
     return result
 
 
-def _nothing_of(g: TensorProxy) -> TensorProxy:
-    """Zeros. Thunder's backward fails if it reads no cotangent, and a product with zero could be NaN."""
-    return where(ltorch.zeros_like(g, dtype=torch.bool), g, 0.0)
-
-
 @derivative(prims.ceil, prims.floor, prims.round, prims.trunc)
 def _rounding(rounding: Symbol, a: TensorProxy) -> TensorProxy:
     result = rounding(a)
-    prims.put_grad(a, _nothing_of(prims.get_grad(result)))
+    prims.put_grad(a, ltorch.zeros_like(prims.get_grad(result)))
     return result
 
 
@@ -91,7 +86,7 @@ def _pow(power: Symbol, base: TensorProxy, exponent: Any) -> TensorProxy:
         prims.put_grad(base, where(exponent == 0, 0.0, g * exponent * base ** (exponent - 1)))
         prims.put_grad(exponent, g * where((base == 0) & (exponent >= 0), 0.0, result * prims.log(base)))
     else:
-        prims.put_grad(base, _nothing_of(g))
+        prims.put_grad(base, ltorch.zeros_like(g))
     return result
 
 

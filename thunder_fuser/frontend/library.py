@@ -17,7 +17,7 @@ from .claims import are_ours
 from .derivatives import DERIVATIVES, Gradient, derivative, has_derivative
 from .operators import operator
 from .proxies import numel, tensors
-from .rules.table import sum_to
+from .rules.table import reshape, sum_to
 
 addmm = ltorch._torch_to_thunder_function_map[torch.addmm]
 
@@ -77,6 +77,21 @@ def _product_with_bias(
     prims.put_grad(b, prims.matmul(a.mT, scaled))
     summed = sum_to(g, bias.shape)
     prims.put_grad(bias, summed if beta == 1 else summed * beta)
+    return result
+
+
+def _has_a_vector_and_an_axis_of_one(a: TensorProxy, b: TensorProxy) -> bool:
+    return 1 in (a.ndim, b.ndim) and 1 in (*a.shape, *b.shape)
+
+
+@derivative(prims.matmul, applies=_has_a_vector_and_an_axis_of_one)
+def _product_with_a_vector(matmul: Symbol, a: TensorProxy, b: TensorProxy) -> TensorProxy:
+    """Thunder squeezes every axis of size 1 out of the gradients, and not only the one that it added."""
+    result = matmul(a, b)
+    left, right = a if a.ndim > 1 else a.unsqueeze(0), b if b.ndim > 1 else b.unsqueeze(1)
+    g = reshape(prims.get_grad(result), (*left.shape[:-2], *right.shape[:-2], left.shape[-2], right.shape[-1]))
+    prims.put_grad(a, reshape(sum_to(g @ right.mT, left.shape), a.shape))
+    prims.put_grad(b, reshape(sum_to(left.mT @ g, right.shape), b.shape))
     return result
 
 

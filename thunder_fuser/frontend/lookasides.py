@@ -137,7 +137,7 @@ def _lookaside(function: Callable[..., Any]) -> Callable[..., Any]:
 def lookasides() -> dict[Callable[..., Any], Callable[..., Any]]:
     table = {function: _lookaside(function) for function in {*_TRACED, *AUTOCAST} & _THUNDER_SYMBOLS.keys()}
     # A method called on a proxy arrives as Thunder's symbol for it.
-    methods = [function for function in table if getattr(torch.Tensor, function.__name__, None) is function]
+    methods = [function for function in table if hasattr(torch.Tensor, function.__name__)]
     table |= {_THUNDER_SYMBOLS[method]: table[method] for method in methods}
     table[TensorProxy.__pow__] = table[torch.pow]
     return table | {sdpa_kernel: sdpa_kernel}  # Run, not interpreted: Thunder's interpreter fails on its code.

@@ -32,7 +32,7 @@ def install() -> None:
     _skip_torch_frames()
     thunder.thunder_general_jit = _without_stale_autocast(thunder.thunder_general_jit)
     clang.arange = _with_an_axis(clang.arange)
-    thunder.connect_to_autograd = _with_cheap_zeros(thunder.connect_to_autograd)
+    thunder.connect_to_autograd = _with_cheap_zeros(_with_cleared_lists(thunder.connect_to_autograd))
 
 
 def _let_cuda_graphs_save_numbers() -> None:
@@ -99,6 +99,21 @@ def _with_an_axis(arange: Callable[..., Any]) -> Callable[..., Any]:
         )
 
     return arange_of_rank_one
+
+
+def _with_cleared_lists(connect: Callable[..., None]) -> Callable[..., None]:
+    """Thunder asserts that a backward empties its list of cotangents, which one that reads none does not do."""
+
+    @wraps(connect)
+    def connect_to_autograd(*, backward_fn: Callable[..., Any], **rest: Any) -> None:
+        def backward(saved: Any, cotangents: list[Any]) -> Any:
+            gradients = backward_fn(saved, cotangents)
+            cotangents.clear()
+            return gradients
+
+        connect(backward_fn=backward, **rest)
+
+    return connect_to_autograd
 
 
 def _with_cheap_zeros(connect: Callable[..., None]) -> Callable[..., None]:
