@@ -12,26 +12,34 @@ from .families import FAMILIES, graph_of_size, plan
 MAX_GROWTH = 15
 
 
-def seconds_to_plan(family, ops, repeats):
+def seconds_to_plan(graph, count):
     """Processor time, so that other work on the machine does not count. Nor does the heap that imports left."""
-    graph, times = graph_of_size(family, ops), []
     gc.collect()
     gc.freeze()
     try:
-        for _ in range(repeats):
-            start = time.process_time()
+        start = time.process_time()
+        for _ in range(count):
             plan(graph)
-            times.append(time.process_time() - start)
+        return (time.process_time() - start) / count
     finally:
         gc.unfreeze()
-    return min(times)
+
+
+def small_and_large(family, ops, rounds):
+    """The best times for `ops` ops and for ten times as many.
+
+    A busy machine's speed varies, so the two take turns, and are timed for equally long.
+    """
+    small, large = graph_of_size(family, ops), graph_of_size(family, 10 * ops)
+    times = [(seconds_to_plan(small, 10), seconds_to_plan(large, 1)) for _ in range(rounds)]
+    return tuple(map(min, zip(*times, strict=True)))
 
 
 def main(ops=500):
     print(f"| Graph | {ops:,} ops | {10 * ops:,} ops | Growth |\n|---|---|---|---|")
     worst = 0
     for family in FAMILIES:
-        small, large = seconds_to_plan(family, ops, 2), seconds_to_plan(family, 10 * ops, 1)
+        small, large = small_and_large(family, ops, 1)
         worst = max(worst, large / small)
         print(
             f"| {family.__name__.replace('_', ' ')} | {small:.2f} s | {large:.2f} s | {large / small:.1f} |", flush=True

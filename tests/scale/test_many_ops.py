@@ -13,7 +13,7 @@ from thunder_fuser.validation import validate
 
 from . import families
 from .families import graph_of_size, plan
-from .planning_time import MAX_GROWTH, seconds_to_plan
+from .planning_time import MAX_GROWTH, small_and_large
 
 MAX_PARAMETER_BYTES = 4096  # What every card and driver takes.
 MAX_SOURCE_CHARACTERS = 100_000
@@ -60,7 +60,8 @@ QUICK = (families.chain, families.sum_of_inputs)
     "family", [pytest.param(f, marks=[pytest.mark.slow] * (f not in QUICK)) for f in families.FAMILIES]
 )
 def test_planning_time_grows_near_linearly(family):
-    assert seconds_to_plan(family, 5000, 2) <= MAX_GROWTH * seconds_to_plan(family, 500, 2)
+    small, large = small_and_large(family, 500, 3 if family in QUICK else 2)
+    assert large <= MAX_GROWTH * small
 
 
 @pytest.mark.parametrize("ops", [600, pytest.param(5000, marks=pytest.mark.slow)])
