@@ -47,11 +47,11 @@ def has_dependencies(extras, project):
     def minor(version):
         return tuple(map(int, version.split(".")[:2]))
 
-    oldest, beyond = re.search(r'"torch>=([\d.]+),<([\d.]+)"', project).groups()
+    oldest = re.search(r'"torch>=([\d.]+)"', project).group(1)
     try:
         return (
             all(importlib.util.find_spec(module) for extra in (None, *extras) for module in MODULES[extra])
-            and minor(oldest) <= minor(metadata.version("torch")) < minor(beyond)
+            and minor(oldest) <= minor(metadata.version("torch"))
             and f'"lightning-thunder=={metadata.version("lightning-thunder")}"' in project
             and any([*metadata.distributions(name=name)] for name in ("nvidia-cuda-nvrtc", "nvidia-cuda-nvrtc-cu12"))
         )

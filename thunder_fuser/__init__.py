@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+import _thunder_fuser_compat
+
 from .after_import import after_import
 from .debug_options import options
 
@@ -32,5 +34,15 @@ def __dir__() -> list[str]:
     return [*__all__, "__version__"]
 
 
+def _register_executor() -> None:
+    from .versions import warn_of_untested_torch
+
+    warn_of_untested_torch()
+    import_module(".executor", __name__)
+
+
+# `import torch` does this too, but only if the package is installed and torch loads its entry points.
+_thunder_fuser_compat.install()
+
 # The executor is registered as soon as Thunder is there. Repros and the command line start seconds sooner without it.
-after_import("thunder", lambda: import_module(".executor", __name__))
+after_import("thunder", _register_executor)
