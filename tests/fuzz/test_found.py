@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 import thunder
 import torch
+import torch.nn.functional as F
 
 from thunder_fuser import fuser_ex, fusions
 from thunder_fuser.scheduling.target import TINY
@@ -75,3 +76,8 @@ def test_an_argument_and_its_reshape_beside_an_in_place_op(device):
 
     x = torch.randn(2, 2, device=device)
     assert_matches_eager(function, x, x.view(4))
+
+
+def test_the_backward_of_a_norm_whose_whole_row_is_unrolled(device):
+    x, weight = (torch.randn(shape, device=device, requires_grad=True) for shape in ((4, 2, 1, 1, 8), (1, 8)))
+    assert_matches_eager(lambda x, weight: F.pad(F.rms_norm(x, (1, 8), weight), [8, -1, 8, 0]), x, weight)

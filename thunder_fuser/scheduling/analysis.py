@@ -78,7 +78,7 @@ class Analysis:
     def has_tables(self) -> bool:
         """Whether a broadcast operand changes both along and between rows, as RoPE's does. L1 would not have it."""
         variables = [load.offset.variables for load in self.loads if load not in self.streams]
-        return any(used & {*self.kept} and self.swept[-1] in used for used in variables)
+        return any(used & {*self.kept} and used & {*self.swept[-1:]} for used in variables)
 
     @property
     def piece_values(self) -> list[dict[Var, Expr]]:
