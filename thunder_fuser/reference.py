@@ -23,8 +23,8 @@ from .ir.precision import approximable
 Arguments = Sequence[Tensor | Number]
 
 # An op errs by between half this many last places and all of them. CUDA's math library errs by up to 6.
-_LAST_PLACES = 16
-_APPROXIMATION = 2.0**-15  # For approximate math: ten times the relative error of the prelude's tanh.
+LAST_PLACES = 16
+APPROXIMATION = 2.0**-15  # For approximate math: ten times the relative error of the prelude's tanh.
 _PAIRS = 8
 
 
@@ -56,6 +56,24 @@ class Reference:
         for number in range(2 * _PAIRS):
             generator = torch.Generator(self.device).manual_seed(number // 2)
             yield self._walk(partial(self._perturb, number, generator, approximated))
+
+    def at_singularities(self) -> list[Tensor]:
+        """An evaluation in which a result within its error of an integer is that integer.
+
+        Domains end and poles lie at integers, so this shows whether rounding can make an element infinite.
+        """
+        return self._walk(self._snap)
+
+    def _snap(self, node: Node, operands: list[Tensor]) -> Tensor:
+        result = self._apply(node, _made_safe(node, operands))
+        if not _rounds(node):
+            return result
+        wide = self._apply(node, operands, float64=True)
+        magnitude = self._magnitude(node, operands, wide)
+        if node.op in ("add", "sub"):  # A difference inherits the errors of its operands.
+            magnitude = operands[0].double().abs() + operands[1].double().abs()
+        size = max(LAST_PLACES * torch.finfo(_working_dtype(node)).eps, torch.finfo(node.dtype).eps)
+        return torch.where((wide - wide.round()).abs() <= magnitude * size, wide.round().to(node.dtype), result)
 
     def _walk(self, step: Callable[[Node, list[Tensor]], Tensor]) -> list[Tensor]:
         results = [*self.graph.outputs, *(value for _, value in self.graph.updates)]
@@ -90,10 +108,10 @@ class Reference:
         wide = self._apply(node, operands, float64=True)
         if node.op == "mean" and number % 2:  # As in eager's var_mean, Welford's update can make NaN of an infinity.
             wide = wide.where(wide.isfinite(), math.nan)
-        working = torch.promote_types(node.dtype, torch.float32)
-        size = _LAST_PLACES * torch.finfo(working).eps
+        working = _working_dtype(node)
+        size = LAST_PLACES * torch.finfo(working).eps
         if op.cuda_approx and working == torch.float32 and node in approximated:
-            size = _APPROXIMATION
+            size = APPROXIMATION
         noise = torch.empty(node.shape, device=self.device, dtype=torch.float32).uniform_(-1, 1, generator=generator)
         noise = (noise + noise.sign()) / 2
         noise = (noise.abs() if number < 2 else noise) * (-1) ** number
@@ -111,20 +129,24 @@ class Reference:
         x = operands[0].double()
         if OPS[node.op].kind is Kind.LIBRARY:
             squares = self._apply(node, [operand.double().square() for operand in operands], float64=True)
-            return (result.abs() + squares.sqrt()) * _growth(x.shape[-1])
+            return (result.abs() + squares.sqrt()) * error_growth(x.shape[-1])
         axes = node.attrs["axes"]
         count = math.prod(x.shape[axis] for axis in axes)
         if node.op == "prod":
             return result.abs() * math.sqrt(count)
         if node.op == "sum_exp":
-            return result * _growth(count)
+            return result * error_growth(count)
         norm = (x.square().sum(axes) if axes else x.square()).sqrt()
         if node.op == "var":
-            return result * _growth(count) + result.sqrt() * norm / math.sqrt(max(count, 1))
-        return (result.abs() + norm / (max(count, 1) if node.op == "mean" else 1)) * _growth(count)
+            return result * error_growth(count) + result.sqrt() * norm / math.sqrt(max(count, 1))
+        return (result.abs() + norm / (max(count, 1) if node.op == "mean" else 1)) * error_growth(count)
 
 
-def _growth(count: int) -> float:
+def _working_dtype(node: Node) -> torch.dtype:
+    return torch.promote_types(node.dtype, torch.float32)
+
+
+def error_growth(count: int) -> float:
     """A long sum is partly serial and partly a tree, so its error lies between those of the two."""
     return max(1.0, count**0.25 / 2)
 

@@ -69,8 +69,11 @@ class Repro:
         with in_force(self):
             executable, device = build(self)
             for args in _trial_arguments(self, device):
+                validated = validate(self.graph, args, device, executable)
+                if validated.excused:
+                    print(f"Excused {validated.excused} elements that lie at the edge of a domain or at a pole.")
                 # NaN matches NaN whatever the kernel computed, so go on to data that gives none.
-                if not validate(self.graph, args, device, executable).nans:
+                if not validated.nans:
                     break
 
     def main(self) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -18,6 +18,9 @@ from .runtime.layouts import span
 from .runtime.torch_calls import wait_for
 
 _VIEWS = ("broadcast", "reshape", "permute", "slice", "contiguous")
+# How far outside the evaluations' range an element may lie where its slope has no bound, in widths of that range.
+_WIDTHS_AT_AN_EDGE = 4
+_WIDTHS_AT_A_POLE = 1024
 
 
 class MismatchError(FusionError):
@@ -28,6 +31,7 @@ class MismatchError(FusionError):
 class Validated:
     outputs: list[Tensor]
     nans: int  # Elements that are rightly NaN, and so say little about the kernel.
+    excused: int  # Elements that pass only because they lie at the edge of a domain or at a pole.
 
 
 def validate(
@@ -39,17 +43,17 @@ def validate(
     device = torch.device(device)
     wait_for(device, "the fusion")
     with torch.no_grad():
-        problems, nans = _compare(Reference(graph, before, device), args, outputs)
+        problems, nans, excused = _compare(Reference(graph, before, device), args, outputs)
     if problems:
         raise MismatchError("the results differ from the reference\n" + "\n".join(f"  {line}" for line in problems))
-    return Validated(outputs, nans)
+    return Validated(outputs, nans, excused)
 
 
-def _compare(reference: Reference, after: Arguments, outputs: list[Tensor]) -> tuple[list[str], int]:
+def _compare(reference: Reference, after: Arguments, outputs: list[Tensor]) -> tuple[list[str], int, int]:
     graph, names = reference.graph, node_names(reference.graph)
     expected = [(node.shape, node.dtype) for node in graph.outputs]
     if (returned := [(tuple(output.shape), output.dtype) for output in outputs]) != expected:
-        return [f"the outputs are {returned}, not {expected}"], 0
+        return [f"the outputs are {returned}, not {expected}"], 0, 0
 
     tensors = {node: arg.detach() for node, arg in zip(graph.inputs, after, strict=True) if isinstance(arg, Tensor)}
     targets = [target for target, _ in graph.updates]
@@ -75,19 +79,27 @@ def _compare(reference: Reference, after: Arguments, outputs: list[Tensor]) -> t
 
     exact, native = reference.exact(), reference.native()
     problems += [f"an index of {names[node]} is out of range, and nothing said so" for node in reference.out_of_range]
-    verdicts = {p: _Verdict(label, actual, exact[p], native[p]) for p, (label, actual) in results.items()}
+    verdicts = {p: Verdict(label, actual, exact[p], native[p]) for p, (label, actual) in results.items()}
     nans = sum(int(native[position].isnan().sum()) for position in results)
+    excused = 0
+    if verdicts := unexplained_by(reference.perturbed(), verdicts):
+        limits = reference.at_singularities()
+        excused = sum(verdict.excuse_singularities(limits[position]) for position, verdict in verdicts.items())
+    problems += [complaint for verdict in verdicts.values() if (complaint := verdict.complaint())]
+    return problems, nans, excused
 
-    perturbed = reference.perturbed()
+
+def unexplained_by(perturbed: Iterator[Sequence[Tensor]], verdicts: dict[int, Verdict]) -> dict[int, Verdict]:
+    """The verdicts that stay in doubt, by their position in an evaluation. It draws only the evaluations it needs."""
     while verdicts := {position: verdict for position, verdict in verdicts.items() if verdict.unexplained().any()}:
         if (evaluation := next(perturbed, None)) is None:
             break
         for position, verdict in verdicts.items():
             verdict.add_perturbed(evaluation[position])
-    return problems + [complaint for verdict in verdicts.values() if (complaint := verdict.complaint())], nans
+    return verdicts
 
 
-class _Verdict:
+class Verdict:
     """Holds one result against the values that the evaluations gave for each element.
 
     An element is right if it equals one of them, or lies no further outside their range than that range is wide.
@@ -118,23 +130,37 @@ class _Verdict:
         self.collapsed += values.double().abs() < self.exact.double().abs() / 2
 
     def unexplained(self) -> Tensor:
+        return ~(self.matched | self._is_near(widths=1))
+
+    def _is_near(self, widths: int) -> Tensor:
         actual, dtype = self.actual.double(), self.actual.dtype
-        slack = self.high - self.low
+        slack = widths * (self.high - self.low)
         if not dtype.is_floating_point:
-            return ~(self.matched | ((slack > 0) & (actual >= self.low - slack) & (actual <= self.high + slack)))
+            return (slack > 0) & (actual >= self.low - slack) & (actual <= self.high + slack)
         limits = torch.finfo(dtype)
         # Approximate math, which only 16-bit results may use, flushes what is subnormal in float32.
         smallest = limits.tiny if dtype == torch.bfloat16 else limits.tiny * limits.eps
         slack += limits.eps * torch.maximum(self.low.abs(), self.high.abs()) + smallest
-        return ~(self.matched | (actual.isfinite() & (actual >= self.low - slack) & (actual <= self.high + slack)))
+        return actual.isfinite() & (actual >= self.low - slack) & (actual <= self.high + slack)
+
+    def excuse_singularities(self, limit: Tensor) -> int:
+        """Accepts what rounding can give at the edge of a domain or at a pole, and returns for how many elements.
+
+        There an element may be NaN, or `limit`, which is its value right on the singularity, or near the range.
+        """
+        if not self.actual.is_floating_point():
+            return 0
+        at_edge = (self.finite > 0) & (self.finite < self.perturbations)
+        at_pole = (self.collapsed > self.perturbations // 2) | (limit.isinf() & (at_edge | (self.collapsed > 0)))
+        undefined = self.actual.isnan() | (self.actual == limit)
+        excused = at_edge & (undefined | self._is_near(_WIDTHS_AT_AN_EDGE))
+        excused |= at_pole & (undefined | self.actual.isinf() | self._is_near(_WIDTHS_AT_A_POLE))
+        excused &= self.unexplained()
+        self.matched |= excused
+        return int(excused.sum())
 
     def complaint(self) -> str | None:
         wrong = self.unexplained()
-        if self.actual.is_floating_point():
-            # Rounding decides between a number and none at the edge of a domain, and has no bound beside a pole.
-            at_edge = (self.finite > 0) & (self.finite < self.perturbations)
-            at_pole = (self.collapsed > self.perturbations // 2) & (self.actual.abs() > self.exact.abs() / 2)
-            wrong &= ~(at_edge | at_pole)
         if not wrong.any():
             return None
         error = (self.actual.double() - self.exact.double()).abs().nan_to_num(math.inf).where(wrong, -1)

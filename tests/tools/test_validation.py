@@ -92,6 +92,40 @@ def test_a_jump_that_rounding_tips_passes_and_any_other_fails(device, name):
         judge(function, lambda x: eager(x.exp() + torch.randn_like(x) / 20), torch.rand(200, 9, device=device) + 0.6)
 
 
+def difference_of_exponentials(outer):
+    """With equal inputs it is zero, or within a rounding of zero."""
+    return lambda g, a, b: getattr(g, outer)(g.sub(g.exp(a), g.exp(b)))
+
+
+@pytest.mark.parametrize(
+    ("outer", "wrong"),
+    [
+        *((outer, value) for outer in ("sqrt", "log", "rsqrt", "reciprocal") for value in (1e30, -1e30)),
+        ("sqrt", 1.0),
+        ("sqrt", math.inf),
+    ],
+)
+def test_an_edge_or_a_pole_excuses_no_arbitrary_value(device, outer, wrong):
+    x = torch.rand(50, device=device)
+    with pytest.raises(MismatchError, match="50 of 50"):
+        judge(difference_of_exponentials(outer), lambda a, b: torch.full_like(a, wrong), x, x.clone())
+
+
+@pytest.mark.parametrize("outer", ["sqrt", "log", "rsqrt", "reciprocal"])
+def test_an_edge_or_a_pole_excuses_what_rounding_gives_there(device, outer):
+    x = torch.rand(5000, device=device) + 1
+    kernel = lambda a, b: getattr(torch, outer)(off_by_an_ulp(a.exp()) - b.exp())  # noqa: E731
+    judge(difference_of_exponentials(outer), kernel, x, off_by_an_ulp(x))
+
+
+def test_excused_elements_are_counted(device):
+    a = torch.rand(50, device=device) + 1
+    b = torch.cat([a[:20], a[20:] - 1])
+    function = difference_of_exponentials("reciprocal")
+    assert judge(function, lambda a, b: 1 / (a.exp() - b.exp()), a, b).excused == 0
+    assert judge(function, lambda a, b: -1 / (b.exp() - a.exp()), a, b).excused == 20
+
+
 def test_a_jump_on_exact_values_is_checked_strictly(device):
     x = torch.arange(10.0, device=device)
     with pytest.raises(MismatchError):
