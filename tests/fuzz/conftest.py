@@ -2,6 +2,12 @@ import gc
 
 import pytest
 
+from .tally import Tally
+
+
+def pytest_configure(config):
+    config.pluginmanager.register(Tally())
+
 
 @pytest.fixture(scope="module", autouse=True)
 def frozen_heap():

@@ -42,9 +42,15 @@ class Value:
         return getattr(self.example, name)
 
 
+def seeds_of(number):
+    """The seeds of the program with this number: one for its first input, and one for each step."""
+    return [f"{number} {step}" for step in range(random.Random(number).randint(3, 12))]
+
+
 class RandomProgram:
     def __init__(self, seeds):
-        self.rng = rng = random.Random(seeds[0])
+        self.seed = seeds[0]
+        self.rng = rng = random.Random(self.seed)
         self.inputs, self.values, self.lines, self.names = {}, [], [], {"torch": torch, "F": F}
         self.trains, self.mutates = rng.random() < 0.45, False
         self.special = rng.random() < 0.3 and not self.trains
@@ -64,6 +70,9 @@ class RandomProgram:
         results = [v.name for v in self.values if v.name not in self.inputs and (not v.used or rng.random() < 0.1)]
         body = "".join(f"    {line}\n" for line in self.lines)
         self.source = f"def program({', '.join(self.inputs)}):\n{body}    return ({', '.join(results)},)\n"
+
+    def __str__(self):
+        return self.source + "\n".join(f"{name}: {spec}" for name, spec in self.inputs.items())
 
     def arguments(self, seed, device):
         """The same values and layouts for the same seed. Two inputs may be one tensor, or overlap."""

@@ -11,7 +11,7 @@ import torch
 
 from thunder_fuser import fuser_ex, fusions
 
-from .test_programs import function_of
+from .judge import function_of
 
 FLOAT_VALUES = [0.0, -0.0, 0.1, 0.5, -0.5, 1, -1, 2.5, 3, -3, 6, 25, 100, -100, math.inf, -math.inf, math.nan]
 INTEGER_VALUES = [0, 1, -1, 2, -2, 3, 7, -7, 2**24 + 1, -(2**31), 2**53 + 1]

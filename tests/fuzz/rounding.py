@@ -1,0 +1,119 @@
+"""Runs eager PyTorch with a deliberate error in every op that rounds, which shows what a right result may be.
+
+This is for whole programs what `thunder_fuser.reference` is for graphs. Each op errs by its own dtype's precision, so
+a bfloat16 tensor loosens only the elements that depend on it.
+"""
+
+import random
+
+import torch
+from torch._decomp import get_decompositions
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
+
+from thunder_fuser.reference import APPROXIMATION, LAST_PLACES, error_growth
+
+aten = torch.ops.aten
+
+
+def _ops(names):
+    return {getattr(aten, name) for name in names.split()}
+
+
+def _var_mean(x, dim=None, *, correction=None, keepdim=False):
+    """Torch's decomposition ends in a primitive, which would hide the error of the mean."""
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    mean = wide.mean(dim, keepdim=True)
+    squares = (wide - mean).square().sum(dim, keepdim=keepdim)
+    degrees = x.numel() // max(mean.numel(), 1) - (1 if correction is None else correction)
+    return (squares / degrees).to(x.dtype), mean.reshape(squares.shape).to(x.dtype)
+
+
+# Terms can cancel inside these, so their steps err one by one.
+_COMPOSITES = get_decompositions(
+    _ops(
+        "_softmax _softmax_backward_data _log_softmax _log_softmax_backward_data logsumexp gelu gelu_backward "
+        "silu_backward sigmoid_backward tanh_backward native_layer_norm native_layer_norm_backward native_group_norm "
+        "native_group_norm_backward native_batch_norm native_batch_norm_backward"
+    )
+) | {aten.var_mean.correction: _var_mean, aten.var.correction: lambda *args, **kwargs: _var_mean(*args, **kwargs)[0]}
+_APPROXIMATED = _ops("exp tanh erf sigmoid silu softplus softplus_backward")
+_ADDITIONS = _ops("add sub rsub")
+_ELEMENTWISE = _APPROXIMATED | _ADDITIONS | _ops("mul div reciprocal pow sqrt rsqrt log log1p")
+_SUMS = _ops("sum mean")
+_PRODUCTS = _ops("mm bmm mv dot")
+_SCATTERS = _ops("scatter_add index_add embedding_dense_backward")
+_ROUNDING = _ELEMENTWISE | _SUMS | _PRODUCTS | _SCATTERS
+
+
+class Perturbed(TorchDispatchMode):
+    """One evaluation. Numbers 2n and 2n + 1 have opposite errors, and in the first pair all errors have one sign.
+
+    `approximates` says that the program has 16-bit values, for which kernels may use approximate math.
+    """
+
+    def __init__(self, number, *, approximates):
+        super().__init__()
+        self.number, self.approximates, self.rng = number, approximates, random.Random(number // 2)
+        self.in_composite = False
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        result = op(*args, **kwargs)
+        first = result[0] if isinstance(result, tuple) else result
+        if op in _COMPOSITES and args[0].numel():
+            return self._in_steps(op, args, kwargs, result)
+        if op.overloadpacket not in _ROUNDING or not first.is_floating_point() or not first.numel():
+            return result
+
+        def in_float64(change):
+            operands = tree_map_only(torch.Tensor, lambda x: change(x.double()) if x.is_floating_point() else x, args)
+            return op(*operands, **{name: value for name, value in kwargs.items() if name != "dtype"})
+
+        wide = in_float64(lambda x: x)
+        error = self._error_bound(op.overloadpacket, args, result, wide, in_float64) * self._noise(wide)
+        return result.copy_(wide.where(~error.isfinite(), wide + error))  # The copy keeps eager's strides.
+
+    def _in_steps(self, op, args, kwargs, results):
+        """Writes into eager's results, since a decomposition may choose other dtypes and strides."""
+        outer, self.in_composite = self.in_composite, True
+        with self:
+            stepwise = _COMPOSITES[op](*args, **kwargs)
+        self.in_composite = outer
+        pairs = zip(results, stepwise, strict=True) if isinstance(results, tuple) else [(results, stepwise)]
+        for result, value in pairs:
+            if result is not None and value is not None:
+                error = value.double().abs().nan_to_num(0, 0) * _storage_error(result.dtype) * self._noise(value)
+                result.copy_((value + error).reshape(result.shape))
+        return results
+
+    def _error_bound(self, op, args, result, wide, in_float64):
+        working = LAST_PLACES * torch.finfo(torch.promote_types(result.dtype, torch.float32)).eps
+        stored, magnitude = _storage_error(result.dtype), wide.abs()
+        if op in _SCATTERS:  # Atomics round each partial sum to the tensor's dtype, in any order.
+            return (working + stored) * in_float64(torch.abs) * in_float64(torch.ones_like).sqrt()
+        if op in _SUMS or op in _PRODUCTS:
+            count = args[0].shape[-1] if op in _PRODUCTS else args[0].numel() // wide.numel()
+            norm = (in_float64(torch.square) / (max(count, 1) if op is aten.mean else 1)).sqrt()
+            return working * (magnitude + norm) * error_growth(count) + stored * magnitude
+        if op in _APPROXIMATED and self.approximates and result.dtype != torch.float64:
+            working = APPROXIMATION
+        is_backward = torch._C._current_graph_task_id() != -1
+        if op in _ADDITIONS and is_backward:  # The parts of a gradient may be added in any order.
+            magnitude = sum(abs(operand.double()) for operand in args if isinstance(operand, torch.Tensor))
+        elif op in (*_ADDITIONS, aten.mul) and not (is_backward or self.in_composite):
+            magnitude = magnitude * (result != wide)  # What needs no rounding stays exact, so its ties stay ties.
+        return (working + stored) * magnitude
+
+    def _noise(self, values):
+        """Between a half and one in size. It is a hash of the value: as with rounding, equal values err alike."""
+        mantissa, exponent = values.double().nan_to_num(0, 0, 0).frexp()
+        phase = mantissa * self.rng.uniform(1e6, 2e6) + exponent * self.rng.random() + self.rng.random()
+        noise = phase.remainder(1) - 0.5
+        noise = noise + torch.full_like(noise, 0.5).copysign(noise)
+        return (noise.abs() if self.number < 2 else noise) * (-1) ** self.number
+
+
+def _storage_error(dtype):
+    """Enough to tip the rounding of a float32 value to 16 bits either way."""
+    return torch.finfo(dtype).eps / 2 if dtype.itemsize == 2 else 0
