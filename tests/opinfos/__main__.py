@@ -16,6 +16,7 @@ from pathlib import Path
 
 OUTCOMES = ("fused", "partly fused", "declined", "thunder", "invalid", "failed")
 BROKEN_CONTEXT = 3  # A worker's exit status.
+LEAST_FUSED = 0.95  # Of the samples that should fuse, in a run of every op. An H100 has 96.0%.
 
 
 def main():
@@ -76,7 +77,8 @@ def work(options):
     device = "cuda" if torch.cuda.is_available() else "cpu"
     jobs = [job for job in samples.jobs(device) if re.search(options.only, job.name)]
     machine = torch.cuda.get_device_name() if device == "cuda" else "the emulator"
-    (options.folder / "run.json").write_text(json.dumps({"machine": machine, "jobs": [job.name for job in jobs]}))
+    run = {"machine": machine, "only": options.only, "jobs": [job.name for job in jobs]}
+    (options.folder / "run.json").write_text(json.dumps(run))
     gc.freeze()  # Tracing makes much garbage, and each collection would otherwise go through all of torch.
     with thunder_fuser.options(enable="emulator" * (device == "cpu"), disable="parallel_compile"):
         for job in jobs:
@@ -107,7 +109,7 @@ def _is_context_broken(torch):
 
 
 def report(folder):
-    """The text, and whether every job was done with no failure of ours."""
+    """The text, and whether every job was done with no failure of ours and enough was fused."""
     if not (folder / "run.json").exists():
         return "No worker started.", False
     run = json.loads((folder / "run.json").read_text())
@@ -132,12 +134,15 @@ def report(folder):
     total = sum(fusible.values())
     lines += ["", f"Of {total} samples with only elementwise, shape, indexing and reduction prims,"]
     lines[-1] += f" {fusible['fused']} are fused: {fusible['fused'] / max(total, 1):.1%}."
+    has_lost_fusions = not run["only"] and not missing and fusible["fused"] < LEAST_FUSED * total
+    if has_lost_fusions:
+        lines.append(f"That is too few: at least {LEAST_FUSED:.0%} must be.")
     for outcome in (outcome for outcome in reversed(OUTCOMES) if outcome in reasons):
         lines += ["", f"## {outcome}", "", "| Op | Samples | First | Reason |", "|---|---|---|---|"]
         for (op, _), cases in sorted(reasons[outcome].items()):
             reason = cases[0][1].replace("|", "/")[: 240 if outcome == "failed" else 130]
             lines.append(f"| {op} | {len(cases)} | {cases[0][0]} | {reason} |")
-    return "\n".join(lines) + "\n", not missing and not counts["all"]["failed"]
+    return "\n".join(lines) + "\n", not (missing or counts["all"]["failed"] or has_lost_fusions)
 
 
 if __name__ == "__main__":

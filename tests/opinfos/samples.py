@@ -1,8 +1,10 @@
 """Runs one sample of one of Thunder's OpInfos through the executor, and judges it as Thunder's own suite would."""
 
+import math
 import random
 import warnings
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, partial
 from types import SimpleNamespace
@@ -25,6 +27,13 @@ PASSES += [(torch.int64, False), (torch.bool, False), (torch.float16, False), (t
 _BOOKKEEPING = ("unpack", "check", "python", "shallow_copy", "update_aliases", "shape")
 _OTHER_FUSIBLE_KINDS = {"convert_element_type", "where", "clone", "full", "iota", "cat", "pad", "flip", "stride_order"}
 _OTHER_FUSIBLE_KINDS |= {"take", "gather", "take_along_axis", "embedding", "argmax", "argmin", "lerp", "frexp"}
+
+# The only samples that may fail, and then only exactly as Thunder does without us.
+KNOWN_THUNDER_FAULTS = {
+    "the gradient of baddbmm with an infinite alpha": lambda job, sample: (
+        job.op.name == "baddbmm" and job.gradient and math.isinf(sample.kwargs.get("alpha", 1))
+    ),
+}
 
 
 @dataclass(frozen=True)
@@ -70,8 +79,8 @@ def size_of(sample):
 def judge(job, sample, device):
     """(outcome, whether its prims are all of the kinds that should fuse, reason).
 
-    The outcomes are: fused, with no work left to torch; partly fused; declined; failed; thunder, where Thunder fails
-    without us too; and invalid, where eager rejects the sample or Thunder's own suite skips it.
+    The outcomes are: fused, with no work left to torch; partly fused; declined; failed; thunder, for a known fault of
+    Thunder's; and invalid, where eager rejects the sample or Thunder's own suite skips it.
     """
     for directive in job.directives(device):
         if getattr(directive, "name", None) == "skip":
@@ -85,16 +94,15 @@ def judge(job, sample, device):
             return "invalid", False, _reason(error)
         except Exception as error:  # Not how eager rejects its input, so the fault may be this file's.
             return "failed", False, _reason(error)
-        check = partial(_check, job, sample, device, reference, expected)
         try:
-            check(compiled := _jit(job, [fuser_ex]))
-        except Exception as ours:
-            try:
-                check(_jit(job, []))
-            except Exception as thunders:
-                if type(thunders) is type(ours):
-                    return "thunder", False, _reason(thunders)
-            return "failed", False, _reason(ours)
+            actual = _results(job, compiled := _jit(job, [fuser_ex]), sample.args, sample.kwargs)
+        except Exception as error:
+            return "failed", False, _reason(error)
+        try:
+            _check(job, sample, device, reference, expected, actual)
+        except Exception as error:
+            fault = _known_thunder_fault(job, sample, actual)
+            return ("thunder", False, fault) if fault else ("failed", False, _reason(error))
     left = why_unfused(compiled)
     outcome = "declined" if not fusions(compiled) else "partly fused" if left else "fused"
     # A few samples ignore the device that they are asked for.
@@ -118,10 +126,9 @@ def _results(job, function, args, kwargs):
     return torch.autograd.grad(roots, leaves, cotangents, allow_unused=True, materialize_grads=True)
 
 
-def _check(job, sample, device, reference, expected, compiled):
+def _check(job, sample, device, reference, expected, actual):
     comparators = [d.comparator for d in job.directives(device) if isinstance(d, custom_comparator)]
     compare = partial(sample.comp or [torch.testing.assert_close, *comparators][-1], equal_nan=True)
-    actual = _results(job, compiled, sample.args, sample.kwargs)
     if _identical(actual, expected):
         return
     try:
@@ -129,6 +136,16 @@ def _check(job, sample, device, reference, expected, compiled):
     except AssertionError:
         exact = _results(job, reference, *tree_map(_in_float64, (sample.args, sample.kwargs)))
         assert_closer(reference=(exact,), candidate=(actual,), competitor=(expected,), comparator=compare)
+
+
+def _known_thunder_fault(job, sample, actual):
+    for name, applies in KNOWN_THUNDER_FAULTS.items():
+        if applies(job, sample):
+            with suppress(AssertionError):
+                thunders = _results(job, _jit(job, []), sample.args, sample.kwargs)
+                torch.testing.assert_close(actual, thunders, rtol=0, atol=0, equal_nan=True)
+                return name
+    return None
 
 
 def _identical(a, b):
