@@ -1,4 +1,5 @@
 import copy
+import math
 import os
 import tracemalloc
 from pathlib import Path
@@ -104,33 +105,60 @@ def training_step(model, batch, device, dtype, wrap=lambda model: model):
     output = compiled(**batch)
     output.loss.backward()
     found = {"loss": output.loss.detach(), "logits": output.logits.detach()}
-    found["gradients"] = torch.cat([gradient.flatten() for gradient in gradients(model)])
-    if statistics := [buffer.flatten() for name, buffer in model.named_buffers() if "running" in name]:
-        found["running statistics"] = torch.cat(statistics)
+    found |= {f"{name}.grad": p.grad for name, p in model.named_parameters() if p.grad is not None}
+    found |= {name: buffer for name, buffer in model.named_buffers() if "running" in name}
     return compiled, found
 
 
-@pytest.mark.parametrize("name", ["llama", "qwen3", "gpt2", "bert", "vit", "resnet"])
-@pytest.mark.parametrize(
-    "large",
-    [pytest.param(False, id="tiny", marks=pytest.mark.slow), pytest.param(True, id="large", marks=pytest.mark.gpu)],
-)
-def test_hugging_face_in_bfloat16_is_as_close_to_float32_as_eager(name, large, device):
-    torch._dynamo.reset()
-    model, batch = hugging_face(name, large)
+def assert_as_close_to_float32_as_eager(model, batch, device, wrap):
+    """Judges each result, gradient and running statistic of a bfloat16 step alone, so that none can drown another."""
     # All three runs start from the same numbers.
     model.bfloat16()
     batch = {name: x.bfloat16() if x.is_floating_point() else x for name, x in batch.items()}
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         _, exact = training_step(model, batch, device, torch.float32)
     _, eager = training_step(model, batch, device, torch.bfloat16)
-    compiled, ours = training_step(model, batch, device, torch.bfloat16, lambda m: thunderfx(m, executors=[fuser_ex]))
+    compiled, ours = training_step(model, batch, device, torch.bfloat16, wrap)
+    assert ours.keys() == exact.keys()
+    too_far = {}
     for key, reference in exact.items():
-        # The loss is one number, so eager's error in it may be near zero by chance. The logits are what it sums.
-        allowed = max(error(eager[key], reference), error(eager["logits"], exact["logits"]) if key == "loss" else 0)
-        assert error(ours[key], reference) <= 1.5 * allowed, key
+        eager_error = error(eager[key], reference)
+        if key == "loss":  # It is one number, so eager's error may be near zero by chance. The logits are what it sums.
+            allowed = 1.5 * max(eager_error, error(eager["logits"], exact["logits"]))
+        else:  # The log of the ratio of two equally good errors over n elements varies by about 1 / sqrt(n).
+            allowed = max(1.5, math.exp(4 / math.sqrt(reference.numel()))) * eager_error
+        if not (our_error := error(ours[key], reference)) <= allowed:
+            too_far[key] = f"{our_error:.2g}, and eager {eager_error:.2g}"
+    assert not too_far, f"relative errors: {too_far}"
+    return compiled
+
+
+MODELS = ("llama", "qwen3", "gpt2", "bert", "vit", "resnet")
+QUICK_MODELS = ("llama", "gpt2")  # One for each kind of norm.
+
+
+@pytest.mark.parametrize(
+    ("name", "large"),
+    [
+        *(pytest.param(n, False, id=f"tiny-{n}", marks=() if n in QUICK_MODELS else pytest.mark.slow) for n in MODELS),
+        *(pytest.param(n, True, id=f"large-{n}", marks=pytest.mark.gpu) for n in MODELS),
+    ],
+)
+def test_hugging_face_in_bfloat16_is_as_close_to_float32_as_eager(name, large, device):
+    torch._dynamo.reset()
+    model, batch = hugging_face(name, large)
+    compiled = assert_as_close_to_float32_as_eager(model, batch, device, lambda m: thunderfx(m, executors=[fuser_ex]))
     assert len(fusions(compiled)) > 8
     assert not any(info.split_reasons for info in compiled._backend.subgraph_infos)
+
+
+def test_a_gradient_of_one_norm_that_is_3_percent_high_is_caught(device):
+    def with_fault(model):
+        model.model.layers[0].input_layernorm.weight.register_hook(lambda gradient: gradient * 1.03)
+        return model
+
+    with pytest.raises(AssertionError, match=r"errors: {'model.layers.0.input_layernorm.weight.grad': '[^']*'}"):
+        assert_as_close_to_float32_as_eager(*hugging_face("llama", large=False), device, with_fault)
 
 
 def resident_bytes():
