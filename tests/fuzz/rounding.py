@@ -102,7 +102,8 @@ class Perturbed(TorchDispatchMode):
         if op in _ADDITIONS and is_backward:  # The parts of a gradient may be added in any order.
             magnitude = sum(abs(operand.double()) for operand in args if isinstance(operand, torch.Tensor))
         elif op in (*_ADDITIONS, aten.mul) and not (is_backward or self.in_composite):
-            magnitude = magnitude * (result != wide)  # What needs no rounding stays exact, so its ties stay ties.
+            # What needs no rounding stays exact. A float64 result has rounded unless float32 can hold it.
+            magnitude = magnitude * (result.float() != wide)
         return (working + stored) * magnitude
 
     def _noise(self, values):

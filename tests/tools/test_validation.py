@@ -1,12 +1,15 @@
 """The judge must pass every right way to compute a graph, and fail small faults. Torch stands in for the kernel."""
 
 import math
+import runpy
+from pathlib import Path
 
 import pytest
 import torch
 
+from thunder_fuser import repro
 from thunder_fuser.ir import GraphBuilder
-from thunder_fuser.validation import MismatchError, validate
+from thunder_fuser.validation import MismatchError, Validated, validate
 
 from .support import graph_of
 
@@ -124,6 +127,12 @@ def test_excused_elements_are_counted(device):
     function = difference_of_exponentials("reciprocal")
     assert judge(function, lambda a, b: 1 / (a.exp() - b.exp()), a, b).excused == 0
     assert judge(function, lambda a, b: -1 / (b.exp() - a.exp()), a, b).excused == 20
+
+
+def test_a_repro_says_how_many_elements_it_excused(monkeypatch, capsys):
+    monkeypatch.setattr(repro, "validate", lambda *_: Validated([], nans=0, excused=7))
+    runpy.run_path(str(Path(__file__).parent / "samples" / "format1_norm_backward.repro"), run_name="__main__")
+    assert "Excused 7 elements" in capsys.readouterr().out
 
 
 def test_a_jump_on_exact_values_is_checked_strictly(device):
