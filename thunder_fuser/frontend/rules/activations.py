@@ -14,6 +14,7 @@ from thunder.core.symbol import Symbol
 
 from ...ir.graph import FLOATS, NARROW_FLOATS
 from ..proxies import dtype_of, numel, shape_of, tensors
+from .bounds import gradient_within_numbers, gradients_within_tensors
 from .table import Gradients, Traced, cast, is_float, rule, where, wide
 
 Curve = tuple[TensorProxy, Callable[[], TensorProxy]]  # The value, and a function that traces the slope.
@@ -140,33 +141,36 @@ def _relu(a: TensorProxy, inplace: bool = False) -> Traced:
 
 
 def _has_usable_bounds(a: TensorProxy, min: Any = None, max: Any = None) -> bool:
-    if tensors((min, max)):
-        return is_float(a) and all(map(numel, tensors((min, max))))
-    # With crossed bounds, a result that equals the operand does not come from it.
-    return is_float(a) and (min is None or max is None or not min > max)
+    if not _are_tensors(min, max):
+        return is_float(a)
+    operands = tensors((a, min, max))
+    return all(map(numel, operands)) and any(map(is_float, operands))
 
 
-def _clamp_to_tensors(a: TensorProxy, min: Any, max: Any) -> Traced:
-    """Thunder would give the gradient to a bound that the operand only touches."""
-    low, high = -math.inf if min is None else min, math.inf if max is None else max
-
-    def backward(g: TensorProxy) -> Gradients:
-        yield a, where((a >= low) & (a <= high), g, 0.0)
-        if is_float(min):
-            yield min, where((a < min) & (min < high), g, 0.0)
-        if is_float(max):
-            yield max, where((a > max) | (max < low), g, 0.0)
-
-    return ltorch.clamp.meta(a, min, max), backward
+def _are_tensors(*bounds: Any) -> bool:
+    """Beside a number, eager reads a tensor of rank 0 as a number too."""
+    return all(bound is None or isinstance(bound, TensorProxy) for bound in bounds)
 
 
 @rule(ltorch.clamp, applies=_has_usable_bounds)
 def _clamp(a: TensorProxy, min: Any = None, max: Any = None) -> Traced:
+    """Thunder would give the whole gradient to a bound that the operand only touches."""
+
+    def backward(g: TensorProxy) -> Gradients:
+        if _are_tensors(min, max):
+            return [pair for pair in gradients_within_tensors(g, a, min, max) if is_float(pair[0])]
+        return [(a, gradient_within_numbers(g, a, min, max))]
+
     if tensors((min, max)):
-        return _clamp_to_tensors(a, min, max)
+        return ltorch.clamp.meta(a, min, max), backward
     value = a if min is None else prims.maximum(a, float(min))
-    value = value if max is None else prims.minimum(value, float(max))
-    return value, lambda g: [(a, prims.where(prims.eq(value, a), g, 0.0))]
+    return value if max is None else prims.minimum(value, float(max)), backward
+
+
+@rule(ltorch.nextafter, applies=lambda a, b: is_float(a) and is_float(b))
+def _nextafter(a: TensorProxy, b: TensorProxy) -> Traced:
+    """Thunder has no gradient for it. This is that of recent versions of torch; older ones raise."""
+    return ltorch.nextafter.meta(a, b), lambda g: [(a, where(a != b, g, 0.0)), (b, ltorch.zeros_like(g))]
 
 
 @rule(ltorch.hardtanh)
