@@ -39,7 +39,8 @@ COMPILER_OPTIONS: dict[str, dict[str, str]] = {
         "wait_debugger": "Prints the process ID and waits for a debugger before the first launch.",
         "emulator": "Claims CPU tensors too, and runs the same CUDA source on the CPU.",
         "matmul": "Lets regions span matmul and linear, which ATen evaluates.",
-        "autotune": "Times a few schedules on first use, and keeps the fastest in the disk cache.",
+        "autotune": "Times a few schedules on first use, and keeps the fastest in the disk cache. "
+        "It has no effect under `torch.use_deterministic_algorithms`.",
     },
     DISABLE: {
         "fma": "Contracting a multiplication and an addition into one instruction.",
@@ -47,6 +48,7 @@ COMPILER_OPTIONS: dict[str, dict[str, str]] = {
         "vectorize": "Loads and stores of several elements at once.",
         "expr_simplify": "Simplifying index expressions.",
         "resize_scheduler": "The resize scheduler. The others take its segments.",
+        "clusters": "Thread block clusters. Long rows are scheduled as for a card that has none.",
         "kernel_reuse": "Reusing a kernel that was compiled before.",
         "disk_cache": "Reading and writing the disk cache.",
         "parallel_compile": "Compiling a fusion's segments in parallel.",

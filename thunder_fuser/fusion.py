@@ -20,7 +20,7 @@ from .debug_options import DISABLE, DUMP, ENABLE, OptionError, Options
 from .ir import Graph
 from .repro import Repro, render, with_options
 from .repro_inputs import Argument, Input, describe, locate, read_values
-from .runtime import devices, dumps
+from .runtime import autotune, devices, dumps
 from .runtime.errors import FusionError, first_line
 from .runtime.executable import Executable
 from .runtime.layouts import argument_layouts, plain_arguments
@@ -161,7 +161,7 @@ class Fusion:
         if debug.save_repro_inputs and not debug.save_repros:
             raise OptionError("save_repro_inputs needs a folder to save to: set save_repros too")
         args = plain_arguments(args)
-        key = argument_layouts(self.graph, args, self._device), options
+        key = argument_layouts(self.graph, args, self._device), options, autotune.is_on(options)
         capturing = self._settle_earlier_work()
 
         described = self._describe(args, read=not capturing)

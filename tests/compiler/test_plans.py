@@ -1,11 +1,14 @@
 """What the planner decides: which work shares a kernel, what stays a view, and when an update is made in place."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
 from thunder_fuser.codegen.compiler import ScheduleError, compile_graph
 from thunder_fuser.runtime.errors import FusionError
 from thunder_fuser.scheduling.arguments import ArgumentLayout
+from thunder_fuser.scheduling.registers import with_more_registers
 from thunder_fuser.scheduling.settings import Settings
 from thunder_fuser.scheduling.target import A100, H100
 
@@ -76,6 +79,13 @@ def test_cards_without_clusters_get_none():
     for length in (2**15, 2**17, 2**20):
         (segment,) = plan(p.softmax(1), (512, length), target=A100).segments
         assert segment.launches[0].cluster == 1
+
+
+@pytest.mark.parametrize("limit", [1, 2, 4, 8])
+def test_clusters_keep_within_the_cards_limit(limit):
+    programs = [plan(p.softmax(1), (64, 2**n), target=replace(H100, cluster_limit=limit)) for n in (15, 17, 20, 22)]
+    kernels = [segment for program in programs for segment in program.segments]
+    assert max(launch.cluster for segment in kernels for launch in segment.launches) == limit
 
 
 @pytest.mark.parametrize("build", [p.rms_norm, p.bias_tanh])
@@ -172,11 +182,29 @@ def test_an_index_out_of_range_is_an_error_in_the_emulator(position):
 
 @pytest.mark.parametrize(
     ("override", "complaint"),
-    [({"threads": 100}, "100 threads"), ({"warps": 4}, "no field"), ({"unroll": 0}, "too small")],
+    [
+        ({"threads": 100}, "100 threads"),
+        ({"warps": 4}, "no field"),
+        ({"unroll": 0}, "too small"),
+        ({"blocks_per_sm": 99}, "an int from 1 to"),
+    ],
 )
 def test_a_bad_override_names_its_fault(override, complaint):
     with pytest.raises(ScheduleError, match=complaint):
         plan(lambda g, x: g.neg(x), (4096,), overrides={0: override})
+
+
+@pytest.mark.parametrize("columns", [384, 768])
+def test_a_resident_schedule_with_more_registers_gives_the_same_sums(columns, device):
+    grad, x = torch.randn(2, 70, columns, dtype=bf16, device=device)
+    args = [grad, x, *torch.rand(2, 70, device=device), torch.randn(columns, dtype=bf16, device=device)]
+    target = replace(H100, sms=1)
+    (before,) = plan(p.layer_norm_backward, *args, target=target).segments
+    launch = before.launches[0]
+    step = with_more_registers(before.schedule, launch.block, launch.shared_bytes, 128, target)
+    program, _ = run(p.layer_norm_backward, args, device, target=target, overrides={0: step})
+    (after,) = program.segments
+    assert (launch.grid, launch.block) == (2, 256) and (after.launches[0].grid, after.launches[0].block) == (3, 128)
 
 
 @pytest.mark.parametrize("key", [1, "threads"])

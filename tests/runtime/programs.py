@@ -1,5 +1,7 @@
 """Small fusions, and programs with kernels written out here for the faults that the compiler never makes."""
 
+from types import SimpleNamespace
+
 import torch
 
 from thunder_fuser import debug_options
@@ -9,7 +11,9 @@ from thunder_fuser.runtime import devices
 from thunder_fuser.runtime.executable import Executable
 from thunder_fuser.runtime.layouts import argument_layouts
 from thunder_fuser.runtime.plan import Plan
+from thunder_fuser.scheduling.target import Target
 
+B200 = Target("NVIDIA B200", 100, 148, 232448, 233472, 126 * 2**20)
 HELPERS = """#include "hardware.cuh"
 DEVICE float get(const float* p) { return float_from_bits(read_global<4>(p).words[0]); }
 DEVICE void put(float* p, float x) { write_global<4>(p, Chunk<4>{{bits_of(x)}}); }
@@ -64,3 +68,21 @@ def accumulating(device, bystanders=0):
 def scaling(device, dtype):
     g = GraphBuilder()
     return Executable(g.build(g.mul(g.input((8, 8), dtype), g.scalar(dtype))), device)
+
+
+def pretend_card(monkeypatch, card):
+    """Makes torch describe this card, and returns the properties that it gives."""
+    properties = SimpleNamespace(
+        name=card.name,
+        major=card.arch // 10,
+        minor=card.arch % 10,
+        multi_processor_count=card.sms,
+        shared_memory_per_block_optin=card.shared_per_block,
+        shared_memory_per_multiprocessor=card.shared_per_sm,
+        L2_cache_size=card.l2_bytes,
+        max_threads_per_multi_processor=card.threads_per_sm,
+        regs_per_multiprocessor=card.registers_per_sm,
+    )
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: properties)
+    return properties

@@ -5,7 +5,6 @@ import os
 import subprocess
 import sys
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -16,7 +15,7 @@ from thunder_fuser.runtime.emulator import host_compiler
 from thunder_fuser.runtime.errors import FusionError
 from thunder_fuser.scheduling.target import H100
 
-from .programs import HELPERS, adding, buffer_like, kernel, launch, segment
+from .programs import HELPERS, adding, buffer_like, kernel, launch, pretend_card, segment
 
 HERE = Path(__file__).parent
 without_driver = pytest.mark.skipif(driver.version() is not None, reason="needs a machine with no NVIDIA driver")
@@ -74,21 +73,9 @@ def test_a_missing_driver():
 
 @pytest.fixture
 def card(monkeypatch):
-    properties = SimpleNamespace(
-        name=H100.name,
-        major=9,
-        minor=0,
-        multi_processor_count=132,
-        shared_memory_per_block_optin=232448,
-        shared_memory_per_multiprocessor=233472,
-        L2_cache_size=50 * 2**20,
-        max_threads_per_multi_processor=2048,
-        regs_per_multiprocessor=65536,
-    )
     monkeypatch.setattr(driver, "start", lambda: None)
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: properties)
-    return properties
+    monkeypatch.setattr(devices, "_cluster_limit", lambda card, index: 8)
+    return pretend_card(monkeypatch, H100)
 
 
 @pytest.mark.skipif(torch.version.cuda is None, reason="needs a CUDA build of torch")
@@ -106,6 +93,20 @@ def test_a_card_that_is_too_old(card):
 def test_a_card_that_is_too_new():
     with pytest.raises(FusionError, match=r"cannot compile for sm_990\. Install"):
         nvrtc.compile_source("", 990)
+
+
+KNOWN_TO_NVRTC_12_8 = [75, 80, 86, 87, 89, 90, 100, 101, 120]
+
+
+@pytest.mark.parametrize(("card", "binary"), [(103, 100), (121, 120), (101, 101), (89, 89), (88, 86), (110, None)])
+def test_a_card_that_nvrtc_does_not_know_gets_code_that_runs_on_it(card, binary, monkeypatch):
+    monkeypatch.setattr(nvrtc, "_supported_archs", lambda: KNOWN_TO_NVRTC_12_8)
+    monkeypatch.setattr(nvrtc, "_compile", lambda source, file_name, flags: flags)
+    if binary:
+        assert f"--gpu-architecture=sm_{binary}" in nvrtc.compile_source("", card)
+    else:
+        with pytest.raises(FusionError, match=f"cannot compile for sm_{card}"):
+            nvrtc.compile_source("", card)
 
 
 def test_a_missing_nvrtc(monkeypatch, tmp_path):

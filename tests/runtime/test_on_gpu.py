@@ -10,6 +10,7 @@ import torch
 from thunder_fuser.debug_options import options
 from thunder_fuser.runtime import devices, driver, nvrtc
 from thunder_fuser.runtime.errors import FusionError
+from thunder_fuser.scheduling.target import H100
 
 from .programs import HELPERS, accumulating, adding, kernel, launch
 
@@ -26,6 +27,21 @@ def test_versions_and_card():
     card = devices.describe("cuda")
     assert divmod(card.arch, 10) == torch.cuda.get_device_capability()
     assert 48 * 1024 < card.shared_per_block <= card.shared_per_sm
+
+
+@pytest.mark.filterwarnings("error:thunder_fuser will use no clusters")
+def test_the_largest_cluster_is_asked_for_and_can_be_launched(x):
+    devices._cluster_limit.cache_clear()
+    card = devices.describe("cuda")
+    if card.arch < 90:
+        pytest.skip("needs clusters")
+    if card.name == H100.name:
+        assert card == H100
+    blocks = card.max_cluster
+    body = "if (threadIdx.x == 0) put(out0 + blockIdx.x, blockIdx.x);"
+    source = HELPERS + kernel("k", body, attributes=f"__cluster_dims__({blocks}, 1, 1)")
+    sizes = {"grid": blocks, "cluster": blocks, "block": 1024, "shared": card.shared_per_block}
+    assert launch(source, "k", x, shape=(blocks,), **sizes).tolist() == list(range(blocks))
 
 
 def test_all_the_shared_memory_of_a_block(x):
@@ -64,6 +80,8 @@ def test_graph_capture(warm, x):
     add, graph = adding("cuda"), torch.cuda.CUDAGraph()
     if warm:
         add(x, x)
+    else:
+        devices._cluster_limit.cache_clear()
     first_call = {"disable": "kernel_reuse", "enable": "autotune", "dump": "perf"}
     with options(**({} if warm else first_call)), torch.cuda.graph(graph):
         (result,) = add(*add(x, x), x)

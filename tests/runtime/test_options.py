@@ -172,6 +172,32 @@ def test_autotune_keeps_the_fastest_and_repeats_no_update(x, monkeypatch, tmp_pa
         assert pinned.plan_for([x, x.clone()]).overrides == {0: {"block": 8}} and len(timed) == 4
 
 
+@pytest.fixture
+def set_deterministic():
+    yield torch.use_deterministic_algorithms
+    torch.use_deterministic_algorithms(False)
+
+
+def test_deterministic_mode_takes_no_schedule_that_timing_chose(x, monkeypatch, tmp_path, set_deterministic):
+    timed = []
+    monkeypatch.setenv("THUNDER_FUSER_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(executable, "compile_graph", increment_program)
+    monkeypatch.setattr(timing.Bench, "time", lambda _, work, __: timed.append(work) or work.schedule["block"])
+
+    def block_of(increment, *, deterministic):
+        set_deterministic(deterministic)
+        with options(enable="autotune"):
+            increment(x, x.clone())
+        return increment.last_plan.program.segments[0].launches[0].block
+
+    increment = accumulating(x.device)
+    assert block_of(increment, deterministic=True) == 64 and not timed
+    assert [block_of(increment, deterministic=on) for on in (False, True, False, True)] == [8, 64, 8, 64]
+    # The winner is on disk now.
+    assert [block_of(accumulating(x.device), deterministic=on) for on in (True, False)] == [64, 8]
+    assert len(timed) == 4 and x.unique().tolist() == [8]
+
+
 def test_autotune_tries_the_compilers_schedules_in_every_segment(device, monkeypatch, tmp_path):
     g = GraphBuilder()
     a, count = g.input((48, 512), torch.float32), g.input((48,), torch.float32)

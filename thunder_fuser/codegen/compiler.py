@@ -14,9 +14,9 @@ from ..scheduling.analysis import Analysis, Refused
 from ..scheduling.arguments import ArgumentLayout
 from ..scheduling.ordering import order
 from ..scheduling.problem import Alias, Problem, pose
-from ..scheduling.schedules import ColumnSchedule, MapSchedule, RowSchedule, Schedule, TileSchedule, overridden
+from ..scheduling.schedules import ColumnSchedule, MapSchedule, RowSchedule, Schedule, TileSchedule, demand, overridden
 from ..scheduling.segmenter import Group, segment
-from ..scheduling.settings import Override, Settings
+from ..scheduling.settings import BLOCKS_PER_SM, Override, Settings
 from ..scheduling.target import Target
 from . import describe
 from .cuda_printer import cuda_source
@@ -49,6 +49,8 @@ class ScheduleError(ValueError):
 def compile_graph(
     graph: Graph, layouts: Sequence[ArgumentLayout | None], target: Target, settings: Settings = DEFAULTS
 ) -> Program:
+    if not settings.clusters:
+        target = dataclasses.replace(target, cluster_limit=1)
     problem = pose(graph, layouts, settings)
     # A scheduler only estimates what a kernel needs. Where the lowering finds that it does not fit, it is cut.
     unfit: list[frozenset[Node]] = []
@@ -141,8 +143,12 @@ def _kernel_segment(groups: list[Group], override: Override, memory: Memory, tar
         return valid
 
     workspaces = len(memory.workspaces)
+    fields = dict(override)
+    launch_bound = {BLOCKS_PER_SM: fields.pop(BLOCKS_PER_SM)} if BLOCKS_PER_SM in fields else {}
     try:
-        kernels = lower(parts := scheduled(override), memory)
+        kernels = lower(parts := scheduled(fields), memory)
+        if launch_bound:
+            kernels[0] = _with_launch_bound(kernels[0], launch_bound[BLOCKS_PER_SM], target)
     except Refused as refusal:
         message = f"the {scheduler} schedule with {dict(override)} is not valid: {refusal}"
         raise ScheduleError(message, groups[0].units if len(groups) == 1 else ()) from None
@@ -153,9 +159,15 @@ def _kernel_segment(groups: list[Group], override: Override, memory: Memory, tar
         launches=tuple(kernel.launch for kernel in kernels),
         allocations=(*results, *memory.workspaces[workspaces:]),
         bytes_moved=sum(analysis.bytes_moved for analysis in analyses),
-        schedule=dataclasses.asdict(parts[0][1]),
+        schedule=dataclasses.asdict(parts[0][1]) | launch_bound,
         alternatives=alternatives,
         refusals=(*lead.refusals, *(refusal for group in groups for refusal in group.refusals)),
         fusion_ir=partial(describe.fusion_ir, parts, memory),
         kernel_ir=lambda: "\n\n".join(map(outline, kernels)),
     )
+
+
+def _with_launch_bound(kernel: Kernel, blocks: Any, target: Target) -> Kernel:
+    most = target.threads_per_sm // kernel.launch.block
+    demand(type(blocks) is int and 1 <= blocks <= most, f"{BLOCKS_PER_SM} takes an int from 1 to {most}")
+    return dataclasses.replace(kernel, blocks_per_sm=blocks)

@@ -26,6 +26,11 @@ MAX_CANDIDATES = 8  # For one segment, beside its default.
 _CLEAR_WIN = 0.98  # Anything closer to the default's time is noise.
 
 
+def is_on(options: Options) -> bool:
+    """Timing would let the order of a sum differ from run to run, which deterministic mode forbids."""
+    return "autotune" in options.enable and not torch.are_deterministic_algorithms_enabled()
+
+
 def tune(
     compile_with: Callable[[Overrides], Program],
     fixed: Overrides,
@@ -39,7 +44,7 @@ def tune(
     """`fixed`, and the winner of each other segment where that is not the default. No argument is changed."""
     program = compile_with(fixed)
     key = _key(program, device, target, options)
-    if kernels.uses_disk(options) and (entry := disk_cache.read(key)) is not None:
+    if disk_cache.is_used(options) and (entry := disk_cache.read(key)) is not None:
         return {**{int(position): winner for position, winner in json.loads(entry).items()}, **fixed}
     if torch_calls.is_capturing(device):
         return fixed
@@ -55,7 +60,7 @@ def tune(
                 if (seconds := bench.time(rival, rival_launches)) < best:
                     best, winners[position] = seconds, dict(override)
         bench.advance(segment, launches)
-    if kernels.uses_disk(options):
+    if disk_cache.is_used(options):
         disk_cache.write(key, json.dumps(winners).encode())
     return {**winners, **fixed}
 

@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
+import dataclasses
+import functools
+import warnings
 from typing import Any
 
 import torch
 
-from ..scheduling.target import Target
-from . import driver, emulator
+from ..codegen.program import Launch
+from ..debug_options import current
+from ..scheduling.target import PORTABLE_CLUSTER, Target
+from . import disk_cache, driver, emulator, nvrtc
 from .errors import FusionError
 from .layouts import indexed
 
 OLDEST_ARCH = 80
+_EMPTY_KERNEL = 'extern "C" __global__ void empty() {}'
 
 
 def describe(device: torch.device | str) -> Target:
@@ -30,7 +36,7 @@ def describe(device: torch.device | str) -> Target:
             f"the {card.name} is too old: it is sm_{arch}, and thunder_fuser needs sm_{OLDEST_ARCH} (Ampere) or newer. "
             "Use a newer card, or leave fuser_ex out of the executors."
         )
-    return Target(
+    target = Target(
         card.name,
         arch,
         card.multi_processor_count,
@@ -40,3 +46,20 @@ def describe(device: torch.device | str) -> Target:
         card.max_threads_per_multi_processor,
         card.regs_per_multiprocessor,
     )
+    if target.max_cluster == 1:
+        return target
+    return dataclasses.replace(target, cluster_limit=_cluster_limit(target, indexed(device).index))
+
+
+@functools.cache
+def _cluster_limit(card: Target, device_index: int) -> int:
+    """The driver answers only for a given kernel. What it allows one whose blocks each fill an SM, it allows all."""
+    compiled = nvrtc.compile_source(_EMPTY_KERNEL, card.arch, cached=disk_cache.is_used(current()))
+    module = driver.Module(compiled.cubin, device_index)
+    launch = Launch("empty", PORTABLE_CLUSTER * card.sms, card.max_threads, card.shared_per_block, 1, ())
+    try:
+        blocks = module.largest_cluster(launch)
+    except FusionError as error:
+        warnings.warn(f"thunder_fuser will use no clusters on the {card.name}, since {error}", stacklevel=2)
+        return 1
+    return 1 << (min(max(blocks, 1), PORTABLE_CLUSTER).bit_length() - 1)

@@ -13,7 +13,7 @@ import time
 import warnings
 from pathlib import Path
 
-from ..debug_options import CACHE_DIR
+from ..debug_options import CACHE_DIR, Options
 
 MAX_BYTES = 512 * 2**20
 _FORMAT = b"thunder_fuser cache 1\n"
@@ -24,6 +24,10 @@ _BLOCK_BYTES = 4096  # The least that a file takes on disk.
 _lock = threading.Lock()
 _warned: set[Path] = set()
 _written_since_trim: dict[Path, int] = {}
+
+
+def is_used(options: Options) -> bool:
+    return not {"disk_cache", "kernel_reuse"} & options.disable
 
 
 def folder() -> Path:

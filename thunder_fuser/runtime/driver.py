@@ -6,7 +6,7 @@ import contextlib
 import functools
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -15,6 +15,8 @@ from ..codegen.program import Launch
 from ..ir.graph import Number
 from .errors import FusionError
 from .parameters import Kernel, ParameterBlock
+
+Result = tuple[Any, ...]  # Of a call through cuda-python: the status, and then any values.
 
 FORKED = (
     "this process was forked after CUDA had started, and CUDA cannot be used in such a child. Start it with the "
@@ -25,6 +27,10 @@ _UPDATE_DRIVER = "Update the NVIDIA driver, or install a build of torch for the 
 _STICKY = (
     "This fault may come from earlier work on the GPU, and the process cannot use CUDA again. "
     "DebugOptions(print_repros=True) finds the fusion that caused it."
+)
+_NO_CLUSTERS = (
+    "A share of a GPU, as under MPS or in a green context, may be too small for such a cluster. "
+    "THUNDER_FUSER_DISABLE=clusters makes kernels without them."
 )
 _ADVICE = {
     "CUDA_ERROR_NO_DEVICE": "No GPU is visible: check nvidia-smi and CUDA_VISIBLE_DEVICES.",
@@ -75,11 +81,7 @@ class Module:
         self._lock = threading.Lock()
         self._cubin = cubin  # With lazy loading, the driver may read it later.
         with _preparing(self._context):
-            try:
-                self._handle = _call("cuModuleLoadData", cubin)
-            except torch.OutOfMemoryError:
-                torch.cuda.empty_cache()  # The driver cannot take memory from torch's pool.
-                self._handle = _call("cuModuleLoadData", cubin)
+            self._handle = _call("cuModuleLoadData", cubin)
 
     def bind(self, launch: Launch) -> Kernel:
         function = self._function(launch)
@@ -92,13 +94,19 @@ class Module:
             own.fill(*values)
             result = launch_kernel(function, grid, 1, 1, block, 1, 1, shared, stream, own.address, 0)
             if result[0]:
-                # Another library may have left its own context current. That is too rare to ask before each launch.
-                with _current(context) as was_current:
-                    if not was_current:
-                        result = launch_kernel(function, grid, 1, 1, block, 1, 1, shared, stream, own.address, 0)
-                    _checked(f"the launch of {launch.kernel} ({grid} blocks of {block} threads)", result)
+                arguments = function, grid, 1, 1, block, 1, 1, shared, stream, own.address, 0
+                _recover(launch, context, result, functools.partial(launch_kernel, *arguments))
 
         return run
+
+    def largest_cluster(self, launch: Launch) -> int:
+        """The most blocks of this launch that can form a cluster. Its kernel must not state a cluster size."""
+        function, config = self._function(launch), _api().CUlaunchConfig()
+        config.gridDimX, config.gridDimY, config.gridDimZ = launch.grid, 1, 1
+        config.blockDimX, config.blockDimY, config.blockDimZ = launch.block, 1, 1
+        config.sharedMemBytes = launch.shared_bytes
+        with _preparing(self._context):
+            return _call("cuOccupancyMaxPotentialClusterSize", function, config)
 
     def _function(self, launch: Launch) -> Any:
         with _preparing(self._context), self._lock:
@@ -109,6 +117,26 @@ class Module:
                 _call("cuFuncSetAttribute", function, attribute, launch.shared_bytes)
                 self._shared_limits[launch.kernel] = launch.shared_bytes
         return function
+
+
+def _recover(launch: Launch, context: Any, result: Result, launch_again: Callable[[], Result]) -> None:
+    """Repeats a failed launch where that can help, and otherwise raises."""
+    # Another library may have left its own context current. That is too rare to ask before each launch.
+    with _current(context) as was_current:
+        result = _retry_if_out_of_memory(result if was_current else launch_again(), launch_again)
+    shape = f"{launch.grid} blocks of {launch.block} threads"
+    if launch.cluster == 1:
+        _checked(f"the launch of {launch.kernel} ({shape})", result)
+    else:
+        _checked(f"the launch of {launch.kernel} ({shape}, in clusters of {launch.cluster})", result, _NO_CLUSTERS)
+
+
+def _retry_if_out_of_memory(result: Result, call_again: Callable[[], Result]) -> Result:
+    """With lazy loading, any call that names a kernel may allocate. The driver cannot take memory from torch's pool."""
+    if result[0] != _api().CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+        return result
+    torch.cuda.empty_cache()
+    return call_again()
 
 
 class _PerThread(threading.local):
@@ -170,14 +198,15 @@ def _call(name: str, *args: Any) -> Any:
             f"the NVIDIA driver is missing or too old ({str(error).splitlines()[0]}). Install or update it, or set "
             "THUNDER_FUSER_ENABLE=emulator to run on CPU tensors."
         ) from error
-    return _checked(name, result)
+    return _checked(name, _retry_if_out_of_memory(result, functools.partial(function, *args)))
 
 
-def _checked(action: str, result: tuple[Any, ...]) -> Any:
+def _checked(action: str, result: Result, default_advice: str = "") -> Any:
     status, *values = result
     if not status:
         return values[0] if values else None
     if status.name == "CUDA_ERROR_OUT_OF_MEMORY":
         raise torch.OutOfMemoryError(f"CUDA out of memory in {action}")
     meaning = (_api().cuGetErrorString(status)[1] or b"unknown error").decode()
-    raise FusionError(f"{action} failed with {status.name}: {meaning}. {_ADVICE.get(status.name, '')}".rstrip())
+    advice = _ADVICE.get(status.name, default_advice)
+    raise FusionError(f"{action} failed with {status.name}: {meaning}. {advice}".rstrip())

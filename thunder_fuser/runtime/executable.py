@@ -18,8 +18,9 @@ from ..ir.graph import Graph
 from ..ir.printer import format_graph
 from ..scheduling.settings import Override, Settings
 from ..scheduling.target import Target
-from . import autotune, devices, driver, dumps
+from . import autotune, devices, driver, dumps, spills
 from .errors import FusionError
+from .launcher import Launcher
 from .layouts import Layouts, argument_layouts, indexed, plain_arguments, updated_positions
 from .plan import Plan
 
@@ -45,16 +46,16 @@ class Executable:
         self.last_plan: Plan | None = None
         self._target = target
         self._overrides = dict(overrides or {})
-        self._plans: dict[tuple[Layouts, Options], Plan] = {}
-        self._recent: tuple[Plan, ...] = ()
+        self._plans: dict[tuple[Layouts, Options, bool], Plan] = {}
+        self._recent: tuple[tuple[Plan, Launcher], ...] = ()
         self._lock = threading.RLock()
 
     def __call__(self, *args: Any) -> list[Tensor]:
         options = current()
-        for plan in self._recent:
+        for plan, launch in self._recent:
             if plan.options is options:
                 try:
-                    outputs = plan.launch(args)
+                    outputs = launch(args)
                 except BaseException:
                     self.last_plan = plan
                     raise
@@ -71,28 +72,39 @@ class Executable:
         self.device = indexed(self.device)
         args = plain_arguments(args)
         layouts = argument_layouts(self.graph, args, self.device)
+        tunes = autotune.is_on(options)
         with self._lock:
-            plan = self._plans.pop((layouts, options), None)
+            plan = self._plans.pop((layouts, options, tunes), None)
             if plan is None:
                 self.last_plan = None  # If this fails, no earlier plan may pass for the one at fault.
-                plan = self._new_plan(layouts, args, options)
-            self._plans[layouts, options] = plan
+                plan = self._new_plan(layouts, args, options, tunes=tunes)
+            self._plans[layouts, options, tunes] = plan
             if len(self._plans) > _MAX_PLANS:
                 del self._plans[next(iter(self._plans))]
-            self._recent = (plan, *(other for other in self._recent if other is not plan))[:_RECENT_PLANS]
+            others = (entry for entry in self._recent if entry[0] is not plan)
+            self._recent = ((plan, _guarded_launch(plan, tunes=tunes)), *others)[:_RECENT_PLANS]
             self.last_plan = plan
         return plan
 
-    def _new_plan(self, layouts: Layouts, args: Sequence[Any], options: Options) -> Plan:
+    def _new_plan(self, layouts: Layouts, args: Sequence[Any], options: Options, *, tunes: bool) -> Plan:
         if "fusion_ir_math" in options.dump:
             dumps.show(self.name, "fusion_ir_math", format_graph(self.graph))
         target = self._target or devices.describe(self.device)
         compile_with = functools.partial(self._compile, layouts, target, options)
-        overrides: Mapping[int, Override] = self._overrides
-        if "autotune" in options.enable:
+        fixed = self._overrides
+        program = compile_with(fixed)
+        remedies = spills.remedies(program, compile_with, fixed, self.device, target, options)
+        overrides = {**remedies, **fixed}
+        if tunes:
+
+            def with_remedies(tried: Mapping[int, Override]) -> Program:
+                return compile_with({**remedies, **tried})
+
             updated = updated_positions(self.graph)
-            overrides = autotune.tune(compile_with, overrides, layouts, args, updated, self.device, target, options)
-        return Plan(self.name, self.graph, layouts, compile_with(overrides), self.device, target, options, overrides)
+            overrides |= autotune.tune(with_remedies, fixed, layouts, args, updated, self.device, target, options)
+        if overrides != fixed:
+            program = compile_with(overrides)
+        return Plan(self.name, self.graph, layouts, program, self.device, target, options, overrides)
 
     def _compile(
         self, layouts: Layouts, target: Target, options: Options, overrides: Mapping[int, Override]
@@ -103,6 +115,14 @@ class Executable:
             raise
         except Exception as error:
             raise FusionError(f"{self.name} could not be compiled: {type(error).__name__}: {error}") from error
+
+
+def _guarded_launch(plan: Plan, *, tunes: bool) -> Launcher:
+    """Deterministic mode may be switched at any time. Only under autotune does a call have to look at it."""
+    if "autotune" not in plan.options.enable:
+        return plan.launch
+    launch, is_deterministic = plan.launch, torch.are_deterministic_algorithms_enabled
+    return lambda args: None if is_deterministic() == tunes else launch(args)
 
 
 def settings_of(options: Options, overrides: Mapping[int, Override]) -> Settings:

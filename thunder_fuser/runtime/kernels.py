@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from typing import cast
 
 import torch
 
@@ -19,7 +20,7 @@ from ..codegen.program import KernelSegment, Launch, Segment
 from ..codegen.resources import MAX_GRID
 from ..debug_options import Options
 from ..scheduling.target import Target
-from . import devices, driver, emulator, nvrtc
+from . import devices, disk_cache, driver, emulator, nvrtc
 from .errors import FusionError
 from .parameters import Kernel, signature
 
@@ -49,12 +50,21 @@ class Build:
         return Build(source, arch, tuple(flag for flag in wanted if wanted[flag]), file_name)
 
     def with_nvrtc(self, options: Options) -> nvrtc.Compiled:
-        cached = uses_disk(options)
+        cached = disk_cache.is_used(options)
         return nvrtc.compile_source(self.source, self.arch, self.flags, file_name=self.file_name, cached=cached)
 
     def for_emulator(self, options: Options) -> emulator.Module:
         debug = bool({"--device-debug", "--generate-line-info"} & set(self.flags))
-        return emulator.Module(self.source, self.arch, file_name=self.file_name, debug=debug, cached=uses_disk(options))
+        cached = disk_cache.is_used(options)
+        return emulator.Module(self.source, self.arch, file_name=self.file_name, debug=debug, cached=cached)
+
+
+class _GpuModule(driver.Module):
+    """A loaded cubin that keeps ptxas's report."""
+
+    def __init__(self, compiled: nvrtc.Compiled, device_index: int) -> None:
+        super().__init__(compiled.cubin, device_index)
+        self.resources = compiled.kernels
 
 
 _lock = threading.Lock()
@@ -64,10 +74,6 @@ _modules: OrderedDict[tuple[Build, torch.device], emulator.Module | driver.Modul
 def source_file(source: str) -> Path:
     """Where DUMP=cuda_to_file puts this source."""
     return Path.cwd() / f"thunder_fuser_{hashlib.sha256(source.encode()).hexdigest()[:12]}.cu"
-
-
-def uses_disk(options: Options) -> bool:
-    return not {"disk_cache", "kernel_reuse"} & options.disable
 
 
 def machine(device: torch.device, target: Target) -> Target:
@@ -94,6 +100,19 @@ def load(segments: Sequence[Segment], device: torch.device, target: Target, opti
     ]
 
 
+def resources(
+    segments: Sequence[KernelSegment], device: torch.device, target: Target, options: Options
+) -> list[nvrtc.Resources]:
+    """What ptxas reports for each segment's main kernel on a GPU. `load` reuses what this compiles."""
+    arch = machine(device, target).arch
+    builds = [Build.of(segment.cuda_source, arch, options) for segment in segments]
+    modules = _modules_for(list(dict.fromkeys(builds)), device, options)
+    return [
+        cast(_GpuModule, modules[build]).resources[segment.launches[0].kernel]
+        for segment, build in zip(segments, builds, strict=True)
+    ]
+
+
 def _modules_for(
     builds: Sequence[Build], device: torch.device, options: Options
 ) -> dict[Build, emulator.Module | driver.Module]:
@@ -112,7 +131,7 @@ def _modules_for(
     else:
         results = list(map(compiled, missing))
     for build, result in zip(missing, results, strict=True):
-        modules[build] = driver.Module(result.cubin, device.index) if isinstance(result, nvrtc.Compiled) else result
+        modules[build] = _GpuModule(result, device.index) if isinstance(result, nvrtc.Compiled) else result
     if reuses:
         with _lock:
             for build, module in modules.items():

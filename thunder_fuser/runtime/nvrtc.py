@@ -24,6 +24,7 @@ from .errors import FusionError
 
 DEFAULT_FILE_NAME = "kernel.cu"
 _COMPILATION_FAILED = 6  # NVRTC_ERROR_COMPILATION
+_TEGRA_ARCHS = {87, 101}  # These share no cubins with the other cards of their major version.
 
 
 @dataclass(frozen=True)
@@ -60,22 +61,36 @@ def version() -> str | None:
 def compile_source(
     source: str, arch: int, flags: Sequence[str] = (), *, file_name: str = DEFAULT_FILE_NAME, cached: bool = False
 ) -> Compiled:
-    """Compiles for `sm_{arch}`. Line information names `file_name`. With `cached`, it goes by way of the disk cache."""
-    flags = [f"--gpu-architecture=sm_{arch}", "--std=c++17", "-default-device", "--ptxas-options=-v", *flags]
+    """Compiles for a card of `sm_{arch}`. Line information names `file_name`. `cached` uses the disk cache."""
+    architecture = f"--gpu-architecture=sm_{_binary_arch(arch)}"
+    flags = [architecture, "--std=c++17", "-default-device", "--ptxas-options=-v", *flags]
     if _version() >= (12, 9):
         flags.append("--no-cache")  # Its own cache starts the driver, and would outlive DISABLE=disk_cache.
     key = disk_cache.key_of("nvrtc", _version(), flags, prelude.headers(), file_name, source)
     if cached and (entry := disk_cache.read(key)) is not None:
         texts, _, cubin = entry.partition(b"\n")
         return Compiled(cubin, **json.loads(texts))
-    if arch not in _supported_archs():
-        raise FusionError(
-            f"NVRTC {version()} cannot compile for sm_{arch}. Install a build of torch whose CUDA supports this card."
-        )
     compiled = _compile(source, file_name, flags)
     if cached:
         disk_cache.write(key, json.dumps({"ptx": compiled.ptx, "log": compiled.log}).encode() + b"\n" + compiled.cubin)
     return compiled
+
+
+def _binary_arch(card: int) -> int:
+    """The newest architecture that NVRTC knows and whose cubins run on the card.
+
+    A cubin runs on later cards of the same major version, so code for sm_100 serves an sm_103.
+    """
+    compatible = [
+        known
+        for known in _supported_archs()
+        if known == card or (known < card and known // 10 == card // 10 and not {known, card} & _TEGRA_ARCHS)
+    ]
+    if not compatible:
+        raise FusionError(
+            f"NVRTC {version()} cannot compile for sm_{card}. Install a build of torch whose CUDA supports this card."
+        )
+    return max(compatible)
 
 
 def _compile(source: str, file_name: str, flags: Sequence[str]) -> Compiled:
@@ -109,7 +124,7 @@ def _text(content: bytes) -> str:
 
 
 def _strings(texts: Sequence[str]) -> Any:
-    return (c_char_p * len(texts))(*(text.encode() for text in texts)) if texts else None
+    return (c_char_p * len(texts))(*(text.encode(errors="surrogateescape") for text in texts)) if texts else None
 
 
 def _call(name: str, *args: Any) -> None:

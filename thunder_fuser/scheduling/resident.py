@@ -70,7 +70,7 @@ def _candidates(
         if row_threads := row_threads_for(lanes.count, max(wanted // columns, 1), most, target, most_threads):
             rows = rows_per_block(row_threads, BLOCK_THREADS, target)
             held = ceil_div(lanes.count, row_threads) * columns
-            blocks = _blocks_that_fit(row_threads * rows, BASE_REGISTERS + held * registers_per_column, target)
+            blocks = blocks_that_fit(row_threads * rows, BASE_REGISTERS + held * registers_per_column, target)
             enough = THREADS_PER_SM if row_threads > WARP else THREADS_PER_SM_WITHOUT_BARRIER
             resident = min(blocks, (MAX_THREADS_PER_SM if held <= FEW_COLUMNS else enough) // (row_threads * rows))
             if blocks or row_threads <= MAX_ROW_THREADS:
@@ -80,7 +80,8 @@ def _candidates(
     return candidates
 
 
-def _blocks_that_fit(threads: int, registers: int, target: Target) -> int:
+def blocks_that_fit(threads: int, registers: int, target: Target) -> int:
+    """The blocks that one SM holds at once, if each thread has so many registers."""
     warps = target.registers_per_sm // WARP_SCHEDULERS // (WARP * ceil_div(registers, 8) * 8) * WARP_SCHEDULERS
     return min(warps * WARP, target.threads_per_sm) // threads
 

@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 Override = Mapping[str, int | bool | str]
+# A key that any override may have beside its schedule's fields: the second argument of `__launch_bounds__`.
+BLOCKS_PER_SM = "blocks_per_sm"
 
 
 @dataclass(frozen=True)
@@ -14,5 +16,6 @@ class Settings:
     expr_simplify: bool = True
     approx_math: bool = True
     resize_scheduler: bool = True
+    clusters: bool = True
     # Fields to replace in the schedule of a segment, by the segment's position in the program.
     overrides: Mapping[int, Override] = field(default_factory=dict)

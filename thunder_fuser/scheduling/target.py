@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 WARP = 32
+PORTABLE_CLUSTER = 8  # The most blocks that CUDA allows in a cluster without an opt-in.
 
 
 @dataclass(frozen=True)
@@ -18,11 +19,12 @@ class Target:
     threads_per_sm: int = 2048
     registers_per_sm: int = 65536
     max_threads: int = 1024  # In one block.
+    cluster_limit: int = PORTABLE_CLUSTER  # A power of two. A small card, or a small slice of one, has a lower limit.
 
     @property
     def max_cluster(self) -> int:
-        """The portable limit."""
-        return 8 if self.arch >= 90 else 1
+        """The most blocks in a cluster. Cards before sm_90 have no clusters."""
+        return self.cluster_limit if self.arch >= 90 else 1
 
 
 H100 = Target("NVIDIA H100 80GB HBM3", 90, 132, 232448, 233472, 50 * 2**20)
