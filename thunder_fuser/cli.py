@@ -15,12 +15,16 @@ from typing import Any
 
 from . import __version__, debug_options
 from .repro_text import atomically, file_name
+from .runtime import streams
 from .runtime.errors import SetupError
 from .triage import UsageError, display, extract, files, logs, options_page
 
 _NONE_FOUND = "holds no complete repro. Run with DebugOptions(print_repros=True), and keep the standard output."
 _MOST_WARNINGS = 10
-_STATUS = "The exit status is 0 on success, 1 if what a command looks at fails, and 2 if it cannot look."
+_STATUS = (
+    "The exit status is 0 on success, 1 if what a command looks at fails, and 2 if it cannot look or cannot write "
+    "its output. As in a shell, it is 130 after an interrupt, and 141 if the reader of a pipe has left."
+)
 _RUN_STATUS = (
     "The exit status is 0 if the repro passes, 1 if it fails, and 2 if it cannot be run: it does not load, "
     "or its saved inputs, a compiler or the driver cannot be used."
@@ -32,21 +36,41 @@ _OUTPUT_HELP = (
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = _parser().parse_args(argv)
+    _fill_closed_descriptors()
     try:
-        if arguments.command in (_run, _minify, _explain, _demo):
-            debug_options.current()  # A mistyped option is to be reported now, and not as the repro's failure.
-        succeeded = arguments.command(arguments)
-        sys.stdout.flush()
-        return 0 if succeeded else 1
+        return 0 if _dispatch(argv) else 1
     except BrokenPipeError:  # The reader, such as `head`, has had enough.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except (UsageError, SetupError, debug_options.OptionError, OSError) as error:
         _warn(str(error))
         return 2
     except KeyboardInterrupt:
         return 130
+    finally:
+        streams.flush_or_discard(sys.stdout)
+        streams.flush_or_discard(sys.stderr)
+
+
+def _dispatch(argv: Sequence[str] | None) -> bool:
+    if sys.stdout is None:
+        raise UsageError("standard output is closed; to discard the output, send it to /dev/null")
+    display.encode_output()
+    try:
+        arguments = _parser().parse_args(argv)
+        if arguments.command in (_run, _minify, _explain, _demo):
+            debug_options.current()  # A mistyped option is to be reported now, and not as the repro's failure.
+        return arguments.command(arguments)
+    finally:
+        sys.stdout.flush()  # Also after --help, which exits.
+
+
+def _fill_closed_descriptors() -> None:
+    """Otherwise the next file that is opened would become a standard stream, here or in a child process."""
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(descriptor, True)
+    os.close(descriptor)
+    if sys.stderr is None:  # Then `print` and argparse would put their complaints into the output.
+        sys.stderr = os.fdopen(2, "w", errors="backslashreplace", closefd=False)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -98,7 +122,7 @@ def _seconds(text: str) -> float:
 
 
 def _warn(message: str) -> None:
-    print(f"thunder-fuser: {message}", file=sys.stderr)
+    streams.complain(f"thunder-fuser: {message}")
 
 
 def _demo(arguments: argparse.Namespace) -> bool:
@@ -132,11 +156,13 @@ def _extract_last(log: Any) -> bool:
         return False
     if whole.note:
         _warn(f"this repro {whole.note}")
+    display.encode_output("utf-8", "replace")  # Python reads a script as UTF-8 in every locale.
     print(whole.text, end="")
     return True
 
 
 def _extract_all(repros: Iterator[extract.Found], folder: Path) -> bool:
+    display.encode_output(sys.getfilesystemencoding(), sys.getfilesystemencodeerrors())  # The output is paths.
     written: dict[str, int] = {}
     left_alone: set[str] = set()
     flawed = 0
@@ -151,7 +177,7 @@ def _extract_all(repros: Iterator[extract.Found], folder: Path) -> bool:
         # A later call of a fusion replaces an earlier one, since the last is the one that may have crashed.
         elif written.get(file) != hash(found.text):
             with atomically(folder / file) as script:
-                script.write(found.text.encode())
+                script.write(found.text.encode(errors="replace"))
             if file not in written:
                 print(folder / file)
             written[file] = hash(found.text)

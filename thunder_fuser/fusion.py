@@ -20,7 +20,7 @@ from .debug_options import DISABLE, DUMP, ENABLE, OptionError, Options
 from .ir import Graph
 from .repro import Repro, render, with_options
 from .repro_inputs import Argument, Input, describe, locate, read_values
-from .runtime import autotune, devices, dumps
+from .runtime import autotune, devices, dumps, streams
 from .runtime.errors import FusionError, first_line
 from .runtime.executable import Executable
 from .runtime.layouts import argument_layouts, plain_arguments
@@ -195,14 +195,14 @@ class Fusion:
         except RuntimeError as error:
             message = f"earlier work failed on the device before {self.name} began: {first_line(error)}"
             if self._debug.print_repros:
-                repro_output.show(f"\nthunder_fuser: {message}. No repro above is the cause.\n")
+                streams.show(f"\nthunder_fuser: {message}. No repro above is the cause.\n")
             raise FusionError(message) from error
         return capturing
 
     def _publish(self, repro: Repro, options: Options, args: Sequence[Any]) -> str:
         self._last = text = self._render(repro, options)
         if self._debug.print_repros:
-            repro_output.show("\n" + text)  # A progress bar may have left its line open.
+            streams.show("\n" + text)  # A progress bar may have left its line open.
         if folder := self._debug.save_repros:
             if self._debug.save_repro_inputs and not is_capturing(self._device):
                 repro_output.save(folder, self._render(replace(repro, saved_inputs=Path()), options), args)

@@ -1,14 +1,11 @@
-"""Gets a repro out of a process that may be about to die: to standard output, or into a folder."""
+"""Gets a repro out of a process that may be about to die: in the order of the calls, and into a folder."""
 
 from __future__ import annotations
 
-import fcntl
+import errno
 import os
-import stat
-import sys
 import threading
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,36 +13,14 @@ import torch
 
 from .repro_inputs import save_tensors
 from .repro_text import atomically, file_name
+from .runtime import streams
 
-_writing = threading.RLock()
 _running: dict[torch.device, Any] = {}
 
 
 def exclusive(device: torch.device) -> Any:
     """A lock to hold from printing a repro to the end of its kernels, or another thread's repro could come last."""
     return _running.setdefault(device, threading.RLock())
-
-
-def show(text: str) -> None:
-    """Writes `text` in one piece and flushes it. It goes through `sys.stdout`, so that notebooks show it."""
-    if (stream := sys.stdout) is None:
-        return
-    with _writing, _pipe_locked(stream):
-        stream.flush()
-        stream.write(text)
-        stream.flush()
-
-
-@contextmanager
-def _pipe_locked(stream: Any) -> Iterator[None]:
-    """Keeps other ranks out of a pipe, which splits a write of more than 4 KiB when its reader lags."""
-    with ExitStack() as stack:
-        with suppress(OSError, ValueError, AttributeError, TypeError):  # The stream has no file, or that no locks.
-            descriptor = stream.fileno()
-            if not stat.S_ISREG(os.fstat(descriptor).st_mode):
-                fcntl.lockf(descriptor, fcntl.LOCK_EX)
-                stack.callback(fcntl.lockf, descriptor, fcntl.LOCK_UN)
-        yield
 
 
 def save(folder: str | os.PathLike[str], text: str, args: Sequence[Any] | None = None) -> None:
@@ -57,4 +32,8 @@ def save(folder: str | os.PathLike[str], text: str, args: Sequence[Any] | None =
         with atomically(path) as file:
             file.write(text.encode())
     except OSError as error:
-        raise OSError(error.errno, f"save_repros cannot write to {os.fspath(folder)!r}: {error.strerror}") from error
+        problem = f"save_repros cannot write to {os.fspath(folder)!r}"
+        # A wrong folder shows at the first call, but a disk may fill up hours into a job.
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise OSError(error.errno, f"{problem}: {error.strerror}") from error
+        streams.warn_once(problem, error)

@@ -214,7 +214,7 @@ def test_hostile_file_names_and_source_lines_stay_inert(device, tmp_path):
 def test_ranks_that_share_a_slow_pipe_do_not_interleave():
     ranks = """if True:
         import os
-        from thunder_fuser.repro_output import show
+        from thunder_fuser.runtime.streams import show
         letter = "ab"[bool(os.fork())]
         for _ in range(5):
             show(letter * 200_000 + "\\n")

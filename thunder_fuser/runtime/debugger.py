@@ -6,9 +6,10 @@ import functools
 import os
 import re
 import signal
-import sys
 import time
 from pathlib import Path
+
+from . import streams
 
 _STATUS = Path("/proc/self/status")
 
@@ -16,9 +17,7 @@ _STATUS = Path("/proc/self/status")
 @functools.cache
 def wait_once() -> None:
     pid = os.getpid()
-    print(
-        f"thunder_fuser: process {pid} waits for a debugger, such as `cuda-gdb -p {pid}`", file=sys.stderr, flush=True
-    )
+    streams.complain(f"thunder_fuser: process {pid} waits for a debugger, such as `cuda-gdb -p {pid}`")
     if not _STATUS.exists():
         os.kill(pid, signal.SIGSTOP)  # With no way to see a debugger attach, leave it to the debugger to continue.
         return

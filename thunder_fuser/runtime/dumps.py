@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import os
 import subprocess
-import sys
 import tempfile
-import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from ..codegen.program import KernelSegment, Program
 from ..debug_options import Options
+from . import streams
 from .kernels import Build, source_file
 from .toolkit import find_tool
 
@@ -25,8 +24,7 @@ _SEGMENT_TEXTS: dict[str, Callable[[KernelSegment], str]] = {
 
 
 def show(subject: str, kind: str, text: str) -> None:
-    sys.stdout.write(f"=== {subject}: {kind} ===\n{text.rstrip()}\n")
-    sys.stdout.flush()
+    streams.show(f"=== {subject}: {kind} ===\n{text.rstrip()}\n")
 
 
 def before_compiling(name: str, program: Program, options: Options) -> None:
@@ -100,6 +98,6 @@ def _write_source(source: str) -> str:
         unfinished.write_text(source, encoding="utf-8")
         unfinished.replace(path)
     except OSError as error:
-        warnings.warn(f"thunder_fuser could not write {path}: {error}", stacklevel=2)
+        streams.warn_once(f"cuda_to_file cannot write to {path.parent}", error)
         return "not written"
     return str(path)

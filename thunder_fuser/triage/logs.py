@@ -10,6 +10,8 @@ from functools import partial
 from itertools import chain
 from typing import Any
 
+from . import UsageError
+
 _GZIP_MAGIC = b"\x1f\x8b"
 _GZIP_WINDOW = 16 + zlib.MAX_WBITS
 _PIECE = 2**13  # It may inflate a thousandfold.
@@ -39,6 +41,8 @@ class Stream:
 @contextmanager
 def opened(path: str) -> Iterator[Any]:
     """The log's bytes, as a file or a Stream. The path - is standard input."""
+    if path == "-" and sys.stdin is None:
+        raise UsageError("standard input is closed; give the log's path in place of -")
     with nullcontext(sys.stdin.buffer) if path == "-" else open(path, "rb") as file:
         head = file.read(2)
         pieces = chain([head], iter(partial(file.read, _PIECE), b""))

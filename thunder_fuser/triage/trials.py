@@ -134,6 +134,8 @@ def _outcome(status: int | None, result: Path, timeout: float) -> Outcome:
     if not result.exists():
         return Outcome("exception", f"Exit: the process ended with status {status} before it had a result")
     outcome = Outcome(**json.loads(result.read_text()))
+    if outcome.kind == "broken pipe":  # The worker's output is ours.
+        raise BrokenPipeError(outcome.detail)
     if outcome.kind == "unable":  # No verdict on the repro, so neither a failure to report nor one to keep.
         raise UsageError(outcome.detail)
     return outcome

@@ -24,12 +24,14 @@ _POLL_SECONDS = 0.005
 
 def _once(script: str, result: str, *, bench: bool = False, vet: bool = False) -> None:
     from thunder_fuser.debug_options import OptionError
+    from thunder_fuser.runtime import streams
     from thunder_fuser.runtime.errors import SetupError
-    from thunder_fuser.triage import UsageError, trials
+    from thunder_fuser.triage import UsageError, display, trials
     from thunder_fuser.triage.timing import report_speed
     from thunder_fuser.validation import MismatchError
 
     faulthandler.enable()
+    display.encode_output()
     sys.argv = [script]
     try:
         if vet:  # A script that does not even describe a fusion has not failed as one.
@@ -39,13 +41,15 @@ def _once(script: str, result: str, *, bench: bool = False, vet: bool = False) -
             report_speed(namespace["repro"])
     except SystemExit as stop:
         if stop.code:
-            print(stop.code, file=sys.stderr)
+            streams.complain(str(stop.code))
             mismatch = isinstance(stop.__context__, MismatchError)
             _fail(result, "mismatch" if mismatch else "exception", stop.__context__ or stop)
+    except BrokenPipeError as error:
+        _fail(result, "broken pipe", error)
     except (UsageError, SetupError, OptionError, OSError) as error:
         _fail(result, "unable", error)
     except Exception as error:
-        traceback.print_exc()
+        streams.complain(traceback.format_exc().rstrip())
         _fail(result, "mismatch" if isinstance(error, MismatchError) else "exception", error)
     _report(result, "pass", "")
 
@@ -56,8 +60,10 @@ def _fail(result: str, kind: str, error: BaseException) -> NoReturn:
 
 
 def _report(result: str, kind: str, detail: str) -> None:
-    sys.stdout.flush()
-    sys.stderr.flush()
+    from thunder_fuser.runtime import streams
+
+    streams.flush_or_discard(sys.stdout)
+    streams.flush_or_discard(sys.stderr)
     Path(result).write_text(json.dumps({"kind": kind, "detail": detail}))
 
 
