@@ -59,11 +59,14 @@ class Perturbed(TorchDispatchMode):
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         kwargs = kwargs or {}
+        if self.in_composite:  # Here autograd is bypassed, which would otherwise have expanded an alias like `square`.
+            with self:
+                if (expanded := op.decompose(*args, **kwargs)) is not NotImplemented:
+                    return expanded
         result = op(*args, **kwargs)
-        first = result[0] if isinstance(result, tuple) else result
         if op in _COMPOSITES and args[0].numel():
             return self._in_steps(op, args, kwargs, result)
-        if op.overloadpacket not in _ROUNDING or not first.is_floating_point() or not first.numel():
+        if op.overloadpacket not in _ROUNDING or not result.is_floating_point() or not result.numel():
             return result
 
         def in_float64(change):
