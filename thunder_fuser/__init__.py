@@ -1,5 +1,6 @@
 """A fusion executor for Lightning Thunder."""
 
+import warnings
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -38,7 +39,10 @@ def _register_executor() -> None:
     from .versions import warn_of_untested_torch
 
     warn_of_untested_torch()
-    import_module(".executor", __name__)
+    try:
+        import_module(".executor", __name__)
+    except Exception as error:  # This runs inside `import thunder`, which must work. Asking for `fuser_ex` raises it.
+        warnings.warn(f"thunder_fuser could not register its executor: {error!r}", RuntimeWarning, stacklevel=2)
 
 
 # `import torch` does this too, but only if the package is installed and torch loads its entry points.

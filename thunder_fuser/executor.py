@@ -13,17 +13,19 @@ from thunder.core.trace import TraceCtx, TraceProvenance, from_trace, tracectx
 from thunder.extend import FUEL_LEVEL, FusionExecutor, register_executor
 
 from . import __version__, debug_options
-from .frontend import attention, keys, library, overlap, promotion, workarounds, written_gradients
+from .frontend import attention, library
 from .frontend.claims import refusal, rule_for
 from .frontend.executor_list import NAME, has_later_fuser
 from .frontend.inspection import note, note_refusal, noted_refusals
 from .frontend.lookasides import lookasides
+from .frontend.patches import REGISTRY
 from .frontend.recipe import register_recipe
 from .frontend.regions import Cluster, cluster, unfused
 from .frontend.rules import RULES
 from .frontend.sources import SourceLines
 from .frontend.storage import written_by
 from .frontend.translate import Translator
+from .runtime import streams
 
 
 class Fuser(FusionExecutor):
@@ -31,6 +33,10 @@ class Fuser(FusionExecutor):
         super().__init__(NAME, version=__version__)
         self._lookasides.update(lookasides())
         self._fuel = debug_options.initial_fuel()
+
+    def __reduce__(self) -> str:
+        """There is one executor in a process. A copy is that same one, and a pickle holds only its name."""
+        return "fuser_ex"
 
     def set_fuel(self, value: int | FUEL_LEVEL) -> None:
         """Allows `value` more fusions; torch runs the regions after them."""
@@ -63,6 +69,7 @@ class Fuser(FusionExecutor):
         return RULES[sym.id].differentiate if sym.id in RULES else library.GRADIENTS.get(sym.id)
 
     def fusion_pass(self, trace: TraceCtx) -> TraceCtx:
+        REGISTRY.require()
         fused = from_trace(trace)
         bsyms: list[BoundSymbol] = []
         count = 0
@@ -82,7 +89,7 @@ class Fuser(FusionExecutor):
                     note("the optimization fuel ran out")
                     bsyms += unfused(part)
         if not count and "segments" in debug_options.current().dump:
-            print("thunder_fuser fused nothing:", *noted_refusals(), sep="\n  ", flush=True)
+            streams.show("\n  ".join(["thunder_fuser fused nothing:", *noted_refusals()]) + "\n")
         fused.bound_symbols = bsyms
         fused.set_provenance(TraceProvenance("Fusion by thunder_fuser"))
         return fused
@@ -110,6 +117,7 @@ class Fuser(FusionExecutor):
             # Its pass would rewrite every fusion in the trace. It leaves an opaque operator alone.
             tags = [OpTags.DONT_DCE] if fusion.graph.updates else []
             opaque = replace(bsym.sym, is_fusion=False, is_prim=True, tags=tags)
+            opaque.meta.hidden_parts = part.prims
             bsym = bsym.from_bsym(sym=opaque, subsymbols=())
         if part.backward:
             bsym.tags.add(BoundSymbolTag.BACKWARD)
@@ -120,8 +128,4 @@ fuser_ex = Fuser()
 register_executor(fuser_ex)
 debug_options.register_with_thunder()
 register_recipe(fuser_ex)
-promotion.install()
-keys.install()
-overlap.install()
-written_gradients.install()
-workarounds.install()
+REGISTRY.install()

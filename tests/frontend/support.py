@@ -94,3 +94,10 @@ def assert_as_accurate_as_eager(fn, *args):
 
 def randn(device, *shape, dtype=torch.float32, grad=True):
     return torch.randn(shape, device=device, dtype=dtype, requires_grad=grad)
+
+
+def attention_ops(step):
+    """The back ends that run, by the names of their ops."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        step()
+    return {event.name for event in profile.events() if event.name.startswith("aten::_scaled_dot_product")}

@@ -9,8 +9,11 @@ from thunder.extend import OperatorExecutor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
-from tests.frontend.support import copies, jit, observe, randn, work
+from tests.frontend.support import attention_ops, copies, fx, jit, observe, randn, work
 from thunder_fuser import fuser_ex
+from thunder_fuser.frontend.attention_backends import enabled_backends
+from thunder_fuser.frontend.inspection import _pieces as pieces
+from thunder_fuser.frontend.tape import Tape
 
 sdpa = F.scaled_dot_product_attention
 LENGTH = 16
@@ -30,12 +33,6 @@ def assert_whole_and_equal(fn, *args):
     torch.testing.assert_close(observe(jitted, copies(args)), observe(fn, copies(args)), atol=1e-4, rtol=1e-4)
     assert "attention_forward" in work(jitted) and "attention_backward" in work(jitted, backward=True)
     return jitted
-
-
-def ops_run_by(step):
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-        step()
-    return {event.name for event in profile.events() if event.name.startswith("aten::_scaled_dot_product")}
 
 
 @pytest.mark.parametrize("settings", [{}, {"is_causal": True}, {"scale": 0.3}])
@@ -107,8 +104,8 @@ def test_the_backward_frees_the_saved_tensors_unless_told_to_keep_them(device):
 
     q, k, v = heads(device)
     loss = jit(fn)(q, k, v)
-    (tape,) = loss.grad_fn.next_functions[0][0].saved_other
-    leaf = weakref.ref(tape.graph.leaves[0])
+    (tape,) = loss.grad_fn.call._tapes
+    leaf = weakref.ref(tape.leaves[0])
     first = torch.autograd.grad(loss, q, retain_graph=True)
     torch.testing.assert_close(torch.autograd.grad(loss, q), first)
     assert leaf() is None
@@ -123,11 +120,151 @@ def test_sdpa_kernel_counts_inside_and_outside(wrap, device):
     args, math = heads(device), {"aten::_scaled_dot_product_attention_math"}
     pinned, free = wrap(inside), wrap(lambda q, k, v: sdpa(q, k, v))
     pinned(*args), free(*args)
-    assert ops_run_by(lambda: pinned(*args)) == math
-    assert ops_run_by(lambda: free(*args)) == ops_run_by(lambda: sdpa(*args)) != math
+    assert attention_ops(lambda: pinned(*args)) == math
+    assert attention_ops(lambda: free(*args)) == attention_ops(lambda: sdpa(*args)) != math
     with sdpa_kernel(SDPBackend.MATH):
         free(*args)
-        assert ops_run_by(lambda: free(*args)) == math
+        assert attention_ops(lambda: free(*args)) == math
+
+
+MATH, FLASH = SDPBackend.MATH, SDPBackend.FLASH_ATTENTION
+
+
+def in_a_block(q, k, v):
+    with sdpa_kernel(MATH):
+        return sdpa(q, k, v)
+
+
+def after_a_block(q, k, v):
+    with sdpa_kernel(MATH):
+        q = q.sin()
+    return sdpa(q, k, v)
+
+
+def in_the_second_block(q, k, v):
+    with sdpa_kernel(FLASH), sdpa_kernel([MATH, FLASH]):
+        q = q.sin()
+    with sdpa_kernel(MATH):
+        return sdpa(q, k, v)
+
+
+def in_a_block_of_a_checkpoint(q, k, v):
+    return checkpoint(in_a_block, q, k, v, use_reentrant=False)
+
+
+def in_a_checkpoint_of_a_block(q, k, v):
+    with sdpa_kernel(MATH):
+        return checkpoint(lambda q, k, v: sdpa(q, k, v), q, k, v, use_reentrant=False)
+
+
+def in_a_block_that_is_cut(q, k, v):
+    with sdpa_kernel(MATH):
+        return sdpa(torch.special.i0e(q.sin()), k, v)
+
+
+@sdpa_kernel(MATH)
+def decorated(q, k, v):
+    return sdpa(q, k, v)
+
+
+def with_priority(q, k, v):
+    with sdpa_kernel([MATH, FLASH], set_priority=True):
+        return sdpa(q, k, v)
+
+
+@pytest.mark.usefixtures("eager_for_inductor")
+@pytest.mark.parametrize("wrap", [jit, fx])
+@pytest.mark.parametrize(
+    "fn",
+    [
+        in_a_block,
+        after_a_block,
+        in_the_second_block,
+        in_a_block_of_a_checkpoint,
+        in_a_checkpoint_of_a_block,
+        in_a_block_that_is_cut,
+        decorated,
+        with_priority,
+    ],
+)
+def test_the_callers_back_ends_at_the_first_call_do_not_stick(fn, wrap, device):
+    compiled, args, before = wrap(fn), heads(device, dtype=torch.bfloat16), enabled_backends()
+    with sdpa_kernel(MATH):
+        compiled(*args)
+    assert attention_ops(lambda: compiled(*args)) == attention_ops(lambda: fn(*args))
+    assert enabled_backends() == before
+
+
+@pytest.mark.parametrize("wrap", [jit, fx])
+def test_a_priority_is_kept_even_if_it_is_the_order_of_the_moment(wrap, device):
+    order = [SDPBackend(n) for n in torch._C._get_sdp_priority_order() if SDPBackend(n) in (MATH, FLASH)]
+
+    def fn(q, k, v):
+        with sdpa_kernel(order, set_priority=True):
+            return sdpa(q, k, v)
+
+    compiled, args = wrap(fn), heads(device, dtype=torch.bfloat16)
+    compiled(*args)
+    (call,) = (b for b in thunder.last_traces(pieces(compiled)[0])[-1].bound_symbols if "attention" in b.sym.name)
+    assert call.args[-1] == ((tuple(map(int, order)), True),)
+    with sdpa_kernel(order[::-1], set_priority=True):
+        assert attention_ops(lambda: compiled(*args)) == attention_ops(lambda: fn(*args))
+
+
+def blocks(x):
+    for _ in range(3):
+        x = x + sdpa(x * 2, x * 3, x * 4).tanh()
+    return x
+
+
+@pytest.mark.parametrize("wrap", [jit, fx])
+@pytest.mark.parametrize("backends", [[MATH], list(SDPBackend.__members__.values())[1:]], ids=["math", "any"])
+def test_a_checkpoint_around_compiled_code_keeps_nothing_and_runs_it_twice(backends, wrap, device, monkeypatch):
+    compiled, x, runs, storages, record = wrap(blocks), randn(device, 2, 2, LENGTH, 16), [], [], Tape.record
+
+    def watched(tape, function, operands):
+        result = record(tape, function, operands)
+        storages.extend(weakref.ref(tensor.untyped_storage()) for tensor in (result, *operands))
+        return result
+
+    with sdpa_kernel(backends):
+        (expected,) = torch.autograd.grad(compiled(x).sum(), x)
+        monkeypatch.setattr(Tape, "record", watched)
+        loss = checkpoint(lambda x: runs.append(x) or compiled(x), x, use_reentrant=False).sum()
+        assert [storage() for storage in storages] == [None] * 12
+        for count in (2, 3):
+            torch.testing.assert_close(torch.autograd.grad(loss, x, retain_graph=True)[0], expected)
+            assert len(runs) == count
+    assert [storage() for storage in storages] == [None] * 36
+
+
+def test_dropout_under_a_checkpoint_around_compiled_code(device):
+    q, k, v = heads(device)
+    result = checkpoint(jit(lambda q, k, v: sdpa(q, k, v, dropout_p=0.5) * 2), q, k, v, use_reentrant=False)
+    cotangent = torch.randn_like(result)
+    result.backward(cotangent)
+    torch.testing.assert_close((v.grad * v).sum(), (cotangent * result).sum(), atol=1e-2, rtol=1e-3)
+
+
+def test_saved_tensor_hooks_get_what_attention_saves(device):
+    jitted, args, packed = jit(sdpa), heads(device), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: packed.append(x.data_ptr()) or x.clone(), lambda x: x):
+        observed = observe(jitted, args)
+    torch.testing.assert_close(observed, observe(sdpa, args), atol=1e-4, rtol=1e-4)
+    assert device == "cuda" or {x.data_ptr() for x in args} <= set(packed)
+
+
+def test_a_write_to_what_attention_saved_raises_under_hooks_too(device):
+    def fn(q, k, v):
+        k = k * 2
+        result = sdpa(q, k, v)
+        k[0].mul_(3)
+        return result, k.detach()
+
+    with torch.autograd.graph.save_on_cpu():
+        result, _ = jit(fn)(*heads(device, dtype=torch.bfloat16))
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        result.sum().backward()
 
 
 def test_an_earlier_attention_executor_wins(device):
@@ -149,7 +286,7 @@ def test_the_back_end_is_eagers(settings):
     args = [randn("cuda", 2, count, 512, 64, dtype=torch.bfloat16) for count in (8, 2, 2)]
     jitted = jit(fn)
     jitted(*args)
-    assert ops_run_by(lambda: jitted(*args).sum().backward()) == ops_run_by(lambda: fn(*args).sum().backward())
+    assert attention_ops(lambda: jitted(*args).sum().backward()) == attention_ops(lambda: fn(*args).sum().backward())
 
 
 @pytest.mark.gpu

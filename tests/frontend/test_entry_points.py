@@ -171,19 +171,3 @@ def test_thunders_cuda_graphs():
         x = randn("cuda", 8, 16, grad=False)
         torch.testing.assert_close(step(jitted, model, x), step(model, model, x))
     assert fusions(jitted)
-
-
-def test_thunderfx_tries_equal_calls_once(device, monkeypatch):
-    def layers(x):
-        for scale in (2, 2, 2, 2.0):
-            x = (x * scale).sin()
-        return x.sum(0).sin()
-
-    tried, attempt = [], thunder.dynamo.utils.try_execute_thunder_symbol
-    monkeypatch.setattr(
-        thunder.dynamo.utils, "try_execute_thunder_symbol", lambda *args: tried.append(args[1].name) or attempt(*args)
-    )
-    x = torch.randn(4, 8, device=device)
-    compiled = thunderfx(layers, executors=[fuser_ex])
-    torch.testing.assert_close(compiled(x), layers(x))
-    assert len(tried) == 5 and fusions(compiled), tried

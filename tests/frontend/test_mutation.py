@@ -270,3 +270,59 @@ def test_the_backward_sees_a_write_that_came_through_another_argument(device):
 
     z, w, jitted = torch.tensor([1.0, 2.0], device=device), randn(device, 2), jit(fn)
     assert torch.autograd.grad(jitted(z, z, w).sum(), w)[0].tolist() == [2, 4] and fusions(jitted)
+
+
+SAME_TENSOR = {
+    "alpha_dropout": lambda a: F.alpha_dropout(a, 0.5, False),
+    "feature_alpha_dropout": lambda a: F.feature_alpha_dropout(a, 0.5, False),
+    "dropout": lambda a: F.dropout(a, 0.5, False),
+    "dropout2d": lambda a: F.dropout2d(a, 0.5, False),
+    "to": lambda a: a.to(a.dtype),
+    "whole slice": lambda a: a[:],
+    "cpu or cuda": lambda a: a.to(a.device),
+    "type_as": lambda a: a.type_as(a),
+    "resolve_conj": lambda a: a.resolve_conj(),
+    "conj_physical": lambda a: torch.conj_physical(a),
+    "atleast_2d": lambda a: torch.atleast_2d(a),
+    "sum_to_size": lambda a: a.sum_to_size(a.shape),
+    "positive": lambda a: torch.positive(a),
+}
+VIEWS = {
+    "linalg.diagonal": lambda a: torch.linalg.diagonal(a),
+    "second of broadcast_tensors": lambda a: torch.broadcast_tensors(a * 3, a)[1],
+    "second of meshgrid": lambda a: torch.meshgrid(a[0, 0, 0, :1] * 3, a[0, 0, 1], indexing="ij")[1],
+    "unsafe_chunk": lambda a: torch.unsafe_chunk(a, 2, -1)[1],
+    "ravel": lambda a: a.ravel(),
+    "dsplit": lambda a: torch.dsplit(a, 2)[0],
+}
+
+
+def written_through(same):
+    def fn(x):
+        a, twin = x * 2, x * 2
+        other = same(a)
+        other.relu_()
+        before = a + twin
+        a.mul_(3)
+        return before, other + 1
+
+    return fn
+
+
+@pytest.mark.parametrize("name", SAME_TENSOR | VIEWS)
+def test_a_write_through_an_op_that_torch_runs_reaches_its_operand(name, device):
+    assert_matches_eager(written_through((SAME_TENSOR | VIEWS)[name]), randn(device, 1, 2, 4, 4, grad=False))
+
+
+@pytest.mark.filterwarnings("error:Thunder does not differentiate")
+@pytest.mark.parametrize("name", SAME_TENSOR)
+def test_a_write_through_an_op_that_returns_its_operand_has_its_gradient(name, device):
+    def fn(x):
+        a = x * 2
+        other = SAME_TENSOR[name](a)
+        other.mul_(x.detach())
+        before = a + 1
+        a.mul_(3)
+        return before, other + 1
+
+    assert_matches_eager(fn, randn(device, 1, 2, 4, 4))

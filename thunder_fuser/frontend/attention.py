@@ -8,7 +8,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import nullcontext
-from typing import Any, NamedTuple
+from itertools import count
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -16,24 +17,14 @@ from thunder import clang
 from thunder.core import prims
 from thunder.core.proxies import Proxy, TensorProxy
 from torch import Tensor
-from torch.nn.attention import SDPBackend, _cur_sdpa_kernel_backends, sdpa_kernel
+from torch.nn.attention import SDPBackend
 
+from .attention_backends import Blocks, entered
 from .operators import operator
 from .proxies import dtype_of
+from .tape import Tape
 
-Backends = tuple[tuple[int, ...], bool]  # The arguments of `sdpa_kernel`.
-
-
-def enabled_backends() -> Backends:
-    return tuple(map(int, _cur_sdpa_kernel_backends(with_priority=True))), True
-
-
-def own_choice(backends: Backends | None) -> Backends | None:
-    """What of `backends`, as noted inside the traced code, is that code's doing. The rest is its caller's to choose."""
-    if backends is None or backends == enabled_backends():
-        return None
-    order = torch._C._get_sdp_priority_order()
-    return backends[0], list(backends[0]) != sorted(backends[0], key=order.index)
+_calls = count()
 
 
 def _attend(
@@ -45,10 +36,9 @@ def _attend(
     is_causal: bool,
     scale: float | None,
     grouped: bool,
-    backends: Backends | None,
+    blocks: Blocks,
 ) -> Tensor:
-    chosen = nullcontext() if backends is None else sdpa_kernel(list(map(SDPBackend, backends[0])), backends[1])
-    with chosen:
+    with entered(blocks) if blocks else nullcontext():
         arguments = mask, dropout_p, is_causal
         if grouped and _would_use_math(query, key, value, *arguments, scale=scale, enable_gqa=True):
             # Not every fused back end takes grouped heads, and a copy of them costs far less than the math one.
@@ -64,43 +54,18 @@ def _would_use_math(*args: Any, **kwargs: Any) -> bool:
         return True
 
 
-class _Graph(NamedTuple):
-    result: Tensor
-    leaves: list[Tensor]
-
-
-class Tape:
-    def __init__(self, result: Tensor, leaves: list[Tensor], is_captured: bool) -> None:
-        self.graph: _Graph | None = _Graph(result, leaves)
-        self.is_captured = is_captured  # Then the backward is run several times before it is captured too.
-
-
 def _forward(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *options: Any, mask_gradient: bool
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *options: Any, mask_gradient: bool, call: int = 0
 ) -> tuple[Tensor, Tape]:
-    is_captured = query.is_cuda and torch.cuda.is_current_stream_capturing()
-
-    def detached(x: Tensor) -> Tensor:
-        # A CUDA graph's inputs are refilled before each replay, which autograd would take for a write to saved data.
-        return x.data if is_captured else x.detach()
-
-    leaves = [detached(x).requires_grad_() for x in (query, key, value)]
-    if mask is not None:
-        mask = detached(mask).requires_grad_(mask_gradient)
-    with torch.enable_grad():
-        result = _attend(leaves[0], leaves[1], leaves[2], mask, *options)
-    leaves += [mask] if mask is not None and mask_gradient else []
-    return detached(result), Tape(result, leaves, is_captured)
+    tape = Tape(query.is_cuda and torch.cuda.is_current_stream_capturing())
+    if mask_gradient and mask is not None:
+        return tape.record(lambda *leaves: _attend(*leaves, *options), (query, key, value, mask)), tape
+    constant = None if mask is None else tape.detached(mask)
+    return tape.record(lambda q, k, v: _attend(q, k, v, constant, *options), (query, key, value)), tape
 
 
 def _backward(gradient: Tensor, tape: Tape, likes: Sequence[Any]) -> tuple[Tensor | None, ...]:
-    graph = tape.graph
-    if graph is None:
-        raise RuntimeError("attention's saved tensors were freed by an earlier backward; pass retain_graph=True to it")
-    keep = tape.is_captured or torch._C._autograd._get_current_graph_task_keep_graph()
-    if not keep:
-        tape.graph = None
-    gradients = torch.autograd.grad(graph.result, graph.leaves, gradient, retain_graph=keep)
+    gradients = tape.gradients(gradient)
     return (*gradients, *[None] * (len(likes) - len(gradients)))
 
 
@@ -111,7 +76,8 @@ def _result(query: TensorProxy, key: TensorProxy, value: TensorProxy, *options: 
     return TensorProxy(like=query, shape=(*batch, *query.shape[-inner:-1], value.shape[-1]))
 
 
-def _forward_meta(*args: Any, mask_gradient: bool) -> tuple[TensorProxy, Proxy]:
+def _forward_meta(*args: Any, mask_gradient: bool, call: int = 0) -> tuple[TensorProxy, Proxy]:
+    """`call` is the same for a checkpoint's repetition of an attention, and differs for any other."""
     return _result(*args), Proxy(prefix="tape")
 
 
@@ -135,7 +101,7 @@ def _own_arguments(
     *,
     scale: float | None = None,
 ) -> tuple[Any, ...]:
-    return query, key, value, attn_mask, dropout_p, is_causal, scale, False, None
+    return query, key, value, attn_mask, dropout_p, is_causal, scale, False, ()
 
 
 def execute_sdpa(*args: Any, **kwargs: Any) -> TensorProxy:
@@ -148,7 +114,7 @@ def differentiate_sdpa(*args: Any, **kwargs: Any) -> TensorProxy:
 
 def differentiate(*args: Any) -> TensorProxy:
     operands = [x for x in args[:4] if x is not None and dtype_of(x).is_floating_point]
-    result, tape = attention_forward(*args, mask_gradient=len(operands) == 4)
+    result, tape = attention_forward(*args, mask_gradient=len(operands) == 4, call=next(_calls))
     gradients = attention_backward(prims.get_grad(result), tape, tuple((tuple(x.shape), x.dtype) for x in operands))
     for operand, gradient in zip(operands, gradients, strict=True):
         prims.put_grad(operand, gradient)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -17,7 +18,8 @@ from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import get_tracectx
 from torch.nn.attention import sdpa_kernel
 
-from .attention import attention, enabled_backends
+from .attention import attention
+from .attention_backends import Blocks, call_in_blocks, entered, noted_blocks, traced_sdpa_kernel
 from .autocast import AUTOCAST, autocast, narrowed
 from .claims import are_ours
 from .executor_list import earlier_executors
@@ -90,10 +92,11 @@ def _sdpa(
         if few_keys and few_values:
             key, value, enable_gqa = few_keys(), few_values(), True
     grouped = bool(enable_gqa) and not query.shape[-3] == key.shape[-3] == value.shape[-3]
-    return attention(*narrowed(query, key, value, attn_mask), dropout_p, is_causal, scale, grouped, enabled_backends())
+    return attention(*narrowed(query, key, value, attn_mask), dropout_p, is_causal, scale, grouped, noted_blocks())
 
 
 def _addmm(bias: TensorProxy, a: TensorProxy, b: TensorProxy, /, *, beta: float = 1, alpha: float = 1) -> TensorProxy:
+    """Its signature says which calls thunderfx keeps in the graph."""
     return addmm(bias, a, b, beta=beta, alpha=alpha)
 
 
@@ -133,6 +136,11 @@ def _lookaside(function: Callable[..., Any]) -> Callable[..., Any]:
     return record_source_loc_in_symbol_header(lookaside)
 
 
+def _attention_in_blocks(blocks: Blocks, _: int, /, *args: Any, **kwargs: Any) -> TensorProxy:
+    with entered(blocks):
+        return lookasides()[F.scaled_dot_product_attention](*args, **kwargs)
+
+
 @cache
 def lookasides() -> dict[Callable[..., Any], Callable[..., Any]]:
     table = {function: _lookaside(function) for function in {*_TRACED, *AUTOCAST} & _THUNDER_SYMBOLS.keys()}
@@ -140,4 +148,7 @@ def lookasides() -> dict[Callable[..., Any], Callable[..., Any]]:
     methods = [function for function in table if hasattr(torch.Tensor, function.__name__)]
     table |= {_THUNDER_SYMBOLS[method]: table[method] for method in methods}
     table[TensorProxy.__pow__] = table[torch.pow]
-    return table | {sdpa_kernel: sdpa_kernel}  # Run, not interpreted: Thunder's interpreter fails on its code.
+    table[sdpa_kernel] = traced_sdpa_kernel
+    table[inspect.unwrap(sdpa_kernel)] = inspect.unwrap(traced_sdpa_kernel)  # As a decorator, it calls its generator.
+    table[call_in_blocks] = _attention_in_blocks
+    return table

@@ -14,13 +14,14 @@ from thunder.executors.passes import _transform_for_operator_executor_execution,
 from thunder.extend import get_always_executors
 from torch._guards import active_fake_mode
 
-from .attention import attention, attention_backward, attention_forward, own_choice
+from .attention import attention, attention_backward, attention_forward
+from .attention_backends import own_blocks
 from .proxies import device_of, is_static, shape_of
 from .random import draw_seed
 from .steps import Joint, Step, needed, producers
 from .storage import Storage
 
-_MASK, _DROPOUT_P, _IS_CAUSAL, _BACKENDS = 3, 4, 5, 8  # Positions among attention's arguments.
+_MASK, _DROPOUT_P, _IS_CAUSAL, _BLOCKS = 3, 4, 5, 8  # Positions among attention's arguments.
 # Any op may be in a constant mask, but not these: their results differ from call to call.
 _UNREPEATABLE = ("unpack", "empty", "rand", "uniform", "normal", "bernoulli", "dropout", "multinomial", "exponential")
 
@@ -33,13 +34,13 @@ class _Pattern(Enum):
 
 def reuse_dropped_attention(steps: list[Step]) -> list[Step]:
     """A checkpoint would run attention again in the backward, where its dropout would draw other numbers."""
-    originals: dict[str, Step] = {}
+    originals: dict[int, Step] = {}
     names: dict[str, Proxy] = {}
     kept = []
     for step in steps:
         step.rename(names)
         if step.id == attention_forward.id and step.bsym.args[_DROPOUT_P] != 0:
-            original = originals.setdefault(step.results[1].name.removeprefix("bw_"), step)
+            original = originals.setdefault(step.bsym.kwargs["call"], step)
             if original is not step:
                 names.update((new.name, old) for new, old in zip(step.results, original.results, strict=True))
                 continue
@@ -57,7 +58,7 @@ def simplify_attention(joint: Joint, storage: Storage) -> None:
             continue
         args, backward = list(step.bsym.args), backwards.get(step.results[-1].name)
         mask_gradient = backward is not None and any(result.name in read for result in backward.results[3:])
-        args[_BACKENDS] = own_choice(args[_BACKENDS])
+        args[_BLOCKS] = args[_BLOCKS] and own_blocks(args[_BLOCKS])
         mask = args[_MASK]
         if mask is not None and not mask_gradient and args[_IS_CAUSAL] is False and all(map(is_static, args[:4])):
             scores = shape_of(args[0])[-2], shape_of(args[1])[-2]

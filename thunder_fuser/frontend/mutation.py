@@ -10,11 +10,11 @@ from thunder.core.prims import PrimIDs
 from thunder.core.proxies import Proxy, TensorProxy
 
 from .claims import refusal
+from .lost_gradients import warn_of_lost_gradients
 from .proxies import shape_of, tensors
 from .steps import Joint, Source, Step, producers
 from .storage import Storage, is_copy, written_by
 from .translate import ALWAYS_VIEWS, VIEWS
-from .written_gradients import warn_of_lost_gradients
 
 _DERIVATION_STEPS = 32  # How far back an in-place op's own arithmetic can reach.
 

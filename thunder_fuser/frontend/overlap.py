@@ -1,72 +1,33 @@
-"""Finds the inputs that share memory with one that a trace writes, so that their reads and writes keep their order.
-
-Thunder looks only at plain tensors among the arguments, and not at parameters, buffers or closures.
-"""
+"""Finds the inputs that share memory with one that a trace writes, so that their reads and writes keep their order."""
 
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import thunder
 import torch
-from thunder.core import update_aliases
 from thunder.core.proxies import Proxy
 from thunder.core.trace import TraceCtx
 
-from .executor_list import is_only_fuser
-from .inspection import fusions_in
-from .storage import viewed_by, written_by
-
-_KEY = "thunder_fuser_overlap"  # In Thunder's cache info. A trace is used only for the value that it was made with.
-_NONE = "[]"
+# A key in Thunder's cache info. A trace is used only for the value that it was made with.
+CACHE_KEY = "thunder_fuser_overlap"
+NO_OVERLAP = "[]"
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 
-_written_inputs: WeakKeyDictionary[Callable[..., Any], frozenset[int]] = WeakKeyDictionary()  # By prologue.
 
-
-def install() -> None:
-    with_cache_info, replace = thunder._with_cache_info_ctx, update_aliases.replace_args_with_alias_map
-    thunder._with_cache_info_ctx = lambda function: with_cache_info(
-        _minding_overlap(function) if function.__name__ == "get_computation_and_inputs" else function
-    )
-    # Thunder would take any two arguments on one storage for the same tensor.
-    update_aliases.replace_args_with_alias_map = lambda trace, known: replace(trace, [] if is_only_fuser() else known)
+def is_overlap_checked() -> bool:
+    """Whether each call of the trace that is being made will have its inputs checked."""
+    return CACHE_KEY in thunder._cache_info_ctx.get({})
 
 
 def overlapping_arguments(trace: TraceCtx) -> list[list[Proxy]]:
-    groups = json.loads(thunder._cache_info_ctx.get({}).get(_KEY, _NONE))
+    groups = json.loads(thunder._cache_info_ctx.get({}).get(CACHE_KEY, NO_OVERLAP))
     return [[trace.args[position] for position in group] for group in groups]
 
 
-def _minding_overlap(look_up: Callable[..., Any]) -> Callable[..., Any]:
-    """A trace's inputs are known only once its prologue has run. If they overlap, the call needs another trace."""
-
-    def get_computation_and_inputs(*args: Any, **kwargs: Any) -> Any:
-        info = thunder._get_cache_info()
-        info[_KEY] = _NONE
-        entry, inputs, _ = found = look_up(*args, **kwargs)
-        if (written := _written_inputs.get(entry.prologue_fn)) is None:
-            written = _written_inputs[entry.prologue_fn] = _written_positions(entry.computation_traces)
-        if groups := written and [group for group in _overlaps(inputs) if not written.isdisjoint(group)]:
-            info[_KEY] = json.dumps(groups)
-            return look_up(*args, **kwargs)
-        return found
-
-    return get_computation_and_inputs
-
-
-def _written_positions(traces: Sequence[TraceCtx]) -> frozenset[int]:
-    if not any(fusions_in(traces[-1].bound_symbols)):
-        return frozenset()
-    bsyms = traces[0].bound_symbols
-    names = viewed_by((target for bsym in bsyms for target in written_by(bsym)), bsyms)
-    return frozenset(position for position, arg in enumerate(traces[-1].args) if getattr(arg, "name", None) in names)
-
-
-def _overlaps(inputs: Sequence[Any]) -> list[list[int]]:
+def overlaps(inputs: Sequence[Any]) -> list[list[int]]:
     """The positions of each run of tensors whose ranges of addresses meet."""
     ranges = sorted(
         (x.data_ptr(), _extent(x), position)

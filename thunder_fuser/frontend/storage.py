@@ -9,6 +9,8 @@ from thunder.core.prims import OpTags, PrimIDs
 from thunder.core.proxies import FutureTensorProxy, Proxy, TensorProxy
 from thunder.core.symbol import BoundSymbol
 
+from .eager_aliases import shared_with_operands
+from .proxies import tensors
 from .steps import Joint
 from .translate import VIEWS
 
@@ -16,8 +18,7 @@ from .translate import VIEWS
 _MAY_RETURN_VIEWS = frozenset(
     {symbol.name for symbol in (*ltorch._syms_returning_views, *ltorch._syms_that_may_return_views)}
     | {view.name.lower() for view in VIEWS}
-    | {"slice_prim", "torch_slice_prim_impl", "torch_stride_order_prim_impl", "bitcast", "bitcast_impl", "ravel"}
-    | {"broadcast_tensors", "meshgrid", "moveaxis", "dsplit", "view_as_complex", "conj", "positive", "device_put"}
+    | {"slice_prim", "torch_slice_prim_impl", "torch_stride_order_prim_impl", "bitcast", "bitcast_impl", "device_put"}
 )
 _IN_PLACE_COLLECTIVES = ("all_reduce", "broadcast")
 
@@ -35,24 +36,33 @@ def written_by(bsym: BoundSymbol) -> list[Proxy]:
     is_collective = is_collective and any(isinstance(out, FutureTensorProxy) for out in bsym.flat_outs)
     if is_collective or OpTags.IN_PLACE in (bsym.sym.tags or ()):
         return [arg for arg in bsym.flat_proxy_args if isinstance(arg, TensorProxy)][:1]
-    inner = {target.name for part in bsym.subsymbols for target in written_by(part)}
+    parts = _parts(bsym)
+    targets = [target for part in parts for target in written_by(part)]
+    inner = viewed_by(targets, parts) if targets else ()
     return [arg for arg in bsym.flat_proxy_args if arg.name in inner] if inner else []
 
 
-def _aliased_operand(bsym: BoundSymbol) -> Proxy | None:
-    """The operand whose memory the results may share."""
-    if is_copy(bsym):
-        return bsym.args[1]
-    operands = [arg for arg in bsym.flat_proxy_args if isinstance(arg, TensorProxy)]
+def _parts(bsym: BoundSymbol) -> Sequence[BoundSymbol]:
+    """What the symbol does. A fusion that has to look opaque to a later executor keeps its prims aside."""
+    return bsym.subsymbols or getattr(bsym.sym.meta, "hidden_parts", ())
+
+
+def _bases(bsym: BoundSymbol) -> dict[str, Proxy]:
+    """By name, for each result that may share memory with an operand, that operand."""
+    operands, results = tensors(bsym.flat_proxy_args), bsym.flat_proxy_outs
     if not operands:
-        return None
-    if bsym.sym.name in _MAY_RETURN_VIEWS or OpTags.IN_PLACE in (bsym.sym.tags or ()):
-        return operands[0]
-    bases = {operand.name: operand for operand in operands}
-    for part in bsym.subsymbols:
-        if (base := _aliased_operand(part)) is not None and base.name in bases:
-            bases.update((out.name, bases[base.name]) for out in part.flat_proxy_outs)
-    return next((bases[out.name] for out in bsym.flat_proxy_outs if out.name in bases), None)
+        return {}
+    if bsym.sym.name == "update_aliases":
+        return {result.name: operand for result, operand in zip(results, operands, strict=True)}
+    if is_copy(bsym) or bsym.sym.name in _MAY_RETURN_VIEWS or OpTags.IN_PLACE in (bsym.sym.tags or ()):
+        return dict.fromkeys((result.name for result in results), bsym.args[1] if is_copy(bsym) else operands[0])
+    bases: dict[str, Proxy] = {operand.name: operand for operand in operands}
+    for part in (parts := _parts(bsym)):
+        bases.update((name, bases[base.name]) for name, base in _bases(part).items() if base.name in bases)
+    found = {result.name: bases[result.name] for result in results if result.name in bases}
+    if not parts:
+        found.update((result.name, operand) for result, operand in shared_with_operands(bsym))
+    return found
 
 
 def viewed_by(values: Iterable[Proxy], bsyms: Sequence[BoundSymbol]) -> set[str]:
@@ -60,8 +70,7 @@ def viewed_by(values: Iterable[Proxy], bsyms: Sequence[BoundSymbol]) -> set[str]
     names = {value.name for value in values}
     for bsym in reversed(bsyms):
         if any(result.name in names for result in bsym.flat_proxy_outs):
-            bases = bsym.flat_proxy_args if bsym.sym.id is PrimIDs.UPDATE_ALIASES else [_aliased_operand(bsym)]
-            names.update(base.name for base in bases if base is not None)
+            names.update([base.name for name, base in _bases(bsym).items() if name in names])
     return names
 
 
@@ -72,8 +81,8 @@ class Storage:
         self._roots = {argument.name: group[0].name for group in joint.overlapping for argument in group}
         self.written: set[str] = set()
         for step in joint.steps:
-            if step.id is not PrimIDs.GET_GRAD and (base := _aliased_operand(step.bsym)) is not None:
-                self._roots.update((result.name, self.root(base)) for result in step.results)
+            if step.id is not PrimIDs.GET_GRAD:
+                self._roots.update((name, self.root(base)) for name, base in _bases(step.bsym).items())
             self.written.update(map(self.root, written_by(step.bsym)))
 
     def root(self, value: Proxy) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import platform
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -44,11 +45,31 @@ def _findings() -> Iterator[Finding]:
     yield Finding("compute-sanitizer", find_tool("compute-sanitizer"), f"Only for `run --sanitize`. {_TOOLKIT}")
     yield Finding("ncu", find_tool("ncu"), f"Only for profiling. {_TOOLKIT}")
     yield (options := _options())
+    if known["Thunder"] and options.found:
+        yield from _changes_to_thunder()
     if options.found:
         if has_gpu:
             yield _try_a_kernel("a kernel on the GPU", torch.device("cuda", torch.cuda.current_device()), True)
         with debug_options.options(enable="emulator"):
             yield _try_a_kernel("a kernel in the emulator", torch.device("cpu"), not has_gpu)
+
+
+def _changes_to_thunder() -> Iterator[Finding]:
+    """A row for each state that some patches are in."""
+    try:
+        import thunder.dynamo
+        import thunder.transforms.cudagraph  # noqa: F401 (some patches wait for these modules)
+
+        from ..executor import REGISTRY
+    except Exception as error:
+        yield Finding("patches", None, f"Thunder or the executor cannot be imported: {error!r}", True)
+        return
+    names: dict[tuple[str, bool], list[str]] = defaultdict(list)
+    for change in REGISTRY.changes():
+        names[change.state, change.essential and change.has_failed].append(change.name)
+    for (state, is_fatal), group in names.items():
+        text = f"{state}: {', '.join(group)}"
+        yield Finding("patches", None, text, True) if is_fatal else Finding("patches", text)
 
 
 def _options() -> Finding:
@@ -77,7 +98,7 @@ def doctor() -> bool:
     """Prints the findings, and returns whether fusions can run here."""
     findings = list(_findings())
     display.table([(f.name, f.found or f"{'MISSING' if f.needed else 'missing'}: {f.remedy}") for f in findings])
-    broken = [finding.name for finding in findings if finding.needed and not finding.found]
+    broken = dict.fromkeys(finding.name for finding in findings if finding.needed and not finding.found)
     display.say()
     display.say(f"To fix: {', '.join(broken)}." if broken else "Ready.", "bold red" if broken else "bold green")
     return not broken

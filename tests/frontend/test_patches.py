@@ -1,0 +1,431 @@
+"""Each patch of Thunder is needed, and reaches only the functions that list our executor."""
+
+import copy
+import math
+import pickle
+import re
+import subprocess
+import sys
+import types
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+import thunder
+import torch
+import torch.nn.functional as F
+from thunder.dynamo import ThunderCompiler, thunderfx
+from thunder.transforms.cudagraph import CUDAGraphTransform
+from torch.autograd import forward_ad
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.checkpoint import checkpoint
+
+import thunder_fuser
+from tests.frontend.support import assert_matches_eager, attention_ops, fake, fx, jit, randn, traced
+from thunder_fuser import FusionError, fuser_ex, fusions
+from thunder_fuser.cli import main
+from thunder_fuser.frontend.cuda_graphs import GraphedRegion
+from thunder_fuser.frontend.patches import REGISTRY, fingerprints
+from thunder_fuser.frontend.patches.registry import Hook, Patch, Registry
+from thunder_fuser.triage import patches_page
+
+ROOT = Path(__file__).parents[2]
+PATCHES = {patch.name: patch for patch in REGISTRY.patches}
+PROGRAMS = {}  # By patch, one that raises unless that patch is in force.
+
+pytestmark = pytest.mark.usefixtures("eager_for_inductor")
+
+
+def needs_its_patch(program):
+    PROGRAMS[program.__name__] = program
+
+
+@contextmanager
+def without(name):
+    REGISTRY.active.remove(name)
+    try:
+        yield
+    finally:
+        REGISTRY.active.add(name)
+
+
+@needs_its_patch
+def type_promotion(device):
+    assert_matches_eager(lambda mask: mask * 300, torch.ones(2, dtype=torch.bool, device=device))
+
+
+@needs_its_patch
+def signed_zero(device):
+    assert_matches_eager(lambda x: torch.copysign(x, -0.0), torch.ones(2, device=device))
+
+
+@needs_its_patch
+def rounding_once(device):
+    half, wide = torch.ones(2, dtype=torch.float16, device=device), -torch.ones(2, device=device)
+    assert_matches_eager(torch.copysign, half, wide)
+
+
+@needs_its_patch
+def copy_broadcast(device):
+    assert_matches_eager(lambda x, row: (x * 2).copy_(row) * x, randn(device, 2, 3), randn(device, 3))
+
+
+@needs_its_patch
+def scalar_broadcast(device):
+    with thunder_fuser.options(enable="emulator"):
+        assert_matches_eager(lambda x, scale: x * scale.sum(), randn("cpu", 2, 3), randn("cpu", 4))
+
+
+@needs_its_patch
+def scalar_indices(device):
+    one, index = (torch.tensor(n, device=device) for n in (1, [1, 0]))
+    assert_matches_eager(lambda x, one, index: x[one, :, index] * 2, randn(device, 2, 3, 4), one, index)
+
+
+@needs_its_patch
+def mask_indices(device):
+    with pytest.raises(NotImplementedError, match="uint8 mask"):
+        jit(lambda x: x[:, [True, False]])(torch.ones(2, 2, device=device))
+
+
+@needs_its_patch
+def empty_arange(device):
+    assert jit(lambda x: torch.arange(0, device=x.device) * 2)(torch.ones(2, device=device)).shape == (0,)
+
+
+@needs_its_patch
+def stale_autocast(device):
+    jitted, x = jit(lambda x: (x @ x).sin()), torch.ones(2, 2, device=device)
+    with torch.autocast(device, torch.bfloat16):
+        jitted(x)
+    assert jitted(x).dtype == torch.float32
+
+
+@needs_its_patch
+def source_lines(device):
+    activation = torch.nn.GELU()
+    (jitted := jit(lambda x: activation(x)))(torch.ones(2, device=device))
+    assert "activation(x)" in fusions(jitted)[0].repro()
+
+
+@needs_its_patch
+def overlapping_inputs(device):
+    p = torch.nn.Parameter(torch.ones(2, device=device), requires_grad=False)
+    assert jit(lambda a, b: (a.mul_(2), b + 1)[1])(p.data, p).tolist() == [3, 3]
+
+
+@needs_its_patch
+def returned_operands(device):
+    def fn(x):
+        h = x * 2
+        F.alpha_dropout(h, 0.5, False).relu_()
+        return h + 1
+
+    assert_matches_eager(fn, randn(device, 8))
+
+
+@needs_its_patch
+def written_gradients(device):
+    def fn(x, w):
+        with torch.no_grad():
+            w.clamp_(-0.5, 0.5)
+        return x * w
+
+    assert_matches_eager(fn, randn(device, 4), randn(device, 4))
+
+
+@needs_its_patch
+def autograd_function(device):
+    x = randn(device, 4)
+    (slope,) = torch.autograd.grad(jit(torch.sin)(x).sum(), x, create_graph=True)
+    with pytest.raises(RuntimeError, match="double backward"):
+        (slope * x).sum().backward()
+
+
+@needs_its_patch
+def forward_mode(device):
+    x = torch.ones(4, device=device)
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward-mode"):
+        jit(torch.sin)(forward_ad.make_dual(x, x))
+
+
+@needs_its_patch
+def fx_whole_graphs(device):
+    compiled = assert_matches_eager(lambda x: torch.addmm(x, x, x).sin(), randn(device, 2, 2), wrap=fx)
+    assert not compiled._backend.subgraph_infos[0].split_reasons
+
+
+@needs_its_patch
+def fx_equal_calls(device):
+    def layers(x):
+        for scale in (2, 2, 2, 2.0):
+            x = (x * scale).sin()
+        return x.sum(0).sin()
+
+    tried, utils = [], thunder.dynamo.utils
+    attempt = utils.try_execute_thunder_symbol
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(utils, "try_execute_thunder_symbol", lambda *args: tried.append(args[1].name) or attempt(*args))
+        assert_matches_eager(layers, torch.randn(4, 8, device=device), wrap=fx)
+    assert len(tried) == 5, tried
+
+
+class Doubled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x * 2
+
+    @staticmethod
+    def backward(ctx, cotangent):
+        return cotangent * 3
+
+
+@needs_its_patch
+def fx_custom_functions(device):
+    assert_matches_eager(lambda x: Doubled.apply(x).sin(), randn(device, 4), wrap=fx)
+
+
+@needs_its_patch
+def fx_checkpoints(device):
+    def fn(x):
+        return checkpoint(lambda x: x.sin().clamp_min(0.1).var(False), x, use_reentrant=False)
+
+    assert_matches_eager(fn, randn(device, 3, 4), wrap=fx)
+
+
+@needs_its_patch
+def fx_dtypes(device):
+    assert_matches_eager(lambda x: F.threshold(x * 2, 0.5, 3.0), torch.arange(4, device=device), wrap=fx)
+
+
+@needs_its_patch
+def fx_grad_mode(device):
+    def fn(x):
+        with torch.no_grad():
+            window = torch.special.i0e(x * 2) + 1
+        return x * window
+
+    compiled, x = fx(fn), randn(device, 4)
+    for _ in range(3):
+        with torch.enable_grad():
+            compiled(x)
+            assert torch.is_grad_enabled()
+
+
+@needs_its_patch
+def fx_attention_backends(device):
+    def fn(x):
+        with sdpa_kernel(SDPBackend.MATH):
+            return F.scaled_dot_product_attention(x.sin(), x, x)
+
+    compiled, x = fx(fn), randn(device, 1, 2, 16, 16)
+    with sdpa_kernel(SDPBackend.MATH):
+        compiled(x)
+    with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+        assert attention_ops(lambda: compiled(x)) == attention_ops(lambda: fn(x))
+        assert torch.backends.cuda.flash_sdp_enabled()
+
+
+@needs_its_patch
+def fx_forward_mode(device):
+    x = torch.ones(4, device=device)
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward-mode"):
+        fx(lambda x: torch.special.i0e(x))(forward_ad.make_dual(x, x))
+
+
+def graphed_regions(fn, *args):
+    trace = thunder.last_traces(traced(fn, *args, transforms=[CUDAGraphTransform()]))[-1]
+    return [bsym for bsym in trace.bound_symbols if bsym.sym.name.startswith("CUDAGraph")]
+
+
+@needs_its_patch
+def cuda_graph_saved_values(device):
+    assert graphed_regions(F.dropout, fake(8, 8))
+
+
+@needs_its_patch
+def cuda_graph_writes(device):
+    (region,) = graphed_regions(lambda x, cache: (cache[1].add_(x) @ x).sin(), *(fake(*s, grad=False) for s in SHAPES))
+    runner = region._call_ctx[region.sym.name]
+    assert isinstance(runner, GraphedRegion)
+    assert [region.args[position].name for position in runner._written] == ["cache"]
+
+
+SHAPES = (8, 8), (2, 8, 8)
+
+
+@needs_its_patch
+def cuda_graph_host_work(device):
+    def fn(x, step):
+        step.add_(1)
+        return (x @ x).sin() @ x
+
+    regions = graphed_regions(fn, fake(8, 8, grad=False), torch.zeros(()))
+    assert regions and all(x.device.type == "cuda" for region in regions for x in region.flat_proxy_args)
+
+
+@pytest.mark.parametrize("name", PATCHES)
+def test_the_fault_shows_only_without_its_patch(name, device):
+    """Where the second half fails, Thunder has been mended and the patch can go."""
+    PROGRAMS[name](device)
+    torch._dynamo.reset()
+    if name == "fx_custom_functions" and torch.__version__ < "2.11":
+        return
+    with without(name), pytest.raises((Exception, pytest.fail.Exception)):
+        PROGRAMS[name](device)
+
+
+def reach_every_hook():
+    def fn(x, y, index):
+        y.copy_(torch.copysign(y // 2, -0.0))
+        return checkpoint(torch.sin, x, use_reentrant=False)[index] * y + torch.arange(2)
+
+    for wrap in (thunder.jit, thunderfx):
+        wrap(fn, executors=[])(randn("cpu", 2), torch.ones(2), torch.tensor([1, 0])).sum().backward()
+    graphed = thunder.jit(lambda x: x.sin().cos(), executors=[], transforms=[CUDAGraphTransform()])
+    thunder.compile_data(graphed).get_computation_and_inputs(fake(2, grad=False))
+
+
+def test_a_function_that_does_not_list_us_passes_every_hook_and_reaches_no_patch(monkeypatch):
+    hooks = [hook for patch in REGISTRY.patches for hook in patch.hooks]
+    passed, reached = set(), []
+    for hook in hooks:
+        wrapper = REGISTRY._wrappers[hook]
+        cells = dict(zip(wrapper.__code__.co_freevars, wrapper.__closure__, strict=True))
+
+        def gate(*args, _hook=hook, **kwargs):
+            passed.add(_hook)
+            return _hook.gate(*args, **kwargs)
+
+        def replacement(*args, _hook=hook, **kwargs):
+            reached.append(_hook.target)
+            return _hook.replacement(*args, **kwargs)
+
+        monkeypatch.setattr(cells["gate"], "cell_contents", gate)
+        monkeypatch.setattr(cells["replacement"], "cell_contents", replacement)
+    reach_every_hook()
+    assert reached == []
+    assert [hook.target for hook in hooks if hook not in passed] == []
+    jit(torch.sin)(torch.ones(2))
+    assert reached
+
+
+def python(script):
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, cwd=ROOT)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def test_importing_us_changes_neither_the_traces_of_others_nor_anything_unlisted():
+    python("""
+import _thunder_fuser_compat; _thunder_fuser_compat.install()
+import re, sys, torch, thunder, thunder.dynamo, thunder.transforms.cudagraph
+
+def traces():
+    jitted, x = thunder.jit(lambda x, y: (y.add_(1) // 2) * x[0]), torch.ones(2, 2, requires_grad=True)
+    result = jitted(x, torch.ones(2))
+    found = thunder.last_prologue_traces(jitted)[-1], thunder.last_traces(jitted)[-1]
+    return [[bsym.sym.name for bsym in trace.bound_symbols] for trace in found], result.grad_fn.name()
+
+def attributes():
+    modules = [module for name, module in list(sys.modules.items()) if re.match(r"(thunder|torch)\\b", name)]
+    owners = {module.__name__: module for module in modules}
+    classes = [x for module in modules for x in vars(module).values() if issubclass(type(x), type)]
+    owners |= {f"{x.__module__}.{x.__name__}": x for x in classes}
+    return {f"{owner}.{name}": x for owner in owners for name, x in vars(owners[owner]).items() if callable(x)}
+
+plain, before = traces(), attributes()
+from thunder_fuser.executor import REGISTRY
+after = attributes()
+assert traces() == plain
+listed = {target for change in REGISTRY.changes() if change.is_gated for target in change.targets}
+changed = {name for name in before if after[name] is not before[name]}
+assert changed == listed, changed ^ listed
+""")
+
+
+def test_a_thunder_that_differs_is_left_alone_and_refused():
+    printed = python("""
+import _thunder_fuser_compat; _thunder_fuser_compat.install()
+import pathlib, thunder, torch
+read, getitem = pathlib.Path.read_text, thunder.clang.getitem
+pathlib.Path.read_text = lambda *a, **k: read(*a, **k).replace("def get_computation_and_inputs", "def look_up")
+import thunder_fuser, thunder_fuser.cli
+assert thunder.clang.getitem is getitem
+assert thunder.jit(torch.neg)(torch.ones(1)).item() == -1
+try:
+    thunder.jit(torch.neg, executors=[thunder_fuser.fuser_ex])(torch.ones(1))
+except thunder_fuser.FusionError as error:
+    print("refused:", error)
+assert thunder_fuser.cli.main(["doctor"]) == 1
+""")
+    assert re.search(r"refused: .* thunder/__init__.py:jit has been changed", printed)
+    assert "To fix: patches" in printed
+
+
+def test_a_patch_that_other_code_takes_away_is_refused(monkeypatch, device):
+    monkeypatch.setattr(thunder, "_with_cache_info_ctx", thunder._with_cache_info_ctx.__wrapped__)
+    with pytest.raises(FusionError, match="other code has replaced thunder:_with_cache_info_ctx"):
+        jit(torch.sin)(torch.ones(2, device=device))
+
+
+def test_thunders_alias_handling_stays_on_unless_ours_has_run(monkeypatch, device):
+    lookup = REGISTRY._wrappers[PATCHES["overlapping_inputs"].hooks[0]]
+    gate = lookup.__closure__[lookup.__code__.co_freevars.index("gate")]
+    monkeypatch.setattr(gate, "cell_contents", lambda *_: False)
+    x = torch.ones(4, device=device)
+    assert jit(lambda a, b: (a.add_(1), b * 2)[1])(x, x.view(4)).tolist() == [4] * 4
+
+
+@pytest.fixture
+def toy(monkeypatch):
+    module = types.ModuleType("toy")
+    module.floor = math.floor
+    monkeypatch.setitem(sys.modules, "toy", module)
+    return module
+
+
+def toy_patch(target, essential=True):
+    hook = Hook(target, lambda floor, x: floor(x) + 1, gate=lambda x: x > 0)
+    return Patch(target, "", "", (hook,), ("__init__.py:jit",), essential)
+
+
+def test_an_optional_patch_that_does_not_fit_is_skipped_with_a_warning(toy):
+    registry = Registry([toy_patch("toy:floor"), toy_patch("toy:absent", essential=False)])
+    with pytest.warns(RuntimeWarning, match="toy:absent is missing"):
+        registry.install()
+    registry.require()
+    assert (toy.floor(1.5), toy.floor(-1.5)) == (2, -2)
+
+
+def test_no_patch_is_installed_if_an_essential_one_does_not_fit(toy):
+    registry = Registry([toy_patch("toy:floor"), toy_patch("toy:Absent.method")])
+    registry.install()
+    assert toy.floor is math.floor
+    with pytest.raises(FusionError, match=r"toy:Absent\.method is missing"):
+        registry.require()
+
+
+def test_each_fingerprint_is_used_and_covers_a_whole_definition():
+    assert {name for patch in REGISTRY.patches for name in patch.relies_on} == set(fingerprints.FINGERPRINTS)
+    source = Path(thunder.__file__).read_text()
+    assert fingerprints.definition(source, "jit").rstrip().endswith("    return fn_")
+
+
+def test_doctor_shows_every_change(capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "1000")
+    assert main(["doctor"]) == 0
+    shown = capsys.readouterr().out
+    assert [change.name for change in REGISTRY.changes() if change.name not in shown] == []
+    assert {REGISTRY.state(patch) for patch in REGISTRY.patches} == {"installed"}
+
+
+def test_the_page_is_not_stale():
+    assert (ROOT / "docs/thunder-patches.md").read_text() == patches_page.markdown()
+
+
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_the_executor_survives_copying(duplicate, device):
+    assert duplicate(fuser_ex) is fuser_ex
+    backend = duplicate(ThunderCompiler(executors=[fuser_ex]))
+    assert_matches_eager(lambda x: x.sin(), randn(device, 4), wrap=lambda fn: torch.compile(fn, backend=backend))

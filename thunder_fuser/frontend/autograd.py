@@ -1,0 +1,170 @@
+"""Joins a compiled call, which has already run, to torch's autograd. Only first-order reverse mode is supported."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import Function, forward_ad
+
+from .tape import Tape
+
+
+def is_forward_mode() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def refuse_tangents(*values: object) -> None:
+    if is_forward_mode() and any(
+        isinstance(x, Tensor) and forward_ad.unpack_dual(x).tangent is not None for x in values
+    ):
+        raise NotImplementedError(
+            "thunder_fuser does not support forward-mode differentiation, and would drop the tangent of an input. "
+            "Call the function without compiling it, or detach that input."
+        )
+
+
+class _Call:
+    """What the backward of one call needs, other than tensors. Those go through autograd, whose hooks see them."""
+
+    def __init__(
+        self,
+        backward_fn: Callable[..., Any],
+        outputs: Sequence[Any],
+        saved_other: Sequence[Any],
+        returns_gradients: bool,
+    ) -> None:
+        self._backward_fn, self._saved_other, self._returns_gradients = backward_fn, saved_other, returns_gradients
+        self._tapes = [value for value in saved_other if type(value) is Tape]
+        self._kinds = [(x.shape, x.dtype, x.device) if isinstance(x, Tensor) else None for x in outputs]
+        self.has_subclasses = any(type(x) not in (Tensor, torch.nn.Parameter) for x in outputs if isinstance(x, Tensor))
+        self.pending: tuple[list[Tensor], list[Tensor | None]]  # The saved tensors and cotangents, between two nodes.
+
+    def save(self, ctx: Any, saved: Sequence[Tensor], link: Tensor) -> None:
+        # A saved view of a result would keep that result, and through it this node, alive for ever.
+        tensors = [x.detach() if isinstance(x, Tensor) and x._base is not None else x for x in saved]
+        for tape in self._tapes:
+            tensors += tape.take_tensors()
+        ctx.save_for_backward(*tensors, link)
+        ctx.set_materialize_grads(self.has_subclasses)
+        ctx.call = self
+
+    def collect(self, ctx: Any, cotangents: Sequence[Tensor | None]) -> Tensor:
+        """Takes the saved tensors from autograd, so that the backward can free each after its last use."""
+        *saved, link = ctx.saved_tensors
+        ctx.maybe_clear_saved_tensors()
+        refuse_tangents(*cotangents)
+        self.pending = [*saved, link], list(cotangents)
+        return link
+
+    def gradients(self) -> Sequence[Tensor | None]:
+        saved, cotangents = self.pending
+        del self.pending
+        # The link leads to every input of the call, so any second derivative that needs this backward passes it.
+        link = saved.pop()
+        sources = [link, *(x for x in cotangents if x is not None)] if torch.is_grad_enabled() else []
+        for tape in reversed(self._tapes):
+            tape.return_tensors(saved)
+        for position, kind in enumerate(self._kinds):
+            if kind is not None and cotangents[position] is None:
+                # Our kernels specialise on strides, so one zero does as well as a tensor full of them.
+                shape, dtype, device = kind
+                cotangents[position] = torch.zeros((), dtype=dtype, device=device).expand(shape)
+        gradients = self._backward_fn([saved, self._saved_other], cotangents)
+        if not self._returns_gradients:  # Under FSDP's no_sync they have been stashed on the parameters.
+            return [None] * len(gradients)
+        return _NoDoubleBackward.apply(gradients, *sources) if sources else gradients
+
+
+class _NoDoubleBackward(Function):
+    """Stands where the graph of the backward would, so that a gradient can be used but not differentiated."""
+
+    @staticmethod
+    def forward(ctx: Any, gradients: Sequence[Tensor | None], *sources: Tensor) -> tuple[Tensor | None, ...]:
+        return tuple(None if x is None else x.detach() for x in gradients)
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Tensor) -> None:
+        raise RuntimeError(
+            "thunder_fuser does not support double backward: a gradient of compiled code, made with "
+            "create_graph=True, is being differentiated. Call that part of the model without compiling it."
+        )
+
+
+def _new_link(outputs: Sequence[Any]) -> Tensor:
+    """An empty tensor. Its device decides on which thread and stream autograd runs the node that returns it."""
+    return torch.empty(0, device=next((x.device for x in outputs if isinstance(x, Tensor)), "cpu"))
+
+
+class CompiledCall(Function):
+    """The call as one node. Autograd holds the cotangents until the whole backward has run."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, call: _Call, outputs: Sequence[Any], saved: Sequence[Tensor], constants: Sequence[Any], *inputs: Any
+    ) -> tuple[Any, ...]:
+        link = _new_link(outputs)
+        call.save(ctx, saved, link)
+        ctx.mark_non_differentiable(*constants)
+        return *outputs, link
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
+        ctx.call.collect(ctx, cotangents[:-1])
+        return None, None, None, None, *ctx.call.gradients()
+
+
+class CompiledInputs(Function):
+    """The first of two nodes. It runs the backward once autograd has let go of the cotangents, to free them."""
+
+    @staticmethod
+    def forward(ctx: Any, call: _Call, outputs: Sequence[Any], *inputs: Any) -> Tensor:
+        ctx.call = call
+        return _new_link(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, ...]:
+        return None, None, *ctx.call.gradients()
+
+
+class CompiledOutputs(Function):
+    """The second of two nodes. It takes the inputs too, or one that is also a result would get this node as its own."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, call: _Call, outputs: Sequence[Any], saved: Sequence[Tensor], link: Tensor, *inputs: Any
+    ) -> tuple[Any, ...]:
+        call.save(ctx, saved, link)
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
+        link = ctx.call.collect(ctx, cotangents)
+        return None, None, None, link.detach(), *[None] * (len(ctx.needs_input_grad) - 4)
+
+
+def connect(
+    *,
+    backward_fn: Callable[..., Any],
+    flat_args: Sequence[Any],
+    flat_output: Sequence[Any],
+    saved_tensors: Sequence[Tensor],
+    saved_other: Sequence[Any],
+    return_none_instead_of_grads: bool,
+    disable_split_autograd: bool,
+    is_differentiable_outputs: Sequence[bool] | None,
+) -> None:
+    """Gives the tensors of `flat_output` their `grad_fn`. It takes what Thunder's `connect_to_autograd` does."""
+    call = _Call(backward_fn, flat_output, saved_other, not return_none_instead_of_grads)
+    with torch.enable_grad():  # The trace may have turned gradients on inside a caller's no_grad.
+        if is_differentiable_outputs is not None:
+            marked = zip(flat_output, is_differentiable_outputs, strict=True)
+            constants = [x for x, is_differentiable in marked if isinstance(x, Tensor) and not is_differentiable]
+            CompiledCall.apply(call, flat_output, saved_tensors, constants, *flat_args)
+        elif disable_split_autograd or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()):
+            CompiledCall.apply(call, flat_output, saved_tensors, (), *flat_args)
+        else:
+            link = CompiledInputs.apply(call, flat_output, *flat_args)
+            CompiledOutputs.apply(call, flat_output, saved_tensors, link, *flat_args)

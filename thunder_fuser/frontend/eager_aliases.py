@@ -1,0 +1,110 @@
+"""Asks torch, on fake tensors, which results of an op share memory with its operands.
+
+Thunder knows nothing of the kind about the several hundred ops that it leaves to torch whole.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any, NamedTuple
+
+import thunder.torch as ltorch
+import torch
+from thunder.core.prims import PrimIDs
+from thunder.core.proxies import TensorProxy
+from thunder.core.pytree import tree_flatten, tree_map
+from thunder.core.symbol import BoundSymbol
+from thunder.executors.torchex import ex as torch_executor
+from torch._subclasses.fake_tensor import FakeTensorMode
+
+from .proxies import device_of, dtype_of, is_static, shape_of, tensors
+
+Pair = tuple[TensorProxy, TensorProxy]  # A result and an operand.
+
+
+class _Alias(NamedTuple):
+    result: int  # Positions among the tensors.
+    operand: int
+    is_same_tensor: bool
+
+
+_known: dict[tuple[object, str, bool], list[_Alias] | None] = {}  # The layers of a model repeat their calls.
+
+
+def shared_with_operands(bsym: BoundSymbol) -> list[Pair]:
+    """The results that may be an operand or a view of it. Contiguous operands allow the most views."""
+    return _pairs(bsym, _aliases(bsym, gaps=False) or [])
+
+
+def returned_operands(bsym: BoundSymbol) -> list[Pair]:
+    """The results that are an operand itself, whatever its strides, or all of it under another name."""
+    if bsym.sym.id is PrimIDs.SHALLOW_COPY:
+        return [(bsym.output, bsym.args[0])]
+    aliases = _aliases(bsym, gaps=False)
+    if aliases != [] and bsym.sym.id in _functions_by_id() and _only_renames(bsym):
+        return [(bsym.output, bsym.args[0])]
+    same = [alias for alias in aliases or () if alias.is_same_tensor]
+    return _pairs(bsym, [alias for alias in same if alias in (_aliases(bsym, gaps=True) or ())])
+
+
+def _only_renames(bsym: BoundSymbol) -> bool:
+    """By its decomposition, which is not enough alone: eager's `ceil` of an integer tensor is a copy."""
+    is_unary = bool(bsym.args) and isinstance(bsym.args[0], TensorProxy) and isinstance(bsym.output, TensorProxy)
+    parts = [part for part in bsym.subsymbols if tensors(part.flat_outs)]
+    return is_unary and (bsym.sym.id is PrimIDs.SHALLOW_COPY or (bool(parts) and all(map(_only_renames, parts))))
+
+
+def _pairs(bsym: BoundSymbol, aliases: list[_Alias]) -> list[Pair]:
+    results, operands = tensors(bsym.flat_outs), tensors(bsym.flat_args)
+    return [(results[alias.result], operands[alias.operand]) for alias in aliases]
+
+
+def _aliases(bsym: BoundSymbol, *, gaps: bool) -> list[_Alias] | None:
+    """None if torch cannot be asked."""
+    function, operands = _torch_function(bsym), tensors(bsym.flat_args)
+    if function is None or not operands or not all(type(x) is TensorProxy and is_static(x) for x in operands):
+        return None
+    described = tree_map(lambda x: x.type_string() if isinstance(x, TensorProxy) else x, (bsym.args, bsym.kwargs))
+    key = function, repr(described), gaps
+    if key not in _known:
+        _known[key] = _try(function, bsym, gaps)
+    return _known[key]
+
+
+def _try(function: Callable[..., Any], bsym: BoundSymbol, gaps: bool) -> list[_Alias] | None:
+    def fake(x: object) -> object:
+        if not isinstance(x, TensorProxy):
+            return ltorch._get_fake_arg(x)
+        wide = torch.empty((*(size + gaps for size in shape_of(x)), 1 + gaps), dtype=dtype_of(x), device=device_of(x))
+        return wide[..., 0][tuple(slice(size) for size in shape_of(x))]
+
+    try:
+        with FakeTensorMode(), torch.no_grad():
+            args, kwargs = tree_map(fake, (bsym.args, bsym.kwargs))
+            operands, results = _tensors((args, kwargs)), _tensors(function(*args, **kwargs))
+            return [
+                _Alias(position, at, result is operand)
+                for position, result in enumerate(results[: len(tensors(bsym.flat_outs))])
+                for at, operand in enumerate(operands)
+                if result.untyped_storage() is operand.untyped_storage()
+            ]
+    except Exception:  # The op reads data, or takes what only Thunder's own symbol does. Its decomposition decides.
+        return None
+
+
+def _tensors(tree: object) -> list[torch.Tensor]:
+    return [leaf for leaf in tree_flatten(tree)[0] if isinstance(leaf, torch.Tensor)]
+
+
+def _torch_function(bsym: BoundSymbol) -> Callable[..., Any] | None:
+    symbol = bsym.sym
+    if symbol.executor is None:
+        return _functions_by_id().get(symbol.id)
+    return getattr(symbol._module, symbol.name, None) if symbol.executor is torch_executor else None
+
+
+@cache
+def _functions_by_id() -> dict[object, Callable[..., Any]]:
+    symbols = ltorch._torch_to_thunder_function_map
+    return {symbol.id: function for function, symbol in symbols.items() if callable(function) and hasattr(symbol, "id")}

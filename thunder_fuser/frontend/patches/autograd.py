@@ -1,0 +1,66 @@
+"""How a compiled call meets torch's autograd, in reverse and in forward mode."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+from weakref import WeakSet
+
+from ..autograd import connect, is_forward_mode, refuse_tangents
+from ..inspection import fusions_in
+from . import lookup
+from .lookup import Lookup, on_lookup
+from .registry import Hook, Patch
+
+_our_backwards: WeakSet[Callable[..., Any]] = WeakSet()
+
+
+def _noting_backward(look_up: Lookup) -> Lookup:
+    def look_up_and_note(*args: Any, **kwargs: Any) -> Any:
+        found = look_up(*args, **kwargs)
+        if (backward := found[0].backward_fn) is not None:
+            _our_backwards.add(backward)
+        return found
+
+    return look_up_and_note
+
+
+def _is_our_backward(*, backward_fn: Callable[..., Any], **_: Any) -> bool:
+    return backward_fn in _our_backwards
+
+
+def _refusing_tangents(look_up: Lookup) -> Lookup:
+    def look_up_and_check(*args: Any, **kwargs: Any) -> Any:
+        entry, inputs, _ = found = look_up(*args, **kwargs)
+        # Where torch runs every op, it carries the tangents along itself.
+        if is_forward_mode() and any(fusions_in(entry.computation_traces[-1].bound_symbols)):
+            refuse_tangents(*inputs)
+        return found
+
+    return look_up_and_check
+
+
+PATCHES = (
+    Patch(
+        "autograd_function",
+        fault="`create_graph=True` drops the second-order term. A backward that reads no cotangent fails, an unused "
+        "result gets a cotangent full of zeros, and saved-tensor hooks do not see what attention saves.",
+        remedy="joins the call to autograd by our own function, which raises at a double backward and mends the rest",
+        hooks=(
+            on_lookup(_noting_backward),
+            Hook("thunder:connect_to_autograd", lambda _, **call: connect(**call), _is_our_backward),
+        ),
+        relies_on=(
+            *lookup.RELIES_ON,
+            "executors/torch_autograd.py:connect_to_autograd",
+            "transforms/autodiff.py:split_into_forward_and_backward",
+        ),
+    ),
+    Patch(
+        "forward_mode",
+        fault="A forward-mode tangent is dropped at the first fusion.",
+        remedy="raises if an input has one",
+        hooks=(on_lookup(_refusing_tangents),),
+        relies_on=lookup.RELIES_ON,
+    ),
+)

@@ -1,0 +1,31 @@
+"""A hook on the function by which `thunder.jit` finds a trace and its inputs for each call."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from functools import update_wrapper
+from typing import Any
+
+from ..executor_list import lists_us
+from .registry import Hook
+
+Lookup = Callable[..., Any]  # From a call's arguments to the cache entry, the trace's inputs and the epilogue's.
+
+RELIES_ON = ("__init__.py:jit", "__init__.py:_with_cache_info_ctx")
+
+
+def on_lookup(decorate: Callable[[Lookup], Lookup]) -> Hook:
+    """The gate is passed once, when a function is jitted, so the calls of others' functions cost nothing more."""
+
+    def with_cache_info(original: Callable[[Lookup], Lookup], look_up: Lookup) -> Lookup:
+        return original(update_wrapper(decorate(look_up), look_up))
+
+    return Hook("thunder:_with_cache_info_ctx", with_cache_info, _belongs_to_our_function)
+
+
+def _belongs_to_our_function(function: Callable[..., Any]) -> bool:
+    """No compilation is under way yet. The lookup's closure is the only way to the function's executors."""
+    function = inspect.unwrap(function)
+    cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+    return "weakref_cd" in cells and lists_us(cells["weakref_cd"].cell_contents().executors_list)

@@ -1,0 +1,254 @@
+"""Where thunderfx cuts a graph, and what each piece is given."""
+
+from __future__ import annotations
+
+import operator
+import sys
+from collections.abc import Callable, Hashable
+from typing import Any, cast
+from weakref import WeakKeyDictionary
+
+import thunder.torch as ltorch
+import torch
+import torch.nn.functional as F
+from thunder.core.langctxs import Languages, langctx
+from thunder.core.symbol import Symbol
+from thunder.extend import Executor, resolve_executors
+from torch import Tensor, fx
+
+from .. import fx_graphs
+from ..attention_backends import ATTENDING, call_in_blocks
+from ..claims import are_ours
+from ..executor_list import assuming, lists_us
+from ..lookasides import PRODUCTS
+from ..proxies import tensors
+from ..rewrites import REWRITES
+from ..rules import RULES
+from ..rules.table import fits
+from .registry import Hook, Patch
+
+Options = dict[str, Any]
+Compiler = Callable[..., Any]
+Split = Callable[..., tuple[fx.GraphModule, Any]]
+
+_AUTOCAST_PRODUCTS = (F.linear, F.conv1d, F.conv2d, F.conv3d, torch.matmul, Tensor.matmul, operator.matmul)
+_PLAIN = (bool, int, float, str, type(None), type(...), torch.dtype, torch.device)
+
+# Thunder tries each call, with its gradient, which takes half of a first step. A model's layers repeat their calls.
+_supported_calls: WeakKeyDictionary[fx.Graph, set[Hashable]] = WeakKeyDictionary()
+
+
+def _executors(options: Options) -> list[Executor]:
+    return resolve_executors(options.get("executors"))
+
+
+def _options_list_us(*args: Any) -> bool:
+    """Thunder's options are the last argument of each function that has this gate."""
+    return lists_us(_executors(args[-1]))
+
+
+def _on_split(replacement: Split) -> Hook:
+    """The replacement takes the original, the graph, the two compilers, the example inputs and Thunder's options."""
+    return Hook("thunder.dynamo.compiler:_splitter", replacement, _options_list_us)
+
+
+def _on_support(replacement: Callable[..., tuple[bool, Any]]) -> Hook:
+    return Hook("thunder.dynamo.splitter:is_node_supported_by_thunder", replacement, _options_list_us)
+
+
+def _assume_our_executors(split: Split, *args: Any) -> Any:
+    with assuming(_executors(args[-1])):
+        return split(*args)
+
+
+def _convert_results(split: Split, graph: fx.GraphModule, jit: Compiler, *rest: Any) -> Any:
+    return split(graph, lambda piece, **options: jit(fx_graphs.with_eager_dtypes(piece), **options), *rest)
+
+
+def _carry_grad_mode(split: Split, graph: fx.GraphModule, jit: Compiler, inductor: Compiler, *rest: Any) -> Any:
+    at_entry = torch.is_grad_enabled()
+
+    def compile_in_entry_mode(*args: Any) -> Any:
+        with torch.set_grad_enabled(at_entry):
+            return inductor(*args)
+
+    at_exit = fx_graphs.last_grad_mode(graph)
+    whole, info = split(graph, jit, compile_in_entry_mode, *rest)
+    if at_exit is not None:
+        fx_graphs.reset_grad_mode_between_pieces(whole, at_entry, at_exit)
+    return whole, info
+
+
+def _bind_backends(split: Split, graph: fx.GraphModule, *rest: Any) -> Any:
+    fx_graphs.bind_attention_to_blocks(graph)
+    return split(graph, *rest)
+
+
+def _refuse_tangents(split: Split, *args: Any) -> Any:
+    whole, info = split(*args)
+    if len(info.thunder_compiled_fns) < len(info.submodule_to_compiled_functions):
+        fx_graphs.refuse_tangents_at_entry(whole)
+    return whole, info
+
+
+def _refuse_custom_functions(is_supported: Callable[..., Any], node: fx.Node, options: Options) -> tuple[bool, Any]:
+    if node.target is torch.ops.higher_order.autograd_function_apply and "args_tensor_mask" not in node.kwargs:
+        return False, None
+    return is_supported(node, options)
+
+
+def _try_equal_calls_once(is_supported: Callable[..., Any], node: fx.Node, options: Options) -> tuple[bool, Any]:
+    call, known = _signature(node), _supported_calls.setdefault(node.graph, set())
+    verdict = (True, None) if call in known else is_supported(node, options)
+    if verdict[0] and call is not None:
+        known.add(call)
+    return verdict
+
+
+def _ask_our_lookasides(is_supported: Callable[..., Any], node: fx.Node, options: Options) -> tuple[bool, Any]:
+    target = fx_graphs.function_of(node)
+    if target is torch.ops.higher_order.tag_activation_checkpoint:
+        return _ask_for_each_call(node, options)
+    if _is_traced_by_us(node, target):
+        return True, None
+    with assuming(_executors(options)):
+        if target in REWRITES and fits(REWRITES[target], node.args, node.kwargs):
+            # Tried without a gradient, for which Thunder's trial would not ask our executor.
+            trial = sys.modules["thunder.dynamo.utils"].try_execute_thunder_symbol
+            return trial(langctx(Languages.TORCH)(REWRITES[target]), node, {"disable_torch_autograd": True})
+        return is_supported(node, options)
+
+
+def _ask_for_each_call(checkpoint: fx.Node, options: Options) -> tuple[bool, Any]:
+    """Thunder would ask its unpatched function about the body."""
+    splitter = sys.modules["thunder.dynamo.splitter"]
+    for body in fx_graphs.bodies(checkpoint):
+        if splitter.get_nodes_in_unsupported_ctx_regions(body):
+            return False, None
+        for node in (node for node in body.graph.nodes if node.op.startswith("call")):
+            # Thunder's interpreter is what applies autocast to its products, and it does not run the body.
+            verdict = (False, None) if _needs_autocast(node) else splitter.is_node_supported_by_thunder(node, options)
+            if not verdict[0]:
+                return verdict
+    return True, None
+
+
+def _is_traced_by_us(node: fx.Node, target: Any) -> bool:
+    if target is call_in_blocks:
+        target = ATTENDING[cast(int, node.args[1])]
+        return target in PRODUCTS and fits(PRODUCTS[target], node.args[2:], node.kwargs)
+    if _has_only_our_rule(node, target):
+        return True
+    if target in PRODUCTS and fits(PRODUCTS[target], node.args, node.kwargs):
+        return True
+    return _needs_autocast(node)
+
+
+def _needs_autocast(node: fx.Node) -> bool:
+    """Thunder tries each op without autocast. Dynamo has accepted operands that differ in dtype, so it is on there."""
+    target = fx_graphs.function_of(node)
+    operands = [operand.meta.get("example_value") for operand in node.all_input_nodes]
+    return target in _AUTOCAST_PRODUCTS and len({x.dtype for x in operands if isinstance(x, Tensor)}) > 1
+
+
+def _has_only_our_rule(node: fx.Node, target: Any) -> bool:
+    """Thunder has no decomposition for the call, but a rule of ours takes it."""
+    symbol = ltorch._torch_to_thunder_function_map.get(target)
+    if not isinstance(symbol, Symbol) or not symbol.is_prim or symbol.id not in RULES:
+        return False
+    if not all(isinstance(operand.meta.get("example_value"), Tensor) for operand in node.all_input_nodes):
+        return False
+    args, kwargs = sys.modules["thunder.dynamo.utils"].get_proxy_inputs_from_node(node)
+    return are_ours(tensors((*args, *kwargs.values()))) and RULES[symbol.id].takes(args, kwargs)
+
+
+def _signature(node: fx.Node) -> Hashable | None:
+    """All that Thunder sees of a call, or None if an argument is more than a plain value or a static tensor."""
+    strange = []
+
+    def described(value: object) -> object:
+        if not isinstance(value, fx.Node):
+            strange.append(type(value) not in _PLAIN)
+            return value
+        x = value.meta.get("example_value")
+        if type(x) is not torch._subclasses.FakeTensor or not all(type(size) is int for size in x.shape):
+            strange.append(True)
+            return None
+        return Tensor, x.shape, x.dtype, x.device, x.layout, x.requires_grad
+
+    arguments = fx.node.map_aggregate((node.args, node.kwargs), described)  # type: ignore[arg-type]
+    return None if any(strange) else (node.op, node.target, repr(arguments))
+
+
+_SPLIT = ("dynamo/compiler.py:ThunderCompiler", "dynamo/splitter.py:_splitter")
+_SUPPORT = ("dynamo/splitter.py:_splitter", "dynamo/utils.py:is_node_supported_by_thunder")
+
+PATCHES = (
+    Patch(
+        "fx_whole_graphs",
+        fault="thunderfx cuts a graph at `addmm`, `enable_gqa`, a `linear` under autocast, and each op that Thunder "
+        "cannot decompose.",
+        remedy="keeps the ops that we trace in the graph",
+        hooks=(_on_support(_ask_our_lookasides),),
+        relies_on=(
+            *_SUPPORT,
+            "dynamo/utils.py:try_execute_thunder_symbol",
+            "dynamo/utils.py:get_proxy_inputs_from_node",
+        ),
+    ),
+    Patch(
+        "fx_equal_calls",
+        fault="thunderfx tries every call of a graph, which takes half of the first step.",
+        remedy="tries equal calls once",
+        hooks=(_on_support(_try_equal_calls_once),),
+        relies_on=_SUPPORT,
+        essential=False,
+    ),
+    Patch(
+        "fx_custom_functions",
+        fault="thunderfx fails on a custom `autograd.Function`, for want of an argument that torch has dropped.",
+        remedy="gives it to Inductor",
+        hooks=(_on_support(_refuse_custom_functions),),
+        relies_on=_SUPPORT,
+    ),
+    Patch(
+        "fx_checkpoints",
+        fault="thunderfx traces the body of a checkpoint without the executors' lookasides.",
+        remedy="puts ours into the body",
+        hooks=(
+            _on_split(_assume_our_executors),
+            Hook(
+                "thunder.dynamo.splitter:checkpoint_converter", lambda _, __, piece: fx_graphs.trace_checkpoints(piece)
+            ),
+        ),
+        relies_on=(*_SPLIT, "dynamo/utils.py:checkpoint_converter"),
+    ),
+    Patch(
+        "fx_dtypes",
+        fault="Inductor misreads a tensor whose dtype in Thunder is not eager's.",
+        remedy="converts each piece's results to eager's dtypes",
+        hooks=(_on_split(_convert_results),),
+        relies_on=_SPLIT,
+    ),
+    Patch(
+        "fx_grad_mode",
+        fault="A `no_grad` block that thunderfx cuts can outlast its end, and the call.",
+        remedy="starts each piece in the caller's grad mode",
+        hooks=(_on_split(_carry_grad_mode),),
+        relies_on=_SPLIT,
+    ),
+    Patch(
+        "fx_attention_backends",
+        fault="thunderfx cuts a graph at `sdpa_kernel`, whose choice is then lost.",
+        remedy="binds the choice to each attention inside the block",
+        hooks=(_on_split(_bind_backends),),
+        relies_on=_SPLIT,
+    ),
+    Patch(
+        "fx_forward_mode",
+        fault="A forward-mode tangent is dropped at a piece that Inductor compiles.",
+        remedy="raises if an input has one",
+        hooks=(_on_split(_refuse_tangents),),
+        relies_on=_SPLIT,
+    ),
+)

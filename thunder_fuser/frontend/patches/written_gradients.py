@@ -1,0 +1,123 @@
+"""Thunder gives a tensor a new name at each in-place op, and its gradient can get lost on the way."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from thunder.core import prims, update_aliases
+from thunder.core.proxies import Proxy, ProxyTag, TensorProxy
+from thunder.core.pytree import tree_map
+from thunder.core.symbol import BoundSymbol
+from thunder.core.trace import TraceCtx, from_trace, tracectx
+
+from ..eager_aliases import returned_operands
+from ..executor_list import is_only_fuser
+from ..proxies import dtype_of, tensors
+from ..steps import renamed
+from ..storage import viewed_by, written_by
+from .registry import Hook, Patch
+
+
+def _name_each_tensor_once(insert: Callable[..., TraceCtx], trace: TraceCtx, *args: Any) -> TraceCtx:
+    """Reads the operand in place of the result, where an op returns its operand and one of the two is written."""
+    bsyms = trace.bound_symbols
+    writes = {position: targets for position, bsym in enumerate(bsyms) if (targets := written_by(bsym))}
+    written = viewed_by((target for targets in writes.values() for target in targets), bsyms)
+    names: dict[str, Proxy] = {}
+    for position, bsym in enumerate(bsyms[: max(writes, default=0)]):
+        if (
+            position not in writes
+            and _keeps_a_type(bsym)
+            and any(operand.name in written for operand in bsym.flat_proxy_args)
+        ):
+            for result, operand in returned_operands(bsym):
+                names[result.name] = names.get(operand.name, operand)
+                written.add(result.name)
+    if names:
+        trace = from_trace(trace)
+        trace.bound_symbols = [renamed(bsym, names) for bsym in bsyms]
+    return insert(trace, *args)
+
+
+def _keeps_a_type(bsym: BoundSymbol) -> bool:
+    return not {x.type_string() for x in tensors(bsym.flat_outs)}.isdisjoint(
+        x.type_string() for x in tensors(bsym.flat_args)
+    )
+
+
+def _keep_gradients(insert: Callable[..., TraceCtx], trace: TraceCtx, *args: Any) -> TraceCtx:
+    updated = insert(trace, *args)
+    given = trace.bound_symbols[-1].args[0]
+    has_gradients = any(x.requires_grad for x in tensors(trace.args)) and any(map(_is_tracked, given["output"]))
+    if updated is not trace and has_gradients and is_only_fuser():
+        with tracectx(updated):
+            *body, ending = _across_untracked_writes(updated.bound_symbols)
+            updated.bound_symbols = [*body, *_ending(ending, given["flat_args"])]
+    return updated
+
+
+def _is_tracked(value: object) -> bool:
+    is_float = isinstance(value, TensorProxy) and dtype_of(value).is_floating_point
+    return is_float and ProxyTag.DETACHED_AUTOGRAD_GRAPH not in value.tags  # type: ignore[attr-defined]
+
+
+def _across_untracked_writes(bsyms: list[BoundSymbol]) -> list[BoundSymbol]:
+    """A write under `no_grad` changes a tensor's values, but later uses still add to that tensor's gradient."""
+    names: dict[str, Proxy] = {}
+    mended = []
+    for original in bsyms:
+        mended.append(bsym := renamed(original, names))
+        if not update_aliases._is_inplace_op(bsym) or not isinstance(bsym.output, TensorProxy):
+            continue
+        target = bsym.flat_proxy_args[0]
+        if _is_tracked(target) and not _is_tracked(bsym.output):
+            # The first result takes the target's gradient. The second operand only keeps the write ahead of it.
+            results = TensorProxy(like=target), TensorProxy(like=target)
+            mended.append(prims.update_aliases.bind((target, bsym.output), output=results))
+            names[bsym.output.name] = results[0]
+    return mended
+
+
+def _ending(ending: BoundSymbol, arguments: list[Any]) -> list[BoundSymbol]:
+    """Each result has a name of its own, for its cotangent, and each argument its first name, for its gradient."""
+    fields, seen, bsyms = dict(ending.args[0]), set(), []
+
+    def apart(result: Any) -> Any:
+        if _is_tracked(result) and result.name in seen:
+            bsyms.append(prims.shallow_copy.bind(result, output=TensorProxy(like=result)))
+            return bsyms[-1].output
+        seen.add(getattr(result, "name", None))
+        return result
+
+    fields["output"] = tree_map(apart, fields["output"])
+    flat_args, latest_names = list(fields["flat_args"]), []
+    for position, (first, latest) in enumerate(zip(arguments, flat_args, strict=True)):
+        if isinstance(first, TensorProxy) and first.requires_grad and first.name != latest.name:
+            # The latest name stays in the list, since that is what keeps the writes. It gets no gradient there.
+            bsyms.append(prims.shallow_copy.bind(latest, output=TensorProxy(like=latest, requires_grad=False)))
+            flat_args[position] = first
+            latest_names.append(bsyms[-1].output)
+    fields["flat_args"] = flat_args + latest_names
+    return [*bsyms, ending.from_bsym(args=(fields,))]
+
+
+_RELIES_ON = ("__init__.py:jit", "core/update_aliases.py:insert_alias_updates", "core/update_aliases.py:_is_inplace_op")
+
+PATCHES = (
+    Patch(
+        "returned_operands",
+        fault="Where an op returns its operand, as `dropout` does in evaluation, a write to one has no gradient "
+        "through the other.",
+        remedy="gives the two one name",
+        hooks=(Hook("thunder:insert_alias_updates", _name_each_tensor_once),),
+        relies_on=_RELIES_ON,
+    ),
+    Patch(
+        "written_gradients",
+        fault="A write under `no_grad` cuts a tensor's gradient off, and so does returning a written tensor twice.",
+        remedy="gives eager's gradients, unless a second fusion executor is listed",
+        hooks=(Hook("thunder:insert_alias_updates", _keep_gradients),),
+        relies_on=(*_RELIES_ON, "transforms/autodiff.py:grad_transform_on_trace"),
+    ),
+)
