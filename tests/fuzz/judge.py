@@ -22,6 +22,8 @@ EVALUATIONS = 32
 # Errors of Thunder's that none of our patches mends, by name. No other error is excused, and no wrong value is.
 KNOWN_THUNDER_FAULTS = {
     "the gradient of a matmul with an empty operand": "^ZeroDivisionError: integer (division or )?modulo by zero$",
+    "the gradient of a flip of an empty tensor": r"^RuntimeError: Failed to find a gradient .* prims.flip.*[\[ ]0[,\]]",
+    "a negative slice bound before the start": r"^RuntimeError: (start|end)=-\d+ is not a valid index for length",
 }
 
 
@@ -132,13 +134,18 @@ def judge(program, device):
 def _known_thunder_fault(ours, program, seed, device):
     """That Thunder fails alike is not enough: it also does wherever a patch of ours has stopped working."""
     for name, pattern in KNOWN_THUNDER_FAULTS.items():
-        if re.search(pattern, f"{type(ours).__name__}: {ours}"):
+        if re.search(pattern, _description(ours)):
             try:
                 observe(thunder.jit(function_of(program.source), executors=[]), program, seed, device)
             except Exception as thunders:
-                if (type(thunders), str(thunders)) == (type(ours), str(ours)):
+                if _description(thunders) == _description(ours):
                     return name
     return None
+
+
+def _description(error):
+    """Without the names of a trace's variables, which depend on the executors."""
+    return re.sub(r"\bt\d+\b", "t", f"{type(error).__name__}: {error}")
 
 
 def count_work(compiled):

@@ -111,9 +111,25 @@ def test_an_error_is_excused_only_if_it_is_known_and_thunders_is_identical(ours,
         judge(SOFTMAX, device)
 
 
-def test_the_known_fault_of_thunders_is_still_there(device):
-    program = program_of("x @ y * 2", trains=True, x=((0, 1, 1), f32), y=((1, 8), f32))
-    assert judge(program, device) == "Thunder fails too: the gradient of a matmul with an empty operand"
+KNOWN_FAULTS = {
+    "the gradient of a matmul with an empty operand": "x.reshape(0, 1, 1) @ y",
+    "the gradient of a flip of an empty tensor": "x.flip(0) * 2",
+    "a negative slice bound before the start": "x[:-1] * 2",
+}
+
+
+@pytest.mark.parametrize("name", judging.KNOWN_THUNDER_FAULTS)
+def test_each_known_fault_of_thunders_is_still_there(name, device):
+    program = program_of(KNOWN_FAULTS[name], trains=True, x=((0,), f32), y=((1, 8), f32))
+    assert judge(program, device) == f"Thunder fails too: {name}"
+
+
+def test_the_loss_of_a_patch_is_not_put_down_to_thunder(monkeypatch, device):
+    program = program_of("x.flip(0) * 2", trains=True, x=((10,), f32))
+    assert judge(program, device) == PASSED
+    monkeypatch.setattr(type(fuser_ex), "can_execute_or_fuse", lambda self, bsym: False)
+    with pytest.raises(RuntimeError, match="Failed to find a gradient"):
+        judge(program, device)
 
 
 def test_a_program_that_is_mostly_declined_is_no_pass(monkeypatch, device):
