@@ -88,7 +88,7 @@ def page():
         "## Ops with a forward and a gradient of our own",
         listed(with_rules),
         "## Ops that are traced as others",
-        "Thunder would leave these to torch, or get some calls of them wrong.",
+        "Thunder would leave these to torch, or get the values or the strides of some calls wrong.",
         listed({function.__name__.replace("special_", "special.") for function in REWRITES}),
         "## Ops that torch runs whole",
         "An op that has a rule above is left to torch only where that rule does not apply, as for a `polygamma` of an "

@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 import torch
+from thunder.core.prims import PrimIDs
 from thunder.core.proxies import NumberProxy, TensorProxy
 from thunder.core.symbol import BoundSymbol
 
 from .. import debug_options
 from ..ir.graph import DTYPES, NARROW_FLOATS, GraphError
 from .keys import has_scalar_tensor
+from .layouts import lay_out
 from .proxies import device_of, dtype_of, is_cpu_scalar, is_static, tensors
 from .random import DISTRIBUTIONS
 from .rules import RULES, Rule
@@ -52,7 +54,7 @@ _KEPT_WHOLE = {
 def refusal(bsym: BoundSymbol) -> str | None:
     """Why `bsym` cannot be fused, or None if it can."""
     symbol = bsym.sym
-    if symbol.executor is not None or symbol.is_fusion:
+    if (symbol.executor is not None and symbol.id != lay_out.id) or symbol.is_fusion:
         return f"{symbol.name} belongs to another executor"
     if not (results := tensors(bsym.flat_outs)):
         return f"{symbol.name} returns no tensor"
@@ -71,6 +73,8 @@ def refusal(bsym: BoundSymbol) -> str | None:
 
 def runs_on_host(bsym: BoundSymbol) -> bool:
     """Arithmetic on numbers and CPU scalars. Inside a composite of ours, Python or torch does it beforehand."""
+    if bsym.sym.id is PrimIDs.SHAPE:
+        return True
     if not all(map(is_cpu_scalar, tensors((*bsym.flat_proxy_args, *bsym.flat_proxy_outs)))):
         return False
     return not tensors(bsym.flat_proxy_outs) or "emulator" not in debug_options.current().enable

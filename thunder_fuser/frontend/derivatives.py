@@ -13,6 +13,7 @@ from thunder.core.proxies import TensorProxy
 from thunder.core.symbol import BoundSymbol, Symbol
 from thunder.core.transforms import put_grads
 
+from .layouts import empty_like, lay_out
 from .proxies import dtype_of, numel, shape_of
 from .rules.table import cast, one_hot, reshape, spread, sum_to, total, where, wide
 
@@ -39,6 +40,30 @@ def _flip(flip: Symbol, a: TensorProxy, dims: Sequence[int]) -> TensorProxy:
     result = flip(a, dims)
     prims.put_grad(a, flip(prims.get_grad(result), dims))
     return result
+
+
+@derivative(lay_out)
+def _lay_out(symbol: Symbol, a: TensorProxy, layout: str, like: Sequence[TensorProxy]) -> TensorProxy:
+    result = symbol(a, layout, like)
+    prims.put_grad(a, prims.get_grad(result))
+    return result
+
+
+def _has_memory_format(*args: Any, memory_format: object = None, **options: Any) -> bool:
+    return memory_format is not None
+
+
+@derivative(ltorch.to, applies=_has_memory_format)
+def _to(to: Symbol, a: TensorProxy, *args: Any, **options: Any) -> TensorProxy:
+    """The op stays whole, since its decomposition ignores the format."""
+    result = to(a, *args, **options)
+    prims.put_grad(a, to(prims.get_grad(result), device=a.device, dtype=a.dtype))
+    return result
+
+
+@derivative(prims.isfinite, empty_like)
+def _constant(symbol: Symbol, *args: Any) -> TensorProxy:
+    return symbol(*args)
 
 
 @derivative(prims.minimum)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -13,20 +13,21 @@ from thunder.core.proxies import Proxy, TensorProxy
 from thunder.core.pytree import tree_flatten
 from thunder.core.symbol import BoundSymbol, BoundSymbolTag
 from thunder.core.trace import get_tracectx
+from torch._C import DispatchKey
 
 from .claims import DETACH, RENAMES, refusal, rule_for, runs_on_host
+from .layouts import lay_out
 from .proxies import device_of, tensors
 from .random import DISTRIBUTIONS, Draws, philox
 from .steps import Source, Step, renamed
 from .storage import viewed_by, written_by
 from .translate import VIEWS
-
-# Eager returns a new tensor from these, even where their decomposition is a view of the operand.
-_COPYING = frozenset({"repeat", "repeat_interleave", "ceil", "floor", "round", "trunc", "abs", "flip", "pad", "cat"})
+from .unseen_layouts import relax_unseen_layouts
 
 
 def flatten(bsyms: Sequence[BoundSymbol], returned: Iterable[Proxy]) -> list[Step]:
     """Needs a trace context, for the names of new proxies."""
+    returned = list(returned)
     written = (target for bsym in bsyms for target in written_by(bsym))
     flattener = _Flattener(viewed_by((*returned, *written), bsyms))
     for bsym in bsyms:
@@ -34,7 +35,18 @@ def flatten(bsyms: Sequence[BoundSymbol], returned: Iterable[Proxy]) -> list[Ste
     steps = flattener.steps
     for position, draws in sorted(flattener.draws.values(), key=lambda entry: -entry[0]):
         steps.insert(position, Step(draws.bind(), claimed=False))
+    relax_unseen_layouts(steps, returned)
     return steps
+
+
+@cache
+def _returns_new_tensor(name: str) -> bool:
+    """Whether ATen has an op of that name with a kernel of its own, and a schema in which nothing is aliased."""
+    packet = getattr(torch.ops.aten, name, None)
+    overloads = [getattr(packet, overload) for overload in packet.overloads()] if packet else []
+    pure = [op for op in overloads if not op._schema.is_mutable and torch._C._dispatch_has_kernel(op.name())]
+    is_composite = any(op.has_kernel_for_dispatch_key(DispatchKey.CompositeImplicitAutograd) for op in pure)
+    return bool(pure) and not is_composite and not any(op.is_view for op in pure)
 
 
 class _Flattener:
@@ -64,6 +76,8 @@ class _Flattener:
         elif bsym.sym.name in RENAMES or bsym.sym.id == DETACH:
             for old, new in zip(bsym.flat_proxy_args, bsym.flat_proxy_outs, strict=True):
                 self._alias(old, new)
+        elif bsym.sym.id == lay_out.id and self._backward:
+            self._alias(bsym.args[0], bsym.output)
         elif bsym.sym.id in DISTRIBUTIONS:
             device = device_of(bsym.output)
             if device not in self.draws:
@@ -83,20 +97,16 @@ class _Flattener:
                 self._emit(part, claimed=False)
             else:
                 self._expand(part)
-        if bsym.sym.name in _COPYING and all(step.id in VIEWS for step in self.steps[first:]):
+        if all(step.id in VIEWS for step in self.steps[first:]) and _returns_new_tensor(bsym.sym.name):
             self._copy_last_result()
 
     def _copy_last_result(self) -> None:
         last = self.steps[-1]
         result = last.bsym.output
-        view, dense = TensorProxy(like=result), TensorProxy(like=result)
+        view = TensorProxy(like=result)
         last.bsym = last.bsym.from_bsym(output=view)
-        if last.id is prims.PrimIDs.SHALLOW_COPY:
-            dense = view
-        else:
-            self._emit(prims.stride_order.bind(view, tuple(reversed(range(view.ndim))), output=dense), claimed=True)
         self._defined.discard(result.name)
-        self._emit(prims.clone.bind(dense, output=result), claimed=True)
+        self._emit(prims.clone.bind(view, output=result), claimed=True)
 
     def _retrace(self, bsym: BoundSymbol, function: Callable[[], Any]) -> None:
         trace = get_tracectx()

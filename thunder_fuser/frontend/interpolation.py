@@ -12,6 +12,8 @@ from thunder.core.proxies import TensorProxy, pyval
 from thunder.core.pytree import tree_map
 from torch._subclasses.fake_tensor import FakeTensorMode
 
+from .claims import are_ours
+from .layouts import SUGGESTED, laid_out
 from .operators import operator
 from .proxies import dtype_of, shape_of
 
@@ -58,4 +60,5 @@ def interpolate(
         return whole(input, options)
     repeated = [*shape[:2], *(n for old, ratio in zip(shape[2:], ratios, strict=True) for n in (old, int(ratio)))]
     spread = prims.broadcast_in_dim(input, repeated, (0, 1, *range(2, len(repeated), 2)))
-    return prims.clone(prims.reshape(spread, result))  # The reshape alone may be a view.
+    copy = prims.clone(prims.reshape(spread, result))  # The reshape alone may be a view.
+    return laid_out(copy, SUGGESTED, input) if are_ours([input]) else copy

@@ -16,7 +16,7 @@ from thunder.core.proxies import Proxy
 
 from .proxies import device_of, nbytes, numel
 from .steps import Joint, Step, producers
-from .translate import REDUCTIONS
+from .translate import REDUCTIONS, REORDERINGS
 
 _MAX_ADOPTED = 4096  # Steps explored for one candidate, which keeps the pass near-linear.
 _MAX_WAIT = 8  # Outside steps that ready work waits for a region to join, before it gets its own.
@@ -177,10 +177,10 @@ def _has_work(steps: list[Step], made_by: dict[str, Step]) -> bool:
 
 
 def _may_copy(view: Step, made_by: dict[str, Step]) -> bool:
-    if view.id is PrimIDs.STRIDE_ORDER:
+    if view.id in REORDERINGS:
         return True
     maker = made_by.get(view.operands[0].name) if view.id is PrimIDs.RESHAPE else None
-    while maker is not None and maker.is_view and maker.id not in (PrimIDs.RESHAPE, PrimIDs.STRIDE_ORDER):
+    while maker is not None and maker.is_view and maker.id not in (PrimIDs.RESHAPE, *REORDERINGS):
         if maker.id is PrimIDs.TRANSPOSE or numel(maker.results[0]) != numel(maker.operands[0]):
             return True
         maker = made_by.get(maker.operands[0].name)

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import heapq
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 import networkx
 from thunder.core import prims
 from thunder.core.prims import PrimIDs
 from thunder.core.proxies import Proxy, TensorProxy
 
+from .layouts import in_any_layout
 from .partition import Item, Region
 from .proxies import device_of, nbytes, numel, tensors
 from .rules.table import is_float
@@ -64,9 +66,14 @@ def rematerialize(joint: Joint, items: list[Item]) -> None:
     for item in items:
         if isinstance(item, Step):
             planner.keep(item.operands, item.backward)
-    for item in items:
-        if isinstance(item, Region):
-            planner.plan(item)
+    regions = [item for item in items if isinstance(item, Region)]
+    for region in regions:
+        if not region.backward:
+            planner.plan(region)
+    planner.ignore_layouts()
+    for region in regions:
+        if region.backward:
+            planner.plan(region)
 
 
 class _Planner:
@@ -87,6 +94,13 @@ class _Planner:
                 if maker is None or not maker.is_view or numel(maker.operands[0]) != numel(value):
                     break
                 value = maker.operands[0]
+
+    def ignore_layouts(self) -> None:
+        """Nobody sees the strides of what the backward computes again, so no tensor is saved for them."""
+        for name, step in self._made_by.items():
+            if not step.backward and (bsym := in_any_layout(step.bsym)) is not step.bsym:
+                self._made_by[name] = replace(step, bsym=bsym)
+                self._position[self._made_by[name]] = self._position[step]
 
     def plan(self, region: Region) -> None:
         inside = set(region.steps)

@@ -14,6 +14,7 @@ from thunder.core.proxies import ProxyTag, TensorProxy
 
 from .interpolation import interpolate
 from .proxies import dtype_of, tensors
+from .result_layouts import with_layouts
 from .rules.table import cast, one_hot, wide
 
 Trace = Callable[..., Any]
@@ -217,7 +218,7 @@ _FUNCTIONS: dict[str, Trace] = {
     **{synonym: _binary(name) for synonym, name in _BINARY_SYNONYMS.items()},
 }
 
-REWRITES: dict[Callable[..., Any], Trace] = {
+_REWRITES: dict[Callable[..., Any], Trace] = {
     **{
         getattr(owner, name): trace
         for name, trace in _FUNCTIONS.items()
@@ -234,3 +235,4 @@ REWRITES: dict[Callable[..., Any], Trace] = {
     F.gumbel_softmax: _gumbel_softmax,
     F.interpolate: interpolate,
 }
+REWRITES = with_layouts(_REWRITES)

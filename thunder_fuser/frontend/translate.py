@@ -13,14 +13,16 @@ from thunder.core.symbol import BoundSymbol
 from ..ir import OPS, Graph, GraphBuilder, Kind, Node
 from ..ir.graph import NARROW_FLOATS, Shape
 from ..ir.rules import require
+from .layouts import CONTIGUOUS, lay_out
 from .proxies import dtype_of, is_cpu_scalar, shape_of, tensors
 from .random import philox
 
-# Views whatever the operand's strides are. A reshape or a stride_order may have to copy.
+# Views whatever the operand's strides are. The others may have to copy.
 ALWAYS_VIEWS = frozenset(
     {PrimIDs.BROADCAST_IN_DIM, PrimIDs.SHALLOW_COPY, PrimIDs.SLICE, PrimIDs.SQUEEZE, PrimIDs.TRANSPOSE}
 )
-VIEWS = ALWAYS_VIEWS | {PrimIDs.RESHAPE, PrimIDs.STRIDE_ORDER}
+REORDERINGS = frozenset({PrimIDs.STRIDE_ORDER, lay_out.id})
+VIEWS = ALWAYS_VIEWS | REORDERINGS | {PrimIDs.RESHAPE}
 REDUCTIONS = frozenset(
     PrimIDs[name] for name in ("SUM", "PROD", "AMAX", "AMIN", "ARGMAX", "ARGMIN", "VAR", "VAR_MEAN", "STD")
 )
@@ -130,6 +132,12 @@ def _where(t: Translator, out: TensorProxy, condition: Any, a: Any, b: Any) -> N
     return t.g.where(t.operand(condition, torch.bool), t.operand(a, dtype_of(out)), t.operand(b, dtype_of(out)))
 
 
+def _pow(t: Translator, out: TensorProxy, base: Any, exponent: Any) -> Node:
+    """Eager's power of a number is contiguous."""
+    power = _elementwise("pow")(t, out, base, exponent)
+    return power if isinstance(base, TensorProxy) or out.ndim < 2 else _lay_out(t, out, power, CONTIGUOUS, ())
+
+
 def _iota(t: Translator, out: TensorProxy, length: int, *, start: int, step: int, **_: Any) -> Node:
     return t.g.iota(length=static(length), start=static(start), step=static(step), dtype=dtype_of(out))
 
@@ -144,6 +152,12 @@ def _slice(
 def _stride_order(t: Translator, out: TensorProxy, a: TensorProxy, order: Shape) -> Node:
     ranks = static(order)
     return t.g.contiguous(t.tensor(a), order=sorted(range(a.ndim), key=lambda axis: -ranks[axis]))
+
+
+def _lay_out(t: Translator, out: TensorProxy, a: Any, layout: str, like: Sequence[TensorProxy]) -> Node:
+    if layout == CONTIGUOUS:
+        return t.g.contiguous(t.tensor(a), order=tuple(range(out.ndim)))
+    return t.g.clone_like(t.tensor(a), *map(t.tensor, like), layout=layout) if like else t.tensor(a)
 
 
 def _reshape(t: Translator, out: TensorProxy, a: TensorProxy, *_: Any, **__: Any) -> Node:
@@ -235,6 +249,7 @@ def _philox(t: Translator, out: TensorProxy, seed: Any, offset: Any, *_: Any) ->
 TRANSLATIONS: dict[object, Callable[..., Any]] = {
     **dict(_same_name(name) for name, op in OPS.items() if op.kind is Kind.ELEMENTWISE),
     **{PrimIDs[op.upper()]: _reduction(op) for op in ("sum", "prod", "amax", "amin")},
+    PrimIDs.POW: _pow,
     PrimIDs.WHERE: _where,
     PrimIDs.CLONE: lambda t, out, a, **_: t.g.clone(t.tensor(a)),
     PrimIDs.CONVERT_ELEMENT_TYPE: lambda t, out, a, dtype: t.g.cast(t.tensor(a), dtype=dtype_of(out)),
@@ -265,5 +280,6 @@ TRANSLATIONS: dict[object, Callable[..., Any]] = {
     PrimIDs.COPY_: _copy,
     PrimIDs.MATMUL: lambda t, out, a, b: t.g.matmul(t.tensor(a), t.tensor(b)),
     PrimIDs.LINEAR: lambda t, out, a, w, bias: t.g.linear(*map(t.tensor, tensors((a, w, bias)))),
+    lay_out.id: _lay_out,
     philox.id: _philox,
 }

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import reduce
 
 import torch
 from torch import Tensor
+from torch._prims_common import suggest_memory_format
 
 from .graph import Number, Shape
 
@@ -55,6 +57,13 @@ def permute(x: Tensor, *, order: Axes) -> Tensor:
 
 def contiguous(x: Tensor, *, order: Axes) -> Tensor:
     return x.permute(order).contiguous().permute([order.index(axis) for axis in range(x.ndim)])
+
+
+def clone_like(x: Tensor, *like: Tensor, layout: str) -> Tensor:
+    if layout == "preserved":
+        return torch.empty_like(reduce(torch.logical_and, like), dtype=x.dtype).copy_(x)
+    formats = set(map(suggest_memory_format, like))
+    return x.clone(memory_format=formats.pop() if len(formats) == 1 else torch.contiguous_format)
 
 
 def slice_(x: Tensor, *, start: Shape, stop: Shape, step: Shape) -> Tensor:

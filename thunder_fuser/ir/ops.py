@@ -170,6 +170,7 @@ OPS: dict[str, Op] = {
     "slice": Op(Kind.REINDEX, rules.slice_, aten.slice_, cost=0),
     "flip": Op(Kind.REINDEX, rules.flip, aten.flip, cost=0),
     "contiguous": Op(Kind.REINDEX, rules.contiguous, aten.contiguous, cost=0),
+    "clone_like": Op(Kind.REINDEX, rules.clone_like, aten.clone_like, cost=0),
     "cat": Op(Kind.SELECT, rules.cat, aten.cat),
     "pad": Op(Kind.SELECT, rules.pad, aten.pad),
     "take": Op(Kind.INDIRECT, rules.take, aten.take),

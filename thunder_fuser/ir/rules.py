@@ -109,6 +109,14 @@ def contiguous(x: Node, *, order: tuple[int, ...]) -> Type:
     return x.shape, x.dtype
 
 
+def clone_like(x: Node, *like: Node, layout: str) -> Type:
+    """The tensors `like` count only for their strides."""
+    require(layout in ("preserved", "suggested"), f"{layout!r} is neither 'preserved' nor 'suggested'")
+    require(like and all(len(other.shape) == len(x.shape) for other in like), "needs tensors of the operand's rank")
+    require(layout == "suggested" or all(other.shape == x.shape for other in like), "the shapes differ")
+    return x.shape, x.dtype
+
+
 def slice_(x: Node, *, start: Shape, stop: Shape, step: Shape) -> Type:
     require(len(start) == len(stop) == len(step) == len(x.shape), "needs a start, stop and step for each axis")
     bounds = list(zip(start, stop, step, x.shape, strict=True))

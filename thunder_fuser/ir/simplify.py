@@ -51,7 +51,7 @@ class SimplifyingBuilder(GraphBuilder):
             return self.broadcast(node.args[0], shape=node.shape, axes=())
         if node.numel == 0:
             return None if node.op == "broadcast" and not node.args[0].shape else self._filled(node, 0)
-        if node.op in ("clone", "contiguous"):
+        if node.op in ("clone", "contiguous", "clone_like"):
             return node.args[0]
         if OPS[node.op].kind is Kind.REDUCTION:
             return self._reduction(node)

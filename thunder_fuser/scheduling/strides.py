@@ -79,12 +79,13 @@ def fresh_strides(node: Node, strides: Mapping[Node, Shape]) -> Shape:
     kind, rank = OPS[node.op].kind, len(node.shape)
     if node.op == "contiguous":
         return dense_strides(node.shape, node.attrs["order"])
-    if kind is Kind.ELEMENTWISE or node.op == "flip":
+    layout = node.attrs.get("layout")
+    deciding = [arg for arg in (node.args[1:] if layout else node.args) if arg.shape]
+    if kind is Kind.ELEMENTWISE or node.op == "flip" or layout == "preserved":
         # Eager promotes an operand within the op, so a cast in between does not make a broadcast dense.
-        operands = [_before_casts(arg) for arg in node.args if arg.shape]
-        return dense_strides(node.shape, axis_order(node.shape, [strides[arg] for arg in operands]))
-    joins_images = kind is Kind.SELECT and rank in (4, 5)
-    if joins_images and all(_channels_last(arg.shape, strides[arg]) for arg in node.args if arg.shape):
+        return dense_strides(node.shape, axis_order(node.shape, [strides[_before_casts(arg)] for arg in deciding]))
+    takes_images = (kind is Kind.SELECT or layout == "suggested") and rank in (4, 5)
+    if takes_images and all(_channels_last(arg.shape, strides[arg]) for arg in deciding):
         return dense_strides(node.shape, (0, *range(2, rank), 1))
     return dense_strides(node.shape)
 

@@ -11,8 +11,9 @@ from thunder import clang
 from thunder.core import prims, utils
 from thunder.core.proxies import TensorProxy
 
-from ..proxies import numel
-from .table import Traced, reshape, rule, spread
+from ..layouts import CONTIGUOUS, SUGGESTED, laid_out
+from ..proxies import device_of, numel
+from .table import Traced, reshape, rule, spread, total, wide
 
 
 def _rolled(a: TensorProxy, shifts: Sequence[int], dims: Sequence[int]) -> TensorProxy:
@@ -29,7 +30,37 @@ def _rolled(a: TensorProxy, shifts: Sequence[int], dims: Sequence[int]) -> Tenso
 @rule(ltorch._torch_to_thunder_function_map[torch.roll], applies=lambda a, *_, **__: numel(a) > 1)
 def _roll(a: TensorProxy, /, shifts: int | Sequence[int], dims: int | Sequence[int] = ()) -> Traced:
     steps, axes = utils.sequencify(shifts), () if dims is None else utils.sequencify(dims)
-    return _rolled(a, steps, axes), lambda g: [(a, _rolled(g, [-step for step in steps], axes))]
+    moves = axes and all(step % a.shape[axis] for step, axis in zip(steps, axes, strict=True))
+    layout = SUGGESTED if moves and device_of(a).type == "cpu" else CONTIGUOUS  # On the CPU it is a cat.
+    return laid_out(_rolled(a, steps, axes), layout, a), lambda g: [(a, _rolled(g, [-step for step in steps], axes))]
+
+
+def _repeated(a: TensorProxy, shape: Sequence[int], new_axes: Sequence[int], result: Sequence[int]) -> Traced:
+    """`a` broadcast to `shape`, and seen as `result`. Without the clone that could be a view."""
+    copy = laid_out(prims.clone(reshape(spread(a, shape, new_axes), result)))
+    return copy, lambda g: [(a, total(wide(reshape(g, shape)), new_axes))]
+
+
+def _has_counts(a: TensorProxy, /, *counts: Any) -> bool:
+    return numel(a) > 0 and all(count > 0 for count in utils.extract_shape_from_varargs(counts))
+
+
+@rule(ltorch.repeat, applies=_has_counts)
+def _repeat(a: TensorProxy, /, *counts: Any) -> Traced:
+    counts = tuple(utils.extract_shape_from_varargs(counts))
+    extra = len(counts) - a.ndim
+    pairs = list(zip(counts[extra:], a.shape, strict=True))
+    shape = (*counts[:extra], *(size for pair in pairs for size in pair))
+    new_axes = (*range(extra), *range(extra, len(shape), 2))
+    return _repeated(a, shape, new_axes, (*counts[:extra], *(count * size for count, size in pairs)))
+
+
+@rule(ltorch.repeat_interleave, applies=lambda input, repeats, *_, **__: numel(input) > 0 and repeats > 0)
+def _repeat_interleave(input: TensorProxy, repeats: int, dim: int | None = None, *, output_size: None = None) -> Traced:
+    after = input.ndim if dim is None else dim % input.ndim + 1
+    shape = (*input.shape[:after], repeats, *input.shape[after:])
+    result = [size * repeats if axis == after - 1 else size for axis, size in enumerate(input.shape)]
+    return _repeated(input, shape, (after,), (numel(input) * repeats,) if dim is None else result)
 
 
 def _has_plain_sizes(*sizes: object, device: object, dtype: object) -> bool:

@@ -15,7 +15,8 @@ from thunder import clang
 from thunder.core import prims, utils
 from thunder.core.proxies import TensorProxy
 
-from ..proxies import numel
+from ..layouts import PRESERVED, laid_out
+from ..proxies import numel, shape_of
 from .activations import logsigmoid, sigmoid_of_minus
 from .table import Gradients, Traced, are_alike, cast, reshape, rule, spread, total, where, wide
 
@@ -210,4 +211,5 @@ def _smooth_l1_loss(
 def _huber_loss(
     input: TensorProxy, target: TensorProxy, *, reduction: str = "mean", delta: float = 1.0, **unused: None
 ) -> Traced:
-    return _rounded_corner(input, target, reduction, delta, delta)
+    result, backward = _rounded_corner(input, target, reduction, delta, delta)
+    return (laid_out(result, PRESERVED, input) if shape_of(result) == shape_of(input) else result), backward

@@ -8,6 +8,7 @@ import thunder.torch as ltorch
 from thunder.core import dtypes, prims
 from thunder.core.proxies import TensorProxy
 
+from ..layouts import laid_out
 from ..proxies import dtype_of, shape_of
 from .normalization import shifted_exponentials
 from .table import Gradients, Traced, cast, is_float, one_hot, reshape, rule, spread, total, where, wide
@@ -103,7 +104,7 @@ def _cross_entropy(
         everywhere = labels.across_classes(soft) if by_class is None else labels.across_classes(soft) * by_class
         return [(a, probabilities * labels.across_classes(hard + soft * all_weights) - labels.place(hard) - everywhere)]
 
-    return cast(labels.reduce(losses), a.dtype), backward
+    return laid_out(cast(labels.reduce(losses), a.dtype)), backward
 
 
 @rule(ltorch.nll_loss, applies=_has_classes)
@@ -115,5 +116,5 @@ def _nll_loss(
     reduction: str = "mean",
 ) -> Traced:
     labels = _Labels(wide(a), target, weight, _IGNORE_INDEX if ignore_index is None else ignore_index, reduction)
-    result = cast(labels.reduce(-labels.weigh(labels.pick(a))), a.dtype)
+    result = laid_out(cast(labels.reduce(-labels.weigh(labels.pick(a))), a.dtype))
     return result, lambda g: [(a, labels.place(-labels.weigh(labels.row_gradients(g))))]

@@ -13,9 +13,12 @@ from thunder.core import prims
 from thunder.core.proxies import TensorProxy
 from thunder.core.symbol import Symbol
 
-from ...ir.graph import Shape
-from ..proxies import dtype_of, shape_of
+from ...ir.graph import NARROW_FLOATS, Shape
+from ..layouts import CONTIGUOUS, PRESERVED, SUGGESTED, laid_out
+from ..proxies import device_of, dtype_of, shape_of
 from .table import Gradients, Traced, cast, is_float, reshape, rule, spread, total, wide
+
+_MAX_CUDNN_BATCH = {True: 880801, False: 65535}  # In training, and otherwise.
 
 
 def _has_axis(a: TensorProxy, dim: object, *, dtype: object = None) -> bool:
@@ -34,7 +37,7 @@ def shifted_exponentials(x: TensorProxy, axis: int) -> tuple[TensorProxy, Tensor
 def _softmax(a: TensorProxy, dim: int, *, dtype: Any = None) -> Traced:
     axes, x = (dim % a.ndim,), cast(a, dtype or a.dtype)
     *_, exponentials, sums = shifted_exponentials(wide(x), *axes)
-    result = cast(exponentials * spread(prims.reciprocal(sums), a.shape, axes), x.dtype)
+    result = laid_out(cast(exponentials * spread(prims.reciprocal(sums), a.shape, axes), x.dtype))
 
     def backward(g: TensorProxy) -> Gradients:
         y, dy = wide(result), wide(g)
@@ -48,9 +51,9 @@ def _log_softmax(a: TensorProxy, dim: int, *, dtype: Any = None) -> Traced:
     axes, x = (dim % a.ndim,), cast(a, dtype or a.dtype)
     _, shifted, _, sums = shifted_exponentials(wide(x), *axes)
     value = shifted - spread(prims.log(sums), a.shape, axes)
-    return cast(value, x.dtype), lambda g: [
-        (a, wide(g) - prims.exp(value) * spread(total(wide(g), axes), a.shape, axes))
-    ]
+    result = laid_out(cast(value, x.dtype))
+    value = result if result.dtype == value.dtype else value
+    return result, lambda g: [(a, wide(g) - prims.exp(value) * spread(total(wide(g), axes), a.shape, axes))]
 
 
 @dataclass(frozen=True)
@@ -60,6 +63,7 @@ class _Norm:
     shape: Shape
     axes: Shape
     shared: Shape
+    layout: str
     centred: bool = True
 
     @property
@@ -93,6 +97,9 @@ class _Norm:
         normed = (x if mean is None else x - spread(mean, self.shape, self.axes)) * scale
         value = normed if weight is None else normed * self._parameter(weight, x)
         value = value if bias is None else value + self._parameter(bias, x)
+        result = laid_out(reshape(cast(value, a.dtype), a.shape), self.layout, a)
+        if value is normed and a.dtype == x.dtype:  # Then the backward reads the result, and no second layout of it.
+            normed = reshape(result, self.shape)
 
         def backward(g: TensorProxy) -> Gradients:
             dy = wide(reshape(g, self.shape))
@@ -120,12 +127,12 @@ class _Norm:
                 if parameter is not None:
                     yield parameter, reshape(total(partial, across), parameter.shape)
 
-        return reshape(cast(value, a.dtype), a.shape), backward
+        return result, backward
 
 
-def _trailing(a: TensorProxy, normalized_shape: Sequence[int], *, centred: bool) -> _Norm:
+def _trailing(a: TensorProxy, normalized_shape: Sequence[int], layout: str, *, centred: bool) -> _Norm:
     split = a.ndim - len(normalized_shape)
-    return _Norm(shape_of(a), tuple(range(split, a.ndim)), tuple(range(split)), centred)
+    return _Norm(shape_of(a), tuple(range(split, a.ndim)), tuple(range(split)), layout, centred)
 
 
 @rule(ltorch.layer_norm)
@@ -136,7 +143,7 @@ def _layer_norm(
     bias: TensorProxy | None = None,
     eps: float = 1e-5,
 ) -> Traced:
-    return _trailing(a, normalized_shape, centred=True).trace(a, weight, bias, eps)
+    return _trailing(a, normalized_shape, CONTIGUOUS, centred=True).trace(a, weight, bias, eps)
 
 
 @rule(ltorch.rms_norm)
@@ -144,7 +151,7 @@ def _rms_norm(
     a: TensorProxy, normalized_shape: Sequence[int], weight: TensorProxy | None = None, eps: float | None = None
 ) -> Traced:
     eps = torch.finfo(torch.promote_types(dtype_of(a), torch.float32)).eps if eps is None else eps
-    return _trailing(a, normalized_shape, centred=False).trace(a, weight, None, eps)
+    return _trailing(a, normalized_shape, SUGGESTED, centred=False).trace(a, weight, None, eps)
 
 
 @rule(ltorch.group_norm)
@@ -158,7 +165,8 @@ def _group_norm(
     batch, channels, *positions = shape_of(a)
     shape = (batch, num_groups, channels // num_groups, *positions)
     inner = tuple(range(3, len(shape)))
-    return _Norm(shape, (2, *inner), (0, *inner)).trace(a, weight, bias, eps)
+    layout = SUGGESTED if device_of(a).type == "cpu" else CONTIGUOUS
+    return _Norm(shape, (2, *inner), (0, *inner), layout).trace(a, weight, bias, eps)
 
 
 def _with_updates(result: TensorProxy, updates: Sequence[tuple[TensorProxy, TensorProxy]]) -> TensorProxy:
@@ -169,6 +177,14 @@ def _with_updates(result: TensorProxy, updates: Sequence[tuple[TensorProxy, Tens
 
 # Autodiff moves to the backward whatever a rule's result does not depend on, so the writes ride along with it.
 with_updates = Symbol("with_updates", meta=_with_updates, id="thunder_fuser.with_updates")
+
+
+def _is_for_cudnn(a: TensorProxy, weight: TensorProxy | None, bias: TensorProxy | None, training: bool) -> bool:
+    """Whether eager hands this batch norm to cuDNN, which lays its result out differently from torch's own kernel."""
+    if weight is None or bias is None or a.ndim < 3 or not torch.backends.cudnn.enabled:
+        return False
+    has_dtypes = dtype_of(a) != torch.bfloat16 and dtype_of(weight) not in NARROW_FLOATS
+    return has_dtypes and a.shape[0] <= _MAX_CUDNN_BATCH[bool(training)]
 
 
 @rule(ltorch.batch_norm)
@@ -183,7 +199,8 @@ def _batch_norm(
     eps: float = 1e-5,
 ) -> Traced:
     shared = (0, *range(2, a.ndim))
-    norm = _Norm(shape_of(a), shared, shared)
+    keeps_strides = device_of(a).type == "cuda" and not _is_for_cudnn(a, weight, bias, training)
+    norm = _Norm(shape_of(a), shared, shared, PRESERVED if keeps_strides else SUGGESTED)
     return _tracking(norm, a, running_mean, running_var, weight, bias, training, momentum, eps)
 
 
@@ -199,7 +216,7 @@ def _instance_norm(
     eps: float = 1e-5,
 ) -> Traced:
     shared = (0, *range(2, a.ndim))
-    norm = _Norm(shape_of(a), shared[1:] if use_input_stats else shared, shared)
+    norm = _Norm(shape_of(a), shared[1:] if use_input_stats else shared, shared, CONTIGUOUS)
     return _tracking(norm, a, running_mean, running_var, weight, bias, use_input_stats, momentum, eps)
 
 
