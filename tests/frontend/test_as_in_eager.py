@@ -160,3 +160,25 @@ def test_the_angle_of_the_origin_has_a_gradient_of_zero(device):
 )
 def test_a_product_with_a_vector_keeps_its_axes_of_size_one(shapes, device):
     assert_matches_eager(lambda a, b: (a @ b).sin(), *(randn(device, *shape) for shape in shapes))
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
+def test_where_between_numbers_has_the_default_dtype(dtype, device):
+    def fn(x):
+        return torch.where(x > 0, 0.1, 2), torch.where(x > 0, 1, -0.3) * x, torch.where(x > 0, 1, 2)
+
+    x = torch.arange(-2, 3, device=device)
+    torch.set_default_dtype(dtype)
+    try:
+        assert_matches_eager(fn, x, atol=0, rtol=0)
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+def test_the_gradient_of_frexp(dtype, device):
+    assert_matches_eager(lambda x: torch.frexp(x * 2)[0] * 2, randn(device, 4, 8, dtype=dtype))
+
+
+def test_threshold_of_integers_stays_integer(device):
+    assert_matches_eager(lambda x: F.threshold(x * 2, 0.5, 3.0), torch.arange(4, device=device))

@@ -12,7 +12,7 @@ from thunder.core.symbol import BoundSymbol
 from .. import debug_options
 from ..ir.graph import DTYPES, NARROW_FLOATS, GraphError
 from .keys import has_scalar_tensor
-from .layouts import lay_out
+from .layouts import changes_format, lay_out
 from .proxies import device_of, dtype_of, is_cpu_scalar, is_static, tensors
 from .random import DISTRIBUTIONS
 from .rules import RULES, Rule
@@ -39,7 +39,7 @@ def _has_integer_operand(bsym: BoundSymbol) -> bool:
 
 # Composites whose decomposition differs from eager's op, or is far slower. Torch runs them whole.
 _KEPT_WHOLE = {
-    "to": ("its decomposition ignores memory_format", lambda bsym: bsym.kwargs.get("memory_format") is not None),
+    "to": ("its decomposition ignores memory_format", lambda bsym: changes_format(**bsym.kwargs)),
     "scaled_dot_product_attention": ("attention stays whole, on the back end that torch picks", lambda bsym: True),
     "diagonal": ("its decomposition copies where eager returns a view", lambda bsym: True),
     "getitem": ("a tensor of rank 0 as an index gives a view in eager", lambda bsym: has_scalar_tensor(bsym.args[1])),

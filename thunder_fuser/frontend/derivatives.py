@@ -13,8 +13,8 @@ from thunder.core.proxies import TensorProxy
 from thunder.core.symbol import BoundSymbol, Symbol
 from thunder.core.transforms import put_grads
 
-from .layouts import empty_like, lay_out
-from .proxies import dtype_of, numel, shape_of
+from .layouts import changes_format, empty_like, lay_out
+from .proxies import dtype_of, numel
 from .rules.table import cast, one_hot, reshape, spread, sum_to, total, where, wide
 
 Gradient = Callable[..., Any]  # A grad transform, in Thunder's sense.
@@ -49,11 +49,7 @@ def _lay_out(symbol: Symbol, a: TensorProxy, layout: str, like: Sequence[TensorP
     return result
 
 
-def _has_memory_format(*args: Any, memory_format: object = None, **options: Any) -> bool:
-    return memory_format is not None
-
-
-@derivative(ltorch.to, applies=_has_memory_format)
+@derivative(ltorch.to, applies=changes_format)
 def _to(to: Symbol, a: TensorProxy, *args: Any, **options: Any) -> TensorProxy:
     """The op stays whole, since its decomposition ignores the format."""
     result = to(a, *args, **options)
@@ -162,20 +158,13 @@ def _max_along(maximum: Symbol, a: TensorProxy, dim: int, keepdim: bool = False)
     return values, indices
 
 
-def _picks_once(a: TensorProxy, index: TensorProxy, dim: int) -> bool:
-    return a.ndim > 0 and shape_of(index) == tuple(1 if at == dim % a.ndim else n for at, n in enumerate(a.shape))
-
-
-@derivative(prims.gather, prims.take_along_axis, applies=_picks_once)
-def _single_pick(gather: Symbol, a: TensorProxy, index: TensorProxy, dim: int) -> TensorProxy:
-    """For a gather of one element from each row, as of a token's log-probability. No scatter is needed to undo it."""
-    result = gather(a, index, dim)
-    axis, every_axis = dim % a.ndim, tuple(range(a.ndim))
-    if gather is prims.take_along_axis:  # It counts negative positions from the end.
-        index = where(index < 0, index + a.shape[axis], index)
-    picked, g = (prims.broadcast_in_dim(x, a.shape, every_axis) for x in (index, prims.get_grad(result)))
-    prims.put_grad(a, one_hot(picked, g, axis))
-    return result
+@derivative(prims.frexp)
+def _frexp(frexp: Symbol, a: TensorProxy) -> tuple[TensorProxy, TensorProxy]:
+    """Thunder's gradient is float32 whatever the operand is."""
+    mantissa, exponent = frexp(a)
+    g = wide(prims.get_grad(mantissa))
+    prims.put_grad(a, cast(g / prims.exp2(cast(exponent, g.dtype)), a.dtype))
+    return mantissa, exponent
 
 
 def _has_positions(a: TensorProxy, indices: Sequence[TensorProxy], *rest: Any, **options: Any) -> bool:

@@ -18,7 +18,7 @@ from torch._C import DispatchKey
 from .claims import DETACH, RENAMES, refusal, rule_for, runs_on_host
 from .layouts import lay_out
 from .proxies import device_of, tensors
-from .random import DISTRIBUTIONS, Draws, philox
+from .random import DISTRIBUTIONS, Draws, original_name, philox
 from .steps import Source, Step, renamed
 from .storage import viewed_by, written_by
 from .translate import VIEWS
@@ -58,6 +58,8 @@ class _Flattener:
         self._renames: dict[str, Proxy] = {}
         self._source: Source | None = None
         self._backward = False
+        self._outermost: BoundSymbol | None = None
+        self._draws_within = 0
 
     def add(self, bsym: BoundSymbol) -> None:
         self._backward = BoundSymbolTag.BACKWARD in bsym.tags
@@ -65,6 +67,7 @@ class _Flattener:
         # Autodiff gives every backward symbol the position of the return statement.
         self._source = (bsym.source_filename, line) if bsym.source_filename and line and not self._backward else None
         self._renames = {}
+        self._outermost, self._draws_within = bsym, 0
         if bsym.sym.name in RENAMES or refusal(bsym) is None:
             self._expand(bsym)
         else:
@@ -82,7 +85,10 @@ class _Flattener:
             device = device_of(bsym.output)
             if device not in self.draws:
                 self.draws[device] = len(self.steps), Draws(device)
-            self._retrace(bsym, partial(self.draws[device][1].trace, bsym))
+            # A rule's own names are new each time that it is traced, so they would not identify a recomputed draw.
+            self._draws_within += 1
+            identity = original_name(self._outermost), self._draws_within
+            self._retrace(bsym, partial(self.draws[device][1].trace, identity, bsym))
         elif rule := rule_for(bsym):
             self._retrace(bsym, partial(rule.forward, *bsym.args, **bsym.kwargs))
         elif bsym.sym.is_prim:

@@ -57,6 +57,10 @@ def laid_out(result: TensorProxy, layout: str = CONTIGUOUS, *like: TensorProxy) 
     return lay_out(result, layout, like) if has_choice else result
 
 
+def changes_format(*args: object, memory_format: torch.memory_format | None = None, **options: object) -> bool:
+    return memory_format not in (None, torch.preserve_format)
+
+
 def in_any_layout(bsym: BoundSymbol) -> BoundSymbol:
     """For where only values count. `bsym` then needs no tensor merely for its strides."""
     return bsym.from_bsym(args=(bsym.args[0], PRESERVED, ())) if bsym.sym.id == lay_out.id else bsym

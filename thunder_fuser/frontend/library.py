@@ -12,7 +12,7 @@ from thunder.core.langctxs import Languages, langctx
 from thunder.core.proxies import TensorProxy
 from thunder.core.symbol import BoundSymbol, Symbol
 
-from . import attention, interpolation
+from . import attention, interpolation, scatters  # noqa: F401 (it adds to the derivatives)
 from .claims import are_ours
 from .derivatives import DERIVATIVES, Gradient, derivative, has_derivative
 from .operators import operator

@@ -25,7 +25,6 @@ from .claims import are_ours
 from .executor_list import earlier_executors
 from .library import addmm
 from .proxies import is_static, shape_of, tensors
-from .result_layouts import OPERATORS
 from .rewrites import REWRITES
 from .rules.table import fits
 from .storage import written_by
@@ -148,7 +147,7 @@ def lookasides() -> dict[Callable[..., Any], Callable[..., Any]]:
     # A method called on a proxy arrives as Thunder's symbol for it.
     methods = [function for function in table if hasattr(torch.Tensor, function.__name__)]
     table |= {_THUNDER_SYMBOLS[method]: table[method] for method in methods}
-    table |= {operator: table[function] for operator, function in OPERATORS.items()}
+    table[TensorProxy.__floordiv__] = table[torch.floor_divide]
     table[TensorProxy.__pow__] = table[torch.pow]
     table[sdpa_kernel] = traced_sdpa_kernel
     table[inspect.unwrap(sdpa_kernel)] = inspect.unwrap(traced_sdpa_kernel)  # As a decorator, it calls its generator.

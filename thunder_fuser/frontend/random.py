@@ -3,39 +3,25 @@
 from __future__ import annotations
 
 import math
-import threading
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from functools import partial
 
 import torch
 from thunder.core import dtypes, prims
 from thunder.core.devices import Device
-from thunder.core.proxies import IntegerProxy, TensorProxy
-from thunder.core.symbol import BoundSymbol
+from thunder.core.proxies import IntegerProxy, ProxyTag, TensorProxy
+from thunder.core.symbol import BoundSymbol, BoundSymbolTag
 
 from ..ir import aten
 from ..ir.graph import Shape
 from .operators import operator
-
-_WORDS_PER_COUNTER = 4  # torch's offset counts Philox's 32-bit words.
-_generator_lock = threading.Lock()
+from .seeds import next_key
 
 
 def _draw_seed(device: torch.device, count: int) -> tuple[torch.Tensor | int, ...]:
-    """A seed and `count` offsets that torch's generator will not hand out again."""
-    if device.type != "cuda":
-        return (int(torch.randint(2**63 - 1, (), device="cpu")), *range(count))
-    if torch.cuda.is_current_stream_capturing():
-        # No Python runs on replay, but torch gives a captured draw new numbers each time.
-        return (torch.randint(2**63 - 1, (), device=device), *range(count))
-    torch.cuda.init()
-    generator = torch.cuda.default_generators[device.index]
-    with _generator_lock:
-        first = generator.get_offset() // _WORDS_PER_COUNTER
-        generator.set_offset((first + count) * _WORDS_PER_COUNTER)
-    seed = generator.initial_seed()
-    return (seed - 2**64 if seed >= 2**63 else seed, *range(first, first + count))
+    """A new seed, and `count` offsets. These are arguments, so that draws can share a kernel."""
+    return (next_key(device), *range(count))
 
 
 def _philox(seed: torch.Tensor | int, offset: int, shape: Shape, device: torch.device) -> torch.Tensor:
@@ -86,25 +72,33 @@ DISTRIBUTIONS: dict[object, Callable[..., TensorProxy]] = {
 }
 
 
+def original_name(bsym: BoundSymbol) -> str:
+    """That of the first result, or of the forward's if `bsym` is a checkpoint's recomputation.
+
+    Thunder gives recomputed results a prefix, which a user's variable may have too.
+    """
+    result = bsym.flat_proxy_outs[0]
+    is_checkpointed = BoundSymbolTag.RECOMPUTE_IN_BACKWARD in bsym.tags or ProxyTag.RECOMPUTE_IN_BACKWARD in result.tags
+    return result.name.removeprefix("bw_") if is_checkpointed and BoundSymbolTag.BACKWARD in bsym.tags else result.name
+
+
 @dataclass
 class Draws:
     """The draws of one trace on one device. They share a seed and differ in their offsets."""
 
     device: torch.device
     seed: IntegerProxy = field(default_factory=_integer)
-    offsets: dict[tuple[str, int], IntegerProxy] = field(default_factory=dict)
+    offsets: dict[tuple[Hashable, int], IntegerProxy] = field(default_factory=dict)
 
-    def trace(self, bsym: BoundSymbol) -> TensorProxy:
-        """Traces the random prim `bsym` in terms of `philox`."""
-        # A checkpoint repeats a symbol in the backward under this prefix, and must see the same numbers there.
-        name = bsym.output.name.removeprefix("bw_")
-        sample = partial(self._sample, name, tuple(bsym.output.shape))
+    def trace(self, identity: Hashable, bsym: BoundSymbol) -> TensorProxy:
+        """Traces the random prim `bsym` in terms of `philox`. Draws with the same identity get the same numbers."""
+        sample = partial(self._sample, identity, tuple(bsym.output.shape))
         return DISTRIBUTIONS[bsym.sym.id](sample, *bsym.args, **bsym.kwargs)
 
-    def _sample(self, name: str, shape: Shape, index: int) -> TensorProxy:
-        if (name, index) not in self.offsets:
-            self.offsets[name, index] = _integer()
-        return philox(self.seed, self.offsets[name, index], shape, self.device)
+    def _sample(self, identity: Hashable, shape: Shape, index: int) -> TensorProxy:
+        if (identity, index) not in self.offsets:
+            self.offsets[identity, index] = _integer()
+        return philox(self.seed, self.offsets[identity, index], shape, self.device)
 
     def bind(self) -> BoundSymbol:
         return draw_seed.bind(self.device, len(self.offsets), output=(self.seed, *self.offsets.values()))

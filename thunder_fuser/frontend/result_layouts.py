@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
@@ -10,16 +10,15 @@ import thunder.torch as ltorch
 import torch
 import torch.nn.functional as F
 from thunder import clang
-from thunder.core import prims
 from thunder.core.proxies import TensorProxy
 from thunder.core.trace import get_tracectx
 from thunder.extend import FusionExecutor
 
 from .claims import are_ours, refusal
 from .executor_list import earlier_executors
-from .layouts import PRESERVED, SUGGESTED, empty_like, laid_out
+from .layouts import PRESERVED, changes_format, empty_like, laid_out
 from .proxies import device_of, dtype_of, numel, shape_of, tensors
-from .rules.table import fits, reshape
+from .rules.table import fits
 from .storage import written_by
 
 Trace = Callable[..., Any]
@@ -72,53 +71,6 @@ def _logsigmoid(result: TensorProxy, *args: Any, **kwargs: Any) -> TensorProxy:
     return laid_out(result) if device_of(result).type == "cpu" else result
 
 
-def _flip(result: TensorProxy, a: TensorProxy, *dims: Any, **options: Any) -> TensorProxy:
-    """Along no axis, the decomposition is the operand itself."""
-    has_axis = a.ndim and any(isinstance(dim, int) or len(dim) for dim in (*dims, *options.values()))
-    return result if has_axis else prims.clone(a)
-
-
-def _pad(result: TensorProxy, input: TensorProxy, pad: Sequence[int], *_: Any, **__: Any) -> TensorProxy:
-    """What only crops is a clone of a slice."""
-    if any(width > 0 for width in pad):
-        return result
-    return laid_out(result, PRESERVED, prims.slice_prim(input, (0,) * input.ndim, shape_of(result)))
-
-
-def _stack(result: TensorProxy, tensors: Sequence[TensorProxy], dim: int = 0) -> TensorProxy:
-    """Unless the new axis is the last, it is a view of a `cat`."""
-    axis, shape = dim % result.ndim, list(shape_of(tensors[0]))
-    if axis == len(shape) or len(shape) < 3:
-        return result
-    shape[axis] *= len(tensors)
-    return reshape(laid_out(reshape(result, shape), SUGGESTED, *tensors), result.shape)
-
-
-def _index(result: TensorProxy, a: TensorProxy, key: Any) -> TensorProxy:
-    """Indexing by tensors is elementwise on the axes that stay, and on the indices."""
-    keys = key if isinstance(key, tuple) else (key,)
-    indices = tensors(keys)
-    if not indices or not _can_lay_out(a, *indices) or any(isinstance(entry, Sequence) for entry in keys):
-        return result
-    rank = max(index.ndim for index in indices)
-    if rank <= 1 and result.ndim <= 2:
-        return result
-    named = sum(entry is not None and entry is not ... for entry in keys)
-    is_indexed: list[bool] = []  # For each axis that is left once the integers have selected.
-    for entry in keys:
-        if entry is ...:
-            is_indexed += [False] * (a.ndim - named)
-        elif entry is None or isinstance(entry, slice | TensorProxy):
-            is_indexed.append(isinstance(entry, TensorProxy))
-    first = is_indexed.index(True)
-    start = first if all(is_indexed[first : first + len(indices)]) else 0
-    stop = start + rank
-    rest = clang.getitem(a, tuple(0 if isinstance(entry, TensorProxy) else entry for entry in keys))
-    like = [prims.broadcast_in_dim(rest, result.shape, (*range(start), *range(stop, result.ndim)))]
-    like += [prims.broadcast_in_dim(index, result.shape, tuple(range(stop - index.ndim, stop))) for index in indices]
-    return laid_out(result, PRESERVED, *like)
-
-
 def _arranged(trace: Trace, arrange: Arrange) -> Trace:
     @wraps(trace, assigned=())
     def arranged(*args: Any, **kwargs: Any) -> Any:
@@ -134,7 +86,7 @@ def _arranged(trace: Trace, arrange: Arrange) -> Trace:
 
 
 def _in_format(result: TensorProxy, a: TensorProxy, memory_format: torch.memory_format | None) -> TensorProxy:
-    if memory_format not in (None, torch.preserve_format):
+    if changes_format(memory_format=memory_format):
         return ltorch.contiguous(result, memory_format=memory_format)
     return laid_out(result, PRESERVED, a) if _can_lay_out(result, a) else result
 
@@ -197,10 +149,6 @@ _ARRANGEMENTS: dict[str, Arrange] = {
     "div": _divide,
     "dropout": _dropout,
     "logsigmoid": _logsigmoid,
-    "flip": _flip,
-    "pad": _pad,
-    "stack": _stack,
-    "__getitem__": _index,
 }
 _LIKES = ("zeros_like", "ones_like", "full_like", "empty_like", "rand_like", "randn_like")
 
@@ -216,7 +164,3 @@ def with_layouts(rewrites: dict[Callable[..., Any], Trace]) -> dict[Callable[...
     table |= dict.fromkeys(spellings("tril_"), _triangle_in_place(ltorch.ge))
     table |= dict.fromkeys(spellings("triu_"), _triangle_in_place(ltorch.le))
     return table
-
-
-# Python's operators reach a proxy as its own methods.
-OPERATORS = {TensorProxy.__getitem__: torch.Tensor.__getitem__, TensorProxy.__floordiv__: torch.floor_divide}

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from thunder import clang
 from thunder.core import dtypes, prims, utils
-from thunder.core.proxies import ProxyTag, TensorProxy
+from thunder.core.proxies import ProxyTag, TensorProxy, pytype
 
 from .interpolation import interpolate
 from .proxies import dtype_of, tensors
@@ -47,6 +47,31 @@ def _masked_fill(a: TensorProxy, /, mask: TensorProxy, value: Any) -> TensorProx
     if dtype_of(a).is_floating_point:
         return ltorch.masked_fill(a, mask, value)
     return ltorch.where(mask, _converted(value, a.dtype), a)
+
+
+def _where(condition: TensorProxy, input: Any, other: Any) -> TensorProxy:
+    """Between numbers, Thunder takes float32 for the default dtype."""
+    types = {pytype(value) for value in (input, other) if not isinstance(value, TensorProxy)}
+    if tensors((input, other)) or float not in types or complex in types:
+        return ltorch.where(condition, input, other)
+    if torch.get_default_dtype() == torch.float64:
+        input = ltorch.full((), input, device=condition.device, dtype=torch.float64)
+    return cast(ltorch.where(condition, input, other), torch.get_default_dtype())
+
+
+def _threshold(input: TensorProxy, threshold: Any, value: Any, inplace: bool = False) -> TensorProxy:
+    if not dtype_of(input).is_floating_point:
+        threshold, value = (_converted(number, input.dtype) for number in (threshold, value))
+    return ltorch.threshold(input, threshold, value, inplace)
+
+
+def _bernoulli(input: TensorProxy, p: float | None = None, *, generator: None = None) -> TensorProxy:
+    if p is None:
+        return ltorch.bernoulli(input, generator=generator)
+    if not 0 <= p <= 1:
+        raise ValueError(f"bernoulli takes a probability between 0 and 1, not {p}")
+    chances = ltorch.full(input.shape, float(p), device=input.device, dtype=torch.float32)
+    return cast(ltorch.bernoulli(chances, generator=generator), input.dtype)
 
 
 def _new_full(a: TensorProxy, /, size: Any, fill_value: Any, *, dtype: Any = None, device: Any = None) -> TensorProxy:
@@ -200,6 +225,9 @@ _FUNCTIONS: dict[str, Trace] = {
     "new_ones": _new_filled(True),
     "new_zeros": _new_filled(False),
     "masked_fill": _masked_fill,
+    "threshold": _threshold,
+    "bernoulli": _bernoulli,
+    "exponential_": lambda a, /, lambd=1, *, generator=None: ltorch.exponential_(a, lambd, generator=generator),
     "var": _spread(ltorch.var),
     "std": _spread(ltorch.std),
     "var_mean": _spread(ltorch.var_mean),
@@ -227,6 +255,8 @@ _REWRITES: dict[Callable[..., Any], Trace] = {
     },
     **{getattr(torch.Tensor, name): _cast_to(dtype) for name, dtype in _CASTS.items()},
     **{getattr(torch.special, name): _unary(name) for name in ("erf", "erfc", "erfinv", "exp2", "expm1", "log1p")},
+    torch.where: _where,
+    F.threshold: _threshold,
     F.dropout1d: _channel_dropout(1),
     F.dropout2d: _channel_dropout(2),
     F.dropout3d: _channel_dropout(3),

@@ -31,14 +31,15 @@ def relax_unseen_layouts(steps: list[Step], returned: Iterable[Proxy]) -> None:
     viewers: dict[str, set[str]] = defaultdict(set, {result.name: {_ANYONE} for result in returned})
     weights: dict[str, TensorProxy] = {}
     for step in reversed(steps):
-        if step.backward:
+        if step.backward or step.id is PrimIDs.SHAPE:
             continue
         seen_by = set().union(*(viewers[result.name] for result in step.results))
         if step.id == lay_out.id and not seen_by:
             step.bsym = in_any_layout(step.bsym) if step.bsym.args[1] != CONTIGUOUS else step.bsym
         elif step.id == lay_out.id and step.bsym.args[1] == CONTIGUOUS and _ANYONE not in seen_by:
             a, like = step.bsym.args[0], tuple(weights[name] for name in sorted(seen_by))
-            are_ready = all(position.get(made_by.get(weight.name), -1) < position[step] for weight in like)
+            makers = (made_by[weight.name] for weight in like if weight.name in made_by)
+            are_ready = all(position[maker] < position[step] for maker in makers)
             if are_ready and all(weight.ndim == a.ndim for weight in like):
                 step.bsym = step.bsym.from_bsym(args=(a, SUGGESTED, like))
         elif step.bsym.sym.name in _CONVOLUTIONS and len(step.bsym.args) > 1:

@@ -3,7 +3,7 @@
 Thunder's decompositions round 16-bit values after every step. These compute in float32 and round once.
 """
 
-from . import activations, arrangements, distances, losses, normalization  # noqa: F401 (they fill the table)
+from . import activations, arrangements, distances, distributions, indexing, losses, normalization  # noqa: F401 (they fill the table)
 from .table import RULES, Rule
 
 __all__ = ["RULES", "Rule"]

@@ -13,7 +13,7 @@ from thunder.core.proxies import TensorProxy
 
 from ..layouts import CONTIGUOUS, SUGGESTED, laid_out
 from ..proxies import device_of, numel
-from .table import Traced, reshape, rule, spread, total, wide
+from .table import Traced, is_float, reshape, rule, spread, total, wide
 
 
 def _rolled(a: TensorProxy, shifts: Sequence[int], dims: Sequence[int]) -> TensorProxy:
@@ -61,6 +61,47 @@ def _repeat_interleave(input: TensorProxy, repeats: int, dim: int | None = None,
     shape = (*input.shape[:after], repeats, *input.shape[after:])
     result = [size * repeats if axis == after - 1 else size for axis, size in enumerate(input.shape)]
     return _repeated(input, shape, (after,), (numel(input) * repeats,) if dim is None else result)
+
+
+def _flips_nothing(a: TensorProxy, /, *dims: Any) -> bool:
+    return a.ndim == 0 or not utils.extract_shape_from_varargs(dims)
+
+
+@rule(ltorch.flip, applies=_flips_nothing)
+def _copy(a: TensorProxy, /, *dims: Any) -> Traced:
+    """The decomposition would be the operand itself."""
+    return prims.clone(a), lambda g: [(a, g)]
+
+
+def _only_crops(a: TensorProxy, /, pad: Sequence[int], *rest: Any, **options: Any) -> bool:
+    return is_float(a) and all(width <= 0 for width in pad)
+
+
+@rule(ltorch.pad, applies=_only_crops)
+def _crop(a: TensorProxy, /, pad: Sequence[int], *rest: Any, **options: Any) -> Traced:
+    """In eager it is a clone of a slice, and so keeps the order of any strides."""
+    widths = [*pad, *(0 for _ in range(2 * a.ndim - len(pad)))]
+    start, stop = (
+        [-width for width in widths[-2::-2]],
+        [n + width for n, width in zip(a.shape, widths[::-2], strict=True)],
+    )
+    return prims.clone(prims.slice_prim(a, start, stop)), lambda g: [(a, ltorch.pad(g, [-width for width in pad]))]
+
+
+def _stacks_images(tensors: Sequence[TensorProxy], /, dim: int = 0) -> bool:
+    """Along any axis but a new last one, eager's result is a view of a `cat`, which may keep channels last."""
+    first = tensors[0]
+    is_uniform = numel(first) > 0 and all(x.dtype == first.dtype for x in tensors)
+    return is_uniform and first.ndim >= 3 and dim % (first.ndim + 1) < first.ndim
+
+
+@rule(ltorch.stack, applies=_stacks_images)
+def _stack(tensors: Sequence[TensorProxy], /, dim: int = 0) -> Traced:
+    stacked = clang.stack(tensors, dim)
+    axis = dim % stacked.ndim
+    joined = [size * len(tensors) if at == axis else size for at, size in enumerate(tensors[0].shape)]
+    result = reshape(laid_out(reshape(stacked, joined), SUGGESTED, *tensors), stacked.shape)
+    return result, lambda g: zip(tensors, ltorch.unbind(g, axis), strict=True)
 
 
 def _has_plain_sizes(*sizes: object, device: object, dtype: object) -> bool:

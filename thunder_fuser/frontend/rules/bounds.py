@@ -50,7 +50,8 @@ def gradients_within_tensors(
     """Each formula also gives eager's answer where a value is NaN, and where the bounds are equal or crossed."""
     shares_ties = slope_at_bound(is_tensor=True) < 1
     if low is None or high is None:
-        bound, is_beyond = (high, operator.gt) if low is None else (low, operator.lt)
+        bound: TensorProxy = high if low is None else low
+        is_beyond = operator.gt if low is None else operator.lt
         if shares_ties:
             shared = where(a == bound, g / 2, g)
             return (a, where(is_beyond(a, bound), 0.0, shared)), (bound, where(is_beyond(bound, a), 0.0, shared))
