@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any
 
 import _thunder_fuser_compat
 
-from .after_import import after_import
 from .debug_options import options
 
 if TYPE_CHECKING:
@@ -49,4 +48,4 @@ def _register_executor() -> None:
 _thunder_fuser_compat.install()
 
 # The executor is registered as soon as Thunder is there. Repros and the command line start seconds sooner without it.
-after_import("thunder", _register_executor)
+_thunder_fuser_compat.after_import("thunder", _register_executor)

@@ -9,7 +9,7 @@ import thunder_fuser
 PACKAGE = Path(thunder_fuser.__file__).parent
 # A part may import its own layer and earlier ones.
 LAYERS = [
-    {"after_import", "debug_options"},
+    {"debug_options"},
     {"indexing"},
     {"ir"},
     {"scheduling"},

@@ -8,7 +8,7 @@ from typing import Any
 from thunder.core.recipe import Interpreter, Recipe
 from thunder.extend import Executor
 
-from ..after_import import after_import
+from _thunder_fuser_compat import after_import
 
 
 def register_recipe(executor: Executor) -> None:

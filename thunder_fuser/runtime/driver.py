@@ -16,7 +16,7 @@ from ..ir.graph import Number
 from .errors import FusionError
 from .parameters import Kernel, ParameterBlock
 
-Result = tuple[Any, ...]  # Of a call through cuda-python: the status, and then any values.
+Result = tuple[Any, ...]  # Of a call through cuda-bindings: the status, and then any values.
 
 FORKED = (
     "this process was forked after CUDA had started, and CUDA cannot be used in such a child. Start it with the "
@@ -185,7 +185,7 @@ def _api() -> Any:
     try:
         from cuda.bindings import driver
     except ImportError as error:
-        raise FusionError(f"cuda-python cannot be imported ({error}); run `pip install cuda-python`.") from error
+        raise FusionError(f"cuda-bindings cannot be imported ({error}); run `pip install cuda-bindings`.") from error
     return driver
 
 
@@ -193,7 +193,7 @@ def _call(name: str, *args: Any) -> Any:
     function = getattr(_api(), name)
     try:
         result = function(*args)
-    except RuntimeError as error:  # So cuda-python reports a missing library, or a function that it lacks.
+    except RuntimeError as error:  # So cuda-bindings reports a missing library, or a function that it lacks.
         raise FusionError(
             f"the NVIDIA driver is missing or too old ({str(error).splitlines()[0]}). Install or update it, or set "
             "THUNDER_FUSER_ENABLE=emulator to run on CPU tensors."

@@ -1,6 +1,6 @@
 """Compiles CUDA source to a cubin. It needs no GPU.
 
-The library is called directly: cuda-python would look for the NVRTC of its own major version, and only the one in
+The library is called directly: cuda-bindings would look for the NVRTC of its own major version, and only the one in
 torch's wheel is sure to be there and to suit the driver.
 """
 

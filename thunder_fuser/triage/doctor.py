@@ -33,7 +33,7 @@ def _findings() -> Iterator[Finding]:
     yield Finding("thunder_fuser", known["thunder_fuser"])
     yield Finding("Thunder", known["Thunder"], "pip install lightning-thunder==0.2.6", True)
     yield Finding("torch", known["torch"])
-    yield Finding("cuda-bindings", installed("cuda-bindings"), "pip install cuda-python", has_gpu)
+    yield Finding("cuda-bindings", installed("cuda-bindings"), "pip install cuda-bindings", has_gpu)
     yield Finding("NVRTC", known["NVRTC"], "It comes with a CUDA build of torch; install one.", has_gpu)
     yield Finding("driver", known["driver"], "Install NVIDIA's driver; in a container, pass the GPU in.", has_gpu)
     for index in range(torch.cuda.device_count() if has_gpu else 0):

@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 
 import _thunder_fuser_compat as compat
 
-from ...after_import import after_import
 from ..executor_list import is_listed
 from . import fingerprints
 
@@ -93,7 +92,7 @@ class Registry:
                 continue
             self.active.add(patch.name)
             for hook in patch.hooks:
-                after_import(hook.module, partial(self._wrap, patch, hook))
+                compat.after_import(hook.module, partial(self._wrap, patch, hook))
 
     def _wrap(self, patch: Patch, hook: Hook) -> None:
         original, active, name = hook.current(), self.active, patch.name
