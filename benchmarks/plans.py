@@ -76,9 +76,8 @@ class _NoteAten(TorchDispatchMode):
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         result = op(*args, **kwargs or {})
-        if not (
-            op.is_view or op in _SEED or op is torch.ops.aten.promote_types.default or getattr(result, "is_meta", False)
-        ):
+        has_no_data = isinstance(result, torch.Tensor) and (result.is_meta or not result.numel())
+        if not (op.is_view or has_no_data or op in _SEED or op is torch.ops.aten.promote_types.default):
             self._noted.append(str(op))
         return result
 

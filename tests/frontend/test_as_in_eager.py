@@ -78,7 +78,7 @@ def test_a_mask_is_never_taken_for_positions(fn, device):
         jit(fn)(torch.ones(2, 2, device=device))
 
 
-def test_thunderfx_cuts_its_graph_at_such_a_mask(device):
+def test_thunderfx_cuts_its_graph_at_such_a_mask(device, eager_for_inductor):
     compiled = fx(lambda x: (x * 2)[True])
     assert compiled(torch.eye(2, device=device)).tolist() == [[[2, 0], [0, 2]]] and fusions(compiled)
 

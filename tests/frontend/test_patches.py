@@ -195,7 +195,7 @@ def fx_checkpoints(device):
 
 @needs_its_patch
 def fx_dtypes(device):
-    assert_matches_eager(lambda x: F.threshold(x * 2, 0.5, 3.0), torch.arange(4, device=device), wrap=fx)
+    assert_matches_eager(lambda x: F.hardtanh(x * 2, 1.0, 3.0), torch.arange(4, device=device), wrap=fx)
 
 
 @needs_its_patch

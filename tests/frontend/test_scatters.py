@@ -27,7 +27,7 @@ def test_a_16_bit_gradient_of_thousands_of_repeats_is_as_accurate_as_eagers(name
 
 
 @pytest.mark.parametrize("wrap", [jit, fx])
-def test_gradients_are_eagers(wrap, device):
+def test_gradients_are_eagers(wrap, device, eager_for_inductor):
     def fn(table, index):
         return [load(table, index) * 2 for load in LOADS.values()], table[[0, 0, 3]], table[..., index[:3], None]
 
