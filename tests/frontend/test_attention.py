@@ -19,6 +19,14 @@ sdpa = F.scaled_dot_product_attention
 LENGTH = 16
 
 
+@pytest.fixture(autouse=True)
+def priority_restored():
+    """In eager too, a block with `set_priority` inside a narrower one leaves another order behind."""
+    order = torch._C._get_sdp_priority_order()
+    yield
+    torch._C._set_sdp_priority_order(order)
+
+
 def heads(device, query=4, key=4, dtype=torch.float32):
     return [randn(device, 2, count, LENGTH, 16, dtype=dtype) for count in (query, key, key)]
 
