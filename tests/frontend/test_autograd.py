@@ -76,6 +76,36 @@ def test_a_tangent_raises_and_a_plain_input_does_not(grad, wrap, device):
             compiled(x, forward_ad.make_dual(w, w))
 
 
+@both_ways
+def test_a_tangent_that_reaches_no_result_is_let_through(wrap, device):
+    def fn(x, y):
+        return x.detach().sin() * y, (x > 0) * y.sin(), x.argmax() + y
+
+    compiled, x, y = wrap(fn), randn(device, 4, grad=False), randn(device, 4, grad=False)
+    with forward_ad.dual_level():
+        torch.testing.assert_close(compiled(forward_ad.make_dual(x, y), y), fn(x, y))
+    assert fusions(compiled)
+
+
+@pytest.mark.parametrize("fn", [lambda x, y: y.add_(x.sin()), lambda x, y: x.copy_(y.sin())], ids=["source", "target"])
+def test_a_tangent_in_a_write_raises(fn, device):
+    x, y = randn(device, 4, grad=False), randn(device, 4, grad=False)
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward-mode"):
+        jit(lambda x, y: fn(x, y) is None)(forward_ad.make_dual(x, x), y)
+
+
+@pytest.mark.parametrize("inductor", ["stand-in", pytest.param("real", marks=pytest.mark.slow)])
+def test_a_gradient_penalty_raises_where_inductor_has_the_whole_graph(inductor, device, request):
+    if inductor == "stand-in":
+        request.getfixturevalue("eager_for_inductor")
+    x = randn(device, 4)
+    result = fx(lambda x: torch.special.i0e(x))(x).sum()
+    (slope,) = torch.autograd.grad(result, x, create_graph=True)
+    torch.testing.assert_close(slope, torch.autograd.grad(torch.special.i0e(x).sum(), x)[0])
+    with pytest.raises(RuntimeError, match="double backward"):
+        (result + slope.square().sum()).backward()
+
+
 def test_a_cotangent_with_a_tangent_raises(device):
     x, one = randn(device, 4), torch.ones(4, device=device)
     result = jit(torch.sin)(x)
@@ -147,6 +177,48 @@ def gradients_on_again_inside(x):
     return constant * tracked
 
 
+def rare_op_under_inference_mode(x):
+    with torch.inference_mode():
+        window = torch.special.i0e(x * 2)
+        with torch.no_grad():
+            window = window + x
+        window = window + x.sin()
+    return x.cos() + window
+
+
+def nested_blocks(x):
+    with torch.no_grad():
+        with torch.no_grad():
+            inner = x.sin()
+        outer = torch.special.i0e(x) * torch.is_grad_enabled() + x.cos()
+    return x * (inner + outer)
+
+
+@torch.inference_mode()
+def doubled(x):
+    return torch.special.i0e(x) * 2
+
+
+def decorated_helper(x):
+    return doubled(x) + x.sin()
+
+
+BLOCKS = [
+    rare_op_under_no_grad,
+    block_ends_at_the_rare_op,
+    gradients_on_again_inside,
+    rare_op_under_inference_mode,
+    nested_blocks,
+    decorated_helper,
+]
+
+
+@pytest.mark.parametrize("fn", BLOCKS)
+def test_a_block_that_turns_gradients_off_under_jit(fn, device):
+    assert_matches_eager(fn, randn(device, 4))
+    assert torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
 def check_grad_mode(fn, device):
     compiled, x = assert_matches_eager(fn, randn(device, 4), wrap=fx), randn(device, 4)
     assert compiled._backend.subgraph_infos[0].split_reasons
@@ -162,13 +234,13 @@ def check_grad_mode(fn, device):
 
 
 @pytest.mark.usefixtures("eager_for_inductor")
-@pytest.mark.parametrize("fn", [rare_op_under_no_grad, block_ends_at_the_rare_op, gradients_on_again_inside])
+@pytest.mark.parametrize("fn", BLOCKS)
 def test_a_no_grad_block_that_thunderfx_cuts(fn, device):
     check_grad_mode(fn, device)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("fn", [rare_op_under_no_grad, block_ends_at_the_rare_op, gradients_on_again_inside])
+@pytest.mark.parametrize("fn", BLOCKS)
 def test_a_no_grad_block_with_a_piece_that_inductor_compiles(fn, device):
     check_grad_mode(fn, device)
 

@@ -227,10 +227,32 @@ def fx_attention_backends(device):
 
 
 @needs_its_patch
-def fx_forward_mode(device):
+def fx_first_order(device):
     x = torch.ones(4, device=device)
     with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward-mode"):
         fx(lambda x: torch.special.i0e(x))(forward_ad.make_dual(x, x))
+
+
+@needs_its_patch
+def fx_unknown_factories(device):
+    """The split is asked alone, since without the patch the call would never return."""
+    graph = torch.fx.Graph()
+    node = graph.call_function(torch.eye, (4,), {"device": device})
+    assert not thunder.dynamo.splitter.is_node_supported_by_thunder(node, {"executors": [fuser_ex]})[0]
+
+    def scaled(x):
+        return x * torch.eye(4, device=x.device) + torch.linspace(0, 1, 4, device=x.device)
+
+    assert_matches_eager(lambda x: scaled(checkpoint(scaled, x, use_reentrant=False)), randn(device, 4, 4), wrap=fx)
+
+
+@needs_its_patch
+def fx_example_inputs(device):
+    x = randn(device, 4)
+    checkpoint(fx(lambda x: x.sin() * x), x, use_reentrant=False).sum().backward()
+    torch.testing.assert_close(x.grad, x.sin() + x * x.cos())
+    with forward_ad.dual_level():
+        torch.testing.assert_close(fx(lambda x: x.detach() * 2)(forward_ad.make_dual(x.grad, x.grad)), x.grad * 2)
 
 
 def graphed_regions(fn, *args):

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd import Function, forward_ad
+from torch.utils._pytree import tree_leaves
 
 from .tape import Tape
 
@@ -91,6 +92,39 @@ class _NoDoubleBackward(Function):
             "thunder_fuser does not support double backward: a gradient of compiled code, made with "
             "create_graph=True, is being differentiated. Call that part of the model without compiling it."
         )
+
+
+class _Link(Function):
+    """An empty tensor that leads to the inputs in autograd's graph, and keeps none of their memory."""
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Tensor) -> Tensor:
+        return _new_link(inputs)
+
+
+def to_first_order(compiled: Callable[..., Any]) -> Callable[..., Any]:
+    """Gives code that Inductor has compiled our two refusals. Torch's own misses a backward that saves no input."""
+
+    def refusing(*args: Any) -> Any:
+        refuse_tangents(*args)
+        tracked = [x for x in args if isinstance(x, Tensor) and x.requires_grad]
+        if not tracked:
+            return compiled(*args)
+        with torch.enable_grad():
+            link = _Link.apply(*tracked)
+
+        def refuse_double_backward(cotangent: Tensor | None) -> Tensor | None:
+            # Torch makes its backward refuse to be differentiated once a cotangent requires grad.
+            is_recorded = cotangent is not None and torch.is_grad_enabled()
+            return _NoDoubleBackward.apply([cotangent], link, cotangent)[0] if is_recorded else None
+
+        results = compiled(*args)
+        for result in tree_leaves(results):
+            if isinstance(result, Tensor) and result.grad_fn is not None and not any(result is x for x in tracked):
+                result.register_hook(refuse_double_backward)
+        return results
+
+    return refusing
 
 
 def _new_link(outputs: Sequence[Any]) -> Tensor:

@@ -106,5 +106,10 @@ def _torch_function(bsym: BoundSymbol) -> Callable[..., Any] | None:
 
 @cache
 def _functions_by_id() -> dict[object, Callable[..., Any]]:
-    symbols = ltorch._torch_to_thunder_function_map
-    return {symbol.id: function for function, symbol in symbols.items() if callable(function) and hasattr(symbol, "id")}
+    functions = {}
+    for function, symbol in ltorch._torch_to_thunder_function_map.items():
+        if not hasattr(symbol, "id"):  # A dispatcher for DTensors stands before some symbols, such as `reshape`.
+            symbol = getattr(ltorch, getattr(function, "__name__", ""), None)
+        if callable(function) and hasattr(symbol, "id"):
+            functions[symbol.id] = function
+    return functions

@@ -9,10 +9,10 @@ from typing import Any
 import thunder.torch as ltorch
 import torch
 from torch import Tensor, fx
+from torch.autograd import grad_mode
 from torch.nn import attention
 
 from .attention_backends import ATTENDING, Block, Blocks, call_in_blocks, enabled_backends
-from .autograd import refuse_tangents
 from .lookasides import lookasides
 
 _set_grad_enabled = torch._C._set_grad_enabled
@@ -86,12 +86,19 @@ def reset_grad_mode_between_pieces(whole: fx.GraphModule, at_entry: bool, at_exi
     _recompile(whole)
 
 
-def refuse_tangents_at_entry(whole: fx.GraphModule) -> None:
-    inputs = whole.graph.find_nodes(op="placeholder")
-    if inputs:
-        with whole.graph.inserting_before(next(node for node in whole.graph.nodes if node.op != "placeholder")):
-            whole.graph.call_function(refuse_tangents, tuple(inputs))
-        _recompile(whole)
+def inference_mode_to_grad_mode(module: fx.GraphModule, at_entry: bool) -> None:
+    """No piece could hand an open `inference_mode` block on. Only its effect on gradients is kept."""
+    mode, outer_modes = at_entry, {}
+    for node in module.graph.nodes:
+        if node.target is grad_mode._enter_inference_mode:
+            outer_modes[node] = mode
+            node.target, node.args = _set_grad_enabled, (not node.args[0],)
+        elif node.target is grad_mode._exit_inference_mode:
+            node.target, node.args = _set_grad_enabled, (outer_modes[node.args[0]],)
+        if node.target is _set_grad_enabled:
+            mode = node.args[0]
+    if outer_modes:
+        _recompile(module)
 
 
 def bind_attention_to_blocks(module: fx.GraphModule, outer: Blocks = ()) -> None:

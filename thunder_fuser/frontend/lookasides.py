@@ -18,6 +18,7 @@ from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import get_tracectx
 from torch.nn.attention import sdpa_kernel
 
+from . import grad_mode
 from .attention import attention
 from .attention_backends import Blocks, call_in_blocks, entered, noted_blocks, traced_sdpa_kernel
 from .autocast import AUTOCAST, autocast, narrowed
@@ -152,4 +153,4 @@ def lookasides() -> dict[Callable[..., Any], Callable[..., Any]]:
     table[sdpa_kernel] = traced_sdpa_kernel
     table[inspect.unwrap(sdpa_kernel)] = inspect.unwrap(traced_sdpa_kernel)  # As a decorator, it calls its generator.
     table[call_in_blocks] = _attention_in_blocks
-    return table
+    return table | grad_mode.LOOKASIDES

@@ -6,8 +6,14 @@ from collections.abc import Callable
 from typing import Any
 from weakref import WeakSet
 
+from thunder.core.prims import PrimIDs
+from thunder.core.trace import TraceCtx
+
 from ..autograd import connect, is_forward_mode, refuse_tangents
+from ..claims import DETACH
 from ..inspection import fusions_in
+from ..proxies import dtype_of, tensors
+from ..storage import written_by
 from . import lookup
 from .lookup import Lookup, on_lookup
 from .registry import Hook, Patch
@@ -34,10 +40,25 @@ def _refusing_tangents(look_up: Lookup) -> Lookup:
         entry, inputs, _ = found = look_up(*args, **kwargs)
         # Where torch runs every op, it carries the tangents along itself.
         if is_forward_mode() and any(fusions_in(entry.computation_traces[-1].bound_symbols)):
-            refuse_tangents(*inputs)
+            sources = _differentiated(entry.computation_traces[0])
+            args = entry.computation_traces[-1].args
+            refuse_tangents(*(x for x, arg in zip(inputs, args, strict=True) if getattr(arg, "name", None) in sources))
         return found
 
     return look_up_and_check
+
+
+def _differentiated(trace: TraceCtx) -> set[str]:
+    """The tensors whose tangent would reach a result or a write. `no_grad` does not stop a tangent."""
+    *body, ending = trace.bound_symbols
+    returned = {x.name for x in ending.flat_proxy_args}
+    sources: set[str] = set()
+    for bsym in reversed(body):
+        floats = (x for x in tensors(bsym.flat_outs) if dtype_of(x).is_floating_point or dtype_of(x).is_complex)
+        is_needed = any(x.name in returned or x.name in sources for x in floats) or written_by(bsym)
+        if is_needed and bsym.sym.id not in (DETACH, PrimIDs.UNPACK_TRIVIAL):
+            sources.update(x.name for x in bsym.flat_proxy_args)
+    return sources
 
 
 PATCHES = (
@@ -59,7 +80,7 @@ PATCHES = (
     Patch(
         "forward_mode",
         fault="A forward-mode tangent is dropped at the first fusion.",
-        remedy="raises if an input has one",
+        remedy="raises if a result would have one",
         hooks=(on_lookup(_refusing_tangents),),
         relies_on=lookup.RELIES_ON,
     ),

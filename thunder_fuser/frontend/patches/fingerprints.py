@@ -32,6 +32,7 @@ FINGERPRINTS: dict[str, str] = {
     "core/utils.py:elementwise_type_promotion": "062f369d",
     "dynamo/compiler.py:ThunderCompiler": "adca6fd7",
     "dynamo/splitter.py:_splitter": "deda4e17",
+    "dynamo/utils.py:_get_example_input_tensor_metadata": "1e1574ee",
     "dynamo/utils.py:checkpoint_converter": "faef933c",
     "dynamo/utils.py:get_proxy_inputs_from_node": "d651e695",
     "dynamo/utils.py:is_node_supported_by_thunder": "735e0b12",

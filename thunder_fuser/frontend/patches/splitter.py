@@ -18,9 +18,10 @@ from torch import Tensor, fx
 
 from .. import fx_graphs
 from ..attention_backends import ATTENDING, call_in_blocks
+from ..autograd import to_first_order
 from ..claims import are_ours
 from ..executor_list import assuming, lists_us
-from ..lookasides import PRODUCTS
+from ..lookasides import PRODUCTS, lookasides
 from ..proxies import tensors
 from ..rewrites import REWRITES
 from ..rules import RULES
@@ -72,6 +73,7 @@ def _carry_grad_mode(split: Split, graph: fx.GraphModule, jit: Compiler, inducto
         with torch.set_grad_enabled(at_entry):
             return inductor(*args)
 
+    fx_graphs.inference_mode_to_grad_mode(graph, at_entry)
     at_exit = fx_graphs.last_grad_mode(graph)
     whole, info = split(graph, jit, compile_in_entry_mode, *rest)
     if at_exit is not None:
@@ -84,11 +86,16 @@ def _bind_backends(split: Split, graph: fx.GraphModule, *rest: Any) -> Any:
     return split(graph, *rest)
 
 
-def _refuse_tangents(split: Split, *args: Any) -> Any:
-    whole, info = split(*args)
-    if len(info.thunder_compiled_fns) < len(info.submodule_to_compiled_functions):
-        fx_graphs.refuse_tangents_at_entry(whole)
-    return whole, info
+def _keep_to_first_order(split: Split, graph: fx.GraphModule, jit: Compiler, inductor: Compiler, *rest: Any) -> Any:
+    return split(graph, jit, lambda *args: to_first_order(inductor(*args)), *rest)
+
+
+def _refuse_unknown_factories(is_supported: Callable[..., Any], node: fx.Node, options: Options) -> tuple[bool, Any]:
+    """Thunder's trial passes any builtin that does not raise, and one that takes no tensor just runs."""
+    is_known = node.target in ltorch._torch_to_thunder_function_map or node.target in lookasides()
+    if not is_known and getattr(node.target, "__qualname__", "").startswith("_VariableFunctions"):
+        return False, None
+    return is_supported(node, options)
 
 
 def _refuse_custom_functions(is_supported: Callable[..., Any], node: fx.Node, options: Options) -> tuple[bool, Any]:
@@ -232,7 +239,7 @@ PATCHES = (
     ),
     Patch(
         "fx_grad_mode",
-        fault="A `no_grad` block that thunderfx cuts can outlast its end, and the call.",
+        fault="A `no_grad` or `inference_mode` block that thunderfx cuts can outlast its end, and the call.",
         remedy="starts each piece in the caller's grad mode",
         hooks=(_on_split(_carry_grad_mode),),
         relies_on=_SPLIT,
@@ -245,10 +252,24 @@ PATCHES = (
         relies_on=_SPLIT,
     ),
     Patch(
-        "fx_forward_mode",
-        fault="A forward-mode tangent is dropped at a piece that Inductor compiles.",
-        remedy="raises if an input has one",
-        hooks=(_on_split(_refuse_tangents),),
+        "fx_first_order",
+        fault="A piece that Inductor compiles drops a forward-mode tangent, and may drop a second-order term.",
+        remedy="raises at either",
+        hooks=(_on_split(_keep_to_first_order),),
         relies_on=_SPLIT,
+    ),
+    Patch(
+        "fx_unknown_factories",
+        fault="thunderfx takes factories that Thunder lacks, such as `eye` and `linspace`, and then hangs.",
+        remedy="gives them to Inductor",
+        hooks=(_on_support(_refuse_unknown_factories),),
+        relies_on=_SUPPORT,
+    ),
+    Patch(
+        "fx_example_inputs",
+        fault="thunderfx notes the range of each input under autograd, which fails in a checkpoint or on a tangent.",
+        remedy="detaches the input first",
+        hooks=(Hook("thunder.dynamo.utils:_get_min_and_val", lambda measure, x: measure(x.detach())),),
+        relies_on=(*_SPLIT, "dynamo/utils.py:_get_example_input_tensor_metadata"),
     ),
 )

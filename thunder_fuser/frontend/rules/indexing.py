@@ -11,6 +11,7 @@ from thunder import clang
 from thunder.core import prims
 from thunder.core.proxies import TensorProxy
 
+from ..keys import parts_of
 from ..layouts import PRESERVED, laid_out
 from ..operators import operator
 from ..proxies import dtype_of, numel, shape_of, tensors
@@ -31,20 +32,16 @@ sorted_scatter = operator(
 )
 
 
-def _entries(key: Any) -> tuple[Any, ...]:
-    return key if isinstance(key, tuple) else (key,)
-
-
 def _has_index_tensors(a: TensorProxy, key: Any) -> bool:
-    indices = tensors(_entries(key))
-    if not indices or not numel(a) or any(isinstance(entry, Sequence | bool) for entry in _entries(key)):
+    indices = tensors(parts_of(key))
+    if not indices or not numel(a) or any(isinstance(entry, Sequence | bool) for entry in parts_of(key)):
         return False
     return all(index.ndim and numel(index) and dtype_of(index) in (torch.int32, torch.int64) for index in indices)
 
 
 @rule(ltorch.getitem, applies=_has_index_tensors)
 def _getitem(a: TensorProxy, key: Any) -> Traced:
-    entries = _entries(key)
+    entries = parts_of(key)
     named = sum(entry is not None and entry is not ... for entry in entries)
     indices: list[TensorProxy | None] = []  # For each axis that is left once the integers have selected.
     for entry in entries:
