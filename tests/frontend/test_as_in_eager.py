@@ -182,3 +182,14 @@ def test_the_gradient_of_frexp(dtype, device):
 
 def test_threshold_of_integers_stays_integer(device):
     assert_matches_eager(lambda x: F.threshold(x * 2, 0.5, 3.0), torch.arange(4, device=device))
+
+
+def test_ops_on_an_empty_axis_and_their_gradients(device):
+    def function(x, index):
+        rows = x.softmax(-1), F.log_softmax(x, dim=1), x.log_softmax(0), x.logsumexp(1), x.prod(1), x.amax(0)
+        pointwise = x.flip(0), torch.minimum(x, x * 2), x.floor(), torch.remainder(x, 2), x**x, torch.lerp(x, x, x)
+        loads = x.gather(0, index), x.index_select(1, index[0]), x[[0, 0]], x.max(0)[0], x.t().reshape(0, 3)
+        return *rows, *pointwise, *loads, x.sum() * 2
+
+    x = torch.randn(3, 0, device=device, requires_grad=True)
+    assert_matches_eager(function, x, torch.zeros(3, 0, dtype=torch.int64, device=device))

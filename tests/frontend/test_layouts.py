@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.frontend.support import fake, fx, jit, launches, saved, traced
+from tests.frontend.support import assert_matches_eager, fake, fx, jit, launches, saved, traced
 from thunder_fuser import fusions
 
 SHAPE = (2, 4, 4, 6)
@@ -196,3 +196,22 @@ def test_a_convolution_after_a_norm_is_laid_out_as_in_eager(layout, device):
     args = LAYOUTS["channels last"](x), LAYOUTS[layout](weight)
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         assert_laid_out_as_in_eager(jit(fn), fn, args)
+
+
+def test_what_follows_a_copy_is_laid_out_after_its_target(device):
+    def function(target, source):
+        inner = target * 2
+        return target.copy_(source * 2) + 1, inner.copy_(source.sin()) + 1, (source > 0).masked_fill(source < 1, 1)
+
+    args = torch.randn(4, 6, device=device), torch.randn(6, 4, device=device).t()
+    assert [result.stride() for result in assert_matches_eager(function, *args)(*args)] == [(6, 1)] * 3
+
+
+@pytest.mark.parametrize("strides", [(27, 1, 27, 9), (27, 1, 1, 9), (27, 1, 9, 9), (27, 3, 1, 1), (27, 3, 99, 1)])
+def test_the_stride_of_an_axis_of_one_decides_channels_last_as_in_eager(strides, device):
+    def function(x):
+        return torch.cat([x * 2, x * 3], 1), torch.cat([x.sin(), x + x], 2), torch.cat([x.clone(), x.double()], 1)
+
+    x = torch.randn(2 * 27, device=device).as_strided((2, 9, 1, 3), strides)
+    compiled = assert_matches_eager(function, x)
+    assert [result.stride() for result in compiled(x)] == [result.stride() for result in function(x)]

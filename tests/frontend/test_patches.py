@@ -89,6 +89,14 @@ def mask_indices(device):
 
 
 @needs_its_patch
+def long_slices(device):
+    def fn(x, count):
+        return x[-8:] * 2, x[None, ..., :-9] * 2, x[0, -count:4] * 2, x[-2:, -5:] * 2
+
+    assert_matches_eager(fn, randn(device, 3, 5), 7)
+
+
+@needs_its_patch
 def empty_arange(device):
     assert jit(lambda x: torch.arange(0, device=x.device) * 2)(torch.ones(2, device=device)).shape == (0,)
 

@@ -22,8 +22,6 @@ EVALUATIONS = 32
 # Errors of Thunder's that none of our patches mends, by name. No other error is excused, and no wrong value is.
 KNOWN_THUNDER_FAULTS = {
     "the gradient of a matmul with an empty operand": "^ZeroDivisionError: integer (division or )?modulo by zero$",
-    "the gradient of a flip of an empty tensor": r"^RuntimeError: Failed to find a gradient .* prims.flip.*[\[ ]0[,\]]",
-    "a negative slice bound before the start": r"^RuntimeError: (start|end)=-\d+ is not a valid index for length",
 }
 
 
@@ -42,9 +40,12 @@ class Observed:
     tensors: dict  # Results, inputs after the call, and gradients, by name.
     views: list  # For each result and input, whether they share memory.
     contiguous: set  # The names of the contiguous results.
+    tracked: list  # For each result, whether it requires grad.
+    unused: list  # The results that do, and that the loss leaves out.
 
 
-def observe(function, program, seed, device, *, float64=False, mode=None):
+def observe(function, program, seed, device, *, float64=False, mode=None, tracked=None):
+    """The loss is made of the results that `tracked` marks, since under Thunder constant ones require grad too."""
     rng, args = random.Random(seed), program.arguments(seed, device)
     if float64:
         widened = {id(arg): arg.double() if arg.is_floating_point() else arg for arg in args}
@@ -57,13 +58,16 @@ def observe(function, program, seed, device, *, float64=False, mode=None):
     seen |= dict(zip(program.inputs, args, strict=True))
     memories = [arg.untyped_storage().data_ptr() for arg in args]
     views = [[x.untyped_storage().data_ptr() == memory for memory in memories] for x in outputs if x.numel()]
-    losses = []
-    for output in outputs:
+    losses, unused, tracked = [], [], tracked or [output.requires_grad for output in outputs]
+    for output, is_tracked in zip(outputs, tracked, strict=True):
         layout = random_layout(rng, tuple(output.shape))
         memory = random_values(rng, layout.elements(output.shape), torch.bfloat16).to(device, output.dtype)
-        if (rng.random() < 0.9 or not losses) and output.requires_grad:
+        if (rng.random() < 0.9 or not losses) and is_tracked:
             losses.append((output, memory.as_strided(output.shape, layout.strides, layout.offset)))
+        elif is_tracked:
+            unused.append(output.detach())
     if leaves:
+        losses = [loss for loss in losses if loss[0].requires_grad]  # Any other has to have gradients of zero.
         roots, cotangents = zip(*losses, strict=True) if losses else ((), ())
         with mode or nullcontext():
             gradients = (
@@ -71,7 +75,7 @@ def observe(function, program, seed, device, *, float64=False, mode=None):
             )
         for at, (leaf, gradient) in enumerate(zip(leaves, gradients, strict=True)):
             seen[f"gradient {at}"] = torch.zeros_like(leaf) if gradient is None else gradient
-    return Observed({name: tensor.detach().cpu() for name, tensor in seen.items()}, views, contiguous)
+    return Observed({name: tensor.detach().cpu() for name, tensor in seen.items()}, views, contiguous, tracked, unused)
 
 
 class Expected:
@@ -117,10 +121,12 @@ def judge(program, device):
         if device == "cuda":
             torch.cuda.synchronize()  # After a fault on the device this raises, and eager is not to blame.
         return f"eager rejects it: {re.sub(r'[0-9]+', 'N', str(error))[:60]}"
+    if not all(result.isfinite().all() for call in calls for result in call.eager.unused):
+        return "a result that the loss leaves out is not finite"  # Its cotangent of zero then gives NaN.
     compiled = thunder.jit(function_of(program.source), executors=[fuser_ex])
     for call in calls:
         try:
-            actual = observe(compiled, program, call.seed, device)
+            actual = observe(compiled, program, call.seed, device, tracked=call.eager.tracked)
         except Exception as error:
             if name := _known_thunder_fault(error, program, call.seed, device):
                 return f"Thunder fails too: {name}"

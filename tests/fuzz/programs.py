@@ -257,6 +257,8 @@ class RandomProgram:
         if kind == "group":
             groups = rng.choice([n for n in (1, 2, 3, 4) if x.shape[1] % n == 0])
             return self.let(f"F.group_norm({x}, {groups}, {weight}, {bias}, eps=0.1)")
+        if kind == "batch" and x.ndim < 2:
+            raise IndexError("eager takes a tensor without channels only if it is empty")
         if kind == "batch":
             return self.let(f"F.batch_norm({x}, None, None, {weight}, {bias}, training=True, eps=0.1)")
         return self.let(f"F.{kind}_norm({x}, {shape}, {weight}{f', {bias}' * (kind == 'layer')}, eps=0.1)")

@@ -113,8 +113,6 @@ def test_an_error_is_excused_only_if_it_is_known_and_thunders_is_identical(ours,
 
 KNOWN_FAULTS = {
     "the gradient of a matmul with an empty operand": "x.reshape(0, 1, 1) @ y",
-    "the gradient of a flip of an empty tensor": "x.flip(0) * 2",
-    "a negative slice bound before the start": "x[:-1] * 2",
 }
 
 

@@ -16,7 +16,7 @@ from . import attention, interpolation, scatters  # noqa: F401 (it adds to the d
 from .claims import are_ours
 from .derivatives import DERIVATIVES, Gradient, derivative, has_derivative
 from .operators import operator
-from .proxies import numel, tensors
+from .proxies import tensors
 from .rules.table import reshape, sum_to
 
 addmm = ltorch._torch_to_thunder_function_map[torch.addmm]
@@ -110,8 +110,7 @@ GRADIENTS: dict[object, Gradient] = {
 def has_gradient(bsym: BoundSymbol) -> bool:
     if any(bsym.sym.id == symbol.id for symbol in _WHOLE) or is_attention(bsym):
         return True
-    operands = tensors(bsym.flat_args)
-    return bsym.sym.id in GRADIENTS and are_ours(operands) and all(map(numel, operands)) and has_derivative(bsym)
+    return bsym.sym.id in GRADIENTS and are_ours(tensors(bsym.flat_args)) and has_derivative(bsym)
 
 
 def is_attention(bsym: BoundSymbol) -> bool:

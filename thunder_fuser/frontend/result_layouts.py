@@ -14,7 +14,7 @@ from thunder.core.proxies import TensorProxy
 from thunder.core.trace import get_tracectx
 from thunder.extend import FusionExecutor
 
-from .claims import are_ours, refusal
+from .claims import are_ours, refusal, runs_on_host
 from .executor_list import earlier_executors
 from .layouts import PRESERVED, changes_format, empty_like, laid_out
 from .proxies import device_of, dtype_of, numel, shape_of, tensors
@@ -77,7 +77,7 @@ def _arranged(trace: Trace, arrange: Arrange) -> Trace:
         scope = get_tracectx().peek_scope()
         first = len(scope)
         result = trace(*args, **kwargs)
-        is_fused = all(refusal(bsym) is None and not written_by(bsym) for bsym in scope[first:])
+        is_fused = all(runs_on_host(b) or (refusal(b) is None and not written_by(b)) for b in scope[first:])
         if is_fused and _can_lay_out(result) and fits(arrange, (result, *args), kwargs):
             return arrange(result, *args, **kwargs)
         return result

@@ -202,6 +202,21 @@ def _gumbel_softmax(
     return cast(soft, logits.dtype)
 
 
+def _softmax(function: Callable[..., Any]) -> Trace:
+    """The decomposition takes a maximum, which an empty tensor lacks."""
+
+    def trace(a: TensorProxy, /, dim: int, *, dtype: Any = None) -> TensorProxy:
+        if 0 in a.shape:
+            return ltorch.clone(cast(a, dtypes.to_dtype(dtype or a.dtype)))
+        return ltorch._torch_to_thunder_function_map[function](a, dim, dtype=dtype)
+
+    return trace
+
+
+def _logsumexp(a: TensorProxy, /, dim: int | Sequence[int], keepdim: bool = False) -> TensorProxy:
+    return ltorch.log(ltorch.sum(a, dim, keepdim)) if 0 in a.shape else ltorch.logsumexp(a, dim, keepdim)
+
+
 _CASTS = {"bfloat16": torch.bfloat16, "half": torch.float16, "double": torch.float64, "bool": torch.bool}
 _CASTS |= {"int": torch.int32, "short": torch.int16, "char": torch.int8, "byte": torch.uint8}
 _UNARY_SYNONYMS = {"absolute": "abs", "negative": "neg", "fix": "trunc"}
@@ -231,6 +246,9 @@ _FUNCTIONS: dict[str, Trace] = {
     "var": _spread(ltorch.var),
     "std": _spread(ltorch.std),
     "var_mean": _spread(ltorch.var_mean),
+    "softmax": _softmax(torch.softmax),
+    "log_softmax": _softmax(torch.log_softmax),
+    "logsumexp": _logsumexp,
     "detach": _detach,
     "narrow": _narrow,
     "tile": _tile,
@@ -257,6 +275,8 @@ _REWRITES: dict[Callable[..., Any], Trace] = {
     **{getattr(torch.special, name): _unary(name) for name in ("erf", "erfc", "erfinv", "exp2", "expm1", "log1p")},
     torch.where: _where,
     F.threshold: _threshold,
+    F.softmax: _softmax(F.softmax),
+    F.log_softmax: _softmax(F.log_softmax),
     F.dropout1d: _channel_dropout(1),
     F.dropout2d: _channel_dropout(2),
     F.dropout3d: _channel_dropout(3),

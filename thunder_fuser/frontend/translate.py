@@ -13,7 +13,7 @@ from thunder.core.symbol import BoundSymbol
 from ..ir import OPS, Graph, GraphBuilder, Kind, Node
 from ..ir.graph import NARROW_FLOATS, Shape
 from ..ir.rules import require
-from .layouts import CONTIGUOUS, lay_out
+from .layouts import CONTIGUOUS, PRESERVED, lay_out
 from .proxies import dtype_of, is_cpu_scalar, shape_of, tensors
 from .random import philox
 
@@ -86,7 +86,8 @@ class Translator:
         value, written = self.tensor(source), self._aliases.get(target.name) or self.tensor(target)
         self.g.update(written, value)
         self._aliases[out.name] = written
-        return value
+        # What is computed from the new value is laid out after the target, and not after the source.
+        return self.g.clone_like(value, written, layout=PRESERVED) if out.ndim > 1 else value
 
 
 def static(value: Any) -> Any:

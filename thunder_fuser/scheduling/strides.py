@@ -83,11 +83,26 @@ def fresh_strides(node: Node, strides: Mapping[Node, Shape]) -> Shape:
     deciding = [arg for arg in (node.args[1:] if layout else node.args) if arg.shape]
     if kind is Kind.ELEMENTWISE or node.op == "flip" or layout == "preserved":
         # Eager promotes an operand within the op, so a cast in between does not make a broadcast dense.
-        return dense_strides(node.shape, axis_order(node.shape, [strides[_before_casts(arg)] for arg in deciding]))
+        operands = [strides[_before_casts(arg)] for arg in deciding]
+        return dense_strides(node.shape, _shared_format(node, operands) or axis_order(node.shape, operands))
     takes_images = (kind is Kind.SELECT or layout == "suggested") and rank in (4, 5)
     if takes_images and all(_channels_last(arg.shape, strides[arg]) for arg in deciding):
-        return dense_strides(node.shape, (0, *range(2, rank), 1))
+        return dense_strides(node.shape, _channels_last_order(rank))
     return dense_strides(node.shape)
+
+
+def _channels_last_order(rank: int) -> tuple[int, ...]:
+    return 0, *range(2, rank), 1
+
+
+def _shared_format(node: Node, operands: Sequence[Shape]) -> Sequence[int] | None:
+    """Eager's shortcut for operands of one shape and format. It moves only axes of size 1. Copies lack it."""
+    rank = len(node.shape)
+    if node.op not in ("cast", "clone", "clone_like") and all(arg.shape for arg in node.args):
+        for order in (range(rank), *[_channels_last_order(rank)] * (rank == 4)):
+            if all(same_layout(node.shape, strides, dense_strides(node.shape, order)) for strides in operands):
+                return order
+    return None
 
 
 def _before_casts(node: Node) -> Node:
@@ -97,15 +112,18 @@ def _before_casts(node: Node) -> Node:
 
 
 def axis_order(shape: Shape, operands: Sequence[Shape]) -> list[int]:
-    """Axes from the outermost to the innermost. The first operand that has an opinion on two axes decides."""
+    """Axes from the outermost to the innermost. The first operand that has an opinion on two axes decides.
+
+    Axes of size 1 count too, since a later op tells channels-last by their strides.
+    """
 
     def compare(a: int, b: int) -> int:
         for strides in operands:
-            if strides[a] and strides[b] and strides[a] != strides[b]:
-                return strides[a] - strides[b]
+            if strides[a] and strides[b] and (strides[a] != strides[b] or shape[a] > shape[b]):
+                return strides[a] - strides[b] or 1
         return 0
 
-    inner_first = [axis for axis in reversed(range(len(shape))) if shape[axis] != 1]
+    inner_first = list(reversed(range(len(shape))))
     for newest in range(1, len(inner_first)):
         for earlier in reversed(range(newest)):
             verdict = compare(inner_first[earlier], inner_first[newest])
@@ -114,12 +132,7 @@ def axis_order(shape: Shape, operands: Sequence[Shape]) -> list[int]:
             if verdict > 0:
                 inner_first[earlier], inner_first[newest] = inner_first[newest], inner_first[earlier]
                 newest = earlier
-    # An axis of size 1 goes just outside the axis that follows it, or keeps the place of channels that lie last.
-    order = inner_first[::-1]
-    for axis in reversed(range(len(shape))):
-        if shape[axis] == 1:
-            order.insert(0 if axis == 0 else order.index(axis + 1) if axis + 1 in order else len(order), axis)
-    return order
+    return inner_first[::-1]
 
 
 def _channels_last(shape: Shape, strides: Shape) -> bool:

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 from thunder import clang
-from thunder.core.proxies import TensorProxy
+from thunder.core.proxies import IntegerProxy, TensorProxy
 
 from ..keys import has_scalar_tensor, is_scalar_tensor, parts_of
-from ..proxies import dtype_of
+from ..proxies import dtype_of, is_static
 from .registry import Hook, Patch
 
 
@@ -37,6 +37,21 @@ def _index_with_scalars_first(getitem: Callable[..., TensorProxy], a: TensorProx
     return _index_with_scalars_first(getitem, getitem(a, tuple(skeleton)), parts[:at] + parts[at + 1 :])
 
 
+def _clamp_slices(getitem: Callable[..., TensorProxy], a: TensorProxy, key: Any) -> TensorProxy:
+    parts = list(parts_of(key))
+    axis, named = 0, sum(part is not None and part is not ... for part in parts)
+    for at, part in enumerate(parts):
+        if isinstance(part, slice) and 0 <= axis < a.ndim and is_static(a):
+            start, stop = (0 if _is_before(bound, a.shape[axis]) else bound for bound in (part.start, part.stop))
+            parts[at] = slice(start, stop, part.step)
+        axis += a.ndim - named if part is ... else part is not None
+    return getitem(a, tuple(parts) if isinstance(key, tuple) else parts[0])
+
+
+def _is_before(bound: object, size: int) -> bool:
+    return isinstance(bound, int | IntegerProxy) and bound < -size
+
+
 def _arange_of_rank_one(arange: Callable[..., TensorProxy], *args: Any, **kwargs: Any) -> TensorProxy:
     result = arange(*args, **kwargs)
     return result if result.ndim else clang.full((0,), 0, device=result.device, dtype=result.dtype)
@@ -57,6 +72,13 @@ PATCHES = (
         fault="A bool, a list of bools or a `uint8` mask as an index is taken for positions.",
         remedy="raises under `thunder.jit`; thunderfx gives the op to Inductor",
         hooks=(Hook("thunder.clang:getitem", _refuse_masks),),
+        relies_on=_GETITEM,
+    ),
+    Patch(
+        "long_slices",
+        fault="A negative bound before the start of its axis, as in `x[-8:]` of 5 elements, is an error.",
+        remedy="clamps it, as eager does",
+        hooks=(Hook("thunder.clang:getitem", _clamp_slices),),
         relies_on=_GETITEM,
     ),
     Patch(
