@@ -16,7 +16,7 @@ from pathlib import Path
 
 OUTCOMES = ("fused", "partly fused", "declined", "thunder", "invalid", "failed")
 BROKEN_CONTEXT = 3  # A worker's exit status.
-LEAST_FUSED = 0.95  # Of the samples that should fuse, in a run of every op. An H100 has 96.0%.
+LEAST_FUSED = 0.95  # Of the samples that should fuse, in a run of every op. An H100 has 97.1%.
 
 
 def main():
