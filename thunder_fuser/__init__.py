@@ -10,7 +10,7 @@ from .debug_options import options
 
 if TYPE_CHECKING:
     from .executor import fuser_ex
-    from .frontend.inspection import fusions, why_unfused
+    from .frontends.thunder.inspection import fusions, why_unfused
     from .runtime.errors import FusionError
 
 __version__ = "0.1.0"
@@ -19,8 +19,8 @@ __all__ = ["FusionError", "fuser_ex", "fusions", "options", "why_unfused"]
 _HOMES = {
     "FusionError": ".runtime.errors",
     "fuser_ex": ".executor",
-    "fusions": ".frontend.inspection",
-    "why_unfused": ".frontend.inspection",
+    "fusions": ".frontends.thunder.inspection",
+    "why_unfused": ".frontends.thunder.inspection",
 }
 
 

@@ -13,18 +13,18 @@ from thunder.core.trace import TraceCtx, TraceProvenance, from_trace, tracectx
 from thunder.extend import FUEL_LEVEL, FusionExecutor, register_executor
 
 from . import __version__, debug_options
-from .frontend import attention, library
-from .frontend.claims import refusal, rule_for
-from .frontend.executor_list import NAME, has_later_fuser
-from .frontend.inspection import note, note_refusal, noted_refusals
-from .frontend.lookasides import lookasides
-from .frontend.patches import REGISTRY
-from .frontend.recipe import register_recipe
-from .frontend.regions import Cluster, cluster, unfused
-from .frontend.rules import RULES
-from .frontend.sources import SourceLines
-from .frontend.storage import written_by
-from .frontend.translate import Translator
+from .frontends.thunder import attention, library
+from .frontends.thunder.claims import refusal, rule_for
+from .frontends.thunder.executor_list import NAME, has_later_fuser
+from .frontends.thunder.inspection import note, note_refusal, noted_refusals
+from .frontends.thunder.lookasides import lookasides
+from .frontends.thunder.patches import REGISTRY
+from .frontends.thunder.recipe import register_recipe
+from .frontends.thunder.regions import Cluster, cluster, unfused
+from .frontends.thunder.rules import RULES
+from .frontends.thunder.sources import SourceLines
+from .frontends.thunder.storage import written_by
+from .frontends.thunder.translate import Translator
 from .runtime import streams
 
 

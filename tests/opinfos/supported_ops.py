@@ -7,10 +7,10 @@ from thunder.core import prims
 from thunder.core.symbol import Symbol
 from thunder.torch import _torch_to_thunder_function_map
 
-from thunder_fuser.frontend import claims, translate
-from thunder_fuser.frontend.random import DISTRIBUTIONS
-from thunder_fuser.frontend.rewrites import REWRITES
-from thunder_fuser.frontend.rules import RULES
+from thunder_fuser.frontends.thunder import claims, translate
+from thunder_fuser.frontends.thunder.random import DISTRIBUTIONS
+from thunder_fuser.frontends.thunder.rewrites import REWRITES
+from thunder_fuser.frontends.thunder.rules import RULES
 from thunder_fuser.ir import OPS, GraphBuilder, GraphError
 from thunder_fuser.ir.graph import DTYPES, FLOATS, INTEGERS
 

@@ -18,7 +18,7 @@ LAYERS = [
     {"versions", "reference", "validation"},
     {path.stem for path in PACKAGE.glob("repro*")},
     {"fusion"},
-    {"frontend"},
+    {"frontends"},
     {"executor"},
     {"__init__"},
     {"triage"},
@@ -26,7 +26,7 @@ LAYERS = [
     {"__main__"},
 ]
 RANKS = {part: rank for rank, layer in enumerate(LAYERS) for part in layer}
-KNOW_THUNDER = {"debug_options", "frontend", "executor", "triage"}
+KNOW_THUNDER = {"debug_options", "frontends", "executor", "triage"}
 
 
 def imports(source, package):

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from ..executor import REGISTRY
-from ..frontend.patches.registry import Change
+from ..frontends.thunder.patches.registry import Change
 
 _PAGE = """\
 # What we change in Thunder
@@ -16,7 +16,7 @@ _PAGE = """\
 <!-- Generated from the registry: python -m thunder_fuser.triage.patches_page > docs/thunder-patches.md -->
 
 Where Thunder 0.2.6 has a fault and no hook to mend it by, we wrap one of its functions. All such patches are in one
-registry, `frontend/patches/`. `thunder-fuser doctor` shows the state of each.
+registry, `frontends/thunder/patches/`. `thunder-fuser doctor` shows the state of each.
 
 - **A function that does not list `fuser_ex` goes straight to Thunder's own code.** The registry applies that gate.
 - **All are checked before any is installed:** Thunder's version, and a checksum of each function that a patch assumes.

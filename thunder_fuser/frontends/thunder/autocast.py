@@ -12,7 +12,7 @@ from thunder.core.compile_data import get_compile_data
 from thunder.core.proxies import TensorProxy
 from thunder.core.pytree import tree_flatten, tree_map
 
-from ..ir.graph import NARROW_FLOATS
+from ...ir.graph import NARROW_FLOATS
 from .proxies import dtype_of, tensors
 
 Function = Callable[..., Any]

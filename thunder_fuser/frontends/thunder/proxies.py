@@ -10,7 +10,7 @@ from thunder.core import dtypes
 from thunder.core.devices import DeviceType, to_torch_device
 from thunder.core.proxies import Proxy, TensorProxy
 
-from ..ir.graph import Shape
+from ...ir.graph import Shape
 
 
 def tensors(values: Iterable[object]) -> list[TensorProxy]:

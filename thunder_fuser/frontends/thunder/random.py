@@ -13,8 +13,8 @@ from thunder.core.devices import Device
 from thunder.core.proxies import IntegerProxy, ProxyTag, TensorProxy
 from thunder.core.symbol import BoundSymbol, BoundSymbolTag
 
-from ..ir import aten
-from ..ir.graph import Shape
+from ...ir import aten
+from ...ir.graph import Shape
 from .operators import operator
 from .seeds import next_key
 

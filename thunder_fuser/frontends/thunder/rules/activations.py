@@ -12,7 +12,7 @@ from thunder.core import dtypes, prims, utils
 from thunder.core.proxies import TensorProxy
 from thunder.core.symbol import Symbol
 
-from ...ir.graph import FLOATS, NARROW_FLOATS
+from ....ir.graph import FLOATS, NARROW_FLOATS
 from ..proxies import dtype_of, numel, shape_of, tensors
 from .bounds import gradient_within_numbers, gradients_within_tensors
 from .table import Gradients, Traced, cast, is_float, rule, where, wide

@@ -13,7 +13,7 @@ from thunder.core import prims
 from thunder.core.proxies import TensorProxy
 from thunder.core.symbol import Symbol
 
-from ...ir.graph import NARROW_FLOATS, Shape
+from ....ir.graph import NARROW_FLOATS, Shape
 from ..layouts import CONTIGUOUS, PRESERVED, SUGGESTED, laid_out
 from ..proxies import device_of, dtype_of, shape_of
 from .table import Gradients, Traced, cast, is_float, reshape, rule, spread, total, wide

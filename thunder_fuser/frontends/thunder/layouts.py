@@ -16,7 +16,7 @@ from thunder.core import dtypes
 from thunder.core.proxies import TensorProxy
 from thunder.core.symbol import BoundSymbol
 
-from ..ir import aten
+from ...ir import aten
 from .operators import operator
 from .proxies import numel
 

@@ -8,7 +8,7 @@ import torch
 from thunder.core.prims import PrimIDs
 from thunder.core.proxies import Proxy
 
-from ..ir.graph import NARROW_FLOATS
+from ...ir.graph import NARROW_FLOATS
 from .proxies import dtype_of
 from .steps import Joint, Step
 from .storage import Storage

@@ -14,7 +14,7 @@ from thunder.core.langctxs import Languages, langctx
 from thunder.core.proxies import TensorProxy
 from thunder.core.symbol import Symbol
 
-from ...ir.graph import FLOATS, NARROW_FLOATS
+from ....ir.graph import FLOATS, NARROW_FLOATS
 from ..proxies import dtype_of, numel, tensors
 
 Gradients = Iterable[tuple[TensorProxy | None, TensorProxy | None]]  # Each argument with its gradient.

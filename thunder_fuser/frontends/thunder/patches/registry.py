@@ -139,7 +139,7 @@ class Registry:
         """Refuses to compile without an essential patch."""
         problems = {problem: None for patch in self.patches if patch.essential and (problem := self.problem(patch))}
         if problems:
-            from ...runtime.errors import SetupError
+            from ....runtime.errors import SetupError
 
             raise SetupError(
                 f"thunder_fuser's patches do not fit this Thunder, and results could be wrong without them: "

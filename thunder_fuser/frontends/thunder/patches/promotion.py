@@ -16,8 +16,8 @@ from thunder import clang
 from thunder.core import dtypes, utils
 from thunder.core.proxies import TensorProxy, pytype
 
-from ... import debug_options
-from ...ir.graph import DTYPES
+from .... import debug_options
+from ....ir.graph import DTYPES
 from ..proxies import device_of, is_static, shape_of, tensors
 from .registry import Hook, Patch
 

@@ -18,7 +18,7 @@ from .executor_list import NAME, lists_us
 from .proxies import device_of, tensors
 
 if TYPE_CHECKING:
-    from ..fusion import Fusion
+    from ...fusion import Fusion
 
 _refusals: WeakKeyDictionary[CompileData, dict[str, None]] = WeakKeyDictionary()
 

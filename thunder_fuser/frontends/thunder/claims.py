@@ -9,8 +9,8 @@ from thunder.core.prims import PrimIDs
 from thunder.core.proxies import NumberProxy, TensorProxy
 from thunder.core.symbol import BoundSymbol
 
-from .. import debug_options
-from ..ir.graph import DTYPES, NARROW_FLOATS, GraphError
+from ... import debug_options
+from ...ir.graph import DTYPES, NARROW_FLOATS, GraphError
 from .keys import has_scalar_tensor
 from .layouts import changes_format, lay_out
 from .proxies import device_of, dtype_of, is_cpu_scalar, is_static, tensors

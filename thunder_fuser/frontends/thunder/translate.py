@@ -10,9 +10,9 @@ from thunder.core.prims import PrimIDs
 from thunder.core.proxies import NumberProxy, Proxy, TensorProxy, pytype
 from thunder.core.symbol import BoundSymbol
 
-from ..ir import OPS, Graph, GraphBuilder, Kind, Node
-from ..ir.graph import NARROW_FLOATS, Shape
-from ..ir.rules import require
+from ...ir import OPS, Graph, GraphBuilder, Kind, Node
+from ...ir.graph import NARROW_FLOATS, Shape
+from ...ir.rules import require
 from .layouts import CONTIGUOUS, PRESERVED, lay_out
 from .proxies import dtype_of, is_cpu_scalar, shape_of, tensors
 from .random import philox
