@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 import torch.nn.functional as F
 
-from thunder_fuser.scheduling.strides import may_overlap_itself
+from thunder_fuser.indexing.strides import may_overlap_itself
 
 from .tensors import random_layout, random_shape, random_values, reshaped, some_axes
 

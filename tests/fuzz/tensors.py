@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import torch
 
+from thunder_fuser.indexing.strides import dense_strides
 from thunder_fuser.runtime.layouts import span
-from thunder_fuser.scheduling.strides import dense_strides
 
 SMALL_SIZES = (
     1,

@@ -3,8 +3,8 @@
 import torch
 
 from thunder_fuser.codegen.compiler import compile_graph
+from thunder_fuser.indexing.strides import dense_strides
 from thunder_fuser.scheduling.arguments import ArgumentLayout
-from thunder_fuser.scheduling.strides import dense_strides
 from thunder_fuser.scheduling.target import H100
 
 from ..compiler.support import Builder

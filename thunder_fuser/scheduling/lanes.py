@@ -7,10 +7,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from ..indexing import Expr, Guard, Var, digits, extent_of
+from ..indexing.strides import span
 from ..ir import Node
 from .analysis import Analysis
 from .arguments import VECTOR_BYTES
-from .strides import span
 from .terms import Access
 
 

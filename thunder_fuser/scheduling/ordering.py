@@ -6,12 +6,12 @@ import heapq
 from collections import defaultdict
 from dataclasses import replace
 
+from ..indexing.strides import same_layout
 from ..ir import Node
 from .analysis import Analysis, Level
 from .problem import Problem
 from .schedules import MapSchedule, TileSchedule
 from .segmenter import Group
-from .strides import same_layout
 from .target import Target
 from .units import MAX_TERMS
 

@@ -8,13 +8,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from ..indexing.strides import dense_strides, may_overlap_itself
 from ..ir import OPS, Graph, Kind, Node
 from ..ir.graph import Shape, ancestors
 from ..ir.precision import approximable, shared_products
 from ..ir.simplify import SimplifyingBuilder
 from .arguments import ArgumentLayout
 from .settings import Settings
-from .strides import axis_order, dense_strides, fresh_strides, may_overlap_itself, view_strides
+from .strides import axis_order, fresh_strides, view_strides
 
 
 @dataclass(frozen=True)

@@ -4,35 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
+from ..indexing.strides import dense_strides, same_layout
 from ..ir import OPS, Kind, Node
 from ..ir.graph import Shape
-
-
-def dense_strides(shape: Shape, order: Sequence[int] | None = None) -> Shape:
-    """`order` lists the axes from the outermost to the innermost."""
-    strides, step = [0] * len(shape), 1
-    for axis in reversed(range(len(shape)) if order is None else order):
-        strides[axis] = step
-        step *= max(shape[axis], 1)
-    return tuple(strides)
-
-
-def same_layout(shape: Shape, a: Shape, b: Shape) -> bool:
-    return 0 in shape or all(size == 1 or x == y for size, x, y in zip(shape, a, b, strict=True))
-
-
-def span(shape: Shape, strides: Shape) -> int:
-    """Elements from the first to the last, gaps included."""
-    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
-
-
-def may_overlap_itself(shape: Shape, strides: Shape) -> bool:
-    reach = 0
-    for stride, size in sorted(zip(strides, shape, strict=True)):
-        if size > 1 and stride <= reach:
-            return True
-        reach += (size - 1) * stride
-    return False
 
 
 def view_strides(node: Node, strides: Shape) -> tuple[Shape, int] | None:
