@@ -8,7 +8,7 @@ import torch
 from thunder_fuser.codegen.compiler import ScheduleError, compile_graph
 from thunder_fuser.runtime.errors import FusionError
 from thunder_fuser.scheduling.arguments import ArgumentLayout
-from thunder_fuser.scheduling.registers import with_more_registers
+from thunder_fuser.scheduling.schedulers.registers import with_more_registers
 from thunder_fuser.scheduling.settings import Settings
 from thunder_fuser.scheduling.target import A100, H100
 

@@ -8,7 +8,7 @@ import pytest
 from thunder_fuser.ir import simplify
 from thunder_fuser.ir.graph import DTYPES
 from thunder_fuser.runtime import autotune, devices, disk_cache, executable
-from thunder_fuser.scheduling import ordering, segmenter, units
+from thunder_fuser.scheduling.segments import ordering, segmenter, units
 
 PAGE = (Path(__file__).parents[2] / "docs/limits.md").read_text()
 LIMITS = {

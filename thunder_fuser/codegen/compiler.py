@@ -10,12 +10,12 @@ from functools import partial
 from typing import Any
 
 from ..ir import Graph, Node
-from ..scheduling.analysis import Analysis, Refused
+from ..scheduling.analysis import Analysis, Refused, demand
 from ..scheduling.arguments import ArgumentLayout
-from ..scheduling.ordering import order
-from ..scheduling.problem import Alias, Problem, pose
-from ..scheduling.schedules import ColumnSchedule, MapSchedule, RowSchedule, Schedule, TileSchedule, demand, overridden
-from ..scheduling.segmenter import Group, segment
+from ..scheduling.loops.problem import Alias, Problem, make_problem
+from ..scheduling.schedules import ColumnSchedule, MapSchedule, RowSchedule, Schedule, TileSchedule, overridden
+from ..scheduling.segments.ordering import order
+from ..scheduling.segments.segmenter import Group, segment
 from ..scheduling.settings import BLOCKS_PER_SM, Override, Settings
 from ..scheduling.target import Target
 from . import describe
@@ -51,7 +51,7 @@ def compile_graph(
 ) -> Program:
     if not settings.clusters:
         target = dataclasses.replace(target, cluster_limit=1)
-    problem = pose(graph, layouts, settings)
+    problem = make_problem(graph, layouts, settings)
     # A scheduler only estimates what a kernel needs. Where the lowering finds that it does not fit, it is cut.
     unfit: list[frozenset[Node]] = []
     while True:
@@ -164,6 +164,9 @@ def _kernel_segment(groups: list[Group], override: Override, memory: Memory, tar
         refusals=(*lead.refusals, *(refusal for group in groups for refusal in group.refusals)),
         fusion_ir=partial(describe.fusion_ir, parts, memory),
         kernel_ir=lambda: "\n\n".join(map(outline, kernels)),
+        reasons=(*lead.choice.reasons, f"an override then set {', '.join(override)}")
+        if override
+        else lead.choice.reasons,
     )
 
 

@@ -25,13 +25,17 @@ def fusion_ir(parts: Sequence[tuple[Analysis, Schedule]], memory: Memory) -> str
 
 
 def _scheduled(analysis: Analysis, schedule: Schedule, memory: Memory) -> str:
-    axis_names = {axis: f"a{at}" for at, axis in enumerate((*analysis.axes, *analysis.pieces))}
+    axis_names = {axis: f"a{at}" for at, axis in enumerate((*analysis.axes, *analysis.piece_axes))}
 
     def listed(axes: Iterable[Var]) -> str:
         return ", ".join(f"{axis_names[axis]}[{axis.extent}]" for axis in axes) or "none"
 
-    lines = [str(schedule), f"kept axes: {listed(analysis.kept)}", f"swept axes: {listed(analysis.swept)}"]
-    lines += [f"unrolled axes: {listed(analysis.pieces)}"] * bool(analysis.pieces)
+    lines = [
+        str(schedule),
+        f"kept axes: {listed(analysis.kept_axes)}",
+        f"reduction axes: {listed(analysis.reduction_axes)}",
+    ]
+    lines += [f"unrolled axes: {listed(analysis.piece_axes)}"] * bool(analysis.piece_axes)
     names: dict[Node, str] = {node: buffer.name for node, buffer in memory.buffers.items()}
     names |= {node: f"t{at}" for at, node in enumerate(analysis.nodes)}
     for access in analysis.loads:

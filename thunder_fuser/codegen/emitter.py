@@ -9,11 +9,11 @@ from dataclasses import dataclass, field
 
 import torch
 
-from ..indexing import Expr, Guard, Var, digits, extent_of
+from ..indexing import Expr, Predicate, Var, extent_of, unravel
 from ..ir import Node
 from ..ir.graph import NARROW_FLOATS
-from ..scheduling.lanes import Lanes, Window
-from ..scheduling.terms import Term, in_order
+from ..scheduling.loops.lanes import Lanes, VectorAccess
+from ..scheduling.loops.terms import Term, topological_order
 from . import expressions
 from .expressions import computed_type, grouped, is_plain
 from .kernel_ir import INDEX, Block, Declare, Do, Let, Repeat, Statement
@@ -28,7 +28,7 @@ class Scope:
     body: list[Statement]
     sealed: bool = False  # Nothing may be moved out of it.
     variables: set[Var] = field(default_factory=set)
-    known: dict[Hashable, str] = field(default_factory=dict)  # Code for terms and windows.
+    known: dict[Hashable, str] = field(default_factory=dict)  # Code for terms and vector accesses.
 
 
 class Emitter:
@@ -79,7 +79,7 @@ class Emitter:
 
     def axis_values(self, flat: Expr, axes: Sequence[Var]) -> dict[Var, Expr]:
         """The axes in terms of `flat`. Without simplification they stay variables, for `spell_out` to define."""
-        return digits(flat, axes) if self.simplify else {}
+        return unravel(flat, axes) if self.simplify else {}
 
     def spell_out(self, flat: Var, axes: Sequence[Var]) -> None:
         for at, axis in enumerate(() if self.simplify else axes):
@@ -91,21 +91,21 @@ class Emitter:
         self.resources.reach(expr.magnitude)
         return expr.format(lambda variable: self._names.get(variable, variable.name))
 
-    def condition(self, guard: Guard) -> str:
+    def condition(self, predicate: Predicate) -> str:
         def compared(expr: Expr) -> str:
             if all(c < 0 for _, c in expr.terms):
                 return f"{self.index(Expr(expr.terms) * -1)} < {expr.constant + 1}"
             return f"{self.index(Expr(expr.terms))} >= {-expr.constant}"
 
-        for expr in guard:
+        for expr in predicate:
             self.resources.reach(expr.magnitude + 1)
-        return " && ".join(map(compared, guard))
+        return " && ".join(map(compared, predicate))
 
     # ---- Values
 
     def values(self, roots: Sequence[Term]) -> list[str]:
         """Code for each root, valid in the current scope. A short expression with one user is folded into it."""
-        order = in_order(roots, lambda term: self.lookup(term) is not None)
+        order = topological_order(roots, lambda term: self.lookup(term) is not None)
         uses = Counter([*roots, *(arg for term in order for arg in term.args)])
         used_in = {arg: self._home(term.variables) for term in order for arg in term.args}
         folded: dict[Term, str] = {}
@@ -132,7 +132,7 @@ class Emitter:
                 passed = torch.float64 if term.dtype.is_floating_point else torch.int64
                 return expressions.cast(self.resources.by_value(detail), passed, term.dtype)
             case "load":
-                return self._load("", detail.node, detail.offset, detail.guard)
+                return self._load("", detail.node, detail.offset, detail.predicate)
             case "index":
                 return f"int64({self.index(detail)})"
             case "select":
@@ -160,14 +160,16 @@ class Emitter:
             return expressions.elementwise(term, args, literal_divisor=False)
         return expressions.elementwise(term, args)
 
-    def _load(self, shape: str, node: Node, offset: Expr, guard: Guard) -> str:
+    def _load(self, shape: str, node: Node, offset: Expr, predicate: Predicate) -> str:
         place = f"{self.resources.pointer(node)}, {self.index(offset)}"
-        return f"load_if{shape}({self.condition(guard)}, {place})" if guard else f"load{shape}({place})"
+        return f"load_if{shape}({self.condition(predicate)}, {place})" if predicate else f"load{shape}({place})"
 
     # ---- Vectors
 
-    def load_window(self, window: Window) -> str:
-        return self._load(window_shape(window), window.node, window.base, window.guard)
+    def load_vector_access(self, vector_access: VectorAccess) -> str:
+        return self._load(
+            vector_access_shape(vector_access), vector_access.node, vector_access.base, vector_access.predicate
+        )
 
     @contextmanager
     def each_lane(self, lanes: Lanes | None, roots: Sequence[Term]) -> Iterator[list[str]]:
@@ -175,7 +177,7 @@ class Emitter:
         if lanes is None or lanes.lane is None:
             yield self.values(roots)
             return
-        in_order(roots, lambda term: self._prepare(lanes, term))
+        topological_order(roots, lambda term: self._prepare(lanes, term))
         with self.inside(Repeat(lanes.lane.name, lanes.vector, lanes.vector)):
             self.scope.variables.add(lanes.lane)
             yield self.values(roots)
@@ -187,13 +189,13 @@ class Emitter:
         if lane not in term.variables or self.lookup(term):
             return True
         home = self._home(term.variables - {lane})
-        if fit := window_of(lanes, term):
-            window, place = fit
+        if fit := vector_access_of(lanes, term):
+            vector_access, place = fit
             self.values(term.args)
-            if not self.lookup(window):
-                home.known[window] = self.resources.name("v")
-                home.body.append(Let("const auto", home.known[window], self.load_window(window)))
-            home.known[term] = f"{self.lookup(window)}[{self.index(place)}]"
+            if not self.lookup(vector_access):
+                home.known[vector_access] = self.resources.name("v")
+                home.body.append(Let("const auto", home.known[vector_access], self.load_vector_access(vector_access)))
+            home.known[term] = f"{self.lookup(vector_access)}[{self.index(place)}]"
         elif term.op == "uniform" and _draws_whole_blocks(term, lanes):
             seed, offset, *_ = self.values(term.args)
             draw = f"uniform<{lanes.vector}>({seed}, {offset}, {self.index(term.detail - lane.expr)})"
@@ -210,17 +212,17 @@ class Emitter:
         return True
 
 
-def window_of(lanes: Lanes, term: Term) -> tuple[Window, Expr] | None:
+def vector_access_of(lanes: Lanes, term: Term) -> tuple[VectorAccess, Expr] | None:
     if term.op != "load" or any(lanes.lane in checked.variables for checked in term.args):
         return None
-    return lanes.window(term.detail)
+    return lanes.vector_access(term.detail)
 
 
-def window_shape(window: Window) -> str:
+def vector_access_shape(vector_access: VectorAccess) -> str:
     return (
-        f"<{window.width}>"
-        if window.align * window.node.dtype.itemsize >= min(window.nbytes, 16)
-        else (f"<{window.width}, {window.align}>")
+        f"<{vector_access.width}>"
+        if vector_access.align * vector_access.node.dtype.itemsize >= min(vector_access.nbytes, 16)
+        else (f"<{vector_access.width}, {vector_access.align}>")
     )
 
 
@@ -229,7 +231,7 @@ def vector_type(dtype: torch.dtype, width: int) -> str:
 
 
 def depends_on_results(terms: Iterable[Term]) -> bool:
-    return any(term.op == "reduced" for term in in_order(terms))
+    return any(term.op == "reduced" for term in topological_order(terms))
 
 
 def _widens(term: Term) -> bool:

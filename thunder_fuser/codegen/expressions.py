@@ -12,7 +12,7 @@ import torch
 
 from ..ir import OPS
 from ..ir.graph import NARROW_FLOATS, Number
-from ..scheduling.terms import Rounding, Term
+from ..scheduling.loops.terms import Rounding, Term
 
 STORED_TYPES = {
     torch.bool: "bool",

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from ..indexing import Var, extent_of
+from ..indexing.integers import ceil_div
 from ..scheduling.analysis import Analysis, Level
-from ..scheduling.lanes import Lanes
-from ..scheduling.schedules import ColumnSchedule, across_axes, ceil_div
+from ..scheduling.loops.axes import across_axes
+from ..scheduling.loops.lanes import Lanes
+from ..scheduling.schedules import ColumnSchedule
 from .emitter import Emitter
 from .kernel_ir import Declare, Do, If, Kernel, Let
 from .lower_finish import column_scratch, lower_finish

@@ -5,21 +5,16 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from ..indexing import Var, extent_of
+from ..indexing.integers import ceil_div, next_power_of_two
 from ..scheduling.analysis import Analysis, Level
-from ..scheduling.schedules import ceil_div, power_of_two
+from ..scheduling.loops.terms import Substitution
 from ..scheduling.target import WARP
-from ..scheduling.terms import Substitution
 from .emitter import Emitter
 from .kernel_ir import Declare, Do, If, Kernel
 from .program import Buffer
 from .resources import Resources
 from .states import State
 from .work import Work, emit_work, stores_of
-
-# Tuned on an H100. Eight columns of float fill a 32-byte sector, and leave many blocks.
-NARROW_WIDTH = 8
-THREADS = 256
-LOADS_PER_THREAD = 8
 
 
 def column_scratch(resources: Resources, width: int, depth: int, nbytes: int) -> str:
@@ -36,13 +31,13 @@ def lower_finish(
     first: Resources,
 ) -> Kernel:
     """Each buffer holds `count` rows of states, with a column for each combination of `axes`."""
-    target = first.target
+    target, tuning = first.target, first.target.tuning.finish
     resources = Resources(f"{first.kernel_name}_finish", first.memory, target)
     em, columns = Emitter(resources, analysis.problem.settings.expr_simplify), extent_of(axes)
-    width = min(power_of_two(columns), NARROW_WIDTH if columns < 2 * WARP * target.sms else WARP)
+    width = min(next_power_of_two(columns), tuning.narrow_width if columns < 2 * WARP * target.sms else WARP)
     grid = ceil_div(columns, width)
-    is_deep = grid < target.sms and count * width > THREADS * LOADS_PER_THREAD
-    threads = target.max_threads if is_deep else min(THREADS, target.max_threads)
+    is_deep = grid < target.sms and count * width > tuning.threads * tuning.loads_per_thread
+    threads = target.max_threads if is_deep else min(tuning.threads, target.max_threads)
     depth = threads // width
 
     column = Var("column", columns)

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from contextlib import nullcontext
 
+from ..indexing.integers import ceil_div
 from ..scheduling.analysis import Analysis, Level
-from ..scheduling.lanes import Lanes
-from ..scheduling.schedules import MapSchedule, ceil_div
+from ..scheduling.loops.lanes import Lanes
+from ..scheduling.schedules import MapSchedule
 from .emitter import Emitter
 from .kernel_ir import If, Kernel
 from .resources import Resources

@@ -5,9 +5,10 @@ from __future__ import annotations
 from contextlib import nullcontext
 
 from ..indexing import Var, extent_of
+from ..indexing.integers import ceil_div
 from ..scheduling.analysis import Analysis, Level
-from ..scheduling.lanes import Lanes
-from ..scheduling.schedules import RowSchedule, ceil_div
+from ..scheduling.loops.lanes import Lanes
+from ..scheduling.schedules import RowSchedule
 from ..scheduling.target import WARP
 from .emitter import Emitter
 from .kernel_ir import INDEX, Comment, Declare, Do, If, Kernel, Let, Procedure, Stride
@@ -30,9 +31,9 @@ class _Rows:
     def __init__(self, analysis: Analysis, schedule: RowSchedule, resources: Resources) -> None:
         self.analysis, self.schedule, self.resources = analysis, schedule, resources
         self.em = em = Emitter(resources, analysis.problem.settings.expr_simplify)
-        self.swept = schedule.swept(analysis)
-        self.kept = tuple(axis for axis in analysis.axes if axis not in self.swept)
-        self.row = Var("row", extent_of(self.kept))
+        self.row_axes = schedule.row_axes(analysis)
+        self.kept_axes = tuple(axis for axis in analysis.axes if axis not in self.row_axes)
+        self.row = Var("row", extent_of(self.kept_axes))
         self.threads = schedule.row_threads * schedule.rows
         self.groups = ceil_div(self.row.extent, schedule.rows)
         self.active = "active" if schedule.rows > 1 else None
@@ -45,8 +46,8 @@ class _Rows:
         self.rows = resources.size("rows", self.row.extent) if counts_rows else ""
         resources.reach(2 * self.groups * schedule.rows * max(schedule.blocks, schedule.stages))
 
-        outer = em.axis_values(self.row.expr, self.kept)
-        lanes = Lanes(analysis, self.swept, schedule.vector, schedule.peel, outer)
+        outer = em.axis_values(self.row.expr, self.kept_axes)
+        lanes = Lanes(analysis, self.row_axes, schedule.vector, schedule.peel, outer)
         unroll = schedule.unroll if schedule.hold == "none" else None
         self.cover = RowCover(
             em, analysis, lanes, outer, schedule.row_threads, unroll, schedule.blocks, has_parts=schedule.blocks > 1
@@ -62,10 +63,12 @@ class _Rows:
         block = em.define("block", "blockIdx.x")
         if schedule.blocks > 1:
             parts = (
-                "gridDim.x" if not self.kept else self.resources.size("parts", schedule.blocks, dynamic=self.is_split)
+                "gridDim.x"
+                if not self.kept_axes
+                else self.resources.size("parts", schedule.blocks, dynamic=self.is_split)
             )
-            em.define("part", "block" if not self.kept else f"block % {parts}")
-            block = "0" if not self.kept else f"block / {parts}"
+            em.define("part", "block" if not self.kept_axes else f"block % {parts}")
+            block = "0" if not self.kept_axes else f"block / {parts}"
         grid = self.groups * schedule.blocks
         if schedule.resident:
             # Every block gets the same number of rows, give or take one.
@@ -85,9 +88,9 @@ class _Rows:
             partials = self._store_row_partials() if self.is_split else {}
         kernels = [self.resources.finish(em.scope.body, grid, self.threads, self.cluster, self._blocks_per_sm())]
         if self.is_split:
-            kernels.append(lower_finish(analysis, Level.ROW, self.kept, partials, schedule.blocks, self.resources))
+            kernels.append(lower_finish(analysis, Level.ROW, self.kept_axes, partials, schedule.blocks, self.resources))
         elif partials:
-            axes = (*analysis.pieces, *self.swept)
+            axes = (*analysis.piece_axes, *self.row_axes)
             kernels.append(lower_finish(analysis, Level.COLUMN, axes, partials, grid, self.resources))
         return kernels
 
@@ -120,7 +123,7 @@ class _Rows:
             # Spare threads repeat the last row, since shuffles and barriers need them.
             row = f"active ? turn : {self.rows} - 1"
         em.define(self.row, f"{self.rows} - 1 - ({row})" if schedule.backwards else row)
-        em.spell_out(self.row, self.kept)
+        em.spell_out(self.row, self.kept_axes)
         self.cover.define_bounds()
 
     def _resident_loop(self) -> None:
@@ -136,7 +139,7 @@ class _Rows:
             for stage in range(stages - 1):
                 em.add(Do(f"prefetch(block{f' + {stage} * blocks' * (stage > 0)}, {stage})"))
         em.add(Let("int", "trip", "0"))
-        with em.inside(Stride("group", "block", groups, "blocks"), sealed=not self.kept):
+        with em.inside(Stride("group", "block", groups, "blocks"), sealed=not self.kept_axes):
             if stages > 1:
                 em.add(Let("const int", "stage", f"trip % {stages}"))
                 em.add(Do(f"prefetch(group + {stages - 1} * blocks, (trip + {stages - 1}) % {stages})"))
@@ -192,7 +195,7 @@ class _Rows:
         return partials
 
     def _column_sum(self, state: State, piece: int) -> str:
-        return f"{state.name}_{piece}" if self.analysis.pieces else state.name
+        return f"{state.name}_{piece}" if self.analysis.piece_axes else state.name
 
     def _declare_column_sums(self) -> None:
         main = self.main
@@ -220,7 +223,7 @@ class _Rows:
         tests = [f"threadIdx.x < {schedule.row_threads}"] * bool(self.active) + [
             f"i < {main.walk.limit}"
         ] * main.walk.ragged
-        with main.each(guarded=False):
+        with main.each(predicated=False):
             for piece in range(len(main.places)):
                 sums = {state: self._column_sum(state, piece) + main.slot for state in states}
                 if self.active:

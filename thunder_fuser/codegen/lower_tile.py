@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from ..indexing import Expr, Var, digits, extent_of
+from ..indexing import Expr, Var, extent_of, unravel
+from ..indexing.integers import ceil_div
 from ..scheduling.analysis import Analysis, Level
-from ..scheduling.lanes import Lanes
-from ..scheduling.schedules import TileSchedule, ceil_div, tile_axes
-from ..scheduling.terms import Substitution, Term, in_order
-from .emitter import Emitter, window_of
+from ..scheduling.loops.axes import tile_axes
+from ..scheduling.loops.lanes import Lanes
+from ..scheduling.loops.terms import Substitution, Term, topological_order
+from ..scheduling.schedules import TileSchedule
+from .emitter import Emitter, vector_access_of
 from .expressions import STORED_TYPES
 from .kernel_ir import Comment, Declare, Do, If, Kernel, Let, Repeat
 from .resources import Resources
@@ -26,7 +28,7 @@ class _Side:
 
     def __init__(self, analysis: Analysis, along: tuple[Var, ...], lines: tuple[Var, ...], vector: int) -> None:
         self.lanes, self.line = Lanes(analysis, along, vector), Var("line", extent_of(lines))
-        self.values = self.lanes.values | digits(self.line.expr, lines)
+        self.values = self.lanes.values | unravel(self.line.expr, lines)
 
 
 class _Tile:
@@ -42,7 +44,7 @@ class _Tile:
         others = [axis for axis in analysis.axes if axis not in (*self.written, *self.read)]
         rows, columns = (Var("tile", ceil_div(extent_of(axes), edge)) for axes in (self.read, self.written))
         block = Var("block", extent_of([*others, rows, columns]))
-        outer = digits(block.expr, [*others, rows, columns])
+        outer = unravel(block.expr, [*others, rows, columns])
         self.resources.reach(block.extent * edge * edge)
         em.define("thread", "threadIdx.x")
         em.define(block, "blockIdx.x")
@@ -50,8 +52,8 @@ class _Tile:
         reading = _Side(analysis, self.read, self.written, vector)
         writing = _Side(analysis, self.written, self.read, vector)
 
-        turned = self._turned_loads(reading, Substitution(analysis.body.terms, outer | reading.values))
-        tiles = {load: self._declare_tile(load) for load in turned}
+        transposed = self._transposed_loads(reading, Substitution(analysis.body.terms, outer | reading.values))
+        tiles = {load: self._declare_tile(load) for load in transposed}
         at, position = "at + e" if writing.lanes.lane else "at", [writing.line.expr, writing.lanes.element]
         fixed = {
             load: analysis.body.terms.named(f"{tile}.get({at}, local_line)", load.dtype, position)
@@ -60,29 +62,31 @@ class _Tile:
         work = Work(stores_of(analysis, Level.FULL, [Substitution(analysis.body.terms, outer | writing.values, fixed)]))
 
         em.add(Comment("Every load starts before the first one is needed."))
-        staged = self._load(reading, tile_column, tile_row, list(turned.values()))
+        staged = self._load(reading, tile_column, tile_row, list(transposed.values()))
         streamed = {access.node for access in analysis.streams}
-        straight = [t for t in in_order(work.terms) if t.op == "load" and t.detail.node in streamed and not t.args]
+        straight = [
+            t for t in topological_order(work.terms) if t.op == "load" and t.detail.node in streamed and not t.args
+        ]
         held = self._load(writing, tile_row, tile_column, straight)
         with self._each(reading, tile_column, tile_row):
             for load, tile in tiles.items():
-                em.add(Do(f"{tile}.put(local_line, at, {staged[turned[load]][0]})"))
+                em.add(Do(f"{tile}.put(local_line, at, {staged[transposed[load]][0]})"))
         em.add(Do("sync_block()"))
         with self._each(writing, tile_row, tile_column):
             em.scope.known.update({term: f"{vector}[{place}]" for term, (vector, place) in held.items()})
             emit_work(em, writing.lanes, work)
         return self.resources.finish(em.scope.body, block.extent, self.schedule.threads)
 
-    def _turned_loads(self, reading: _Side, place: Substitution) -> dict[Term, Term]:
+    def _transposed_loads(self, reading: _Side, place: Substitution) -> dict[Term, Term]:
         """The loads that are contiguous along the read axes only, each with its form on that side."""
-        turned = {}
-        for term in in_order(self.analysis.body.values.values()):
+        transposed = {}
+        for term in topological_order(self.analysis.body.values.values()):
             if term.op == "load" and not term.args and term.detail in self.analysis.streams:
                 steps = term.detail.offset.coefficient(self.read[-1]), term.detail.offset.coefficient(self.written[-1])
-                fit = window_of(reading.lanes, moved := place(term))
+                fit = vector_access_of(reading.lanes, moved := place(term))
                 if steps[0] == 1 and steps[1] not in (0, 1) and fit and fit[0].width == self.schedule.vector:
-                    turned[term] = moved
-        return turned
+                    transposed[term] = moved
+        return transposed
 
     def _declare_tile(self, load: Term) -> str:
         edge, element, name = self.schedule.edge, STORED_TYPES[load.dtype], self.resources.name("tile")
@@ -93,18 +97,21 @@ class _Tile:
     def _load(self, side: _Side, tile_line: Expr, tile_at: Expr, loads: list[Term]) -> dict[Term, tuple[str, str]]:
         """Brings `loads` into registers. For each, its vector and a lane's place in that."""
         em = self.em
-        fits = {load: fit for load in loads if (fit := window_of(side.lanes, load))}
-        names = {window: "" for window, _ in fits.values()}
-        for window in names:
-            names[window] = self.resources.name("held")
+        fits = {load: fit for load in loads if (fit := vector_access_of(side.lanes, load))}
+        names = {vector_access: "" for vector_access, _ in fits.values()}
+        for vector_access in names:
+            names[vector_access] = self.resources.name("held")
             em.add(
-                Declare(f"Packed<{STORED_TYPES[window.node.dtype]}, {window.width}>", f"{names[window]}[{self.count}]")
+                Declare(
+                    f"Packed<{STORED_TYPES[vector_access.node.dtype]}, {vector_access.width}>",
+                    f"{names[vector_access]}[{self.count}]",
+                )
             )
         if names:
             with self._each(side, tile_line, tile_at):
-                for window, name in names.items():
-                    em.add(Do(f"{name}[u] = {em.load_window(window)}"))
-        return {load: (f"{names[window]}[u]", repr(place)) for load, (window, place) in fits.items()}
+                for vector_access, name in names.items():
+                    em.add(Do(f"{name}[u] = {em.load_vector_access(vector_access)}"))
+        return {load: (f"{names[vector_access]}[u]", repr(place)) for load, (vector_access, place) in fits.items()}
 
     @contextmanager
     def _each(self, side: _Side, tile_line: Expr, tile_at: Expr) -> Iterator[None]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from ..scheduling.analysis import Level
-from ..scheduling.terms import in_order
+from ..scheduling.loops.terms import topological_order
 from .emitter import Emitter, depends_on_results
 from .kernel_ir import Comment
 from .states import State
@@ -30,7 +30,7 @@ def works_of(sweep: Sweep, states: Sequence[State], *, across: bool, active: str
 def load_row_operands(sweep: Sweep, works: Sequence[Work]) -> None:
     """Loads the operands that are constant along the row now, so that no later pass waits for memory."""
     varying = {sweep.walk.position, sweep.lanes.lane, *sweep.walk.axes}
-    loads = [term for term in in_order(term for work in works for term in work.terms) if term.op == "load"]
+    loads = [term for term in topological_order(term for work in works for term in work.terms) if term.op == "load"]
     sweep.em.values([t for t in loads if t.variables.isdisjoint(varying) and not depends_on_results(t.args)])
 
 

@@ -24,7 +24,7 @@ class Buffer:
 
 @dataclass(frozen=True)
 class View:
-    """A window on `base`; `offset` counts elements from the first one of `base`."""
+    """A view of `base`; `offset` counts elements from the first one of `base`."""
 
     base: Buffer
     shape: Shape
@@ -87,6 +87,7 @@ class KernelSegment:
     refusals: tuple[str, ...]  # Why other schedulers, and merges with neighbours, were turned down.
     fusion_ir: Callable[[], str]  # The segment's ops with their loop axes and schedule, just before lowering.
     kernel_ir: Callable[[], str]
+    reasons: tuple[str, ...] = ()  # Why the scheduler chose this schedule.
 
 
 @dataclass(frozen=True)

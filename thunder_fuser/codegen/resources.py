@@ -6,9 +6,10 @@ from collections import Counter
 
 import torch
 
+from ..indexing.integers import ceil_div
 from ..ir import Node
 from ..ir.graph import Number
-from ..scheduling.schedules import ceil_div, demand
+from ..scheduling.analysis import demand
 from ..scheduling.target import Target
 from .expressions import STORED_TYPES
 from .kernel_ir import INDEX, Kernel, Statement

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from ..indexing import Expr, Var
+from ..indexing.integers import ceil_div
 from ..scheduling.analysis import Analysis
-from ..scheduling.lanes import Lanes
-from ..scheduling.schedules import ceil_div
+from ..scheduling.loops.lanes import Lanes
 from .emitter import Emitter
 from .sweep import Sweep, Walk
 

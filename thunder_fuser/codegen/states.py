@@ -9,7 +9,7 @@ import torch
 from ..indexing import flatten
 from ..ir import OPS, Node
 from ..scheduling.analysis import Analysis, Level
-from ..scheduling.terms import Term
+from ..scheduling.loops.terms import Term
 from . import expressions
 from .resources import Resources
 

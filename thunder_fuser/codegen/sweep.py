@@ -9,15 +9,12 @@ from dataclasses import dataclass, field, replace
 
 from ..indexing import Expr, Var
 from ..scheduling.analysis import Analysis
-from ..scheduling.lanes import Lanes, Window
-from ..scheduling.terms import Substitution, Term, in_order
-from .emitter import Emitter, depends_on_results, window_of, window_shape
+from ..scheduling.loops.lanes import Lanes, VectorAccess
+from ..scheduling.loops.terms import Substitution, Term, topological_order
+from .emitter import Emitter, depends_on_results, vector_access_of, vector_access_shape
 from .expressions import STORED_TYPES
 from .kernel_ir import Block, Declare, Do, If, Let, Repeat, Stride
 from .work import Work, emit_work
-
-MAX_UNROLL_FROM_SHARED = 4  # Shared memory takes any index, so longer loops over it need not be unrolled whole.
-MAX_UNPACKED = 32  # Values that ptxas may keep unpacked between passes. More would cost an H100 resident threads.
 
 
 @dataclass(frozen=True)
@@ -62,15 +59,15 @@ class Sweep:
         self._streamed = {access.node for access in self.analysis.streams}
 
     @contextmanager
-    def each(self, *, guarded: bool = True) -> Iterator[None]:
+    def each(self, *, predicated: bool = True) -> Iterator[None]:
         """Opens the loop over the thread's positions."""
-        em, walk = self.em, self.walk
-        unroll = walk.count if self.unroll_fully or walk.count <= 8 else MAX_UNROLL_FROM_SHARED
+        em, walk, tuning = self.em, self.walk, self.em.resources.target.tuning.lowering
+        unroll = walk.count if self.unroll_fully or walk.count <= 8 else tuning.max_unroll_from_shared
         with ExitStack() as stack:
             stack.enter_context(em.inside(Repeat("u", walk.count, unroll) if self.slot else Block()))
             counter = "n" if walk.relocate else walk.position.name
             em.define(counter, walk.first + (f" + u * {walk.step}" if self.slot else ""))
-            if walk.ragged and guarded:
+            if walk.ragged and predicated:
                 stack.enter_context(em.inside(If(f"{counter} < {walk.limit}")))
             if walk.relocate:
                 em.define(walk.position.name, walk.relocate(counter))
@@ -95,7 +92,9 @@ class Sweep:
         if not work.terms:
             return
         held_lanes = {term for held in self.held for term in held.lanes} - {term for _, term in work.keeps}
-        needed = {t for term in in_order(work.terms, held_lanes.__contains__) for t in term.args} | {*work.terms}
+        needed = {t for term in topological_order(work.terms, held_lanes.__contains__) for t in term.args} | {
+            *work.terms
+        }
         with self.each():
             for held in self.held:
                 if not needed.isdisjoint(held_lanes & held.lanes.keys()):
@@ -103,11 +102,11 @@ class Sweep:
             emit_work(self.em, self.lanes, work)
 
     def _bind(self, held: Held, again: bool) -> None:
-        em, vector = self.em, held.name + self.slot
+        em, vector, tuning = self.em, held.name + self.slot, self.em.resources.target.tuning.lowering
         if held.shared_threads:
             em.add(Let("auto", vector := em.resources.name("v"), self._shared_slot(held)))
         if again and held.itemsize < 4:
-            is_large = not held.shared_threads and self.walk.count * self.lanes.vector > MAX_UNPACKED
+            is_large = not held.shared_threads and self.walk.count * self.lanes.vector > tuning.max_unpacked
             em.add(Do(f"forget_origin{'<true>' * is_large}({vector})"))
         em.scope.known.update({term: f"{vector}[{place}]" for term, place in held.lanes.items()})
 
@@ -119,13 +118,14 @@ class Sweep:
     def _is_streamed(self, term: Term) -> bool:
         return term.op == "load" and term.detail.node in self._streamed and self._varies(term)
 
-    def windows(self, works: Sequence[Work], cached: bool = False) -> dict[Window, dict[Term, str]]:
+    def vector_accesses(self, works: Sequence[Work], cached: bool = False) -> dict[VectorAccess, dict[Term, str]]:
         """The streamed loads, and with `cached` the others too, that can be made ahead of all the work."""
-        found: dict[Window, dict[Term, str]] = defaultdict(dict)
+        found: dict[VectorAccess, dict[Term, str]] = defaultdict(dict)
         for term in filter(
-            self._varies if cached else self._is_streamed, in_order(term for work in works for term in work.terms)
+            self._varies if cached else self._is_streamed,
+            topological_order(term for work in works for term in work.terms),
         ):
-            if (fit := window_of(self.lanes, term)) and not depends_on_results(term.args):
+            if (fit := vector_access_of(self.lanes, term)) and not depends_on_results(term.args):
                 found[fit[0]][term] = repr(fit[1])
         return found
 
@@ -135,14 +135,17 @@ class Sweep:
         return name
 
     def load_into_registers(self, works: Sequence[Work], cached: bool = False) -> None:
-        windows = self.windows(works, cached)
-        names = {window: self._declare("held", _packed_type(window)) for window in windows}
-        if windows:
+        vector_accesses = self.vector_accesses(works, cached)
+        names = {vector_access: self._declare("held", _packed_type(vector_access)) for vector_access in vector_accesses}
+        if vector_accesses:
             with self.each():
-                for window, lanes in windows.items():
+                for vector_access, lanes in vector_accesses.items():
                     self.em.values(next(iter(lanes)).args)
-                    self.em.add(Do(f"{names[window]}{self.slot} = {self.em.load_window(window)}"))
-        self.held += [Held(names[window], window.node.dtype.itemsize, lanes) for window, lanes in windows.items()]
+                    self.em.add(Do(f"{names[vector_access]}{self.slot} = {self.em.load_vector_access(vector_access)}"))
+        self.held += [
+            Held(names[vector_access], vector_access.node.dtype.itemsize, lanes)
+            for vector_access, lanes in vector_accesses.items()
+        ]
 
     def keep_between(self, works: Sequence[Work]) -> None:
         """Lets each pass keep for later ones whatever is narrower than the loads that it comes from, or is random."""
@@ -150,7 +153,7 @@ class Sweep:
         first_use: dict[Term, Work] = {}
         taken = {term for held in self.held for term in held.lanes}
         for work in works:
-            order = in_order(work.terms, lambda term: term in first_use or not self._varies(term))
+            order = topological_order(work.terms, lambda term: term in first_use or not self._varies(term))
             reused = [t for t in (*work.terms, *(arg for term in order for arg in term.args)) if t in first_use]
             for term in (kept for shared in reused for kept in cheapest[shared] if kept not in taken):
                 taken.add(term)
@@ -166,26 +169,28 @@ class Sweep:
                     (term,) if is_source or (term.dtype.itemsize < size and term.op != "checked") else sources
                 )
 
-    def reserve_shared(self, works: Sequence[Work], threads: int, stages: int) -> dict[Window, Held]:
+    def reserve_shared(self, works: Sequence[Work], threads: int, stages: int) -> dict[VectorAccess, Held]:
         """Each thread has slots of its own, so no barrier is needed between filling and reading them."""
         reserved = {}
-        for window, lanes in self.windows(works).items():
-            offset = self.em.resources.shared(max(window.nbytes, 4) * threads * self.walk.count * stages)
+        for vector_access, lanes in self.vector_accesses(works).items():
+            offset = self.em.resources.shared(max(vector_access.nbytes, 4) * threads * self.walk.count * stages)
             name = self.em.resources.name("staged")
-            self.em.add(Let("auto* const", name, f"shared_array<{_packed_type(window)}>({offset}) + threadIdx.x"))
-            reserved[window] = Held(name, window.node.dtype.itemsize, lanes, threads)
+            self.em.add(
+                Let("auto* const", name, f"shared_array<{_packed_type(vector_access)}>({offset}) + threadIdx.x")
+            )
+            reserved[vector_access] = Held(name, vector_access.node.dtype.itemsize, lanes, threads)
         self._staged = stages > 1
         self.held += reserved.values()
         return reserved
 
-    def load_into_shared(self, reserved: Mapping[Window, Held]) -> None:
+    def load_into_shared(self, reserved: Mapping[VectorAccess, Held]) -> None:
         em = self.em
         with self.each():
-            for window, held in reserved.items():
+            for vector_access, held in reserved.items():
                 em.values(next(iter(held.lanes)).args)
-                source = f"{em.resources.pointer(window.node)}, {em.index(window.base)}"
-                copy = Do(f"load_async{window_shape(window)}({self._shared_slot(held)}, {source})")
-                em.add(If(em.condition(window.guard), body=[copy]) if window.guard else copy)
+                source = f"{em.resources.pointer(vector_access.node)}, {em.index(vector_access.base)}"
+                copy = Do(f"load_async{vector_access_shape(vector_access)}({self._shared_slot(held)}, {source})")
+                em.add(If(em.condition(vector_access.predicate), body=[copy]) if vector_access.predicate else copy)
 
     def _shared_slot(self, held: Held) -> str:
         steps = [f"stage * {self.walk.count * held.shared_threads}"] * self._staged
@@ -193,5 +198,5 @@ class Sweep:
         return f"{held.name}[{' + '.join(steps) or 0}]"
 
 
-def _packed_type(window: Window) -> str:
-    return f"Packed<{STORED_TYPES[window.node.dtype]}, {window.width}>"
+def _packed_type(vector_access: VectorAccess) -> str:
+    return f"Packed<{STORED_TYPES[vector_access.node.dtype]}, {vector_access.width}>"

@@ -11,9 +11,9 @@ import torch
 
 from ..ir.graph import NARROW_FLOATS
 from ..scheduling.analysis import Analysis, Level
-from ..scheduling.lanes import Lanes, Window
-from ..scheduling.terms import Access, Substitution, Term
-from .emitter import Emitter, vector_type, window_shape
+from ..scheduling.loops.lanes import Lanes, VectorAccess
+from ..scheduling.loops.terms import Access, Substitution, Term
+from .emitter import Emitter, vector_access_shape, vector_type
 from .expressions import STORED_TYPES
 from .kernel_ir import Declare, Do, If
 
@@ -66,8 +66,12 @@ def emit_work(em: Emitter, lanes: Lanes | None, work: Work) -> None:
     """Every load comes before every store, which is what makes an update in place safe."""
     width = lanes.vector if lanes else 1
     lane = "[e]" if width > 1 else ""
-    windows = _store_windows(lanes, work.stores) if lanes and width > 1 else {}
-    vectors = {window: _declare(em, "y", window.node.dtype, window.width) for window, _ in windows.values() if window}
+    vector_accesses = _store_vector_accesses(lanes, work.stores) if lanes and width > 1 else {}
+    vectors = {
+        vector_access: _declare(em, "y", vector_access.node.dtype, vector_access.width)
+        for vector_access, _ in vector_accesses.values()
+        if vector_access
+    }
     gathered = [operand for feed in work.feeds if not feed.across for operand in feed.operands] if lane else []
     fed = {term: _declare(em, "x", term.dtype, width) for term in dict.fromkeys(gathered)}
     kept = {target: _declare(em, "x", term.dtype, width) for target, term in work.keeps}
@@ -81,16 +85,16 @@ def emit_work(em: Emitter, lanes: Lanes | None, work: Work) -> None:
             em.add(Do(f"{kept[target]}{lane or '[0]'} = {code[before_rounding(term)]}"))
         for feed in work.feeds:
             if feed.across or not lane:
-                _guarded(em, feed.only_if, [f"{feed.state}{lane}.add({', '.join(code[t] for t in feed.operands)})"])
+                _predicated(em, feed.only_if, [f"{feed.state}{lane}.add({', '.join(code[t] for t in feed.operands)})"])
         scattered = []
         for access, term in work.stores:
-            window, place = windows.get(access, (None, ""))
-            if window:
-                em.add(Do(f"{vectors[window]}[{place}] = {code[term]}"))
+            vector_access, place = vector_accesses.get(access, (None, ""))
+            if vector_access:
+                em.add(Do(f"{vectors[vector_access]}[{place}] = {code[term]}"))
             else:
                 pointer = em.resources.pointer(access.node, written=True)
                 scattered.append(f"store({pointer}, {em.index(access.offset)}, {code[term]})")
-        _guarded(em, work.stores_if, scattered)
+        _predicated(em, work.stores_if, scattered)
 
     for feed in work.feeds:
         if lane and not feed.across:
@@ -98,10 +102,10 @@ def emit_work(em: Emitter, lanes: Lanes | None, work: Work) -> None:
     for target, term in work.keeps:
         em.add(Do(f"{target} = pack<{STORED_TYPES[term.dtype]}>({kept[target]})"))
     wide = [
-        f"store{window_shape(w)}({em.resources.pointer(w.node, written=True)}, {em.index(w.base)}, {name})"
+        f"store{vector_access_shape(w)}({em.resources.pointer(w.node, written=True)}, {em.index(w.base)}, {name})"
         for w, name in vectors.items()
     ]
-    _guarded(em, work.stores_if, wide)
+    _predicated(em, work.stores_if, wide)
 
 
 def _declare(em: Emitter, stem: str, dtype: torch.dtype, width: int) -> str:
@@ -109,21 +113,23 @@ def _declare(em: Emitter, stem: str, dtype: torch.dtype, width: int) -> str:
     return name
 
 
-def _guarded(em: Emitter, condition: str | None, effects: Sequence[str]) -> None:
+def _predicated(em: Emitter, condition: str | None, effects: Sequence[str]) -> None:
     with em.inside(If(condition)) if condition and effects else nullcontext():
         for effect in effects:
             em.add(Do(effect))
 
 
-def _store_windows(lanes: Lanes, stores: Sequence[tuple[Access, Term]]) -> dict[Access, tuple[Window | None, str]]:
-    """The stores that fill a window, alone or interleaved with others, each with a lane's place in it."""
-    sharing: dict[Window, dict[Access, str]] = defaultdict(dict)
+def _store_vector_accesses(
+    lanes: Lanes, stores: Sequence[tuple[Access, Term]]
+) -> dict[Access, tuple[VectorAccess | None, str]]:
+    """The stores that fill a vector_access, alone or interleaved with others, each with a lane's place in it."""
+    sharing: dict[VectorAccess, dict[Access, str]] = defaultdict(dict)
     for access, _ in stores:
-        if fit := lanes.window(access):
+        if fit := lanes.vector_access(access):
             sharing[fit[0]][access] = repr(fit[1])
     return {
-        access: (window, place)
-        for window, places in sharing.items()
-        if len(places) * lanes.vector == window.width
+        access: (vector_access, place)
+        for vector_access, places in sharing.items()
+        if len(places) * lanes.vector == vector_access.width
         for access, place in places.items()
     }

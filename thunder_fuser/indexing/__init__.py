@@ -1,9 +1,22 @@
 """Integer expressions with ranges, and their simplification."""
 
 from .expr import Atom, Expr, Quotient, Remainder, Var, total
-from .maps import ALWAYS, NEVER, Guard, at_least_zero, conjunction, digits, extent_of, flatten, unflatten
+from .maps import ALWAYS, NEVER, Predicate, at_least_zero, conjunction, extent_of, flatten, unflatten, unravel
 
 __all__ = [
-    "ALWAYS", "NEVER", "Atom", "Expr", "Guard", "Quotient", "Remainder", "Var",
-    "at_least_zero", "conjunction", "digits", "extent_of", "flatten", "total", "unflatten",
+    "ALWAYS",
+    "NEVER",
+    "Atom",
+    "Expr",
+    "Predicate",
+    "Quotient",
+    "Remainder",
+    "Var",
+    "at_least_zero",
+    "conjunction",
+    "extent_of",
+    "flatten",
+    "total",
+    "unflatten",
+    "unravel",
 ]  # fmt: skip

@@ -8,9 +8,9 @@ from collections.abc import Iterable, Sequence
 from .expr import Expr, Var, total
 
 # Holds where each of its expressions is at least zero.
-Guard = tuple[Expr, ...]
-ALWAYS: Guard = ()
-NEVER: Guard = (Expr(constant=-1),)
+Predicate = tuple[Expr, ...]
+ALWAYS: Predicate = ()
+NEVER: Predicate = (Expr(constant=-1),)
 
 
 def extent_of(axes: Iterable[Var]) -> int:
@@ -28,12 +28,12 @@ def unflatten(flat: Expr, shape: Sequence[int]) -> tuple[Expr, ...]:
     return tuple(q if axis == outermost else q % shape[axis] for axis, q in enumerate(quotients))
 
 
-def digits(flat: Expr, axes: Sequence[Var]) -> dict[Var, Expr]:
+def unravel(flat: Expr, axes: Sequence[Var]) -> dict[Var, Expr]:
     """The value of each axis at position `flat` of their row-major order."""
     return dict(zip(axes, unflatten(flat, [axis.extent for axis in axes]), strict=True))
 
 
-def at_least_zero(expr: Expr) -> Guard:
+def at_least_zero(expr: Expr) -> Predicate:
     if expr.low >= 0:
         return ALWAYS
     if expr.high < 0:
@@ -46,8 +46,8 @@ def at_least_zero(expr: Expr) -> Guard:
     return (expr,)
 
 
-def conjunction(conditions: Iterable[Expr]) -> Guard:
-    """The guard that all `conditions` are at least zero, keeping the strictest of those that differ by a constant."""
+def conjunction(conditions: Iterable[Expr]) -> Predicate:
+    """The predicate that all `conditions` are at least zero. Of two that differ by a constant, the stricter stays."""
     strictest: dict[object, Expr] = {}
     for condition in conditions:
         for simplified in at_least_zero(condition):

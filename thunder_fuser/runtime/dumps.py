@@ -15,7 +15,9 @@ from .kernels import Build, source_file
 from .toolkit import find_tool
 
 _SEGMENT_TEXTS: dict[str, Callable[[KernelSegment], str]] = {
-    "schedule": lambda segment: ", ".join(f"{field}={value!r}" for field, value in segment.schedule.items()),
+    "schedule": lambda segment: "\n  why: ".join(
+        [", ".join(f"{field}={value!r}" for field, value in segment.schedule.items()), *segment.reasons]
+    ),
     "fusion_ir": lambda segment: segment.fusion_ir(),
     "kernel_ir": lambda segment: segment.kernel_ir(),
     "cuda_kernel": lambda segment: segment.cuda_source,

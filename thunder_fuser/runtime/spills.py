@@ -9,7 +9,7 @@ import torch
 
 from ..codegen.program import KernelSegment, Program
 from ..debug_options import Options
-from ..scheduling.registers import with_more_registers
+from ..scheduling.schedulers.registers import with_more_registers
 from ..scheduling.settings import Override
 from ..scheduling.target import H100, Target
 from . import kernels

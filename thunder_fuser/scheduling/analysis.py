@@ -1,6 +1,6 @@
 """The loop-domain analysis: the roles of a domain's axes and units, and every access to memory.
 
-Reductions see the domain as a matrix. A row is one combination of the `kept` axes, and runs along the `swept` axes.
+Reductions see the domain as a matrix. A row is one combination of the kept axes, and runs along the reduction axes.
 """
 
 from __future__ import annotations
@@ -15,17 +15,23 @@ from functools import cached_property
 from ..indexing import NEVER, Expr, Var, extent_of
 from ..ir import OPS, Kind, Node
 from ..ir.graph import ancestors
-from .domain import Domain
-from .evaluate import Evaluator
-from .problem import Problem
-from .strides import axis_order
-from .terms import Access, Term, Terms
+from .loops.domain import Domain
+from .loops.eager_strides import axis_order
+from .loops.inline import Inliner
+from .loops.problem import Problem
+from .loops.terms import Access, Term, Terms
 
 MAX_PIECES = 12  # A thread holds the operands of all its pieces at once.
 
 
 class Refused(Exception):
     """Why some units cannot be one kernel, or why a scheduler or a schedule does not fit them."""
+
+
+def demand(holds: object, reason: str) -> None:
+    """Raises Refused with `reason`, which users will see, unless `holds` is true."""
+    if not holds:
+        raise Refused(reason)
 
 
 class Level(Enum):
@@ -48,9 +54,9 @@ class Analysis:
     problem: Problem
     domain: Domain
     stored: tuple[Node, ...]  # The units that are needed outside.
-    pieces: tuple[Var, ...]  # Short axes that end at the boundaries of cats and pads; a thread unrolls them.
+    piece_axes: tuple[Var, ...]  # Short axes that end at the boundaries of cats and pads; a thread unrolls them.
     axes: tuple[Var, ...]  # All the others, from the outermost in memory to the innermost.
-    swept: tuple[Var, ...]  # Without reductions, every axis.
+    reduction_axes: tuple[Var, ...]  # Empty if nothing is reduced.
     levels: Mapping[Node, Level]
     phases: Mapping[Node, int]  # The pass over a row in which a unit can be computed, or a reduction be fed.
     loads: tuple[Access, ...]  # Those of each piece apart.
@@ -58,8 +64,8 @@ class Analysis:
     in_place: Mapping[Node, Node] = field(default_factory=dict)  # From a stored unit to the argument it overwrites.
 
     @property
-    def kept(self) -> tuple[Var, ...]:
-        return tuple(axis for axis in self.axes if axis not in self.swept)
+    def kept_axes(self) -> tuple[Var, ...]:
+        return tuple(axis for axis in self.axes if axis not in self.reduction_axes)
 
     def reductions(self, level: Level | None = None) -> list[Node]:
         return [u for u in self.domain.units if is_reduction(u) and level in (None, self.levels[u])]
@@ -72,17 +78,17 @@ class Analysis:
 
     @property
     def rows_are_contiguous(self) -> bool:
-        return not self.axes or self.axes[-1] in self.swept
+        return not self.axes or self.axes[-1] in self.reduction_axes
 
     @property
-    def has_tables(self) -> bool:
+    def has_row_dependent_broadcast(self) -> bool:
         """Whether a broadcast operand changes both along and between rows, as RoPE's does. L1 would not have it."""
         variables = [load.offset.variables for load in self.loads if load not in self.streams]
-        return any(used & {*self.kept} and used & {*self.swept[-1:]} for used in variables)
+        return any(used & {*self.kept_axes} and used & {*self.reduction_axes[-1:]} for used in variables)
 
     @property
     def piece_values(self) -> list[dict[Var, Expr]]:
-        return _piece_values(self.pieces)
+        return _piece_values(self.piece_axes)
 
     @cached_property
     def streams(self) -> tuple[Access, ...]:
@@ -117,9 +123,9 @@ class Analysis:
     @cached_property
     def body(self) -> Body:
         body = Body(Terms(), {}, {})
-        evaluator = Evaluator(self.problem, body.terms, self.domain.boundary, body.values)
+        inliner = Inliner(self.problem, body.terms, self.domain.boundary, body.values)
         for unit, placement in self.domain.units.items():
-            term = evaluator.compute(unit, placement.index)
+            term = inliner.compute(unit, placement.index)
             if is_reduction(unit):
                 body.operands[unit] = term
                 term = body.terms.reduced(unit, (placement.write.offset,))
@@ -146,18 +152,19 @@ def analyse(problem: Problem, domain: Domain, is_needed: Callable[[Node], bool])
     stored = tuple(filter(is_needed, domain.units))
     loads, stores = _accesses(domain, stored, ())
     axes = _memory_order(domain, loads, stores)
-    swept = _swept_axes(domain, axes)
+    reduction_axes = _reduction_axes(domain, axes)
     pieces: tuple[Var, ...] = ()
     if problem.settings.resize_scheduler:
-        domain, pieces = _split_at_boundaries(domain, [axis for axis in axes if axis in swept])
-    kept = frozenset(axes) - swept
+        domain, pieces = _split_at_boundaries(domain, [axis for axis in axes if axis in reduction_axes])
+    kept = frozenset(axes) - reduction_axes
     if pieces:
         loads, stores = _accesses(domain, stored, pieces)
         axes = tuple(axis for axis in _memory_order(domain, loads, stores) if axis not in pieces)
     levels = _levels(domain, kept)
     phases = _phases(domain, levels)
-    swept_axes = tuple(axis for axis in axes if axis not in kept)
-    return Analysis(problem, domain, stored, pieces, axes, swept_axes, levels, phases, loads, stores)
+    reduces = any(map(is_reduction, domain.units))
+    reduction_axes = tuple(axis for axis in axes if axis not in kept) if reduces else ()
+    return Analysis(problem, domain, stored, pieces, axes, reduction_axes, levels, phases, loads, stores)
 
 
 def _piece_values(pieces: tuple[Var, ...]) -> list[dict[Var, Expr]]:
@@ -170,7 +177,7 @@ def _accesses(
 ) -> tuple[tuple[Access, ...], tuple[Access, ...]]:
     def unrolled(accesses: list[Access]) -> tuple[Access, ...]:
         each = (access.substitute(values) for access in accesses for values in _piece_values(pieces))
-        return tuple(dict.fromkeys(access for access in (each if pieces else accesses) if access.guard != NEVER))
+        return tuple(dict.fromkeys(access for access in (each if pieces else accesses) if access.predicate != NEVER))
 
     reads = [read for placement in domain.units.values() for read in placement.reads if read.node not in domain.units]
     return unrolled(reads), unrolled([domain.units[unit].write for unit in stored])
@@ -196,7 +203,7 @@ def _memory_order(domain: Domain, loads: tuple[Access, ...], stores: tuple[Acces
     return tuple(axes[at] for at in axis_order(tuple(axis.extent for axis in axes), steps))
 
 
-def _swept_axes(domain: Domain, axes: tuple[Var, ...]) -> frozenset[Var]:
+def _reduction_axes(domain: Domain, axes: tuple[Var, ...]) -> frozenset[Var]:
     reduced = list(
         dict.fromkeys(p.axes - p.write.offset.variables for unit, p in domain.units.items() if is_reduction(unit))
     )

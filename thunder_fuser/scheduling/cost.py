@@ -7,13 +7,6 @@ from dataclasses import dataclass
 from .schedules import Schedule
 from .target import Target
 
-# An H100 moves about this many bytes for each of its SMs in the 3 microseconds that a launch costs.
-LAUNCH_BYTES_PER_SM = 64 * 1024
-# One SM of an H100 can draw about twice its even share of the bandwidth.
-SM_OVERDRAW = 2
-# On an H100, a thread's load or store takes at least as long as moving this many bytes.
-INSTRUCTION_BYTES = 3
-
 
 @dataclass(frozen=True)
 class Choice:
@@ -22,8 +15,10 @@ class Choice:
     schedule: Schedule
     cost: float
     alternatives: tuple[Schedule, ...] = ()  # For autotuning; they need not be valid.
+    reasons: tuple[str, ...] = ()  # Why the scheduler took each branch, for the dump of the schedule.
 
 
 def cost(target: Target, nbytes: int, blocks: float, launches: int = 1) -> float:
-    busy = min(1.0, SM_OVERDRAW * blocks / target.sms)
-    return nbytes / busy + launches * LAUNCH_BYTES_PER_SM * target.sms
+    tuning = target.tuning.cost
+    busy = min(1.0, tuning.sm_overdraw * blocks / target.sms)
+    return nbytes / busy + launches * tuning.launch_bytes_per_sm * target.sms

@@ -7,29 +7,14 @@ from dataclasses import dataclass
 from typing import Literal
 
 from ..indexing import Var, extent_of
-from .analysis import Analysis, Level, Refused
+from ..indexing.integers import next_power_of_two
+from .analysis import Analysis, Level, demand
 from .arguments import VECTOR_BYTES
+from .loops.axes import across_axes, tile_axes
 from .settings import Override
 from .target import WARP, Target
 
 Hold = Literal["none", "registers", "shared"]
-
-
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
-
-
-def power_of_two(at_least: int) -> int:
-    return 1 << max(at_least - 1, 0).bit_length()
-
-
-def clamp(value: int, low: int, high: int) -> int:
-    return max(low, min(value, high))
-
-
-def demand(holds: object, reason: str) -> None:
-    if not holds:
-        raise Refused(reason)
 
 
 def _check_block(threads: int, target: Target) -> None:
@@ -37,7 +22,7 @@ def _check_block(threads: int, target: Target) -> None:
 
 
 def _check_vector(vector: int, extent: int, *, exact: bool) -> None:
-    demand(vector == power_of_two(vector) <= VECTOR_BYTES, "a vector has 1, 2, 4, 8 or 16 lanes")
+    demand(vector == next_power_of_two(vector) <= VECTOR_BYTES, "a vector has 1, 2, 4, 8 or 16 lanes")
     demand(extent % vector == 0 if exact else extent >= vector, f"{vector} lanes do not fit {extent} elements")
 
 
@@ -74,15 +59,16 @@ class RowSchedule:
     stages: int = 1  # With a resident grid and shared memory: rows in flight, the current one included.
     backwards: bool = False
 
-    def swept(self, analysis: Analysis) -> tuple[Var, ...]:
-        return analysis.swept if analysis.reductions() else analysis.axes[-self.inner_axes :]
+    def row_axes(self, analysis: Analysis) -> tuple[Var, ...]:
+        return analysis.reduction_axes if analysis.reductions() else analysis.axes[-self.inner_axes :]
 
     def check(self, analysis: Analysis, target: Target) -> None:
-        threads, extent = self.row_threads, extent_of(self.swept(analysis))
+        threads, extent = self.row_threads, extent_of(self.row_axes(analysis))
         _check_block(threads * self.rows, target)
         _check_vector(self.vector, extent // (1 + self.peel), exact=False)
         demand(
-            threads % WARP == 0 or threads == power_of_two(threads), "a row takes whole warps or an even part of one"
+            threads % WARP == 0 or threads == next_power_of_two(threads),
+            "a row takes whole warps or an even part of one",
         )
         demand(self.hold in ("none", "registers", "shared"), f"a row cannot be held in {self.hold!r}")
         demand(self.blocks == 1 or (self.rows == 1 and not self.resident), "blocks that share a row take no other")
@@ -109,16 +95,8 @@ class ColumnSchedule:
         demand(not analysis.reductions(Level.COLUMN), "a thread's columns cannot be reduced in two directions")
         _check_block(self.width * self.depth, target)
         _check_vector(self.vector, extent_of(across_axes(analysis)), exact=True)
-        demand(self.width == power_of_two(self.width), "the width must be a power of two")
+        demand(self.width == next_power_of_two(self.width), "the width must be a power of two")
         demand(self.splits == 1 or analysis.passes == 1, "several passes cannot be split across blocks")
-
-
-def across_axes(analysis: Analysis) -> tuple[Var, ...]:
-    """The axes that a thread keeps under a ColumnSchedule. Without reductions, those that cached operands move with."""
-    if analysis.reductions():
-        return analysis.kept
-    cached = [load.offset.variables for load in analysis.loads if load not in analysis.streams]
-    return tuple(a for a in analysis.axes if any(a in used and analysis.axes[-1] in used for used in cached))
 
 
 @dataclass(frozen=True)
@@ -133,29 +111,15 @@ class TileSchedule:
         return max(8 * self.vector, WARP)
 
     def check(self, analysis: Analysis, target: Target) -> None:
-        demand(not analysis.reductions() and not analysis.pieces, "a tile can neither reduce nor be split into pieces")
+        demand(
+            not analysis.reductions() and not analysis.piece_axes, "a tile can neither reduce nor be split into pieces"
+        )
         _check_block(self.threads, target)
-        demand(self.threads == power_of_two(self.threads) <= self.edge**2 // self.vector, "threads must divide a tile")
+        demand(
+            self.threads == next_power_of_two(self.threads) <= self.edge**2 // self.vector, "threads must divide a tile"
+        )
         for axes in tile_axes(analysis):
             _check_vector(self.vector, extent_of(axes), exact=True)
-
-
-def tile_axes(analysis: Analysis) -> tuple[tuple[Var, ...], tuple[Var, ...]]:
-    """The runs of axes that are contiguous in the stores, and in the largest load that lies another way."""
-    axes = analysis.axes
-    turned = [
-        (load, axis)
-        for load in analysis.loads
-        for axis in axes[:-1]
-        if load in analysis.streams and load.offset.coefficient(axis) == 1 and load.offset.coefficient(axes[-1])
-    ]
-    demand(turned, "no large operand is contiguous along another axis than the results")
-    load, innermost = max(turned, key=lambda pair: pair[0].node.dtype.itemsize)
-    written = axes[axes.index(innermost) + 1 :]
-    read = [innermost]
-    while following := [a for a in axes if a not in written and load.offset.coefficient(a) == extent_of(read)]:
-        read.insert(0, following[0])
-    return written, tuple(read)
 
 
 Schedule = MapSchedule | RowSchedule | ColumnSchedule | TileSchedule

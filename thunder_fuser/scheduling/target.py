@@ -4,7 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from .tuning import Tuning, tuning_for
+
 WARP = 32
+WARP_SCHEDULERS = 4  # In one SM. Each has its own quarter of the SM's registers.
+RESERVED_SHARED_BYTES = 1024  # The card takes this much shared memory for each block.
 PORTABLE_CLUSTER = 8  # The most blocks that CUDA allows in a cluster without an opt-in.
 
 
@@ -25,6 +29,11 @@ class Target:
     def max_cluster(self) -> int:
         """The most blocks in a cluster. Cards before sm_90 have no clusters."""
         return self.cluster_limit if self.arch >= 90 else 1
+
+    @property
+    def tuning(self) -> Tuning:
+        """The tuned numbers of this card's architecture, or those that it borrows."""
+        return tuning_for(self.arch)
 
 
 H100 = Target("NVIDIA H100 80GB HBM3", 90, 132, 232448, 233472, 50 * 2**20)

@@ -1,6 +1,6 @@
 // MapSchedule(vector=8, peel=False, threads=128, unroll=2, backwards=False)
-// kept axes: none
-// swept axes: a0[16384], a1[4096]
+// kept axes: a0[16384], a1[4096]
+// reduction axes: none
 // load in0[a0 * 4096 + a1] (streamed)
 // load in1[a1]
 // t0 = g.cast(in0, dtype=torch.float32)

@@ -1,6 +1,6 @@
 // ColumnSchedule(vector=8, width=32, depth=8, unroll=4, splits=33, hold=False, backwards=False)
 // kept axes: a1[4096]
-// swept axes: a0[32768]
+// reduction axes: a0[32768]
 // load in0[a0 * 4096 + a1] (streamed)
 // t0 = g.sum(in0, axes=(0,))  # over [a0, a1], row, pass 1, stored in out0
 #include "prelude.cuh"

@@ -1,6 +1,6 @@
 // RowSchedule(inner_axes=0, vector=8, peel=False, row_threads=512, rows=1, unroll=1, blocks=1, hold='shared', hold_cached=False, resident=2, stages=3, backwards=True)
 // kept axes: a0[16384]
-// swept axes: a1[4096]
+// reduction axes: a1[4096]
 // load in0[a0 * 4096 + a1] (streamed)
 // load in4[a1]
 // load in1[a0 * 4096 + a1] (streamed)

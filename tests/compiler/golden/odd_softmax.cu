@@ -1,6 +1,6 @@
 // RowSchedule(inner_axes=0, vector=8, peel=True, row_threads=320, rows=1, unroll=1, blocks=4, hold='registers', hold_cached=False, resident=0, stages=1, backwards=False)
 // kept axes: a0[4096]
-// swept axes: a1[50257]
+// reduction axes: a1[50257]
 // load in0[a0 * 50257 + a1] (streamed)
 // t0 = g.cast(in0, dtype=torch.float32)
 // t1 = g.amax(t0, axes=(1,))  # over [a0, a1], row, pass 1

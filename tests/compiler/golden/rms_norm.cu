@@ -1,6 +1,6 @@
 // RowSchedule(inner_axes=0, vector=8, peel=False, row_threads=128, rows=1, unroll=1, blocks=1, hold='registers', hold_cached=False, resident=0, stages=1, backwards=False)
 // kept axes: a0[16384]
-// swept axes: a1[4096]
+// reduction axes: a1[4096]
 // load in0[a0 * 4096 + a1] (streamed)
 // load in1[a1]
 // t0 = g.cast(in0, dtype=torch.float32)

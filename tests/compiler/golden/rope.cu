@@ -1,6 +1,6 @@
 // MapSchedule(vector=8, peel=False, threads=128, unroll=1, backwards=False)
-// kept axes: none
-// swept axes: a0[2], a1[4096], a2[32], a3[64]
+// kept axes: a0[2], a1[4096], a2[32], a3[64]
+// reduction axes: none
 // unrolled axes: a4[2]
 // load in0[a0 * 16777216 + a1 * 4096 + a2 * 128 + a3] (streamed)
 // load in0[a0 * 16777216 + a1 * 4096 + a2 * 128 + a3 + 64] (streamed)

@@ -1,6 +1,6 @@
 // TileSchedule(vector=8, threads=128)
-// kept axes: none
-// swept axes: a0[8192], a1[8192]
+// kept axes: a0[8192], a1[8192]
+// reduction axes: none
 // load in0[a0 * 8192 + a1] (streamed)
 // load in1[a1 * 8192 + a0] (streamed)
 // t0 = g.permute(in1, order=(1, 0))

@@ -4,24 +4,17 @@ from __future__ import annotations
 
 import math
 
-from .schedules import ceil_div, power_of_two
-from .target import WARP, Target
-
-# Tuned on an H100.
-MAX_ROW_THREADS = 512
-MIN_ROW_THREADS = 4  # Fewer do not fill the 64 bytes that DRAM delivers at once.
-SCRATCH_BYTES = 1024  # Shared memory left for the reductions along a row.
+from ...indexing.integers import ceil_div, next_power_of_two
+from ..target import WARP, Target
 
 
-def row_threads_for(
-    vectors: int, wanted: float, most_vectors: int, target: Target, most_threads: int = MAX_ROW_THREADS
-) -> int | None:
+def row_threads_for(vectors: int, wanted: float, most_vectors: int, target: Target, most_threads: int) -> int | None:
     """The threads that waste the fewest lanes while each takes about `wanted` vectors."""
 
     def badness(threads: int) -> float:
         each = ceil_div(vectors, threads)
-        too_few, needs_barrier = threads < min(MIN_ROW_THREADS, vectors), threads > WARP
-        awkward = 0.3 * too_few + 0.02 * needs_barrier + 0.01 * (threads != power_of_two(threads))
+        too_few, needs_barrier = threads < min(target.tuning.rows.min_threads, vectors), threads > WARP
+        awkward = 0.3 * too_few + 0.02 * needs_barrier + 0.01 * (threads != next_power_of_two(threads))
         return threads * each / vectors + 0.1 * abs(math.log2(each / wanted)) + awkward
 
     counts = [1, 2, 4, 8, 16, *range(WARP, min(most_threads, target.max_threads) + 1, WARP)]

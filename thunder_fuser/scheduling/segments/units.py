@@ -5,15 +5,14 @@ from __future__ import annotations
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from ..ir import OPS, Kind, Node
-from .problem import Problem
+from ...ir import OPS, Kind, Node
+from ..loops.problem import Problem
+from ..target import Target
 
 # Past these a unit is cut, which bounds each kernel's size, parameters and compile time.
 MAX_TERMS = 512
 MAX_LOADS = 48
 MAX_RESHAPES = 6  # Nested ones, each of which can multiply the size of an index expression.
-# A launch takes an H100 as long as about this many instructions do.
-INSTRUCTIONS_PER_LAUNCH = 10**8
 
 
 @dataclass(frozen=True)
@@ -36,9 +35,9 @@ class Cone:
         return Cone({node: size}, size, reshapes)
 
 
-def choose_units(problem: Problem, extra: Collection[Node] = ()) -> dict[Node, Size]:
+def choose_units(problem: Problem, target: Target, extra: Collection[Node] = ()) -> dict[Node, Size]:
     """Each nonempty unit, in topological order, with the size of its code."""
-    return _Chooser(problem, extra).run()
+    return _Chooser(problem, target, extra).run()
 
 
 def narrowest(node: Node, units: Collection[Node]) -> list[Node]:
@@ -50,8 +49,8 @@ def narrowest(node: Node, units: Collection[Node]) -> list[Node]:
 
 
 class _Chooser:
-    def __init__(self, problem: Problem, extra: Collection[Node]) -> None:
-        self.problem, self.extra = problem, extra
+    def __init__(self, problem: Problem, target: Target, extra: Collection[Node]) -> None:
+        self.problem, self.tuning, self.extra = problem, target.tuning.cost, extra
         self.cones: dict[Node, Cone] = {}
         self.units: dict[Node, Size] = {}
 
@@ -89,7 +88,7 @@ class _Chooser:
             too_large = size.terms > MAX_TERMS or size.loads > MAX_LOADS or inner.reshapes >= MAX_RESHAPES
             repeats = node.numel - chain[-1].numel if node.op == "broadcast" and _repeats_per_lane(node) else 0
             if too_large or (
-                inner.size.instructions > 40 and repeats * inner.size.instructions > INSTRUCTIONS_PER_LAUNCH
+                inner.size.instructions > 40 and repeats * inner.size.instructions > self.tuning.instructions_per_launch
             ):
                 self._cut(chain)
 

@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from ..indexing import ALWAYS, NEVER, Expr, Guard, Var, conjunction
-from ..ir import Node
-from ..ir.graph import Number
+from ...indexing import ALWAYS, NEVER, Expr, Predicate, Var, conjunction
+from ...ir import Node
+from ...ir.graph import Number
 
 
 class Rounding(Enum):
@@ -22,14 +22,14 @@ class Rounding(Enum):
 
 @dataclass(frozen=True)
 class Access:
-    """Where `guard` holds, the element of `node` that lies `offset` elements after its first."""
+    """Where `predicate` holds, the element of `node` that lies `offset` elements after its first."""
 
     node: Node
     offset: Expr
-    guard: Guard = ALWAYS
+    predicate: Predicate = ALWAYS
 
     def substitute(self, values: Mapping[Var, Expr]) -> Access:
-        return Access(self.node, self.offset.substitute(values), substitute_guard(self.guard, values))
+        return Access(self.node, self.offset.substitute(values), substitute_predicate(self.predicate, values))
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,9 +37,9 @@ class Term:
     """`op` is an elementwise op of the table, whose `detail` is a Rounding, or one of these, with its `detail`:
 
     constant: the number.  scalar: the argument's node.  load: an Access.  index: an Expr, as int64.
-    select: the Guard under which it is its first operand, and not its second.
+    select: the Predicate under which it is its first operand, and not its second.
     uniform: the element's number as an Expr; its first operands are the seed and the offset.
-    checked: (Var, Guard); its operand as the value of that variable, after a range check where the guard holds.
+    checked: (Var, Predicate); its operand as the value of that variable, after a range check where the predicate holds.
     after: nothing; its first operand, once the `checked` term that is its second has run.
     reduced: the reduction's node, and the position of its result.  named: anything that the lowering will define.
 
@@ -78,9 +78,9 @@ class Terms:
         return self.make("constant", (), dtype, value)
 
     def load(self, access: Access) -> Term:
-        if access.guard == NEVER:
+        if access.predicate == NEVER:
             return self.constant(0, access.node.dtype)
-        return self.make("load", (), access.node.dtype, access, (access.offset, *access.guard))
+        return self.make("load", (), access.node.dtype, access, (access.offset, *access.predicate))
 
     def index(self, expr: Expr) -> Term:
         return self.make("index", (), torch.int64, expr, (expr,))
@@ -89,10 +89,10 @@ class Terms:
         """Code of a lowering's own. It is never shared: in another lowering the same code has other variables."""
         return self._new("named", (), dtype, code, exprs)
 
-    def select(self, guard: Guard, chosen: Term, otherwise: Term) -> Term:
-        if guard in (ALWAYS, NEVER):
-            return chosen if guard == ALWAYS else otherwise
-        return self.make("select", (chosen, otherwise), chosen.dtype, guard, guard)
+    def select(self, predicate: Predicate, chosen: Term, otherwise: Term) -> Term:
+        if predicate in (ALWAYS, NEVER):
+            return chosen if predicate == ALWAYS else otherwise
+        return self.make("select", (chosen, otherwise), chosen.dtype, predicate, predicate)
 
     def uniform(self, seed: Term, offset: Term, element: Expr) -> Term:
         return self.make("uniform", (seed, offset), torch.float32, element, (element,))
@@ -100,11 +100,11 @@ class Terms:
     def reduced(self, reduction: Node, row: tuple[Expr, ...]) -> Term:
         return self.make("reduced", (), reduction.dtype, (reduction, row), row)
 
-    def checked(self, position: Term, extent: int, guard: Guard) -> Term:
-        key = ("checked", position, extent, guard)
+    def checked(self, position: Term, extent: int, predicate: Predicate) -> Term:
+        key = ("checked", position, extent, predicate)
         if key not in self._known:
             variable = Var("picked", extent)
-            term = self._new("checked", (position,), torch.int64, (variable, guard), guard)
+            term = self._new("checked", (position,), torch.int64, (variable, predicate), predicate)
             self._known[key] = self._checked[variable] = term
         return self._known[key]
 
@@ -117,7 +117,7 @@ class Substitution:
         self._done: dict[Term, Term] = dict(fixed or {})
 
     def __call__(self, root: Term) -> Term:
-        for term in in_order([root], self._done.__contains__):
+        for term in topological_order([root], self._done.__contains__):
             self._done[term] = self._rewrite(term, tuple(self._done[arg] for arg in term.args))
         return self._done[root]
 
@@ -129,12 +129,12 @@ class Substitution:
             case "index":
                 return terms.index(detail.substitute(values))
             case "select":
-                return terms.select(substitute_guard(detail, values), args[0], args[1])
+                return terms.select(substitute_predicate(detail, values), args[0], args[1])
             case "uniform":
                 return terms.uniform(args[0], args[1], detail.substitute(values))
             case "checked":
-                variable, guard = detail
-                checked = terms.checked(args[0], variable.extent, substitute_guard(guard, values))
+                variable, predicate = detail
+                checked = terms.checked(args[0], variable.extent, substitute_predicate(predicate, values))
                 values[variable] = checked.detail[0].expr
                 return checked
             case "reduced":
@@ -142,11 +142,11 @@ class Substitution:
         return terms.make(term.op, args, term.dtype, detail)
 
 
-def substitute_guard(guard: Guard, values: Mapping[Var, Expr]) -> Guard:
-    return conjunction(condition.substitute(values) for condition in guard)
+def substitute_predicate(predicate: Predicate, values: Mapping[Var, Expr]) -> Predicate:
+    return conjunction(condition.substitute(values) for condition in predicate)
 
 
-def in_order(roots: Iterable[Term], skip: Callable[[Term], bool] = lambda term: False) -> list[Term]:
+def topological_order(roots: Iterable[Term], skip: Callable[[Term], bool] = lambda term: False) -> list[Term]:
     """`roots` and their operands, operands first, leaving out what `skip` names and all that only it leads to."""
     order: list[Term] = []
     seen: set[Term] = set()

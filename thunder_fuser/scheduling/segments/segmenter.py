@@ -6,14 +6,13 @@ from collections import Counter, defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
-from ..ir import Node
-from ..ir.graph import ancestors
-from .analysis import Refused, analyse
-from .domain import Domain, domain_of, merge
-from .problem import Problem
-from .schedulers import Scheduled, schedule
-from .schedules import demand
-from .target import Target
+from ...ir import Node
+from ...ir.graph import ancestors
+from ..analysis import Refused, analyse, demand
+from ..loops.domain import Domain, domain_of, merge
+from ..loops.problem import Problem
+from ..schedulers import Scheduled, schedule
+from ..target import Target
 from .units import MAX_LOADS, MAX_TERMS, choose_units, narrowest
 
 MAX_UNITS = 32  # In one kernel. With the limits on size it also bounds the time that one merge takes.
@@ -47,7 +46,7 @@ class _Segmenter:
         self, problem: Problem, target: Target, extra_units: Collection[Node], unfit: Collection[frozenset[Node]]
     ) -> None:
         self.problem, self.target, self.unfit = problem, target, unfit
-        self.sizes = choose_units(problem, extra_units)
+        self.sizes = choose_units(problem, target, extra_units)
         self.readers: dict[Node, list[Node]] = defaultdict(list)
         self.domains: dict[Node, Domain] = {}
         self.group_of: dict[Node, Group] = {}

@@ -6,13 +6,13 @@ import heapq
 from collections import defaultdict
 from dataclasses import replace
 
-from ..indexing.strides import same_layout
-from ..ir import Node
-from .analysis import Analysis, Level
-from .problem import Problem
-from .schedules import MapSchedule, TileSchedule
+from ...indexing.strides import same_layout
+from ...ir import Node
+from ..analysis import Analysis, Level
+from ..loops.problem import Problem
+from ..schedules import MapSchedule, TileSchedule
+from ..target import Target
 from .segmenter import Group
-from .target import Target
 from .units import MAX_TERMS
 
 # A launch takes 4 KB of parameters, and its compile time grows with its parts.

@@ -5,15 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from . import normalization, pointwise, reduction, resize, transpose
-from .analysis import Analysis, Refused
-from .cost import Choice
-from .target import Target
+from ..analysis import Analysis, Refused
+from ..cost import Choice
+from ..target import Target
+from . import normalization, pointwise, reduction, transpose
 
 # A scheduler is a pure function that returns its choice, or raises Refused with the reason.
 SCHEDULERS: dict[str, Callable[[Analysis, Target], Choice]] = {
     "transpose": transpose.schedule,
-    "resize": resize.schedule,
     "pointwise": pointwise.schedule,
     "reduction": reduction.schedule,
     "normalization": normalization.schedule,
@@ -32,7 +31,14 @@ def schedule(analysis: Analysis, target: Target) -> Scheduled:
     refusals: list[str] = []
     for name, scheduler in SCHEDULERS.items():
         try:
-            return Scheduled(analysis, name, scheduler(analysis, target), tuple(refusals))
+            return Scheduled(analysis, _label(name, analysis), scheduler(analysis, target), tuple(refusals))
         except Refused as refusal:
             refusals.append(f"{name}: {refusal}")
     raise Refused("; ".join(refusals))
+
+
+def _label(name: str, analysis: Analysis) -> str:
+    """Pointwise work around a slice, pad or cat is called "resize". The analysis has already split its axes."""
+    if name == "pointwise" and analysis.problem.settings.resize_scheduler:
+        return "resize" if any(node.op in ("slice", "pad", "cat") for node in analysis.nodes) else name
+    return name

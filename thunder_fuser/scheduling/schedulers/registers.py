@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from .resident import MAX_STAGES, RESERVED_SHARED_BYTES, WARP_SCHEDULERS, blocks_that_fit
-from .schedules import ceil_div
-from .settings import BLOCKS_PER_SM, Override
-from .target import WARP, Target
+from ...indexing.integers import ceil_div
+from ..settings import BLOCKS_PER_SM, Override
+from ..target import RESERVED_SHARED_BYTES, WARP, WARP_SCHEDULERS, Target
+from .resident import blocks_that_fit
 
 MAX_REGISTERS = 255  # For one thread, on every card.
 MAX_BLOCKS_PER_SM = 16  # The lowest limit of any card from sm_80 on. ptxas ignores a bound above the card's.
@@ -41,5 +41,7 @@ def _fewer_resident_threads(
     stages = int(schedule["stages"])
     wanted = 1 + ceil_div((stages - 1) * threads_before, threads * resident)
     room = min(target.shared_per_sm // resident - RESERVED_SHARED_BYTES, target.shared_per_block)
-    stages = min(wanted, room // max(ceil_div(shared_bytes * threads, stages * block), 1), MAX_STAGES)
+    stages = min(
+        wanted, room // max(ceil_div(shared_bytes * threads, stages * block), 1), target.tuning.resident.max_stages
+    )
     return {**schedule, "rows": threads // row_threads, "resident": resident, "stages": stages} if stages else None

@@ -7,13 +7,13 @@ from collections.abc import Container, Generator, Mapping
 
 import torch
 
-from ..indexing import ALWAYS, NEVER, Expr, Guard, conjunction, flatten, total, unflatten
-from ..ir import OPS, Kind, Node
+from ...indexing import ALWAYS, NEVER, Expr, Predicate, conjunction, flatten, total, unflatten
+from ...ir import OPS, Kind, Node
 from .problem import Problem
 from .terms import Access, Rounding, Term, Terms
 
 Index = tuple[Expr, ...]
-Request = tuple[Node, Index, Guard]  # The index is in range wherever the guard holds.
+Request = tuple[Node, Index, Predicate]  # The index is in range wherever the predicate holds.
 Steps = Generator[Request, Term, Term]
 
 
@@ -22,7 +22,7 @@ def offset_of(problem: Problem, node: Node, index: Index) -> Expr:
     return total(at * stride for at, stride, size in zip(index, strides, node.shape, strict=True) if size > 1)
 
 
-class Evaluator:
+class Inliner:
     """Inlines every node back to the inputs and to `boundary`, which are loaded unless `local` has a term for them."""
 
     def __init__(self, problem: Problem, terms: Terms, boundary: Container[Node], local: Mapping[Node, Term]) -> None:
@@ -51,8 +51,8 @@ class Evaluator:
                 if result is None:
                     stack.append((wanted, self._read(*wanted)))
 
-    def _read(self, node: Node, index: Index, guard: Guard) -> Steps:
-        if guard == NEVER:
+    def _read(self, node: Node, index: Index, predicate: Predicate) -> Steps:
+        if predicate == NEVER:
             return self.terms.constant(0, node.dtype)
         if node in self.local:
             return self.local[node]
@@ -60,20 +60,20 @@ class Evaluator:
             return self.terms.make("scalar", (), node.dtype, node)
         if node in self.boundary or node.op in ("input", "scalar"):
             offset = offset_of(self.problem, node, index)
-            return self.terms.load(Access(node, offset, guard if node.numel > 1 else ALWAYS))
-        return (yield from self._compute(node, index, guard))
+            return self.terms.load(Access(node, offset, predicate if node.numel > 1 else ALWAYS))
+        return (yield from self._compute(node, index, predicate))
 
-    def _compute(self, node: Node, index: Index, guard: Guard) -> Steps:
+    def _compute(self, node: Node, index: Index, predicate: Predicate) -> Steps:
         kind = OPS[node.op].kind
         if kind is Kind.REINDEX:
-            return (yield node.args[0], _source_index(node, index), guard)
+            return (yield node.args[0], _source_index(node, index), predicate)
         if kind is Kind.SELECT:
-            return (yield from (self._cat if node.op == "cat" else self._pad)(node, index, guard))
+            return (yield from (self._cat if node.op == "cat" else self._pad)(node, index, predicate))
         if kind is Kind.INDIRECT:
-            return (yield from self._indirect(node, index, guard))
+            return (yield from self._indirect(node, index, predicate))
         operands = []
         for arg in node.args:
-            operands.append((yield (arg, index, guard) if arg.shape else (arg, (), guard)))
+            operands.append((yield (arg, index, predicate) if arg.shape else (arg, (), predicate)))
         if kind is Kind.SOURCE:
             return self._source(node, index, operands)
         if node.op == "clone":
@@ -97,7 +97,7 @@ class Evaluator:
                 term = terms.make(op, (term, terms.constant(number, torch.int64)), torch.int64, Rounding.DEFAULT)
         return term if node.dtype == torch.int64 else terms.make("cast", (term,), node.dtype, Rounding.DEFAULT)
 
-    def _cat(self, node: Node, index: Index, guard: Guard) -> Steps:
+    def _cat(self, node: Node, index: Index, predicate: Predicate) -> Steps:
         axis = node.attrs["axis"]
         at, result = index[axis], None
         stops = list(itertools.accumulate(piece.shape[axis] for piece in node.args))
@@ -105,27 +105,31 @@ class Evaluator:
             start = stop - piece.shape[axis]
             after = [at - start] if start else []
             before = [at * -1 + (stop - 1)] if stop < stops[-1] else []
-            value = yield piece, (*index[:axis], at - start, *index[axis + 1 :]), conjunction((*guard, *after, *before))
+            value = yield (
+                piece,
+                (*index[:axis], at - start, *index[axis + 1 :]),
+                conjunction((*predicate, *after, *before)),
+            )
             result = value if result is None else self.terms.select(conjunction(before), value, result)
         assert result is not None
         return result
 
-    def _pad(self, node: Node, index: Index, guard: Guard) -> Steps:
+    def _pad(self, node: Node, index: Index, predicate: Predicate) -> Steps:
         x, fill = node.args
         source, conditions = [], []
         for at, size, (before, after, between) in zip(index, x.shape, node.attrs["widths"], strict=True):
             at, step = at - before, between + 1
             source.append(at // step)
             conditions += [at] * (before > 0) + [at * -1 + (size - 1) * step] * (after > 0) + [at % step * -1]
-        value = yield x, tuple(source), conjunction((*guard, *conditions))
-        return self.terms.select(conjunction(conditions), value, (yield fill, (), guard))
+        value = yield x, tuple(source), conjunction((*predicate, *conditions))
+        return self.terms.select(conjunction(conditions), value, (yield fill, (), predicate))
 
-    def _indirect(self, node: Node, index: Index, guard: Guard) -> Steps:
+    def _indirect(self, node: Node, index: Index, predicate: Predicate) -> Steps:
         (x, positions), axis = node.args, node.attrs["axis"]
         stop = axis + (len(positions.shape) if node.op == "take" else 1)
-        position = yield positions, index[axis:stop] if node.op == "take" else index, guard
-        checked = self.terms.checked(position, x.shape[axis], guard)
-        value = yield x, (*index[:axis], checked.detail[0].expr, *index[stop:]), guard
+        position = yield positions, index[axis:stop] if node.op == "take" else index, predicate
+        checked = self.terms.checked(position, x.shape[axis], predicate)
+        value = yield x, (*index[:axis], checked.detail[0].expr, *index[stop:]), predicate
         # The check has to run even where the value turns out not to depend on the position.
         return self.terms.make("after", (value, checked), node.dtype, None)
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from ..indexing.strides import dense_strides, same_layout
-from ..ir import OPS, Kind, Node
-from ..ir.graph import Shape
+from ...indexing.strides import dense_strides, same_layout
+from ...ir import OPS, Kind, Node
+from ...ir.graph import Shape
 
 
 def view_strides(node: Node, strides: Shape) -> tuple[Shape, int] | None:

@@ -6,21 +6,21 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from ..indexing import Expr, Guard, Var, digits, extent_of
-from ..indexing.strides import span
-from ..ir import Node
-from .analysis import Analysis
-from .arguments import VECTOR_BYTES
+from ...indexing import Expr, Predicate, Var, extent_of, unravel
+from ...indexing.strides import span
+from ...ir import Node
+from ..analysis import Analysis
+from ..arguments import VECTOR_BYTES
 from .terms import Access
 
 
 @dataclass(frozen=True)
-class Window:
+class VectorAccess:
     """`width` neighbouring elements of `node` from `base`, whose address is a multiple of `align` elements."""
 
     node: Node
     base: Expr
-    guard: Guard
+    predicate: Predicate
     width: int
     align: int
 
@@ -60,7 +60,7 @@ class Lanes:
         self.position = Var("i", self.count)
         self.lane = Var("e", vector) if vector > 1 else None
         self.element = self.head + self.position.expr * vector + (self.lane.expr if self.lane else 0)
-        self.values = digits(self.element, axes)
+        self.values = unravel(self.element, axes)
 
     @property
     def edge_count(self) -> int:
@@ -76,11 +76,11 @@ class Lanes:
         ]
         return max(fitting, key=lambda access: access.node.dtype.itemsize, default=None)
 
-    def window(self, access: Access) -> tuple[Window, Expr] | None:
-        """The window that holds the element for every lane, and each lane's place in it. None for a gather."""
+    def vector_access(self, access: Access) -> tuple[VectorAccess, Expr] | None:
+        """The vector access that holds the element for every lane, and each lane's place in it. None for a gather."""
         node, offset, lane = access.node, access.offset, self.lane
-        if lane is None or all(lane not in expr.variables for expr in (offset, *access.guard)):
-            return Window(node, offset, access.guard, 1, 1), Expr()
+        if lane is None or all(lane not in expr.variables for expr in (offset, *access.predicate)):
+            return VectorAccess(node, offset, access.predicate, 1, 1), Expr()
         step = offset.coefficient(lane)
         if step == -1:
             place = lane.expr * -1 + lane.high
@@ -89,9 +89,9 @@ class Lanes:
         else:
             return None
         base, width = offset - place, abs(step) * self.vector
-        if any(lane in expr.variables for expr in (base, *access.guard)):
+        if any(lane in expr.variables for expr in (base, *access.predicate)):
             return None
-        # A strided window takes in the gaps, so the gaps at its ends must belong to the tensor too.
+        # A strided access takes in the gaps, so the gaps at its ends must belong to the tensor too.
         if step > 1 and (base.multiple_of % step or span(node.shape, self.analysis.problem.strides[node]) % step):
             return None
         address = base + self.analysis.misalignment(node)
@@ -99,10 +99,10 @@ class Lanes:
         align = max(
             math.gcd(address.multiple_of, widest), math.gcd((address - self._aligned).multiple_of, widest, self.vector)
         )
-        return Window(node, base, access.guard, width, align), place
+        return VectorAccess(node, base, access.predicate, width, align), place
 
-    def _windows(self, accesses: Sequence[Access]) -> tuple[set[Window], list[Access]]:
-        found = [(access, self.window(access.substitute(self.values))) for access in accesses]
+    def _vector_accesses(self, accesses: Sequence[Access]) -> tuple[set[VectorAccess], list[Access]]:
+        found = [(access, self.vector_access(access.substitute(self.values))) for access in accesses]
         return {fit[0] for _, fit in found if fit}, [access for access, fit in found if not fit]
 
     def instructions_per_element(self) -> float:
@@ -110,20 +110,29 @@ class Lanes:
         analysis = self.analysis
         weights = {a.node: 2 for a in analysis.streams} | {a.node: 3 for a in analysis.stores}
         moving = [a for a in (*analysis.loads, *analysis.stores) if a.offset.variables & {*self.axes}]
-        windows, gathers = self._windows(moving)
-        wide = sum(weights.get(window.node, 1) * window.width / window.align for window in windows)
+        vector_accesses, gathers = self._vector_accesses(moving)
+        wide = sum(
+            weights.get(vector_access.node, 1) * vector_access.width / vector_access.align
+            for vector_access in vector_accesses
+        )
         return wide / self.vector + sum(1.5 * weights.get(gather.node, 1) for gather in gathers)
 
     def instructions_along(self, axes: Sequence[Var]) -> float:
         """The memory instructions for each element that a thread repeats at every step along `axes`."""
         accesses = (*self.analysis.loads, *self.analysis.stores)
-        windows, gathers = self._windows([access for access in accesses if access.offset.variables & {*axes}])
-        return sum(window.width / window.align for window in windows) / self.vector + len(gathers)
+        vector_accesses, gathers = self._vector_accesses(
+            [access for access in accesses if access.offset.variables & {*axes}]
+        )
+        return sum(vector_access.width / vector_access.align for vector_access in vector_accesses) / self.vector + len(
+            gathers
+        )
 
     def loaded_bytes(self) -> int:
         """What one vector's streamed loads take up in registers or in shared memory."""
-        windows, gathers = self._windows([a for a in self.analysis.loads if a in self.analysis.streams])
-        sizes = [window.nbytes for window in windows] + [a.node.dtype.itemsize * self.vector for a in gathers]
+        vector_accesses, gathers = self._vector_accesses([a for a in self.analysis.loads if a in self.analysis.streams])
+        sizes = [vector_access.nbytes for vector_access in vector_accesses] + [
+            a.node.dtype.itemsize * self.vector for a in gathers
+        ]
         return max(sum(max(size, 4) for size in sizes), 4)
 
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass
 
-from ..indexing import Expr, Guard, Var, extent_of, flatten
-from ..ir import OPS, Kind, Node
-from .evaluate import Evaluator, Index, offset_of
+from ...indexing import Expr, Predicate, Var, extent_of, flatten
+from ...ir import OPS, Kind, Node
+from .inline import Index, Inliner, offset_of
 from .problem import Problem
-from .terms import Access, Terms, in_order, substitute_guard
+from .terms import Access, Terms, substitute_predicate, topological_order
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class Placement:
     index: Index
     write: Access
     reads: tuple[Access, ...]  # Of inputs and of other units.
-    branches: tuple[Guard, ...]  # Where its cats and pads switch.
+    branches: tuple[Predicate, ...]  # Where its cats and pads switch.
 
     @property
     def axes(self) -> frozenset[Var]:
@@ -30,7 +30,7 @@ class Placement:
             tuple(at.substitute(values) for at in self.index),
             self.write.substitute(values),
             tuple(read.substitute(values) for read in self.reads),
-            tuple(substitute_guard(branch, values) for branch in self.branches),
+            tuple(substitute_predicate(branch, values) for branch in self.branches),
         )
 
 
@@ -63,7 +63,7 @@ def domain_of(problem: Problem, unit: Node, boundary: Container[Node]) -> Domain
     axes = {dim: Var("axis", size) for dim, size in enumerate(shape) if size > 1}
     index = tuple(axes[dim].expr if dim in axes else Expr() for dim in range(len(shape)))
     own = tuple(at for dim, at in enumerate(index) if not is_reduction or dim not in unit.attrs["axes"])
-    terms = in_order([Evaluator(problem, Terms(), boundary, {}).compute(unit, index)])
+    terms = topological_order([Inliner(problem, Terms(), boundary, {}).compute(unit, index)])
     placement = Placement(
         index,
         Access(unit, offset_of(problem, unit, own)),

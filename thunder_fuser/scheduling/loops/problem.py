@@ -8,19 +8,19 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from ..indexing.strides import dense_strides, may_overlap_itself
-from ..ir import OPS, Graph, Kind, Node
-from ..ir.graph import Shape, ancestors
-from ..ir.precision import approximable, shared_products
-from ..ir.simplify import SimplifyingBuilder
-from .arguments import ArgumentLayout
-from .settings import Settings
-from .strides import axis_order, fresh_strides, view_strides
+from ...indexing.strides import dense_strides, may_overlap_itself
+from ...ir import OPS, Graph, Kind, Node
+from ...ir.graph import Shape, ancestors
+from ...ir.precision import approximable, shared_products
+from ...ir.simplify import SimplifyingBuilder
+from ..arguments import ArgumentLayout
+from ..settings import Settings
+from .eager_strides import axis_order, fresh_strides, view_strides
 
 
 @dataclass(frozen=True)
 class Alias:
-    """A strided window on the memory of `base`."""
+    """A strided view of the memory of `base`."""
 
     base: Node
     shape: Shape
@@ -58,7 +58,7 @@ class Problem:
         return layout.misalignment // node.dtype.itemsize if layout else 0
 
 
-def pose(graph: Graph, layouts: Sequence[ArgumentLayout | None], settings: Settings) -> Problem:
+def make_problem(graph: Graph, layouts: Sequence[ArgumentLayout | None], settings: Settings) -> Problem:
     given = dict(zip(graph.inputs, layouts, strict=True))
     aliases = _aliases(graph.nodes, {node: layout.strides for node, layout in given.items() if layout})
     operands = [arg for node in graph.nodes if OPS[node.op].kind is Kind.LIBRARY for arg in node.args]

@@ -1,0 +1,171 @@
+"""The numbers that were found by timing kernels, in one record for each architecture.
+
+Only the H100 has a record so far, and the defaults below are its values. A record for another card gives the fields in
+which it differs. None of these numbers decides whether a kernel is correct.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class CostTuning:
+    # The card moves about this many bytes for each of its SMs in the 3 microseconds that a launch costs.
+    launch_bytes_per_sm: int = 64 * 1024
+    # One SM can draw about this many times its even share of the bandwidth.
+    sm_overdraw: int = 2
+    # A thread's load or store takes at least as long as moving this many bytes.
+    instruction_bytes: int = 3
+    # A launch takes as long as about this many arithmetic instructions do.
+    instructions_per_launch: int = 10**8
+
+
+@dataclass(frozen=True)
+class PointwiseTuning:
+    # A block has this many threads.
+    threads: int = 128
+    # A thread loads this many bytes before it uses any.
+    bytes_in_flight: int = 32
+    # A block that is mapped by columns has this many threads.
+    column_threads: int = 256
+    # A thread that is mapped by columns takes this many rows.
+    column_unroll: int = 4
+
+
+@dataclass(frozen=True)
+class TransposeTuning:
+    # A block has this many threads.
+    threads: int = 128
+    # Contiguous runs need this many elements, or most of a tile would be empty and the caches would do as well.
+    min_run: int = 16
+
+
+@dataclass(frozen=True)
+class RowTuning:
+    """For every kernel that reduces along its rows."""
+
+    # A row that is held between passes normally gets at most this many threads.
+    max_threads: int = 512
+    # A row gets at least this many threads, since fewer do not fill the 64 bytes that DRAM delivers at once.
+    min_threads: int = 4
+    # This many bytes of a block's shared memory are left free for the reductions along a row.
+    scratch_bytes: int = 1024
+
+
+@dataclass(frozen=True)
+class ReductionTuning:
+    # A thread loads this many bytes before it uses any.
+    bytes_in_flight: int = 64
+    # A block normally has at most this many threads.
+    threads: int = 256
+    # Short rows share a block until it has this many threads.
+    min_threads: int = 128
+    # From this many vectors in a row on, twice the threads with twice the bytes in flight are a little faster.
+    long_row_vectors: int = 6144
+    # A split grid is one wave of this many threads on each SM, or of as many as their registers allow.
+    threads_per_sm: int = 1024
+    # A thread needs about this many registers for indices and temporaries.
+    base_registers: int = 20
+    # With fewer threads than this, an SM has too few loads in flight to draw what the cost model assumes.
+    saturating_threads: int = 512
+    # Each block of a split grid loops at least this often, or the second launch would not pay.
+    min_trips: int = 4
+
+
+@dataclass(frozen=True)
+class NormalizationTuning:
+    # A thread holds this many bytes of its row in registers, if it has the choice.
+    held_bytes: int = 64
+    # A thread holds at most this many bytes of its row in registers.
+    max_held_bytes: int = 128
+    # A thread holds at most this many vectors of its row in registers.
+    max_held_vectors: int = 16
+    # A thread holds up to this many bytes where the reduced axis is not innermost, since a second read costs more.
+    max_held_column_bytes: int = 256
+    # A thread holds at most this many vectors where the reduced axis is not innermost.
+    max_held_column_vectors: int = 8
+    # A thread of the largest block holds at most this many values, since more would spill from its 64 registers.
+    largest_block_values: int = 32
+    # Short rows share a block of this many threads.
+    block_threads: int = 128
+    # A long row goes to as many blocks of a cluster as bring each one's share down to this many bytes.
+    cluster_block_bytes: int = 32 * 1024
+    # A block's share of a long row is brought down to this many bytes if the card would otherwise be mostly idle.
+    idle_card_block_bytes: int = 8 * 1024
+
+
+@dataclass(frozen=True)
+class ResidentTuning:
+    """For a norm's backward, whose resident grid sums columns in registers."""
+
+    # Short rows share a block of this many threads.
+    block_threads: int = 256
+    # A thread takes this many columns, if it has the choice and rows are prefetched.
+    few_columns: int = 8
+    # A thread takes this many columns if rows are not prefetched, so that only its own loads are in flight.
+    few_loaded_columns: int = 11
+    # A thread takes this many columns where that fills an SM better.
+    more_columns: int = 16
+    # A thread takes at most this many columns.
+    max_columns: int = 32
+    # A thread's column sums take at most this many registers.
+    max_column_registers: int = 64
+    # A thread needs about this many registers for indices and temporaries.
+    base_registers: int = 32
+    # This many threads on an SM hide the wait at a row's barrier, and leave each of them 80 registers.
+    threads_per_sm: int = 768
+    # This many threads on an SM are enough where a row fits in a warp and needs no barrier.
+    threads_per_sm_without_barrier: int = 512
+    # An SM gets at most this many threads, since more only add partial sums.
+    max_threads_per_sm: int = 1024
+    # Prefetching keeps this many bytes in flight on each SM.
+    prefetch_bytes: int = 48 * 1024
+    # A block has at most this many rows in flight.
+    max_stages: int = 8
+    # With few rows, the cost model counts each byte of the partial sums this many times.
+    few_rows_partial_weight: int = 4
+
+
+@dataclass(frozen=True)
+class FinishTuning:
+    """For the second kernel, which joins partial results."""
+
+    # A block takes this many columns where there are few: eight floats fill a 32-byte sector, and leave many blocks.
+    narrow_width: int = 8
+    # A block normally has this many threads.
+    threads: int = 256
+    # A grid that leaves SMs idle gets the largest blocks once a thread would load more partial results than this.
+    loads_per_thread: int = 8
+
+
+@dataclass(frozen=True)
+class LoweringTuning:
+    # A long loop over a row in shared memory is unrolled only this far, since shared memory takes any index.
+    max_unroll_from_shared: int = 4
+    # ptxas may keep this many values unpacked between passes; more would cost resident threads.
+    max_unpacked: int = 32
+
+
+@dataclass(frozen=True)
+class Tuning:
+    tuned_on: str  # The card on which the kernels were timed.
+    cost: CostTuning = CostTuning()
+    pointwise: PointwiseTuning = PointwiseTuning()
+    transpose: TransposeTuning = TransposeTuning()
+    rows: RowTuning = RowTuning()
+    reduction: ReductionTuning = ReductionTuning()
+    normalization: NormalizationTuning = NormalizationTuning()
+    resident: ResidentTuning = ResidentTuning()
+    finish: FinishTuning = FinishTuning()
+    lowering: LoweringTuning = LoweringTuning()
+
+
+# The records, by compute capability.
+TUNINGS = {90: Tuning(tuned_on="NVIDIA H100 80GB HBM3")}
+# Every architecture without a record, such as the A100's sm_80, borrows that of this one.
+BORROWED_ARCH = 90
+
+
+def tuning_for(arch: int) -> Tuning:
+    return TUNINGS.get(arch, TUNINGS[BORROWED_ARCH])
