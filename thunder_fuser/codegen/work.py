@@ -122,7 +122,7 @@ def _predicated(em: Emitter, condition: str | None, effects: Sequence[str]) -> N
 def _store_vector_accesses(
     lanes: Lanes, stores: Sequence[tuple[Access, Term]]
 ) -> dict[Access, tuple[VectorAccess | None, str]]:
-    """The stores that fill a vector_access, alone or interleaved with others, each with a lane's place in it."""
+    """The stores that fill a vector access, alone or interleaved with others, each with a lane's place in it."""
     sharing: dict[VectorAccess, dict[Access, str]] = defaultdict(dict)
     for access, _ in stores:
         if fit := lanes.vector_access(access):
