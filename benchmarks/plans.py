@@ -15,8 +15,8 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 import thunder_fuser
-from thunder_fuser.codegen.compiler import compile_graph
-from thunder_fuser.codegen.program import View
+from thunder_fuser.codegen.kernel_plan import View
+from thunder_fuser.compiler import compile_graph
 from thunder_fuser.runtime import nvrtc
 from thunder_fuser.runtime.executable import Executable
 from thunder_fuser.runtime.layouts import argument_layouts

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from . import debug_options as compiler_options
 from . import repro_output
-from .codegen.program import Segment
+from .codegen.kernel_plan import Segment
 from .debug_options import DISABLE, DUMP, ENABLE, OptionError, Options
 from .ir import Graph
 from .repro import Repro, render, with_options

@@ -16,8 +16,8 @@ import torch
 from torch import Tensor
 
 from . import debug_options
-from .codegen.compiler import ScheduleError, compile_graph
-from .codegen.program import Program
+from .codegen.kernel_plan import KernelPlan
+from .compiler import ScheduleError, compile_graph
 from .ir import OPS, Graph, GraphBuilder, Kind, Node
 from .ir.graph import Number, ancestors
 from .ir.printer import format_graph, literal
@@ -122,7 +122,7 @@ def _usable_card(device: torch.device) -> Target:
         raise SetupError(str(error)) from error
 
 
-def program_of(repro: Repro) -> Program:
+def program_of(repro: Repro) -> KernelPlan:
     """What the compiler makes of the repro for the recorded card. It needs no GPU, and allocates no tensor."""
     with debug_options.options(disable=repro.disable):
         settings = settings_of(debug_options.current(), repro.overrides)

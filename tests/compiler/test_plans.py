@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from thunder_fuser.codegen.compiler import ScheduleError, compile_graph
+from thunder_fuser.compiler import ScheduleError, compile_graph
 from thunder_fuser.runtime.errors import FusionError
 from thunder_fuser.scheduling.arguments import ArgumentLayout
 from thunder_fuser.scheduling.schedulers.registers import with_more_registers

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from thunder_fuser import options
-from thunder_fuser.codegen.compiler import compile_graph
+from thunder_fuser.compiler import compile_graph
 from thunder_fuser.runtime.executable import Executable
 from thunder_fuser.runtime.layouts import argument_layouts
 from thunder_fuser.scheduling.settings import Settings

@@ -8,7 +8,7 @@ import torch
 from hypothesis import given, note
 
 from thunder_fuser import options
-from thunder_fuser.codegen.compiler import compile_graph
+from thunder_fuser.compiler import compile_graph
 from thunder_fuser.indexing.strides import may_overlap_itself
 from thunder_fuser.ir.interpreter import evaluate
 from thunder_fuser.ir.printer import format_graph

@@ -14,6 +14,7 @@ LAYERS = [
     {"ir"},
     {"scheduling"},
     {"codegen"},
+    {"compiler"},
     {"runtime"},
     {"versions", "reference", "validation"},
     {path.stem for path in PACKAGE.glob("repro*")},

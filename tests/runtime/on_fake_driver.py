@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from thunder_fuser.codegen.program import Buffer, ByValue, Constant, Launch, Pointer
+from thunder_fuser.codegen.kernel_plan import Buffer, ByValue, Constant, Launch, Pointer
 from thunder_fuser.debug_options import current, options
 from thunder_fuser.runtime import devices, driver, kernels, nvrtc
 from thunder_fuser.runtime.errors import FusionError

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import torch
 
 from thunder_fuser import debug_options
-from thunder_fuser.codegen.program import Buffer, KernelSegment, Launch, Pointer, Program
+from thunder_fuser.codegen.kernel_plan import Buffer, KernelPlan, KernelSegment, Launch, Pointer
 from thunder_fuser.ir.builder import GraphBuilder
 from thunder_fuser.runtime import devices
 from thunder_fuser.runtime.executable import Executable
@@ -49,7 +49,7 @@ def launch(source, name, x, *, grid=1, block=64, shared=0, cluster=1, shape=None
     in0, out0 = buffer_like("in0", x), buffer_like("out0", torch.empty(shape or x.shape, dtype=x.dtype, device="meta"))
     parameters = (Pointer(in0, False), Pointer(out0, True), *constants)
     work = segment(source, [Launch(name, grid, block, shared, cluster, parameters)], [out0])
-    return plan_of(Program((in0,), (work,), (out0,)), [x]).run([x])[0]
+    return plan_of(KernelPlan((in0,), (work,), (out0,)), [x]).run([x])[0]
 
 
 def adding(device, **keywords):

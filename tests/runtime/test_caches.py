@@ -12,7 +12,7 @@ import warnings
 import pytest
 import torch
 
-from thunder_fuser.codegen.program import Launch, Pointer, Program
+from thunder_fuser.codegen.kernel_plan import KernelPlan, Launch, Pointer
 from thunder_fuser.debug_options import options
 from thunder_fuser.runtime import disk_cache, emulator, kernels, nvrtc, prelude
 from thunder_fuser.runtime.emulator import host_compiler
@@ -214,7 +214,7 @@ def test_segments_compile_in_parallel_and_equal_ones_once(disabled, compiles, de
         for value, out in zip(values, outputs, strict=True)
     ]
     with options(disable=disabled):
-        results = plan_of(Program((in0,), tuple(segments), tuple(outputs)), [x]).run([x])
+        results = plan_of(KernelPlan((in0,), tuple(segments), tuple(outputs)), [x]).run([x])
     assert [result.unique().item() for result in results] == values
     assert len(compiles) == 2 and len(set(compiles)) == (1 if disabled else 2)
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from thunder_fuser.codegen.program import Launch, Pointer
+from thunder_fuser.codegen.kernel_plan import Launch, Pointer
 from thunder_fuser.runtime import devices, driver, launcher, nvrtc, torch_calls
 from thunder_fuser.runtime.emulator import host_compiler
 from thunder_fuser.runtime.errors import FusionError

@@ -6,7 +6,7 @@ import re
 import pytest
 import torch
 
-from thunder_fuser.codegen.program import Constant
+from thunder_fuser.codegen.kernel_plan import Constant
 from thunder_fuser.runtime import emulator, nvrtc, prelude
 from thunder_fuser.runtime.errors import FusionError
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 
-from thunder_fuser.codegen.program import AtenSegment, CopyBack, Launch, LibraryCall, Pointer, Program, View
+from thunder_fuser.codegen.kernel_plan import AtenSegment, CopyBack, KernelPlan, Launch, LibraryCall, Pointer, View
 from thunder_fuser.debug_options import options
 from thunder_fuser.ir.builder import GraphBuilder
 from thunder_fuser.runtime import executable, layouts, torch_calls
@@ -255,7 +255,7 @@ def test_a_buffer_is_freed_after_its_last_use(device, monkeypatch):
         segment(source, [Launch("step", 1, 64, 0, 1, (Pointer(a, False), Pointer(b, True)))], [b])
         for a, b in itertools.pairwise(chain)
     ]
-    early, last = plan_of(Program((chain[0],), tuple(segments), (View(chain[1], (4,), (2,), 1), chain[5])), [x]).run(
+    early, last = plan_of(KernelPlan((chain[0],), tuple(segments), (View(chain[1], (4,), (2,), 1), chain[5])), [x]).run(
         [x]
     )
     assert early.tolist() == [1] * 4 and last.tolist() == [5] * 64
@@ -273,7 +273,7 @@ def test_aten_segments_ignore_autocast_and_autograd(device):
     outputs = (product, View(a, (4,), (1,), 4), View(number, (2,), (0,), 0))
     expected = (x @ x.t()).detach()
     with torch.autocast(device):
-        result, row, twice = plan_of(Program((a, number), (AtenSegment(steps, (), 0, ""),), outputs), [x, 1]).run(
+        result, row, twice = plan_of(KernelPlan((a, number), (AtenSegment(steps, (), 0, ""),), outputs), [x, 1]).run(
             [x, 1e6]
         )
     assert torch.equal(result, expected) and not result.requires_grad

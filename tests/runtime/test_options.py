@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from thunder_fuser import debug_options
-from thunder_fuser.codegen.program import Buffer, Launch, Pointer, Program
+from thunder_fuser.codegen.kernel_plan import Buffer, KernelPlan, Launch, Pointer
 from thunder_fuser.debug_options import options
 from thunder_fuser.ir.builder import GraphBuilder
 from thunder_fuser.runtime import debugger, executable, kernels, nvrtc, timing
@@ -147,7 +147,7 @@ def increment_program(graph, layouts, target, settings):
     work = segment(
         HELPERS + kernel("k", body, "float* x"), launches, schedule={"block": block}, alternatives=others.copy
     )
-    return Program(buffers, (work,), ())
+    return KernelPlan(buffers, (work,), ())
 
 
 def test_autotune_keeps_the_fastest_and_repeats_no_update(x, monkeypatch, tmp_path):

@@ -2,7 +2,7 @@
 
 import torch
 
-from thunder_fuser.codegen.compiler import compile_graph
+from thunder_fuser.compiler import compile_graph
 from thunder_fuser.indexing.strides import dense_strides
 from thunder_fuser.scheduling.arguments import ArgumentLayout
 from thunder_fuser.scheduling.target import H100

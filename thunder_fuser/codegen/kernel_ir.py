@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from .program import Launch
+from .kernel_plan import Launch
 
 INDEX = "$index"  # Stands for int or int64 until the kernel's largest offset is known.
 

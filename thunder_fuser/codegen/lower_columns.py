@@ -11,8 +11,8 @@ from ..scheduling.schedules import ColumnSchedule
 from .emitter import Emitter
 from .kernel_ir import Declare, Do, If, Kernel, Let
 from .lower_finish import column_scratch, lower_finish
-from .passes import run_passes, works_of
 from .resources import Resources
+from .row_passes import run_passes, works_of
 from .states import State, states_of
 from .sweep import Sweep, Walk
 from .work import Work, emit_work, stores_of

@@ -11,7 +11,7 @@ from ..scheduling.loops.terms import Substitution
 from ..scheduling.target import WARP
 from .emitter import Emitter
 from .kernel_ir import Declare, Do, If, Kernel
-from .program import Buffer
+from .kernel_plan import Buffer
 from .resources import Resources
 from .states import State
 from .work import Work, emit_work, stores_of

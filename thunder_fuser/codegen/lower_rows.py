@@ -12,11 +12,11 @@ from ..scheduling.schedules import RowSchedule
 from ..scheduling.target import WARP
 from .emitter import Emitter
 from .kernel_ir import INDEX, Comment, Declare, Do, If, Kernel, Let, Procedure, Stride
+from .kernel_plan import Buffer
 from .lower_finish import column_scratch, lower_finish
-from .passes import load_row_operands, run_passes, works_of
-from .program import Buffer
 from .resources import Resources
 from .row_cover import RowCover
+from .row_passes import load_row_operands, run_passes, works_of
 from .states import State, states_of
 from .work import Feed, Work, emit_work, stores_of
 

@@ -13,7 +13,7 @@ from ..scheduling.analysis import demand
 from ..scheduling.target import Target
 from .expressions import STORED_TYPES
 from .kernel_ir import INDEX, Kernel, Statement
-from .program import Buffer, ByValue, Constant, Launch, Parameter, Pointer
+from .kernel_plan import Buffer, ByValue, Constant, Launch, Parameter, Pointer
 
 MAX_GRID = 2**31 - 1
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from ..codegen.program import Buffer, Constant, KernelSegment, Parameter, Program, Segment
+from ..codegen.kernel_plan import Buffer, Constant, KernelPlan, KernelSegment, Parameter, Segment
 from ..debug_options import Options
 from ..scheduling.settings import Override
 from ..scheduling.target import Target
@@ -32,7 +32,7 @@ def is_on(options: Options) -> bool:
 
 
 def tune(
-    compile_with: Callable[[Overrides], Program],
+    compile_with: Callable[[Overrides], KernelPlan],
     fixed: Overrides,
     layouts: Layouts,
     args: Sequence[Any],
@@ -66,7 +66,7 @@ def tune(
 
 
 def _candidates(
-    program: Program, fixed: Overrides, compile_with: Callable[[Overrides], Program]
+    program: KernelPlan, fixed: Overrides, compile_with: Callable[[Overrides], KernelPlan]
 ) -> dict[int, list[tuple[Override, KernelSegment]]]:
     """By position, each other schedule with its segment. One compilation tries one of them for every segment."""
     others = {
@@ -125,7 +125,7 @@ def _identity(buffer: Buffer) -> tuple[Any, ...]:
     return buffer.name, buffer.shape, buffer.strides, str(buffer.dtype)
 
 
-def _key(program: Program, device: torch.device, target: Target, options: Options) -> str:
+def _key(program: KernelPlan, device: torch.device, target: Target, options: Options) -> str:
     """The default kernels and their sizes stand for the graph, the layouts and the compiler's version."""
 
     def described(segment: Segment) -> Any:

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from ..codegen.program import Launch
+from ..codegen.kernel_plan import Launch
 from ..debug_options import current
 from ..scheduling.target import PORTABLE_CLUSTER, Target
 from . import disk_cache, driver, emulator, nvrtc

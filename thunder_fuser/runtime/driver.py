@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from ..codegen.program import Launch
+from ..codegen.kernel_plan import Launch
 from ..ir.graph import Number
 from .errors import FusionError
 from .parameters import Kernel, ParameterBlock

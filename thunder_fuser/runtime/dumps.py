@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from ..codegen.program import KernelSegment, Program
+from ..codegen.kernel_plan import KernelPlan, KernelSegment
 from ..debug_options import Options
 from . import streams
 from .kernels import Build, source_file
@@ -29,7 +29,7 @@ def show(subject: str, kind: str, text: str) -> None:
     streams.show(f"=== {subject}: {kind} ===\n{text.rstrip()}\n")
 
 
-def before_compiling(name: str, program: Program, options: Options) -> None:
+def before_compiling(name: str, program: KernelPlan, options: Options) -> None:
     """These come first, since they matter most when the compiler then fails."""
     if "segments" in options.dump:
         show(name, "segments", format_segments(program))
@@ -39,7 +39,7 @@ def before_compiling(name: str, program: Program, options: Options) -> None:
                 show(subject, kind, text_of(segment))
 
 
-def machine_code(name: str, program: Program, arch: int, options: Options) -> None:
+def machine_code(name: str, program: KernelPlan, arch: int, options: Options) -> None:
     if not options.dump & {"ptx", "sass", "ptxas_verbose"}:
         return
     for subject, segment in _kernel_segments(name, program):
@@ -52,7 +52,7 @@ def machine_code(name: str, program: Program, arch: int, options: Options) -> No
             show(subject, "sass", disassemble(compiled.cubin))
 
 
-def format_segments(program: Program) -> str:
+def format_segments(program: KernelPlan) -> str:
     lines = []
     for position, segment in enumerate(program.segments):
         heading = f"segment {position}: {segment.scheduler}, {segment.bytes_moved:,} bytes: "
@@ -64,7 +64,7 @@ def format_segments(program: Program) -> str:
     return "\n".join(lines) or "no segments"
 
 
-def format_launches(program: Program) -> str:
+def format_launches(program: KernelPlan) -> str:
     lines = [
         f"segment {position}: {launch.kernel} grid={launch.grid} block={launch.block} cluster={launch.cluster} "
         f"shared_bytes={launch.shared_bytes}"
@@ -87,7 +87,7 @@ def disassemble(cubin: bytes) -> str:
     return f"{program} failed: {result.stderr}" if result.returncode else result.stdout
 
 
-def _kernel_segments(name: str, program: Program) -> Iterator[tuple[str, KernelSegment]]:
+def _kernel_segments(name: str, program: KernelPlan) -> Iterator[tuple[str, KernelSegment]]:
     for position, segment in enumerate(program.segments):
         if isinstance(segment, KernelSegment):
             yield f"{name} segment {position} ({segment.scheduler})", segment

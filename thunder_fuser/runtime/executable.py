@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..codegen.compiler import compile_graph
-from ..codegen.program import Program
+from ..codegen.kernel_plan import KernelPlan
+from ..compiler import compile_graph
 from ..debug_options import Options, current
 from ..ir.graph import Graph
 from ..ir.printer import format_graph
@@ -97,7 +97,7 @@ class Executable:
         overrides = {**remedies, **fixed}
         if tunes:
 
-            def with_remedies(tried: Mapping[int, Override]) -> Program:
+            def with_remedies(tried: Mapping[int, Override]) -> KernelPlan:
                 return compile_with({**remedies, **tried})
 
             updated = updated_positions(self.graph)
@@ -108,7 +108,7 @@ class Executable:
 
     def _compile(
         self, layouts: Layouts, target: Target, options: Options, overrides: Mapping[int, Override]
-    ) -> Program:
+    ) -> KernelPlan:
         try:
             return compile_graph(self.graph, layouts, target, settings_of(options, overrides))
         except (FusionError, MemoryError):

@@ -16,7 +16,7 @@ from typing import cast
 
 import torch
 
-from ..codegen.program import KernelSegment, Launch, Segment
+from ..codegen.kernel_plan import KernelSegment, Launch, Segment
 from ..codegen.resources import MAX_GRID
 from ..debug_options import Options
 from ..scheduling.target import Target

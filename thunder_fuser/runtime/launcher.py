@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..codegen.program import AtenSegment, Buffer, ByValue, Constant, CopyBack, Pointer, Program, Segment, View
+from ..codegen.kernel_plan import AtenSegment, Buffer, ByValue, Constant, CopyBack, KernelPlan, Pointer, Segment, View
 from ..scheduling.arguments import VECTOR_BYTES
 from . import driver, layouts, torch_calls
 from .layouts import Layouts, span_bytes
@@ -20,7 +20,7 @@ _MAX_INLINE_PAIRS = 32  # With more pairs of arguments to tell apart, sorting th
 
 
 def build_launcher(
-    program: Program,
+    program: KernelPlan,
     argument_layouts: Layouts,
     updated: Sequence[int],
     kernels: Sequence[Sequence[Kernel]],

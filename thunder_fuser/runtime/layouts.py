@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..codegen.program import Buffer
+from ..codegen.kernel_plan import Buffer
 from ..ir.builder import convert_number
 from ..ir.graph import Graph, GraphError, Node, Number, Shape
 from ..scheduling.arguments import VECTOR_BYTES, ArgumentLayout

@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 import torch
 
-from ..codegen.program import ByValue, Constant, Launch, Parameter, Pointer
+from ..codegen.kernel_plan import ByValue, Constant, Launch, Parameter, Pointer
 from ..ir.graph import Number
 
 # `kernel(stream, *values)` makes one launch, given an address or a number for each parameter that is no constant.

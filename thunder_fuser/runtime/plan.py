@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..codegen.program import Program, View
+from ..codegen.kernel_plan import KernelPlan, View
 from ..debug_options import Options
 from ..ir.graph import Graph
 from ..scheduling.settings import Override
@@ -26,7 +26,7 @@ class Plan:
         name: str,
         graph: Graph,
         layouts: Layouts,
-        program: Program,
+        program: KernelPlan,
         device: torch.device,
         target: Target,
         options: Options,

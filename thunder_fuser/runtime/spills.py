@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 
 import torch
 
-from ..codegen.program import KernelSegment, Program
+from ..codegen.kernel_plan import KernelPlan, KernelSegment
 from ..debug_options import Options
 from ..scheduling.schedulers.registers import with_more_registers
 from ..scheduling.settings import Override
@@ -19,8 +19,8 @@ _MAX_STEPS = 3  # Each costs a compilation, and some of the SM's threads.
 
 
 def remedies(
-    program: Program,
-    compile_with: Callable[[Mapping[int, Override]], Program],
+    program: KernelPlan,
+    compile_with: Callable[[Mapping[int, Override]], KernelPlan],
     fixed: Mapping[int, Override],
     device: torch.device,
     target: Target,

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from ..codegen.program import AtenSegment, Buffer, CopyBack, Pointer, Program, Segment
+from ..codegen.kernel_plan import AtenSegment, Buffer, CopyBack, KernelPlan, Pointer, Segment
 from . import torch_calls
 from .launcher import build_segment_launcher, tensors_of
 from .layouts import Layouts, copy_in_same_layout, scalar_value, span
@@ -32,7 +32,7 @@ class Bench:
     """Holds the buffers as they are before one segment, and steps through the program."""
 
     def __init__(
-        self, program: Program, layouts: Layouts, args: Sequence[Any], updated: Sequence[int], device: torch.device
+        self, program: KernelPlan, layouts: Layouts, args: Sequence[Any], updated: Sequence[int], device: torch.device
     ) -> None:
         self._device = device
         self._last_use = {buffer: segment for segment in program.segments for buffer in tensors_of(segment)}

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..codegen.program import Buffer
+from ..codegen.kernel_plan import Buffer
 from ..ir.graph import Number, Shape
 from ..ir.ops import OPS
 from .errors import FusionError, first_line

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from ..codegen.compiler import ScheduleError
-from ..codegen.program import AtenSegment, Segment
+from ..codegen.kernel_plan import AtenSegment, Segment
+from ..compiler import ScheduleError
 from ..repro import Repro, program_of
 from ..repro_text import inert
 from . import UsageError, display

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from ...codegen.program import Launch, Pointer
+from ...codegen.kernel_plan import Launch, Pointer
 from ...ir.graph import Number
 from ...scheduling.target import H100, Target
 from .. import prelude

@@ -1,4 +1,4 @@
-"""The compiler from end to end: a graph and its arguments' layouts become a program."""
+"""The compiler from end to end: a graph and its arguments' layouts become a plan of kernels."""
 
 from __future__ import annotations
 
@@ -9,24 +9,24 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from ..ir import Graph, Node
-from ..scheduling.analysis import Analysis, Refused, demand
-from ..scheduling.arguments import ArgumentLayout
-from ..scheduling.loops.problem import Alias, Problem, make_problem
-from ..scheduling.schedules import ColumnSchedule, MapSchedule, RowSchedule, Schedule, TileSchedule, overridden
-from ..scheduling.segments.ordering import order
-from ..scheduling.segments.segmenter import Group, segment
-from ..scheduling.settings import BLOCKS_PER_SM, Override, Settings
-from ..scheduling.target import Target
-from . import describe
-from .cuda_printer import cuda_source
-from .kernel_ir import Kernel, outline
-from .lower_columns import lower_columns
-from .lower_map import lower_map
-from .lower_rows import lower_rows
-from .lower_tile import lower_tile
-from .program import AtenSegment, Buffer, CopyBack, KernelSegment, LibraryCall, Program, Segment, View
-from .resources import Memory, Resources
+from .codegen import describe
+from .codegen.cuda_printer import cuda_source
+from .codegen.kernel_ir import Kernel, outline
+from .codegen.kernel_plan import AtenSegment, Buffer, CopyBack, KernelPlan, KernelSegment, LibraryCall, Segment, View
+from .codegen.lower_columns import lower_columns
+from .codegen.lower_map import lower_map
+from .codegen.lower_rows import lower_rows
+from .codegen.lower_tile import lower_tile
+from .codegen.resources import Memory, Resources
+from .ir import Graph, Node
+from .scheduling.analysis import Analysis, Refused, demand
+from .scheduling.arguments import ArgumentLayout
+from .scheduling.loops.problem import Alias, Problem, make_problem
+from .scheduling.schedules import ColumnSchedule, MapSchedule, RowSchedule, Schedule, TileSchedule, overridden
+from .scheduling.segments.ordering import order
+from .scheduling.segments.segmenter import Group, segment
+from .scheduling.settings import BLOCKS_PER_SM, Override, Settings
+from .scheduling.target import Target
 
 Parts = list[tuple[Analysis, Any]]
 LOWERINGS: dict[type[Schedule], Callable[[Parts, Resources], list[Kernel]]] = {
@@ -48,7 +48,7 @@ class ScheduleError(ValueError):
 
 def compile_graph(
     graph: Graph, layouts: Sequence[ArgumentLayout | None], target: Target, settings: Settings = DEFAULTS
-) -> Program:
+) -> KernelPlan:
     if not settings.clusters:
         target = dataclasses.replace(target, cluster_limit=1)
     problem = make_problem(graph, layouts, settings)
@@ -57,18 +57,18 @@ def compile_graph(
     while True:
         launches = order(problem, segment(problem, target, unfit), target)
         try:
-            program = _program(problem, launches, {}, target)
+            plan = _plan(problem, launches, {}, target)
         except ScheduleError as error:
             if len(error.units) < 2:
                 raise
             unfit.append(frozenset(error.units))
         else:
-            return _program(problem, launches, settings.overrides, target) if settings.overrides else program
+            return _plan(problem, launches, settings.overrides, target) if settings.overrides else plan
 
 
-def _program(
+def _plan(
     problem: Problem, launches: list[list[Group]], overrides: Mapping[int, Override], target: Target
-) -> Program:
+) -> KernelPlan:
     analyses = [group.scheduled.analysis for groups in launches for group in groups if group.scheduled]
     in_place = {update: argument for analysis in analyses for update, argument in analysis.in_place.items()}
     memory = Memory(_buffers(problem, analyses, in_place))
@@ -88,7 +88,7 @@ def _program(
     if late := {update: argument for update, argument in problem.updates.items() if update not in in_place}:
         copies = tuple(CopyBack(buffers[argument], buffers[update]) for update, argument in late.items())
         segments.append(AtenSegment(copies, (), 2 * sum(node.nbytes for node in late), "updates that could race"))
-    return Program(
+    return KernelPlan(
         tuple(buffers[node] for node in problem.arguments),
         tuple(segments) or (AtenSegment((), (), 0, "views"),),
         tuple(_tensor(alias, memory) for alias in problem.outputs),

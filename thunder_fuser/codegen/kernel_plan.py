@@ -124,7 +124,7 @@ Segment = KernelSegment | AtenSegment
 
 
 @dataclass(frozen=True, eq=False)
-class Program:
+class KernelPlan:
     """Valid for one graph and one set of argument layouts. A buffer may be freed after its last use."""
 
     arguments: tuple[Buffer, ...]
