@@ -54,7 +54,7 @@ class HostTime:
 
 def compilations(device):
     """How many sources this process compiles for a training step of a norm."""
-    from thunder_fuser.runtime import nvrtc
+    from thunder_fuser.runtime.cuda import nvrtc
     from thunder_fuser.runtime.emulator import host_compiler
 
     x, w = (torch.randn(shape, device=device, requires_grad=True) for shape in ((72, 328), (328,)))

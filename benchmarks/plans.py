@@ -17,7 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 import thunder_fuser
 from thunder_fuser.codegen.kernel_plan import View
 from thunder_fuser.compiler import compile_graph
-from thunder_fuser.runtime import nvrtc
+from thunder_fuser.runtime.cuda import nvrtc
 from thunder_fuser.runtime.executable import Executable
 from thunder_fuser.runtime.layouts import argument_layouts
 from thunder_fuser.scheduling.target import H100

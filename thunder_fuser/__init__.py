@@ -35,7 +35,7 @@ def __dir__() -> list[str]:
 
 
 def _register_executor() -> None:
-    from .versions import warn_of_untested_torch
+    from .diagnostics.versions import warn_of_untested_torch
 
     warn_of_untested_torch()
     try:

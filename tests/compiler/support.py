@@ -2,11 +2,12 @@
 
 import torch
 
+from thunder_fuser.diagnostics.validation import validate
 from thunder_fuser.ir import GraphBuilder
-from thunder_fuser.runtime import emulator, nvrtc
+from thunder_fuser.runtime import emulator
+from thunder_fuser.runtime.cuda import nvrtc
 from thunder_fuser.runtime.executable import Executable
 from thunder_fuser.scheduling.target import H100
-from thunder_fuser.validation import validate
 
 bf16, f16, f32, f64, i64 = torch.bfloat16, torch.float16, torch.float32, torch.float64, torch.int64
 

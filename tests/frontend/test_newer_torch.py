@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from _thunder_fuser_compat import CURES
-from thunder_fuser.versions import NEWEST_TESTED_TORCH
+from thunder_fuser.diagnostics.versions import NEWEST_TESTED_TORCH
 
 ROOT = Path(__file__).parents[2]
 # Without our executor, which would hide the lazy graph modules.

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from thunder.core.prims import OpTags, PrimIDs
 
 from thunder_fuser import fuser_ex, fusions
-from thunder_fuser.validation import Verdict, unexplained_by
+from thunder_fuser.diagnostics.validation import Verdict, unexplained_by
 
 from .rounding import Perturbed
 from .tally import PASSED

@@ -1,6 +1,6 @@
 """Runs eager PyTorch with a deliberate error in every op that rounds, which shows what a right result may be.
 
-This is for whole programs what `thunder_fuser.reference` is for graphs. Each op errs by its own dtype's precision, so
+This is for whole programs what `diagnostics.reference` is for graphs. Each op errs by its own dtype's precision, so
 a bfloat16 tensor loosens only the elements that depend on it.
 """
 
@@ -11,7 +11,7 @@ from torch._decomp import get_decompositions
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
-from thunder_fuser.reference import APPROXIMATION, LAST_PLACES, error_growth
+from thunder_fuser.diagnostics.reference import APPROXIMATION, LAST_PLACES, error_growth
 
 aten = torch.ops.aten
 

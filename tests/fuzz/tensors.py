@@ -5,8 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from thunder_fuser.indexing.strides import dense_strides
-from thunder_fuser.runtime.layouts import span
+from thunder_fuser.indexing.strides import dense_strides, span
 
 SMALL_SIZES = (
     1,

@@ -9,14 +9,15 @@ from hypothesis import given, note
 
 from thunder_fuser import options
 from thunder_fuser.compiler import compile_graph
+from thunder_fuser.diagnostics.validation import validate
 from thunder_fuser.indexing.strides import may_overlap_itself
 from thunder_fuser.ir.interpreter import evaluate
 from thunder_fuser.ir.printer import format_graph
-from thunder_fuser.runtime import emulator, nvrtc
+from thunder_fuser.runtime import emulator
+from thunder_fuser.runtime.cuda import nvrtc
 from thunder_fuser.runtime.executable import Executable
 from thunder_fuser.scheduling.settings import Settings
 from thunder_fuser.scheduling.target import A100, H100, TINY
-from thunder_fuser.validation import validate
 
 from .budget import salted, shard_examples, shards, step_seeds
 from .graphs import RandomGraph

@@ -5,11 +5,11 @@ import math
 import pytest
 import torch
 
+from thunder_fuser.diagnostics.validation import validate
 from thunder_fuser.ir import OPS, GraphBuilder, GraphError, Kind
 from thunder_fuser.ir.graph import DTYPES, FLOATS, INTEGERS, NARROW_FLOATS
 from thunder_fuser.ir.interpreter import evaluate
 from thunder_fuser.runtime.executable import Executable
-from thunder_fuser.validation import validate
 
 ELEMENTWISE = [name for name, op in OPS.items() if op.kind is Kind.ELEMENTWISE and name not in ("cast", "where")]
 REDUCTIONS = [name for name, op in OPS.items() if op.kind is Kind.REDUCTION]

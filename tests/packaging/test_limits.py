@@ -7,12 +7,13 @@ import pytest
 
 from thunder_fuser.ir import simplify
 from thunder_fuser.ir.graph import DTYPES
-from thunder_fuser.runtime import autotune, devices, disk_cache, executable
+from thunder_fuser.runtime import autotune, disk_cache, executable
+from thunder_fuser.runtime.cuda import cards
 from thunder_fuser.scheduling.segments import ordering, segmenter, units
 
 PAGE = (Path(__file__).parents[2] / "docs/limits.md").read_text()
 LIMITS = {
-    "Card": f"NVIDIA, sm_{devices.OLDEST_ARCH}",
+    "Card": f"NVIDIA, sm_{cards.OLDEST_ARCH}",
     "Dtypes": ", ".join(f"`{str(dtype).removeprefix('torch.')}`" for dtype in DTYPES),
     "Terms": units.MAX_TERMS,
     "Tensors that are read": units.MAX_LOADS,

@@ -10,7 +10,8 @@ import torch
 
 from thunder_fuser.codegen.kernel_plan import Buffer, ByValue, Constant, Launch, Pointer
 from thunder_fuser.debug_options import current, options
-from thunder_fuser.runtime import devices, driver, kernels, nvrtc
+from thunder_fuser.runtime import devices, kernels
+from thunder_fuser.runtime.cuda import cards, driver, nvrtc
 from thunder_fuser.runtime.errors import FusionError
 from thunder_fuser.runtime.executable import Executable
 from thunder_fuser.scheduling.arguments import ArgumentLayout
@@ -130,7 +131,7 @@ def install(monkeypatch, tmp_path):
     def install(card, largest_cluster=8):
         pretend_card(monkeypatch, card)
         switch("fake_largest_cluster", largest_cluster)
-        devices._cluster_limit.cache_clear()
+        cards._cluster_limit.cache_clear()
 
     return install
 
@@ -178,7 +179,7 @@ def norm_backward(columns, **keywords):
 
 
 def resources(plan):
-    (used,) = kernels.resources(plan.program.segments, plan.device, plan.target, plan.options)
+    (used,) = kernels.register_usage(plan.program.segments, plan.device, plan.target, plan.options)
     return used
 
 
@@ -224,9 +225,9 @@ def test_a_kernel_with_no_bound_gets_one_if_that_ends_its_spills(
 
     def report(segments, *_):
         limits = [65536 // 256 // segment.schedule.get("blocks_per_sm", 8) // 8 * 8 for segment in segments]
-        return [nvrtc.Resources(limit, 32 * (limit < spills_below)) for limit in limits]
+        return [nvrtc.RegisterUsage(limit, 32 * (limit < spills_below)) for limit in limits]
 
     install(card)
-    monkeypatch.setattr(kernels, "resources", report)
+    monkeypatch.setattr(kernels, "register_usage", report)
     (segment,) = planned(lambda g, x: g.sum_exp(g.wide(x), axes=[1]), (4096, 32000), target=target).program.segments
     assert (f"__launch_bounds__(256, {bound})" if bound else "__launch_bounds__(256)") in segment.cuda_source

@@ -14,7 +14,8 @@ import torch
 
 from thunder_fuser.codegen.kernel_plan import KernelPlan, Launch, Pointer
 from thunder_fuser.debug_options import options
-from thunder_fuser.runtime import disk_cache, emulator, kernels, nvrtc, prelude
+from thunder_fuser.runtime import disk_cache, emulator, kernels, prelude
+from thunder_fuser.runtime.cuda import nvrtc
 from thunder_fuser.runtime.emulator import host_compiler
 
 from .programs import HELPERS, buffer_like, kernel, launch, plan_of, segment

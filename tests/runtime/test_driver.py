@@ -10,7 +10,8 @@ import pytest
 import torch
 
 from thunder_fuser.codegen.kernel_plan import Launch, Pointer
-from thunder_fuser.runtime import devices, driver, launcher, nvrtc, torch_calls
+from thunder_fuser.runtime import devices, launcher, torch_calls
+from thunder_fuser.runtime.cuda import cards, driver, nvrtc
 from thunder_fuser.runtime.emulator import host_compiler
 from thunder_fuser.runtime.errors import FusionError
 from thunder_fuser.scheduling.target import H100
@@ -74,7 +75,7 @@ def test_a_missing_driver():
 @pytest.fixture
 def card(monkeypatch):
     monkeypatch.setattr(driver, "start", lambda: None)
-    monkeypatch.setattr(devices, "_cluster_limit", lambda card, index: 8)
+    monkeypatch.setattr(cards, "_cluster_limit", lambda card, index: 8)
     return pretend_card(monkeypatch, H100)
 
 

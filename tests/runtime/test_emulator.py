@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from thunder_fuser.codegen.kernel_plan import Constant
-from thunder_fuser.runtime import emulator, nvrtc, prelude
+from thunder_fuser.runtime import emulator, prelude
+from thunder_fuser.runtime.cuda import nvrtc
 from thunder_fuser.runtime.errors import FusionError
 
 from .programs import HELPERS, kernel, launch

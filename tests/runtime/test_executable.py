@@ -7,15 +7,13 @@ import weakref
 import numpy as np
 import pytest
 import torch
-from hypothesis import HealthCheck, given, settings
-from hypothesis import strategies as st
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 
 from thunder_fuser.codegen.kernel_plan import AtenSegment, CopyBack, KernelPlan, Launch, LibraryCall, Pointer, View
 from thunder_fuser.debug_options import options
 from thunder_fuser.ir.builder import GraphBuilder
-from thunder_fuser.runtime import executable, layouts, torch_calls
+from thunder_fuser.runtime import executable, torch_calls
 from thunder_fuser.runtime.errors import FusionError
 from thunder_fuser.runtime.executable import Executable
 
@@ -166,14 +164,6 @@ def test_an_update_in_inference_mode(device):
         x, y = torch.zeros(8, 8, device=device), torch.ones(8, 8, device=device)
         accumulating(device)(x, y)
     assert torch.equal(x, y)
-
-
-@settings(derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))
-@given(st.lists(st.tuples(st.integers(1, 30), st.integers(0, 10)), max_size=7))
-def test_overlaps_against_brute_force(extents):
-    cells = [set(range(start, start + size)) for start, size in extents]
-    expected = {a for a in range(len(cells)) for b in range(len(cells)) if a != b and cells[a] & cells[b]}
-    assert layouts.overlapping([(*extent, label) for label, extent in enumerate(extents)]) == expected
 
 
 def test_every_kind_of_scalar(device):

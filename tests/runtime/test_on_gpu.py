@@ -8,7 +8,8 @@ import pytest
 import torch
 
 from thunder_fuser.debug_options import options
-from thunder_fuser.runtime import devices, driver, nvrtc
+from thunder_fuser.runtime import devices
+from thunder_fuser.runtime.cuda import cards, driver, nvrtc
 from thunder_fuser.runtime.errors import FusionError
 from thunder_fuser.scheduling.target import H100
 
@@ -31,7 +32,7 @@ def test_versions_and_card():
 
 @pytest.mark.filterwarnings("error:thunder_fuser will use no clusters")
 def test_the_largest_cluster_is_asked_for_and_can_be_launched(x):
-    devices._cluster_limit.cache_clear()
+    cards._cluster_limit.cache_clear()
     card = devices.describe("cuda")
     if card.arch < 90:
         pytest.skip("needs clusters")
@@ -81,7 +82,7 @@ def test_graph_capture(warm, x):
     if warm:
         add(x, x)
     else:
-        devices._cluster_limit.cache_clear()
+        cards._cluster_limit.cache_clear()
     first_call = {"disable": "kernel_reuse", "enable": "autotune", "dump": "perf"}
     with options(**({} if warm else first_call)), torch.cuda.graph(graph):
         (result,) = add(*add(x, x), x)

@@ -12,7 +12,8 @@ from thunder_fuser import debug_options
 from thunder_fuser.codegen.kernel_plan import Buffer, KernelPlan, Launch, Pointer
 from thunder_fuser.debug_options import options
 from thunder_fuser.ir.builder import GraphBuilder
-from thunder_fuser.runtime import debugger, executable, kernels, nvrtc, timing
+from thunder_fuser.runtime import debugger, executable, kernels, timing
+from thunder_fuser.runtime.cuda import nvrtc
 
 from .programs import HELPERS, accumulating, adding, kernel, launch, segment
 

@@ -7,9 +7,9 @@ import thunder
 import torch
 
 from thunder_fuser import fuser_ex, fusions
+from thunder_fuser.diagnostics.validation import validate
 from thunder_fuser.runtime.executable import Executable
 from thunder_fuser.runtime.parameters import signature
-from thunder_fuser.validation import validate
 
 from . import families
 from .families import graph_of_size, plan

@@ -5,8 +5,9 @@ from pathlib import Path
 
 import torch
 
+from thunder_fuser.diagnostics.script import render
 from thunder_fuser.ir import OPS, GraphBuilder
-from thunder_fuser.repro import Input, Repro, render
+from thunder_fuser.repro import Input, Repro
 from thunder_fuser.scheduling.target import H100
 from thunder_fuser.triage import extract
 

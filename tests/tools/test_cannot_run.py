@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from thunder_fuser import repro
 from thunder_fuser.cli import main
-from thunder_fuser.runtime import driver, nvrtc
+from thunder_fuser.diagnostics import replay
+from thunder_fuser.runtime.cuda import driver, nvrtc
 from thunder_fuser.runtime.emulator import host_compiler
 from thunder_fuser.runtime.errors import FusionError, SetupError
 
@@ -58,7 +58,7 @@ def test_a_gpu_without_nvrtc_or_a_driver(version, cause, monkeypatch):
     def start():
         raise FusionError("no driver")
 
-    monkeypatch.setattr(repro, "_emulation_reason", lambda _: None)
+    monkeypatch.setattr(replay, "_emulation_reason", lambda _: None)
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
     monkeypatch.setattr(nvrtc, "version", lambda: version)
     monkeypatch.setattr(driver, "start", start)
@@ -69,6 +69,6 @@ def test_a_gpu_without_nvrtc_or_a_driver(version, cause, monkeypatch):
 def test_a_repro_recorded_on_the_cpu_stays_in_the_emulator_beside_a_gpu(monkeypatch, capsys):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     recorded = loaded(TEXT, "r.py")
-    with repro.in_force(recorded):
-        assert repro.build(recorded)[1].type == "cpu"
+    with replay.in_force(recorded):
+        assert replay.build(recorded)[1].type == "cpu"
     assert "since it was recorded there" in capsys.readouterr().out

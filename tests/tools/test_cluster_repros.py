@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from thunder_fuser import options
+from thunder_fuser.diagnostics.replay import program_of
 from thunder_fuser.fusion import Fusion
-from thunder_fuser.repro import program_of
 from thunder_fuser.runtime import emulator
 from thunder_fuser.scheduling.target import TINY
 

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from thunder_fuser.cli import main
-from thunder_fuser.repro_text import BEGIN, END, SECOND_LINE
+from thunder_fuser.diagnostics.script_text import BEGIN, END, SECOND_LINE
 from thunder_fuser.triage import extract
 
 from .support import script

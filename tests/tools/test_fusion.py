@@ -15,11 +15,12 @@ from thunder.dynamo import thunderfx
 
 from thunder_fuser import fuser_ex, fusions, options
 from thunder_fuser.debug_options import OptionError
+from thunder_fuser.diagnostics.replay import build, in_force
+from thunder_fuser.diagnostics.script_text import BEGIN, END
+from thunder_fuser.diagnostics.trial_inputs import first_arguments
+from thunder_fuser.diagnostics.validation import MismatchError
 from thunder_fuser.fusion import Fusion
-from thunder_fuser.repro import arguments, build, in_force
-from thunder_fuser.repro_text import BEGIN, END
 from thunder_fuser.runtime.errors import FusionError
-from thunder_fuser.validation import MismatchError
 
 from .support import graph_of, loaded, plant_here, repros_in
 
@@ -131,7 +132,7 @@ def test_the_schedule_that_autotuning_chose_is_recorded(device, capsys, monkeypa
     assert repro.overrides and "autotune" not in repro.enable
     with in_force(repro):
         executable, place = build(repro)
-        (segment,) = executable.plan_for(arguments(repro, place)).program.segments
+        (segment,) = executable.plan_for(first_arguments(repro, place)).program.segments
     assert (segment.cuda_source, segment.schedule) == (fusion.segments[0].cuda_source, fusion.segments[0].schedule)
 
 
@@ -157,7 +158,7 @@ def test_saved_inputs_are_those_before_the_last_call(device, tmp_path):
     fusion(*args)
     (path,) = tmp_path.glob("*.py")
     repro = loaded(path.read_text(), path)
-    assert all(map(torch.equal, arguments(repro, torch.device(device)), before))
+    assert all(map(torch.equal, first_arguments(repro, torch.device(device)), before))
     repro.check()
     assert loaded(fusion.repro()).saved_inputs is None
     path.with_suffix(".npz").unlink()

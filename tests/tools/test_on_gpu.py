@@ -9,9 +9,9 @@ import torch
 from thunder import DebugOptions
 
 from thunder_fuser.cli import main
+from thunder_fuser.diagnostics.replay import program_of
 from thunder_fuser.fusion import Fusion
-from thunder_fuser.repro import program_of
-from thunder_fuser.runtime.toolkit import find_tool
+from thunder_fuser.runtime.cuda.toolkit import find_tool
 from thunder_fuser.triage.edits import Case
 
 from .support import graph_of, loaded, plant_in_subprocesses, repros_in, script

@@ -13,15 +13,20 @@ import pytest
 import torch
 
 from thunder_fuser import options
+from thunder_fuser.diagnostics.arguments import describe, locate, read_values
+from thunder_fuser.diagnostics.call_spec import FORMAT
+from thunder_fuser.diagnostics.make_inputs import make_arguments
+from thunder_fuser.diagnostics.replay import build, in_force, program_of
+from thunder_fuser.diagnostics.script import render
+from thunder_fuser.diagnostics.script_text import BEGIN, END
+from thunder_fuser.diagnostics.trial_inputs import first_arguments
+from thunder_fuser.diagnostics.validation import MismatchError
 from thunder_fuser.fusion import Fusion
 from thunder_fuser.ir import GraphBuilder
 from thunder_fuser.ir.printer import format_graph
-from thunder_fuser.repro import FORMAT, CpuScalar, Input, Repro, arguments, build, in_force, program_of, render
-from thunder_fuser.repro_inputs import describe, locate, make_arguments, read_values
-from thunder_fuser.repro_text import BEGIN, END
+from thunder_fuser.repro import CpuScalar, Input, Repro
 from thunder_fuser.runtime.errors import FusionError
 from thunder_fuser.scheduling.target import A100, H100
-from thunder_fuser.validation import MismatchError
 
 from .support import ROOT, SAMPLES, graph_of, loaded, plant_here, repros_in, script
 
@@ -117,14 +122,14 @@ def test_indices_that_depend_on_two_inputs_stay_valid(device):
 
     labels = torch.tensor([-100, 0, 1, 3, 4] * 9)
     repro = repro_for(lookup, torch.randn(5), labels, labels >= 0)
-    _, labels, keep = arguments(repro, CPU)
+    _, labels, keep = first_arguments(repro, CPU)
     assert labels[keep].min() >= 0 and len(labels.unique()) > 2
     repro.check()
 
 
 def test_an_index_that_really_was_out_of_range_is_kept():
     repro = repro_for(lambda g, table, index: g.take(table, index, axis=0), torch.randn(5), torch.tensor([0, 1, 9]))
-    assert arguments(repro, CPU)[1].max() == 9
+    assert first_arguments(repro, CPU)[1].max() == 9
 
 
 def test_a_fault_is_not_hidden_behind_nan(monkeypatch):
@@ -141,7 +146,7 @@ def test_without_a_gpu_it_is_scheduled_for_the_recorded_card_and_says_so(capsys)
     repro = loaded(render(replace(loaded(script()), target=A100, disable=["vectorize"]), "fusion0", ()))
     with options(enable="emulator"), in_force(repro):
         executable, device = build(repro)
-        plan = executable.plan_for(arguments(repro, device))
+        plan = executable.plan_for(first_arguments(repro, device))
     assert plan.target == A100 and "vectorize" in plan.options.disable
     assert "in the emulator, scheduled for NVIDIA A100" in capsys.readouterr().out
 
@@ -226,7 +231,7 @@ def test_random_graphs_and_layouts_build_the_same_kernels(device, seed):
     assert format_graph(repro.graph) == format_graph(graph)
     with in_force(repro):
         executable, place = build(repro)
-        assert sources(executable.plan_for(arguments(repro, place)).program.segments) == sources(fusion.segments)
+        assert sources(executable.plan_for(first_arguments(repro, place)).program.segments) == sources(fusion.segments)
     assert sources(program_of(repro).segments) == sources(fusion.segments)
     repro.check()
 

@@ -8,8 +8,8 @@ import sys
 import pytest
 import torch
 
-from thunder_fuser import repro_output
-from thunder_fuser.repro_text import is_unedited
+from thunder_fuser.diagnostics import debug_call
+from thunder_fuser.diagnostics.script_text import is_unedited
 
 from .support import loaded, plant_in_subprocesses, repros_in, script
 from .test_fusion import fused
@@ -161,7 +161,7 @@ def test_a_full_disk_stops_the_saving_of_repros_and_not_the_job(device, tmp_path
     def full(path):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
-    monkeypatch.setattr(repro_output, "atomically", full)
+    monkeypatch.setattr(debug_call, "atomically", full)
     x = torch.ones(8, device=device)
     negate = fused(lambda g, x: g.neg(x), x, save_repros=tmp_path)
     assert [negate(x)[0].sum() for _ in range(2)] == [-8, -8]

@@ -11,8 +11,9 @@ import torch
 from thunder import DebugOptions
 
 from thunder_fuser.cli import main
+from thunder_fuser.diagnostics.trial_inputs import first_arguments
 from thunder_fuser.fusion import Fusion
-from thunder_fuser.repro import Input, Repro, arguments
+from thunder_fuser.repro import Input, Repro
 from thunder_fuser.scheduling.target import H100
 from thunder_fuser.triage import trials
 from thunder_fuser.triage.edits import Case
@@ -164,7 +165,7 @@ def test_minify_while_a_command_holds_with_saved_data(tmp_path, device):
     assert main(["minify", str(path), "-o", str(small), "--while", condition]) == 0
     repro = trials.load(small)
     assert [node.op for node in Case(repro).ops] == ["tanh"]
-    assert arguments(repro, torch.device("cpu"))[0].tolist() == [1, 1, 1, 1, 1, 78, 1, 1]
+    assert first_arguments(repro, torch.device("cpu"))[0].tolist() == [1, 1, 1, 1, 1, 78, 1, 1]
 
 
 @pytest.mark.parametrize(

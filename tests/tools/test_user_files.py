@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from thunder_fuser.cli import main
-from thunder_fuser.repro_text import file_name
+from thunder_fuser.diagnostics.script_files import file_name
 
 from .support import SAMPLES, loaded, script
 

@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from thunder_fuser import repro
+from thunder_fuser.diagnostics import replay
+from thunder_fuser.diagnostics.validation import MismatchError, Validated, validate
 from thunder_fuser.ir import GraphBuilder
-from thunder_fuser.validation import MismatchError, Validated, validate
 
 from .support import graph_of
 
@@ -130,7 +130,7 @@ def test_excused_elements_are_counted(device):
 
 
 def test_a_repro_says_how_many_elements_it_excused(monkeypatch, capsys):
-    monkeypatch.setattr(repro, "validate", lambda *_: Validated([], nans=0, excused=7))
+    monkeypatch.setattr(replay, "validate", lambda *_: Validated([], nans=0, excused=7))
     runpy.run_path(str(Path(__file__).parent / "samples" / "format1_norm_backward.repro"), run_name="__main__")
     assert "Excused 7 elements" in capsys.readouterr().out
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -20,18 +20,49 @@ def evaluate(
 
     With `float64`, every floating-point value is computed in float64, and casts between floats do not round.
     """
-    last_use = {arg: node for node in graph.nodes for arg in node.args}
-    results = {*graph.outputs, *(value for _, value in graph.updates)}
+    results = walk(graph, args, device, lambda node, operands: evaluate_node(node, operands, device, float64=float64))
+    if float64:  # An input that is returned as it is has not been widened yet.
+        results = [result.to(_computed_in(result.dtype, float64)) for result in results]
+    return results[: len(graph.outputs)], results[len(graph.outputs) :]
+
+
+def walk(
+    graph: Graph,
+    args: Sequence[Tensor | Number],
+    device: torch.device | str,
+    compute: Callable[[Node, list[Tensor]], Tensor],
+) -> list[Tensor]:
+    """The outputs and then the updates, where `compute(node, operands)` gives each node that is not an input.
+
+    A value is dropped after its last use, so that a large graph needs little memory.
+    """
+    results = [*graph.outputs, *(value for _, value in graph.updates)]
+    kept, last_use = set(results), {arg: node for node in graph.nodes for arg in node.args}
     given = dict(zip(graph.inputs, args, strict=True))
     values: dict[Node, Tensor] = {}
     with torch.no_grad(), torch.autocast(torch.device(device).type, enabled=False):
         for node in graph.nodes:
-            dtype = torch.float64 if float64 and node.dtype.is_floating_point else node.dtype
-            values[node] = _value(node, dtype, given.get(node), [values[arg] for arg in node.args], device).to(dtype)
-            for arg in set(node.args):
-                if last_use[arg] is node and arg not in results:
+            if node in given:
+                values[node] = _value(node, node.dtype, given[node], [], device).to(node.dtype)
+            else:
+                values[node] = compute(node, [values[arg] for arg in node.args])
+            for arg in set(node.args) - kept:
+                if last_use[arg] is node:
                     del values[arg]
-    return [values[output] for output in graph.outputs], [values[value] for _, value in graph.updates]
+    return [values[node] for node in results]
+
+
+def evaluate_node(
+    node: Node, operands: Sequence[Tensor], device: torch.device | str, *, float64: bool = False
+) -> Tensor:
+    """The value of one op, for use inside `walk`. `float64` means what it does for `evaluate`."""
+    dtype = _computed_in(node.dtype, float64)
+    args = [operand.to(_computed_in(arg.dtype, float64)) for arg, operand in zip(node.args, operands, strict=True)]
+    return _value(node, dtype, None, args, device).to(dtype)
+
+
+def _computed_in(dtype: torch.dtype, float64: bool) -> torch.dtype:
+    return torch.float64 if float64 and dtype.is_floating_point else dtype
 
 
 def _value(node: Node, dtype: torch.dtype, given: Any, args: list[Tensor], device: torch.device | str) -> Tensor:

@@ -14,11 +14,12 @@ from ..codegen.kernel_plan import Buffer, Constant, KernelPlan, KernelSegment, P
 from ..debug_options import Options
 from ..scheduling.settings import Override
 from ..scheduling.target import Target
-from . import disk_cache, kernels, nvrtc, prelude, torch_calls
+from . import devices, disk_cache, kernels, prelude, torch_calls
+from .cuda import nvrtc
 from .errors import FusionError
 from .launcher import tensors_of
 from .layouts import Layouts
-from .parameters import Kernel
+from .parameters import BoundKernel
 from .timing import Bench
 
 Overrides = Mapping[int, Override]
@@ -103,7 +104,7 @@ def _on_buffers_of(segment: Segment, rival: Segment) -> KernelSegment | None:
 
 def _loaded(
     candidates: Sequence[tuple[Override, KernelSegment]], device: torch.device, target: Target, options: Options
-) -> Iterator[tuple[Override, KernelSegment, list[Kernel]]]:
+) -> Iterator[tuple[Override, KernelSegment, list[BoundKernel]]]:
     """A candidate that the card or the compiler refuses is left out."""
     if "kernel_reuse" not in options.disable:
         with contextlib.suppress(FusionError):
@@ -132,7 +133,7 @@ def _key(program: KernelPlan, device: torch.device, target: Target, options: Opt
         schedule = dict(segment.schedule) if isinstance(segment, KernelSegment) else None
         return segment.cuda_source, schedule, [_identity(buffer) for buffer in tensors_of(segment)]
 
-    cards = [dataclasses.astuple(card) for card in (target, kernels.machine(device, target))]
+    cards = [dataclasses.astuple(card) for card in (target, devices.machine(device, target))]
     compiler = nvrtc.version() if device.type == "cuda" else "emulator"
     flags = kernels.Build.of("", target.arch, options).flags
     return disk_cache.key_of(

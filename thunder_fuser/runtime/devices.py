@@ -1,65 +1,33 @@
-"""Describes a live device to the schedulers."""
+"""Says which card a torch device is: an installed GPU, or the one that the emulator imitates on the CPU."""
 
 from __future__ import annotations
 
-import dataclasses
-import functools
-import warnings
-from typing import Any
-
 import torch
 
-from ..codegen.kernel_plan import Launch
-from ..debug_options import current
-from ..scheduling.target import PORTABLE_CLUSTER, Target
-from . import disk_cache, driver, emulator, nvrtc
+from ..scheduling.target import Target
+from . import emulator
+from .cuda import cards
 from .errors import FusionError
-from .layouts import indexed
-
-OLDEST_ARCH = 80
-_EMPTY_KERNEL = 'extern "C" __global__ void empty() {}'
 
 
 def describe(device: torch.device | str) -> Target:
-    """For the CPU, the card that the emulator stands for."""
+    """The card to schedule for, unless the caller names another."""
     device = torch.device(device)
-    if device.type != "cuda":
-        indexed(device)
-        return emulator.configuration.target
-    driver.start()
-    if not torch.cuda.is_available():
-        raise FusionError("torch cannot use the GPU. Install a CUDA build of torch that the NVIDIA driver supports.")
-    card: Any = torch.cuda.get_device_properties(device)  # torch's type stub lacks some of its fields.
-    arch = 10 * card.major + card.minor
-    if arch < OLDEST_ARCH:
-        raise FusionError(
-            f"the {card.name} is too old: it is sm_{arch}, and thunder_fuser needs sm_{OLDEST_ARCH} (Ampere) or newer. "
-            "Use a newer card, or leave fuser_ex out of the executors."
-        )
-    target = Target(
-        card.name,
-        arch,
-        card.multi_processor_count,
-        card.shared_memory_per_block_optin,
-        card.shared_memory_per_multiprocessor,
-        card.L2_cache_size,
-        card.max_threads_per_multi_processor,
-        card.regs_per_multiprocessor,
-    )
-    if target.max_cluster == 1:
-        return target
-    return dataclasses.replace(target, cluster_limit=_cluster_limit(target, indexed(device).index))
+    if device.type == "cuda":
+        return cards.describe(device)
+    indexed(device)  # It raises for any device but the CPU.
+    return emulator.configuration.target
 
 
-@functools.cache
-def _cluster_limit(card: Target, device_index: int) -> int:
-    """The driver answers only for a given kernel. What it allows one whose blocks each fill an SM, it allows all."""
-    compiled = nvrtc.compile_source(_EMPTY_KERNEL, card.arch, cached=disk_cache.is_used(current()))
-    module = driver.Module(compiled.cubin, device_index)
-    launch = Launch("empty", PORTABLE_CLUSTER * card.sms, card.max_threads, card.shared_per_block, 1, ())
-    try:
-        blocks = module.largest_cluster(launch)
-    except FusionError as error:
-        warnings.warn(f"thunder_fuser will use no clusters on the {card.name}, since {error}", stacklevel=2)
-        return 1
-    return 1 << (min(max(blocks, 1), PORTABLE_CLUSTER).bit_length() - 1)
+def machine(device: torch.device, target: Target) -> Target:
+    """The card to compile for. A GPU needs code for its own architecture, even if the schedule is another card's."""
+    return describe(device) if device.type == "cuda" else target
+
+
+def indexed(device: torch.device) -> torch.device:
+    """The device as a tensor on it would report it: `cuda:0` for `cuda`, and `cpu` for `cpu:0`."""
+    if device.type == "cuda":
+        return device if device.index is not None else torch.device("cuda", torch.cuda.current_device())
+    if device.type == "cpu":
+        return torch.device("cpu")
+    raise FusionError(f"fusions run on CUDA devices, or on the CPU in the emulator, but not on {device}")

@@ -11,8 +11,8 @@ from pathlib import Path
 from ..codegen.kernel_plan import KernelPlan, KernelSegment
 from ..debug_options import Options
 from . import streams
+from .cuda.toolkit import find_tool
 from .kernels import Build, source_file
-from .toolkit import find_tool
 
 _SEGMENT_TEXTS: dict[str, Callable[[KernelSegment], str]] = {
     "schedule": lambda segment: "\n  why: ".join(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import threading
 from collections.abc import Mapping, Sequence
@@ -18,11 +17,14 @@ from ..ir.graph import Graph
 from ..ir.printer import format_graph
 from ..scheduling.settings import Override, Settings
 from ..scheduling.target import Target
-from . import autotune, devices, driver, dumps, spills
+from . import autotune, devices, dumps, spills
+from .cuda import driver
+from .devices import indexed
 from .errors import FusionError
 from .launcher import Launcher
-from .layouts import Layouts, argument_layouts, indexed, plain_arguments, updated_positions
+from .layouts import Layouts, argument_layouts, updated_positions
 from .plan import Plan
+from .unwrapping import plain_arguments
 
 _MAX_PLANS = 64  # Beyond it the oldest is forgotten; a view into a growing tensor has new strides at every call.
 _RECENT_PLANS = 4  # Trying the guards of so many is quicker than working out the layouts.
@@ -39,6 +41,7 @@ class Executable:
         name: str = "fusion",
         target: Target | None = None,
         overrides: Mapping[int, Override] | None = None,
+        unfused: Sequence[str] = (),
     ) -> None:
         self.graph = graph
         self.device = torch.device(device)
@@ -46,6 +49,7 @@ class Executable:
         self.last_plan: Plan | None = None
         self._target = target
         self._overrides = dict(overrides or {})
+        self._unfused_to_dump = tuple(unfused)
         self._plans: dict[tuple[Layouts, Options, bool], Plan] = {}
         self._recent: tuple[tuple[Plan, Launcher], ...] = ()
         self._lock = threading.RLock()
@@ -104,7 +108,11 @@ class Executable:
             overrides |= autotune.tune(with_remedies, fixed, layouts, args, updated, self.device, target, options)
         if overrides != fixed:
             program = compile_with(overrides)
-        return Plan(self.name, self.graph, layouts, program, self.device, target, options, overrides)
+        plan = Plan(self.name, self.graph, layouts, program, self.device, target, options, overrides)
+        if "segments" in options.dump and self._unfused_to_dump:
+            dumps.show(self.name, "left unfused", "\n".join(self._unfused_to_dump))
+            self._unfused_to_dump = ()
+        return plan
 
     def _compile(
         self, layouts: Layouts, target: Target, options: Options, overrides: Mapping[int, Override]
@@ -126,8 +134,13 @@ def _guarded_launch(plan: Plan, *, tunes: bool) -> Launcher:
 
 
 def settings_of(options: Options, overrides: Mapping[int, Override]) -> Settings:
-    """Each switch of the compiler has the name of the option that disables it."""
-    switches: dict[str, Any] = {
-        field.name: False for field in dataclasses.fields(Settings) if field.name in options.disable
-    }
-    return Settings(overrides=overrides, **switches)
+    """The part of the options that the compiler sees."""
+    disabled = options.disable
+    return Settings(
+        vectorize="vectorize" not in disabled,
+        expr_simplify="expr_simplify" not in disabled,
+        approx_math="approx_math" not in disabled,
+        resize_scheduler="resize_scheduler" not in disabled,
+        clusters="clusters" not in disabled,
+        overrides=overrides,
+    )

@@ -20,9 +20,10 @@ from ..codegen.kernel_plan import KernelSegment, Launch, Segment
 from ..codegen.resources import MAX_GRID
 from ..debug_options import Options
 from ..scheduling.target import Target
-from . import devices, disk_cache, driver, emulator, nvrtc
+from . import devices, disk_cache, emulator
+from .cuda import driver, nvrtc
 from .errors import FusionError
-from .parameters import Kernel, signature
+from .parameters import BoundKernel, signature
 
 _MAX_BLOCK = 1024
 _MAX_PARAMETER_BYTES = 32764  # Since CUDA 12.1.
@@ -64,7 +65,7 @@ class _GpuModule(driver.Module):
 
     def __init__(self, compiled: nvrtc.Compiled, device_index: int) -> None:
         super().__init__(compiled.cubin, device_index)
-        self.resources = compiled.kernels
+        self.register_usage = compiled.kernels
 
 
 _lock = threading.Lock()
@@ -76,14 +77,11 @@ def source_file(source: str) -> Path:
     return Path.cwd() / f"thunder_fuser_{hashlib.sha256(source.encode()).hexdigest()[:12]}.cu"
 
 
-def machine(device: torch.device, target: Target) -> Target:
-    """What the code must run on. A GPU runs code for its own architecture, whichever card it was scheduled for."""
-    return devices.describe(device) if device.type == "cuda" else target
-
-
-def load(segments: Sequence[Segment], device: torch.device, target: Target, options: Options) -> list[list[Kernel]]:
+def load(
+    segments: Sequence[Segment], device: torch.device, target: Target, options: Options
+) -> list[list[BoundKernel]]:
     """A kernel for each launch of each segment."""
-    card = machine(device, target)
+    card = devices.machine(device, target)
     builds = {s: Build.of(s.cuda_source, card.arch, options) for s in segments if isinstance(s, KernelSegment)}
     for segment in builds:
         for launch in segment.launches:
@@ -100,15 +98,15 @@ def load(segments: Sequence[Segment], device: torch.device, target: Target, opti
     ]
 
 
-def resources(
+def register_usage(
     segments: Sequence[KernelSegment], device: torch.device, target: Target, options: Options
-) -> list[nvrtc.Resources]:
+) -> list[nvrtc.RegisterUsage]:
     """What ptxas reports for each segment's main kernel on a GPU. `load` reuses what this compiles."""
-    arch = machine(device, target).arch
+    arch = devices.machine(device, target).arch
     builds = [Build.of(segment.cuda_source, arch, options) for segment in segments]
     modules = _modules_for(list(dict.fromkeys(builds)), device, options)
     return [
-        cast(_GpuModule, modules[build]).resources[segment.launches[0].kernel]
+        cast(_GpuModule, modules[build]).register_usage[segment.launches[0].kernel]
         for segment, build in zip(segments, builds, strict=True)
     ]
 

@@ -9,10 +9,13 @@ import torch
 from torch import Tensor
 
 from ..codegen.kernel_plan import AtenSegment, Buffer, ByValue, Constant, CopyBack, KernelPlan, Pointer, Segment, View
+from ..indexing.strides import may_overlap_itself, meeting_distances, overlapping
 from ..scheduling.arguments import VECTOR_BYTES
-from . import driver, layouts, torch_calls
-from .layouts import Layouts, span_bytes
-from .parameters import Kernel
+from . import torch_calls
+from .cuda import driver
+from .layouts import Layouts, scalar_value
+from .parameters import BoundKernel, span_bytes
+from .unwrapping import PLAIN_TYPES
 
 # Returns None, having done nothing, if the arguments are not those that the program was made for.
 Launcher = Callable[[Sequence[Any]], list[Tensor] | None]
@@ -23,7 +26,7 @@ def build_launcher(
     program: KernelPlan,
     argument_layouts: Layouts,
     updated: Sequence[int],
-    kernels: Sequence[Sequence[Kernel]],
+    kernels: Sequence[Sequence[BoundKernel]],
     device: torch.device,
     nvtx_name: str | None = None,
 ) -> Launcher:
@@ -53,7 +56,7 @@ def build_launcher(
 
 
 def build_segment_launcher(
-    segment: Segment, kernels: Sequence[Kernel], device: torch.device
+    segment: Segment, kernels: Sequence[BoundKernel], device: torch.device
 ) -> Callable[[tuple[Mapping[Buffer, Tensor], Mapping[Buffer, Any]]], dict[Buffer, Tensor]]:
     """Runs one segment with no guard, given the tensors and the numbers by buffer, and returns those that it makes."""
     writer = _Writer(device)
@@ -94,7 +97,7 @@ class _Writer:
         self._device = device
         self._has_address: set[Buffer] = set()
         self._names: dict[str, Any] = {
-            "PLAIN_TYPES": layouts.PLAIN_TYPES,
+            "PLAIN_TYPES": PLAIN_TYPES,
             "allocate": torch_calls.allocator(device),
             "call_library": torch_calls.call_library,
             "current_device": torch_calls.device_getter(),
@@ -103,9 +106,9 @@ class _Writer:
             "device_guard": torch.cuda.device,
             "increment_version": torch.autograd.graph.increment_version,
             "nvtx": torch.cuda.nvtx,
-            "overlapping": layouts.overlapping,
+            "overlapping": overlapping,
             "scalar_tensor": torch_calls.scalar_tensor,
-            "scalar_value": layouts.scalar_value,
+            "scalar_value": scalar_value,
             "start_driver": driver.start,
             "view": torch_calls.view,
         }
@@ -155,7 +158,7 @@ class _Writer:
         self.add(f"if active != {index}:", f"    with device_guard({index}): return launch(args)")
         self.add(f"stream = current_stream({index})")
 
-    def segment(self, segment: Segment, kernels: Sequence[Kernel]) -> None:
+    def segment(self, segment: Segment, kernels: Sequence[BoundKernel]) -> None:
         for buffer in segment.allocations:
             self.add(
                 f"{_tensor(buffer)} = allocate({_ints(buffer.shape)}, {_ints(buffer.strides)}, {self.dtype(buffer)})"
@@ -210,7 +213,7 @@ class _Writer:
             position: layout.aliased
             for position in updated
             if position in present and (layout := argument_layouts[position])
-            if not layouts.may_overlap_itself(present[position].shape, layout.strides)  # Then it is aliased anyway.
+            if not may_overlap_itself(present[position].shape, layout.strides)  # Then it is aliased anyway.
         }
         if len(expected) * len(present) > _MAX_INLINE_PAIRS or any(expected.values()):
             extents = _listed(f"({self._address(b)}, {span_bytes(b)}, {position})" for position, b in present.items())
@@ -219,7 +222,8 @@ class _Writer:
             return
         for a, b in sorted({(min(a, b), max(a, b)) for a in expected for b in present if a != b}):
             distance = f"{self._address(present[b])} - {self._address(present[a])}"
-            self.add(f"if {-span_bytes(present[b])} < {distance} < {span_bytes(present[a])}: return None")
+            meeting = meeting_distances(span_bytes(present[a]), span_bytes(present[b]))
+            self.add(f"if {meeting.start} <= {distance} < {meeting.stop}: return None")
 
     def _address(self, buffer: Buffer) -> str:
         self._has_address.add(buffer)

@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 import numbers
-import sys
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..codegen.kernel_plan import Buffer
+from ..indexing.strides import may_overlap_itself, overlapping, span
 from ..ir.builder import convert_number
-from ..ir.graph import Graph, GraphError, Node, Number, Shape
+from ..ir.graph import Graph, GraphError, Node, Number
 from ..scheduling.arguments import VECTOR_BYTES, ArgumentLayout
+from .devices import indexed
 from .errors import FusionError
+from .unwrapping import PLAIN_TYPES, plain_arguments
 
 Layouts = tuple[ArgumentLayout | None, ...]
-PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter})
 
 
 def argument_layouts(graph: Graph, args: Sequence[Any], device: torch.device) -> Layouts:
@@ -49,11 +49,6 @@ def argument_layouts(graph: Graph, args: Sequence[Any], device: torch.device) ->
     )
 
 
-def plain_arguments(args: Sequence[Any]) -> list[Any]:
-    """The arguments, with each tensor as one whose memory holds its values. Few need a copy for that."""
-    return [_plain(position, arg) if isinstance(arg, Tensor) else arg for position, arg in enumerate(args)]
-
-
 def scalar_value(arg: Any, dtype: torch.dtype, device: torch.device) -> Number | None:
     """The number to pass for a scalar argument, or None if `arg` is not one that goes by value."""
     if type(arg) in PLAIN_TYPES:
@@ -71,86 +66,9 @@ def scalar_value(arg: Any, dtype: torch.dtype, device: torch.device) -> Number |
         raise FusionError(f"a scalar argument does not fit: {error}") from None
 
 
-def indexed(device: torch.device) -> torch.device:
-    """The device as its tensors name it."""
-    if device.type == "cuda":
-        return device if device.index is not None else torch.device("cuda", torch.cuda.current_device())
-    if device.type == "cpu":
-        return torch.device("cpu")
-    raise FusionError(f"fusions run on CUDA devices, or on the CPU in the emulator, but not on {device}")
-
-
 def updated_positions(graph: Graph) -> list[int]:
     targets = {target for target, _ in graph.updates}
     return [position for position, node in enumerate(graph.inputs) if node in targets]
-
-
-def span(shape: Shape, strides: Shape) -> int:
-    """The number of elements from a tensor's first to its last."""
-    return 0 if 0 in shape else 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
-
-
-def span_bytes(buffer: Buffer) -> int:
-    return span(buffer.shape, buffer.strides) * buffer.dtype.itemsize
-
-
-def overlapping(extents: Sequence[tuple[int, int, int]]) -> set[int]:
-    """Given (address, bytes, label) for each extent, the labels of those that overlap another."""
-    found: set[int] = set()
-    reach, farthest = 0, -1
-    for address, size, label in sorted(extents):
-        if size and address < reach:
-            found.update((label, farthest))
-        if size and address + size > reach:
-            reach, farthest = address + size, label
-    return found
-
-
-def may_overlap_itself(shape: Shape, strides: Shape) -> bool:
-    reach = 0
-    for stride, size in sorted(zip(strides, shape, strict=True)):
-        if size > 1 and stride <= reach:
-            return 0 not in shape
-        reach += (size - 1) * stride
-    return False
-
-
-def copy_in_same_layout(tensor: Tensor) -> Tensor:
-    """A copy with the same strides and alignment."""
-    count = span(tensor.shape, tensor.stride())
-    offset = tensor.data_ptr() % VECTOR_BYTES // tensor.itemsize
-    memory = torch.empty(offset + count, dtype=tensor.dtype, device=tensor.device)
-    memory[offset:].copy_(tensor.detach().as_strided((count,), (1,)))
-    return memory.as_strided(tensor.shape, tensor.stride(), offset)
-
-
-def _plain(position: int, tensor: Any) -> Tensor:
-    collectives = sys.modules.get("torch.distributed._functional_collectives")
-    if collectives is not None and isinstance(tensor, collectives.AsyncCollectiveTensor):
-        tensor = tensor.trigger_wait()
-    if type(tensor) not in PLAIN_TYPES:
-        if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
-            raise FusionError(
-                f"argument {position} is a {type(tensor).__name__}, whose values a kernel cannot read from memory; "
-                "pass an ordinary tensor"
-            )
-        tensor = Tensor.as_subclass(tensor, Tensor)
-    if tensor.layout != torch.strided or tensor.is_nested:
-        raise FusionError(f"argument {position} is a sparse or nested tensor; pass a dense one")
-    if tensor._is_zerotensor():  # Autograd's zero gradient, which has no memory.
-        zeros = torch.zeros(span(tensor.shape, tensor.stride()), dtype=tensor.dtype, device=tensor.device)
-        return zeros.as_strided(tensor.shape, tensor.stride())
-    return copy_in_same_layout(tensor) if needs_copy(tensor) else tensor
-
-
-def needs_copy(arg: Any) -> bool:
-    """Whether `arg` is lazily negated, or lies between two aligned addresses, as weights mapped from a file may."""
-    if not isinstance(arg, Tensor):
-        return False
-    try:
-        return arg.is_neg() or bool(arg.numel() and arg.data_ptr() % arg.itemsize)
-    except RuntimeError:  # It has no memory, which `argument_layouts` reports.
-        return False
 
 
 def _problem(node: Node, arg: Any, device: torch.device) -> str | None:

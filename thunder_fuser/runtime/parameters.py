@@ -9,11 +9,12 @@ from collections.abc import Callable
 
 import torch
 
-from ..codegen.kernel_plan import ByValue, Constant, Launch, Parameter, Pointer
+from ..codegen.kernel_plan import Buffer, ByValue, Constant, Launch, Parameter, Pointer
+from ..indexing.strides import span
 from ..ir.graph import Number
 
 # `kernel(stream, *values)` makes one launch, given an address or a number for each parameter that is no constant.
-Kernel = Callable[..., None]
+BoundKernel = Callable[..., None]
 
 _SLOT_BYTES = 8
 _CONSTANT_LETTERS = {torch.int32: "i", torch.int64: "q", torch.float32: "f", torch.float64: "d"}
@@ -22,6 +23,11 @@ _CONSTANT_LETTERS = {torch.int32: "i", torch.int64: "q", torch.float32: "f", tor
 def signature(launch: Launch) -> str:
     """The parameters' types, in the letters of the `struct` module."""
     return "".join(map(_letter, launch.parameters))
+
+
+def span_bytes(buffer: Buffer) -> int:
+    """How many bytes a kernel may reach through a pointer to `buffer`."""
+    return span(buffer.shape, buffer.strides) * buffer.dtype.itemsize
 
 
 class ParameterBlock:

@@ -14,10 +14,12 @@ from ..debug_options import Options
 from ..ir.graph import Graph
 from ..scheduling.settings import Override
 from ..scheduling.target import Target
-from . import debugger, driver, dumps, kernels, timing, torch_calls
+from . import debugger, devices, dumps, kernels, timing, torch_calls
+from .cuda import driver
 from .errors import FusionError
 from .launcher import Launcher, build_launcher
-from .layouts import Layouts, argument_layouts, needs_copy, plain_arguments, updated_positions
+from .layouts import Layouts, argument_layouts, updated_positions
+from .unwrapping import needs_copy, plain_arguments
 
 
 class Plan:
@@ -43,7 +45,7 @@ class Plan:
         self._updated = updated_positions(graph)
         dumps.before_compiling(name, program, options)
         self.kernels = kernels.load(program.segments, device, target, options)
-        dumps.machine_code(name, program, kernels.machine(device, target).arch, options)
+        dumps.machine_code(name, program, devices.machine(device, target).arch, options)
         nvtx_name = name if _records_nvtx(options) else None
         self._bare_launch = build_launcher(program, layouts, self._updated, self.kernels, device, nvtx_name)
         is_watched = options.dump & {"launch_params", "perf"} or "wait_debugger" in options.enable

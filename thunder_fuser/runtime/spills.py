@@ -12,7 +12,7 @@ from ..debug_options import Options
 from ..scheduling.schedulers.registers import with_more_registers
 from ..scheduling.settings import Override
 from ..scheduling.target import H100, Target
-from . import kernels
+from . import devices, kernels
 from .errors import FusionError
 
 _MAX_STEPS = 3  # Each costs a compilation, and some of the SM's threads.
@@ -35,7 +35,7 @@ def remedies(
         if isinstance(segment, KernelSegment) and position not in fixed
     }
     try:
-        reports = kernels.resources(list(segments.values()), device, target, options)
+        reports = kernels.register_usage(list(segments.values()), device, target, options)
     except FusionError:  # The plan will raise this too, after the dumps that help to understand it.
         return {}
     found: dict[int, Override] = {}
@@ -48,7 +48,7 @@ def remedies(
                     break
                 changed = compile_with({**fixed, position: step}).segments[position]
                 assert isinstance(changed, KernelSegment)
-                segment, (used,) = changed, kernels.resources([changed], device, target, options)
+                segment, (used,) = changed, kernels.register_usage([changed], device, target, options)
                 if not used.spill_bytes:
                     found[position] = step
                     break
@@ -58,4 +58,4 @@ def remedies(
 def _applies(device: torch.device, target: Target, options: Options) -> bool:
     """An H100's bounds were chosen by timing, and a repro from another card is to keep that card's kernels."""
     is_optimized = device.type == "cuda" and "kernel_debug" not in options.enable
-    return is_optimized and target.arch != H100.arch and target.arch == kernels.machine(device, target).arch
+    return is_optimized and target.arch != H100.arch and target.arch == devices.machine(device, target).arch

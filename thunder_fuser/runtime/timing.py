@@ -11,10 +11,12 @@ from typing import Any
 import torch
 
 from ..codegen.kernel_plan import AtenSegment, Buffer, CopyBack, KernelPlan, Pointer, Segment
+from ..indexing.strides import span
 from . import torch_calls
 from .launcher import build_segment_launcher, tensors_of
-from .layouts import Layouts, copy_in_same_layout, scalar_value, span
-from .parameters import Kernel
+from .layouts import Layouts, scalar_value
+from .parameters import BoundKernel
+from .unwrapping import copy_in_same_layout
 
 _GPU_REPEATS = 15
 _FLUSH_BYTES = 256 * 2**20  # Reading this much evicts L2.
@@ -46,7 +48,7 @@ class Bench:
             else:
                 self._tensors[buffer] = copy_in_same_layout(arg) if position in updated else arg
 
-    def time(self, segment: Segment, kernels: Sequence[Kernel]) -> float:
+    def time(self, segment: Segment, kernels: Sequence[BoundKernel]) -> float:
         """Seconds for one run; on a GPU, the median with a cold L2 cache. Every run starts from the same values."""
         if isinstance(segment, AtenSegment) and not segment.steps:
             return 0.0
@@ -61,7 +63,7 @@ class Bench:
         measure = seconds_on_gpu if self._device.type == "cuda" else _on_host
         return measure(lambda: launch((self._tensors, self._numbers)), restore, self._device)
 
-    def advance(self, segment: Segment, kernels: Sequence[Kernel]) -> None:
+    def advance(self, segment: Segment, kernels: Sequence[BoundKernel]) -> None:
         self._tensors |= build_segment_launcher(segment, kernels, self._device)((self._tensors, self._numbers))
         for buffer in tensors_of(segment):
             if self._last_use[buffer] is segment:

@@ -10,10 +10,10 @@ from dataclasses import dataclass
 import torch
 
 from .. import debug_options
+from ..diagnostics.versions import installed, versions
 from ..ir import GraphBuilder
+from ..runtime.cuda.toolkit import find_tool
 from ..runtime.executable import Executable
-from ..runtime.toolkit import find_tool
-from ..versions import installed, versions
 from . import display
 
 _TOOLKIT = "It comes with the CUDA toolkit; put its bin folder on PATH."

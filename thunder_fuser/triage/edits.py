@@ -10,11 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..diagnostics.arguments import Argument, Input, Values, bounds, read_values
+from ..diagnostics.make_inputs import make_arguments
+from ..diagnostics.reference import Reference
 from ..ir import Graph, GraphBuilder, GraphError, Node
 from ..ir.graph import Shape, ancestors
-from ..reference import Reference
 from ..repro import Repro
-from ..repro_inputs import Argument, Input, Values, bounds, make_arguments, read_values
 
 _CPU = torch.device("cpu")
 Attributes = Callable[[Node, list[Node]], Mapping[str, Any]]

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from ..codegen.kernel_plan import AtenSegment, Segment
 from ..compiler import ScheduleError
-from ..repro import Repro, program_of
-from ..repro_text import inert
+from ..diagnostics.replay import program_of
+from ..diagnostics.script_text import inert
+from ..repro import Repro
 from . import UsageError, display
 
 

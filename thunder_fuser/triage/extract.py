@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import BinaryIO
 
-from ..repro_text import BEGIN, END, SECOND_LINE, checksum
+from ..diagnostics.script_text import BEGIN, END, SECOND_LINE, checksum
 
 _CHUNK = 2**20
 _LONGEST_LINE = 2**20

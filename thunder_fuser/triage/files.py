@@ -11,7 +11,7 @@ from itertools import count
 from pathlib import Path
 from zipfile import BadZipFile, ZipFile
 
-from ..repro_text import BEGIN, is_unedited
+from ..diagnostics.script_text import BEGIN, is_unedited
 
 
 def quoted(path: Path) -> str:

@@ -17,10 +17,12 @@ from typing import Any
 
 import torch
 
+from ..diagnostics.make_inputs import make_arguments
+from ..diagnostics.saved_inputs import load_tensors, save_tensors
+from ..diagnostics.script import render
+from ..diagnostics.script_files import atomically
+from ..diagnostics.script_text import BEGIN
 from ..ir import GraphError
-from ..repro import render
-from ..repro_inputs import load_tensors, make_arguments, save_tensors
-from ..repro_text import BEGIN, atomically
 from . import UsageError, edits, files, trials
 from .edits import Case
 

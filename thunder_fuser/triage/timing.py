@@ -6,7 +6,9 @@ from collections.abc import Callable
 
 import torch
 
-from ..repro import Repro, arguments, build, in_force
+from ..diagnostics.replay import build, in_force
+from ..diagnostics.trial_inputs import first_arguments
+from ..repro import Repro
 from ..runtime.timing import seconds_on_gpu
 
 
@@ -18,7 +20,7 @@ def microseconds(call: Callable[[], object]) -> float:
 def report_speed(repro: Repro) -> None:
     with in_force(repro):
         executable, device = build(repro, quiet=True)
-        args = arguments(repro, device)
+        args = first_arguments(repro, device)
         moved = sum(segment.bytes_moved for segment in executable.plan_for(args).program.segments)
         if device.type != "cuda":
             print(f"Not timed: the emulator's speed says nothing about a GPU's. A call moves {moved:,} bytes.")

@@ -20,9 +20,9 @@ from typing import Any
 import torch
 
 from ..debug_options import DUMP, ENABLE
+from ..diagnostics.script_text import BEGIN
 from ..repro import Input, Repro
-from ..repro_text import BEGIN
-from ..runtime.toolkit import find_tool
+from ..runtime.cuda.toolkit import find_tool
 from . import UsageError, files
 
 _WORKER = [sys.executable, str(Path(__file__).with_name("worker.py"))]

@@ -24,11 +24,11 @@ _POLL_SECONDS = 0.005
 
 def _once(script: str, result: str, *, bench: bool = False, vet: bool = False) -> None:
     from thunder_fuser.debug_options import OptionError
+    from thunder_fuser.diagnostics.validation import MismatchError
     from thunder_fuser.runtime import streams
     from thunder_fuser.runtime.errors import SetupError
     from thunder_fuser.triage import UsageError, display, trials
     from thunder_fuser.triage.timing import report_speed
-    from thunder_fuser.validation import MismatchError
 
     faulthandler.enable()
     display.encode_output()

@@ -18,8 +18,7 @@ from ...ir.graph import Number
 from ...scheduling.target import H100, Target
 from .. import prelude
 from ..errors import FusionError
-from ..layouts import span_bytes
-from ..parameters import Kernel, ParameterBlock, signature
+from ..parameters import BoundKernel, ParameterBlock, signature, span_bytes
 from . import host_compiler
 
 _FOLDER = Path(__file__).parent
@@ -85,7 +84,7 @@ class Module:
         # A process may map only so many files, which a long run of random programs would exceed.
         weakref.finalize(self, ctypes.CDLL(None).dlclose, ctypes.c_void_p(self._library._handle)).atexit = False
 
-    def bind(self, launch: Launch) -> Kernel:
+    def bind(self, launch: Launch) -> BoundKernel:
         self._check(launch)
         entry = ctypes.cast(self._library[f"{launch.kernel}_entry"], ctypes.c_void_p)
         parameters = ParameterBlock(launch)

@@ -11,10 +11,10 @@ from typing import Any
 
 import torch
 
-from ..codegen.kernel_plan import Launch
-from ..ir.graph import Number
-from .errors import FusionError
-from .parameters import Kernel, ParameterBlock
+from ...codegen.kernel_plan import Launch
+from ...ir.graph import Number
+from ..errors import FusionError
+from ..parameters import BoundKernel, ParameterBlock
 
 Result = tuple[Any, ...]  # Of a call through cuda-bindings: the status, and then any values.
 
@@ -83,7 +83,7 @@ class Module:
         with _preparing(self._context):
             self._handle = _call("cuModuleLoadData", cubin)
 
-    def bind(self, launch: Launch) -> Kernel:
+    def bind(self, launch: Launch) -> BoundKernel:
         function = self._function(launch)
         context, launch_kernel = self._context, _api().cuLaunchKernel
         grid, block, shared = launch.grid, launch.block, launch.shared_bytes

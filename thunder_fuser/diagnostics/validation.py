@@ -9,13 +9,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .ir import OPS, Graph, Node
-from .ir.graph import ancestors
-from .ir.printer import node_names
+from ..indexing.strides import ranges_meet, span
+from ..ir import OPS, Graph, Node
+from ..ir.graph import ancestors
+from ..ir.printer import node_names
+from ..runtime.errors import FusionError
+from ..runtime.torch_calls import wait_for
 from .reference import Arguments, Reference
-from .runtime.errors import FusionError
-from .runtime.layouts import span
-from .runtime.torch_calls import wait_for
 
 _VIEWS = ("broadcast", "reshape", "permute", "slice", "contiguous")
 # How far outside the evaluations' range an element may lie where its slope has no bound, in widths of that range.
@@ -177,13 +177,11 @@ def _same(a: Tensor, b: Tensor) -> Tensor:
 
 
 def _may_overlap(a: Tensor, b: Tensor) -> bool:
-    if a.device != b.device or not a.numel() or not b.numel():
-        return False
-    return a.data_ptr() < _end(b) and b.data_ptr() < _end(a)
+    return a.device == b.device and ranges_meet(a.data_ptr(), _span_bytes(a), b.data_ptr(), _span_bytes(b))
 
 
-def _end(tensor: Tensor) -> int:
-    return tensor.data_ptr() + span(tensor.shape, tensor.stride()) * tensor.itemsize
+def _span_bytes(tensor: Tensor) -> int:
+    return span(tensor.shape, tensor.stride()) * tensor.itemsize
 
 
 def _as_view(node: Node, tensors: dict[Node, Tensor]) -> Tensor | None:

@@ -19,8 +19,8 @@ from typing import Any
 
 import torch
 
-from . import disk_cache, prelude
-from .errors import FusionError
+from .. import disk_cache, prelude
+from ..errors import FusionError
 
 DEFAULT_FILE_NAME = "kernel.cu"
 _COMPILATION_FAILED = 6  # NVRTC_ERROR_COMPILATION
@@ -28,7 +28,7 @@ _TEGRA_ARCHS = {87, 101}  # These share no cubins with the other cards of their 
 
 
 @dataclass(frozen=True)
-class Resources:
+class RegisterUsage:
     """What ptxas reports for one kernel."""
 
     registers: int
@@ -42,11 +42,11 @@ class Compiled:
     log: str
 
     @property
-    def kernels(self) -> dict[str, Resources]:
+    def kernels(self) -> dict[str, RegisterUsage]:
         found = {}
         for name, report in re.findall(r"entry function '(\w+)'(.*?Used \d+ registers)", self.log, re.DOTALL):
             spills = sum(map(int, re.findall(r"(\d+) bytes spill", report)))
-            found[name] = Resources(int(report.split()[-2]), spills)
+            found[name] = RegisterUsage(int(report.split()[-2]), spills)
         return found
 
 

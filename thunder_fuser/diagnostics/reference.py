@@ -15,10 +15,10 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from .ir import OPS, Graph, Kind, Node
-from .ir.graph import INTEGERS, Number
-from .ir.interpreter import evaluate
-from .ir.precision import approximable
+from ..ir import OPS, Graph, Kind, Node
+from ..ir.graph import INTEGERS, Number
+from ..ir.interpreter import evaluate_node, walk
+from ..ir.precision import approximable
 
 Arguments = Sequence[Tensor | Number]
 
@@ -75,26 +75,11 @@ class Reference:
         size = max(LAST_PLACES * torch.finfo(_working_dtype(node)).eps, torch.finfo(node.dtype).eps)
         return torch.where((wide - wide.round()).abs() <= magnitude * size, wide.round().to(node.dtype), result)
 
-    def _walk(self, step: Callable[[Node, list[Tensor]], Tensor]) -> list[Tensor]:
-        results = [*self.graph.outputs, *(value for _, value in self.graph.updates)]
-        kept, last_use = set(results), {arg: node for node in self.graph.nodes for arg in node.args}
-        given = dict(zip(self.graph.inputs, self.args, strict=True))
-        values: dict[Node, Tensor] = {}
-        for node in self.graph.nodes:
-            if node in given:
-                values[node] = evaluate(Graph((node,), (node,), (node,)), [given[node]], self.device)[0][0]
-            else:
-                values[node] = step(node, [values[arg] for arg in node.args])
-            for arg in set(node.args) - kept:
-                if last_use[arg] is node:
-                    del values[arg]
-        return [values[node] for node in results]
+    def _walk(self, compute: Callable[[Node, list[Tensor]], Tensor]) -> list[Tensor]:
+        return walk(self.graph, self.args, self.device, compute)
 
     def _apply(self, node: Node, operands: list[Tensor], *, float64: bool = False) -> Tensor:
-        # Stand-ins, since one node may fill two places that hold different values once they are made safe.
-        inputs = tuple(Node(i, "input", (), {}, arg.shape, arg.dtype) for i, arg in enumerate(node.args))
-        alone = Node(len(inputs), node.op, inputs, node.attrs, node.shape, node.dtype)
-        return evaluate(Graph((*inputs, alone), inputs, (alone,)), operands, self.device, float64=float64)[0][0]
+        return evaluate_node(node, operands, self.device, float64=float64)
 
     def _perturb(
         self, number: int, generator: torch.Generator, approximated: set[Node], node: Node, operands: list[Tensor]

@@ -8,7 +8,7 @@ from importlib import metadata
 
 import torch
 
-from . import __version__
+from .. import __version__
 
 NEWEST_TESTED_TORCH = (2, 16)
 
@@ -22,7 +22,7 @@ def installed(distribution: str) -> str | None:
 
 @cache
 def versions() -> dict[str, str | None]:
-    from .runtime import driver, nvrtc  # Importing the executor need not wait for these.
+    from ..runtime.cuda import driver, nvrtc  # Importing the executor need not wait for these.
 
     return {
         "thunder_fuser": __version__,

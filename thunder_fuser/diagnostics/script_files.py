@@ -1,4 +1,4 @@
-"""A repro as text: its markers, its checksum and its identity. Nothing here runs it."""
+"""Names the file of a repro script, and writes files so that a crash never leaves half of one."""
 
 from __future__ import annotations
 
@@ -6,48 +6,15 @@ import hashlib
 import os
 import re
 import secrets
-import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
-BEGIN = "# >>> thunder_fuser repro"
-END = "# <<< thunder_fuser repro"
-SECOND_LINE = "# thunder_fuser "  # How the line of versions begins.
-
-_UNSAFE = re.compile(r"[^ -~]|`|(?<=>>)>|(?<=<<)<")
 _DIRECTION = re.compile(r"\b(forward|backward)\b")
 _RANK = re.compile(r", rank (\d+) of ")
 # What may change from call to call of one fusion: numbers, the values of integers, and where real inputs lie.
 _PER_CALL = re.compile(r", values?=.*|^ {8}(?!Input|CpuScalar| ).*|^ {4}saved_inputs=.*|^from pathlib .*|^#.*")
-
-
-def inert(text: str) -> str:
-    """`text` as printable ASCII that holds no marker and no Markdown fence. In a string literal it means the same."""
-    return _UNSAFE.sub(lambda match: _escape(ord(match[0])), text)
-
-
-def _escape(code: int) -> str:
-    return f"\\x{code:02x}" if code < 0x100 else f"\\u{code:04x}" if code < 0x10000 else f"\\U{code:08x}"
-
-
-def enclose(title: str, body: Iterable[str]) -> str:
-    """The lines of `body` between the markers."""
-    # Python takes "coding: x" in the first line for the script's encoding.
-    lines = [f"{BEGIN}: {re.sub('[:=]', ' ', inert(title))}", *body]
-    return "\n".join([*lines, f"{END}, checksum {checksum(lines)}", ""])
-
-
-def checksum(lines: Iterable[str]) -> str:
-    """Tells a reader of logs whether lines were lost or mixed in. Blank lines and trailing spaces do not count."""
-    return f"{zlib.crc32(chr(10).join(filter(None, map(str.rstrip, lines))).encode(errors='replace')):08x}"
-
-
-def is_unedited(text: str) -> bool:
-    """Whether `text` is one repro as `enclose` made it, with nothing before or after."""
-    *lines, last = text.rstrip().split("\n")
-    return text.startswith(BEGIN) and last == f"{END}, checksum {checksum(lines)}"
 
 
 def fingerprint(text: str) -> str:

@@ -1,0 +1,60 @@
+"""Keeps enough of a fusion's last call to write its repro later, without reading data or keeping a tensor alive."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..ir import Graph
+from ..runtime.plan import Plan
+from ..runtime.torch_calls import is_capturing
+from .arguments import Argument, Input, describe, locate, read_values
+
+# The plan that ran; the address and the storage offset of each tensor; each scalar; a weak reference to each integer
+# tensor. Every call makes one, so it is a plain tuple: building a named one would cost a Python call.
+CallRecord = tuple[Plan, Sequence[int], Sequence[int], Sequence[Argument], Sequence[weakref.ref[Tensor]]]
+
+address_of = Tensor.data_ptr
+offset_of: Callable[[Tensor], Any] = Tensor.storage_offset
+
+
+class CallRecorder:
+    """Makes and reads the call records of one graph."""
+
+    def __init__(self, graph: Graph, device: torch.device) -> None:
+        self._inputs, self._device = graph.inputs, device
+        self._tensors = [position for position, node in enumerate(graph.inputs) if node.op == "input"]
+        self._scalars = [position for position, node in enumerate(graph.inputs) if node.op == "scalar"]
+        self._integers = [position for position in self._tensors if not graph.inputs[position].dtype.is_floating_point]
+        self.takes_only_float_tensors = not (self._scalars or self._integers)
+        # A call that was debugged, or that failed, leaves its finished script in place of a record.
+        self.last: CallRecord | str | None = None
+
+    def record(self, plan: Plan, args: Sequence[Any]) -> None:
+        tensors = [args[position] for position in self._tensors]
+        inputs = self._inputs
+        self.last = (
+            plan,
+            [*map(address_of, tensors)],
+            [*map(offset_of, tensors)],
+            [describe(inputs[position], args[position], read=False) for position in self._scalars],
+            [weakref.ref(args[position]) for position in self._integers],
+        )
+
+    def arguments_of(self, record: CallRecord) -> list[Argument]:
+        """Describes the arguments of the recorded call. It reads the integer tensors that are still alive."""
+        plan, addresses, offsets, scalars, integers = record
+        alive = {position: reference() for position, reference in zip(self._integers, integers, strict=True)}
+        tensors: list[Argument] = []
+        for position, offset in zip(self._tensors, offsets, strict=True):
+            node, layout, tensor = self._inputs[position], plan.layouts[position], alive.get(position)
+            assert layout is not None
+            values = None if tensor is None or is_capturing(self._device) else read_values(tensor)
+            tensors.append(Input(node.shape, layout.strides, node.dtype, offset=offset, values=values))
+        args = dict(zip(self._tensors, locate(tensors, addresses), strict=True))
+        args.update(zip(self._scalars, scalars, strict=True))
+        return [args[position] for position in range(len(args))]

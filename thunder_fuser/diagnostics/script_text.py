@@ -1,0 +1,40 @@
+"""A repro as text: its markers, its checksum and its identity. Nothing here runs it."""
+
+from __future__ import annotations
+
+import re
+import zlib
+from collections.abc import Iterable
+
+BEGIN = "# >>> thunder_fuser repro"
+END = "# <<< thunder_fuser repro"
+SECOND_LINE = "# thunder_fuser "  # How the line of versions begins.
+
+_UNSAFE = re.compile(r"[^ -~]|`|(?<=>>)>|(?<=<<)<")
+
+
+def inert(text: str) -> str:
+    """`text` as printable ASCII that holds no marker and no Markdown fence. In a string literal it means the same."""
+    return _UNSAFE.sub(lambda match: _escape(ord(match[0])), text)
+
+
+def _escape(code: int) -> str:
+    return f"\\x{code:02x}" if code < 0x100 else f"\\u{code:04x}" if code < 0x10000 else f"\\U{code:08x}"
+
+
+def enclose(title: str, body: Iterable[str]) -> str:
+    """The lines of `body` between the markers."""
+    # Python takes "coding: x" in the first line for the script's encoding.
+    lines = [f"{BEGIN}: {re.sub('[:=]', ' ', inert(title))}", *body]
+    return "\n".join([*lines, f"{END}, checksum {checksum(lines)}", ""])
+
+
+def checksum(lines: Iterable[str]) -> str:
+    """Tells a reader of logs whether lines were lost or mixed in. Blank lines and trailing spaces do not count."""
+    return f"{zlib.crc32(chr(10).join(filter(None, map(str.rstrip, lines))).encode(errors='replace')):08x}"
+
+
+def is_unedited(text: str) -> bool:
+    """Whether `text` is one repro as `enclose` made it, with nothing before or after."""
+    *lines, last = text.rstrip().split("\n")
+    return text.startswith(BEGIN) and last == f"{END}, checksum {checksum(lines)}"
