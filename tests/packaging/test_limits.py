@@ -9,7 +9,7 @@ from thunder_fuser.ir import simplify
 from thunder_fuser.ir.graph import DTYPES
 from thunder_fuser.runtime import autotune, disk_cache, executable
 from thunder_fuser.runtime.cuda import cards
-from thunder_fuser.scheduling.segments import ordering, segmenter, units
+from thunder_fuser.scheduling.segments import packing, segmenter, units
 
 PAGE = (Path(__file__).parents[2] / "docs/limits.md").read_text()
 LIMITS = {
@@ -20,7 +20,7 @@ LIMITS = {
     "Values that are stored": segmenter.MAX_UNITS,
     "Nested reshapes": units.MAX_RESHAPES,
     "Pieces of one": simplify.MAX_CAT_PIECES,
-    "Parameters": ordering.MAX_PACKED_PARAMETERS,
+    "Parameters": packing.MAX_PACKED_PARAMETERS,
     "Plans": executable._MAX_PLANS,
     "Disk cache": f"{disk_cache.MAX_BYTES // 2**20} MiB,",
     "Schedules that": autotune.MAX_CANDIDATES,

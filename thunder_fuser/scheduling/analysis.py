@@ -1,12 +1,17 @@
-"""The loop-domain analysis: the roles of a domain's axes and units, and every access to memory.
+"""The loop analysis: all that a scheduler may know about one kernel's axes, units and memory accesses.
 
-Reductions see the domain as a matrix. A row is one combination of the kept axes, and runs along the reduction axes.
+    before:  total[i] = sum(x[i, j] * x[i, j]);  y[i, j] = x[i, j] * rsqrt(total[i]) * weight[j]
+    after:   kept axis i, reduction axis j
+             total has level ROW and is fed in the first pass; y has level FULL and is stored in the second
+             x and y are streams; weight is a cached load
+
+Reductions see the domain as a matrix. A row is one combination of the kept axes, and runs along the reduction axes,
+whether or not those are contiguous in memory.
 """
 
 from __future__ import annotations
 
-import itertools
-import math
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -18,10 +23,9 @@ from ..ir.graph import ancestors
 from .loops.domain import Domain
 from .loops.eager_strides import axis_order
 from .loops.inline import Inliner
+from .loops.pieces import split_into_pieces, values_of_pieces
 from .loops.problem import Problem
 from .loops.terms import Access, Term, Terms
-
-MAX_PIECES = 12  # A thread holds the operands of all its pieces at once.
 
 
 class Refused(Exception):
@@ -35,9 +39,11 @@ def demand(holds: object, reason: str) -> None:
 
 
 class Level(Enum):
+    """How many values a unit has."""
+
     FULL = auto()  # One value for each point of the domain.
-    ROW = auto()  # One for each row.
-    COLUMN = auto()  # One for each position along the rows.
+    ROW = auto()  # One value for each row.
+    COLUMN = auto()  # One value for each position along the rows.
 
 
 @dataclass(frozen=True)
@@ -45,22 +51,22 @@ class Body:
     """The units as terms over the domain's axes."""
 
     terms: Terms
-    values: dict[Node, Term]
-    operands: dict[Node, Term]  # Of the reductions.
+    values: dict[Node, Term]  # The value of each unit.
+    operands: dict[Node, Term]  # What each reduction is fed.
 
 
 @dataclass(frozen=True)
 class Analysis:
     problem: Problem
     domain: Domain
-    stored: tuple[Node, ...]  # The units that are needed outside.
-    piece_axes: tuple[Var, ...]  # Short axes that end at the boundaries of cats and pads; a thread unrolls them.
-    axes: tuple[Var, ...]  # All the others, from the outermost in memory to the innermost.
-    reduction_axes: tuple[Var, ...]  # Empty if nothing is reduced.
+    stored: tuple[Node, ...]  # The units that are needed outside the kernel.
+    piece_axes: tuple[Var, ...]  # Short axes that a thread unrolls, so that cats and pads need no test.
+    axes: tuple[Var, ...]  # All other axes, from the outermost in memory to the innermost.
+    reduction_axes: tuple[Var, ...]  # Those of `axes` along which a row runs. Empty if nothing is reduced.
     levels: Mapping[Node, Level]
-    phases: Mapping[Node, int]  # The pass over a row in which a unit can be computed, or a reduction be fed.
-    loads: tuple[Access, ...]  # Those of each piece apart.
-    stores: tuple[Access, ...]
+    phases: Mapping[Node, int]  # The pass over a row, from 0, in which each unit is computed or each reduction is fed.
+    loads: tuple[Access, ...]  # Each piece has its own loads.
+    stores: tuple[Access, ...]  # Each piece has its own stores.
     in_place: Mapping[Node, Node] = field(default_factory=dict)  # From a stored unit to the argument it overwrites.
 
     @property
@@ -68,11 +74,12 @@ class Analysis:
         return tuple(axis for axis in self.axes if axis not in self.reduction_axes)
 
     def reductions(self, level: Level | None = None) -> list[Node]:
+        """The units that are reductions, or only those whose results have `level`."""
         return [u for u in self.domain.units if is_reduction(u) and level in (None, self.levels[u])]
 
     @property
     def passes(self) -> int:
-        """How often a row has to be gone through."""
+        """How many passes over each row the kernel makes."""
         per_element = (u for u in self.domain.units if is_reduction(u) or self.levels[u] is Level.FULL)
         return 1 + max(self.phases[unit] for unit in per_element)
 
@@ -81,21 +88,36 @@ class Analysis:
         return not self.axes or self.axes[-1] in self.reduction_axes
 
     @property
+    def stores_agree(self) -> bool:
+        """Whether all stores have the same innermost axis, so that one thread mapping coalesces them all."""
+        return len({_inner_axis(store, self.axes) for store in self.stores}) <= 1
+
+    @property
     def has_row_dependent_broadcast(self) -> bool:
-        """Whether a broadcast operand changes both along and between rows, as RoPE's does. L1 would not have it."""
-        variables = [load.offset.variables for load in self.loads if load not in self.streams]
+        """Whether a broadcast operand changes both along and between rows, as RoPE's tables do. It would miss L1."""
+        variables = [load.offset.variables for load in self.cached_loads]
         return any(used & {*self.kept_axes} and used & {*self.reduction_axes[-1:]} for used in variables)
 
     @property
     def piece_values(self) -> list[dict[Var, Expr]]:
-        return _piece_values(self.piece_axes)
+        return values_of_pieces(self.piece_axes)
 
     @cached_property
     def streams(self) -> tuple[Access, ...]:
-        """The accesses that touch new memory at about every point, loads first. The rest are served by caches."""
+        """The accesses that touch new memory at about every point of the domain, loads first."""
         return tuple(access for access in (*self.loads, *self.stores) if _is_stream(access, self.axes))
 
+    @cached_property
+    def streamed_loads(self) -> tuple[Access, ...]:
+        return tuple(load for load in self.loads if load in self.streams)
+
+    @cached_property
+    def cached_loads(self) -> tuple[Access, ...]:
+        """The loads of broadcast operands, such as a bias. They repeat their addresses, so the caches serve them."""
+        return tuple(load for load in self.loads if load not in self.streams)
+
     def bytes_of(self, accesses: Iterable[Access]) -> int:
+        """The memory traffic of `accesses`, if no element is moved twice."""
         touched: dict[Node, int] = {}
         for access in accesses:
             used = [axis for axis in self.axes if axis in access.offset.variables or access in self.streams]
@@ -107,11 +129,12 @@ class Analysis:
         return self.bytes_of(self.loads) + self.bytes_of(self.stores)
 
     def misalignment(self, node: Node) -> int:
+        """As `Problem.misalignment`, but a unit that is written in place lies where its argument does."""
         return self.problem.misalignment(self.in_place.get(node, node))
 
     @cached_property
     def nodes(self) -> list[Node]:
-        """All that the kernel computes."""
+        """Every node that the kernel computes, inlined ones included, in topological order."""
         loaded = {read.node for placement in self.domain.units.values() for read in placement.reads}
 
         def is_elsewhere(node: Node) -> bool:
@@ -137,93 +160,107 @@ def is_reduction(node: Node) -> bool:
     return OPS[node.op].kind is Kind.REDUCTION
 
 
-def inner_axis(access: Access, axes: Iterable[Var]) -> Var | None:
+def _inner_axis(access: Access, axes: Iterable[Var]) -> Var | None:
     """The axis along which `access` takes its smallest step."""
     moving = [axis for axis in axes if access.offset.coefficient(axis)]
     return min(moving, key=lambda axis: abs(access.offset.coefficient(axis)), default=None)
 
 
-def analyse(problem: Problem, domain: Domain, is_needed: Callable[[Node], bool]) -> Analysis:
+def analyse(problem: Problem, domain: Domain, is_needed_outside: Callable[[Node], bool]) -> Analysis:
     """Raises Refused if the units cannot share a kernel. A single unit always can."""
+    _check_positions(domain)
+    stored = tuple(filter(is_needed_outside, domain.units))
+    loads, stores = _accesses(domain, stored, ())
+    axes = _memory_order(domain, loads, stores)
+    row_axes = _row_axes(domain, axes)
+    kept = frozenset(axes) - row_axes
+
+    piece_axes: tuple[Var, ...] = ()
+    if problem.settings.resize_scheduler:
+        domain, piece_axes = split_into_pieces(domain, [axis for axis in axes if axis in row_axes])
+    if piece_axes:
+        loads, stores = _accesses(domain, stored, piece_axes)
+        axes = tuple(axis for axis in _memory_order(domain, loads, stores) if axis not in piece_axes)
+
+    reduces = any(map(is_reduction, domain.units))
+    reduction_axes = tuple(axis for axis in axes if axis not in kept) if reduces else ()
+    levels = _levels(domain, kept)
+    return Analysis(
+        problem, domain, stored, piece_axes, axes, reduction_axes, levels, _phases(domain, levels), loads, stores
+    )
+
+
+def _check_positions(domain: Domain) -> None:
+    """Within a kernel, a value passes from one unit to another in a register. So both must be at the same element."""
     for placement in domain.units.values():
         for read in placement.reads:
             if read.node in domain.units and read.offset != domain.units[read.node].write.offset:
                 raise Refused(f"{read.node.op} is read at another position than the one that computes it")
-    stored = tuple(filter(is_needed, domain.units))
-    loads, stores = _accesses(domain, stored, ())
-    axes = _memory_order(domain, loads, stores)
-    reduction_axes = _reduction_axes(domain, axes)
-    pieces: tuple[Var, ...] = ()
-    if problem.settings.resize_scheduler:
-        domain, pieces = _split_at_boundaries(domain, [axis for axis in axes if axis in reduction_axes])
-    kept = frozenset(axes) - reduction_axes
-    if pieces:
-        loads, stores = _accesses(domain, stored, pieces)
-        axes = tuple(axis for axis in _memory_order(domain, loads, stores) if axis not in pieces)
-    levels = _levels(domain, kept)
-    phases = _phases(domain, levels)
-    reduces = any(map(is_reduction, domain.units))
-    reduction_axes = tuple(axis for axis in axes if axis not in kept) if reduces else ()
-    return Analysis(problem, domain, stored, pieces, axes, reduction_axes, levels, phases, loads, stores)
-
-
-def _piece_values(pieces: tuple[Var, ...]) -> list[dict[Var, Expr]]:
-    combinations = itertools.product(*(range(piece.extent) for piece in pieces))
-    return [{piece: Expr(constant=at) for piece, at in zip(pieces, chosen, strict=True)} for chosen in combinations]
 
 
 def _accesses(
-    domain: Domain, stored: tuple[Node, ...], pieces: tuple[Var, ...]
+    domain: Domain, stored: tuple[Node, ...], piece_axes: tuple[Var, ...]
 ) -> tuple[tuple[Access, ...], tuple[Access, ...]]:
-    def unrolled(accesses: list[Access]) -> tuple[Access, ...]:
-        each = (access.substitute(values) for access in accesses for values in _piece_values(pieces))
-        return tuple(dict.fromkeys(access for access in (each if pieces else accesses) if access.predicate != NEVER))
+    """The distinct loads and stores of all pieces, without those that can never run."""
+
+    def in_every_piece(accesses: list[Access]) -> tuple[Access, ...]:
+        if piece_axes:
+            accesses = [access.substitute(values) for access in accesses for values in values_of_pieces(piece_axes)]
+        return tuple(dict.fromkeys(access for access in accesses if access.predicate != NEVER))
 
     reads = [read for placement in domain.units.values() for read in placement.reads if read.node not in domain.units]
-    return unrolled(reads), unrolled([domain.units[unit].write for unit in stored])
+    return in_every_piece(reads), in_every_piece([domain.units[unit].write for unit in stored])
 
 
 def _is_stream(access: Access, axes: tuple[Var, ...]) -> bool:
+    """A broadcast repeats each address at least twice. A gather of whole rows, as in an embedding, is taken not to."""
     used = [axis for axis in axes if axis in access.offset.variables]
-    gathers_rows = len(used) < len(access.offset.variables) and axes[-1:] == tuple(used[-1:])
+    has_loaded_index = len(used) < len(access.offset.variables)
+    gathers_rows = has_loaded_index and axes[-1:] == tuple(used[-1:])
     return gathers_rows or 2 * extent_of(used) > extent_of(axes)
 
 
 def _memory_order(domain: Domain, loads: tuple[Access, ...], stores: tuple[Access, ...]) -> tuple[Var, ...]:
-    """Elementwise work follows its stores. A reduction follows the bulk of its traffic."""
+    """The axes, outermost first. Pointwise work follows its stores, and a reduction the bulk of its traffic."""
     axes = domain.axes
     accesses = [*stores, *loads]
     if any(map(is_reduction, domain.units)):
-        weight = {a: extent_of(set(axes) & a.offset.variables) * a.node.dtype.itemsize for a in accesses}
-        votes: dict[Var | None, int] = {}
-        for access, size in weight.items():
-            votes[inner_axis(access, axes)] = votes.get(inner_axis(access, axes), 0) + size
-        accesses.sort(key=lambda access: (-votes[inner_axis(access, axes)], -weight[access]))
-    steps = [tuple(abs(access.offset.coefficient(axis)) for axis in axes) for access in accesses]
-    return tuple(axes[at] for at in axis_order(tuple(axis.extent for axis in axes), steps))
+        nbytes = {a: extent_of(set(axes) & a.offset.variables) * a.node.dtype.itemsize for a in accesses}
+        bytes_along: Counter[Var | None] = Counter()
+        for access, size in nbytes.items():
+            bytes_along[_inner_axis(access, axes)] += size
+        accesses.sort(key=lambda access: (-bytes_along[_inner_axis(access, axes)], -nbytes[access]))
+    strides = [tuple(abs(access.offset.coefficient(axis)) for axis in axes) for access in accesses]
+    return tuple(axes[at] for at in axis_order(tuple(axis.extent for axis in axes), strides))
 
 
-def _reduction_axes(domain: Domain, axes: tuple[Var, ...]) -> frozenset[Var]:
-    reduced = list(
-        dict.fromkeys(p.axes - p.write.offset.variables for unit, p in domain.units.items() if is_reduction(unit))
-    )
-    if len(reduced) < 2:
-        return reduced[0] if reduced else frozenset(axes)
+def _row_axes(domain: Domain, axes: tuple[Var, ...]) -> frozenset[Var]:
+    """The axes along which a row runs. Without reductions, the whole domain is one row.
+
+    A norm's backward reduces over two complementary sets of axes. Its rows run along the set with the innermost axis.
+    """
+    reductions = [placement for unit, placement in domain.units.items() if is_reduction(unit)]
+    reduced = list(dict.fromkeys(placement.axes - placement.write.offset.variables for placement in reductions))
+    if not reduced:
+        return frozenset(axes)
+    if len(reduced) == 1:
+        return reduced[0]
     if len(reduced) > 2 or reduced[0] != frozenset(axes) - reduced[1]:
         raise Refused("the reductions run along axes that are neither the same nor complementary")
     return reduced[0] if axes[-1] in reduced[0] else reduced[1]
 
 
 def _levels(domain: Domain, kept: frozenset[Var]) -> dict[Node, Level]:
+    """A unit's level follows from the axes along which its result varies. Where two levels coincide, FULL wins."""
     everything = frozenset(domain.axes)
     reductions = [unit for unit in domain.units if is_reduction(unit)]
-    known = {kept: Level.ROW} if reductions else {}
+    level_by_axes = {kept: Level.ROW} if reductions else {}
     if any(domain.units[unit].write.offset.variables != kept for unit in reductions):
-        known[everything - kept] = Level.COLUMN
-    known[everything] = Level.FULL
+        level_by_axes[everything - kept] = Level.COLUMN
+    level_by_axes[everything] = Level.FULL
     levels = {}
     for unit, placement in domain.units.items():
-        level = known.get(placement.write.offset.variables)
+        level = level_by_axes.get(placement.write.offset.variables)
         if level is None or (is_reduction(unit) and placement.axes != everything):
             raise Refused(f"{unit.op} covers neither the whole domain, nor its rows or columns")
         levels[unit] = level
@@ -231,27 +268,14 @@ def _levels(domain: Domain, kept: frozenset[Var]) -> dict[Node, Level]:
 
 
 def _phases(domain: Domain, levels: Mapping[Node, Level]) -> dict[Node, int]:
+    """A unit can run in the same pass as its producers, but only in the pass after a reduction that it reads."""
     phases: dict[Node, int] = {}
     for unit, placement in domain.units.items():
         producers = [read.node for read in placement.reads if read.node in domain.units]
-        finishes_columns = levels[unit] is Level.COLUMN and not is_reduction(unit)
-        if any((levels[producer] is Level.COLUMN) != finishes_columns for producer in producers):
+        # Column results exist only in the second kernel. Its units can read nothing else, and no other can read them.
+        is_in_second_kernel = levels[unit] is Level.COLUMN and not is_reduction(unit)
+        if any((levels[producer] is Level.COLUMN) != is_in_second_kernel for producer in producers):
             raise Refused("a reduction across rows is complete only after every row has been read")
-        phases[unit] = max((phases[producer] + is_reduction(producer) for producer in producers), default=0)
+        ready = [phases[producer] + 1 if is_reduction(producer) else phases[producer] for producer in producers]
+        phases[unit] = max(ready, default=0)
     return phases
-
-
-def _split_at_boundaries(domain: Domain, candidates: list[Var]) -> tuple[Domain, tuple[Var, ...]]:
-    """Splits axes so that every switch of a cat or a pad falls between two pieces, where it needs no test."""
-    pieces: list[Var] = []
-    for axis in reversed(candidates):
-        branches = (branch for placement in domain.units.values() for branch in placement.branches)
-        conditions = [c for branch in branches for c in branch if c.variables == {axis}]
-        cuts = [abs(c.constant + (c.coefficient(axis) < 0)) if c.coefficient(axis) else 1 for c in conditions]
-        width = math.gcd(axis.extent, *cuts)
-        if width == axis.extent or extent_of(pieces) * axis.extent // width > MAX_PIECES:
-            continue
-        at = domain.axes.index(axis)
-        domain = domain.split(axis, width) if width > 1 else domain
-        pieces.insert(0, domain.axes[at])
-    return domain, tuple(pieces)

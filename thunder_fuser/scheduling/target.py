@@ -7,22 +7,25 @@ from dataclasses import dataclass
 from .tuning import Tuning, tuning_for
 
 WARP = 32
-WARP_SCHEDULERS = 4  # In one SM. Each has its own quarter of the SM's registers.
+CACHE_LINE_BYTES = 128
+WARP_SCHEDULERS = 4  # An SM has this many, and each has its own share of the SM's registers.
 RESERVED_SHARED_BYTES = 1024  # The card takes this much shared memory for each block.
 PORTABLE_CLUSTER = 8  # The most blocks that CUDA allows in a cluster without an opt-in.
 
 
 @dataclass(frozen=True)
 class Target:
+    """Repro scripts spell out these fields, so none may be renamed or removed."""
+
     name: str
     arch: int  # Compute capability without its dot: 90 for sm_90.
     sms: int
-    shared_per_block: int  # Bytes, after opting in.
+    shared_per_block: int  # The bytes of shared memory that a block gets after opting in.
     shared_per_sm: int
     l2_bytes: int
     threads_per_sm: int = 2048
     registers_per_sm: int = 65536
-    max_threads: int = 1024  # In one block.
+    max_threads: int = 1024  # The most threads in one block.
     cluster_limit: int = PORTABLE_CLUSTER  # A power of two. A small card, or a small slice of one, has a lower limit.
 
     @property

@@ -19,6 +19,10 @@ class CostTuning:
     instruction_bytes: int = 3
     # A launch takes as long as about this many arithmetic instructions do.
     instructions_per_launch: int = 10**8
+    # Up to this many instructions for an element hide behind its memory accesses, so recomputing them is free.
+    free_instructions: int = 40
+    # A tensor counts as large if L2 cannot hold this many of its size.
+    large_tensors_per_l2: int = 4
 
 
 @dataclass(frozen=True)
@@ -27,6 +31,18 @@ class PointwiseTuning:
     threads: int = 128
     # A thread loads this many bytes before it uses any.
     bytes_in_flight: int = 32
+    # A thread of a flat kernel takes at most this many vectors.
+    max_unroll: int = 8
+    # Unrolling, and mapping by columns, pay only once one vector a thread would fill every SM this many times.
+    full_waves: int = 2
+    # Mapping by rows has to bring the memory instructions below this share of the flat form's.
+    row_instruction_share: float = 0.7
+    # Mapping by rows needs rows of at least this many elements.
+    min_row_elements: int = 256
+    # A thread that is mapped by rows takes this many times the vectors of one in a flat kernel.
+    row_unroll_factor: int = 2
+    # Mapping by columns needs at least this many rows.
+    min_column_rows: int = 32
     # A block that is mapped by columns has this many threads.
     column_threads: int = 256
     # A thread that is mapped by columns takes this many rows.
@@ -39,6 +55,8 @@ class TransposeTuning:
     threads: int = 128
     # Contiguous runs need this many elements, or most of a tile would be empty and the caches would do as well.
     min_run: int = 16
+    # A vector of a tile has at most this many lanes.
+    max_vector: int = 8
 
 
 @dataclass(frozen=True)
@@ -51,21 +69,39 @@ class RowTuning:
     min_threads: int = 4
     # This many bytes of a block's shared memory are left free for the reductions along a row.
     scratch_bytes: int = 1024
+    # A thread count below `min_threads` is as bad as this share of idle threads.
+    too_few_threads_penalty: float = 0.3
+    # A thread count above one warp needs a barrier, which is as bad as this share of idle threads.
+    barrier_penalty: float = 0.02
+    # A thread count that is not a power of two is as bad as this share of idle threads.
+    uneven_block_penalty: float = 0.01
+    # Giving a thread twice or half the wanted vectors is as bad as this share of idle threads.
+    share_penalty: float = 0.1
 
 
 @dataclass(frozen=True)
 class ReductionTuning:
     # A thread loads this many bytes before it uses any.
     bytes_in_flight: int = 64
+    # A thread has at most this many vectors in flight.
+    max_unroll: int = 8
     # A block normally has at most this many threads.
     threads: int = 256
     # Short rows share a block until it has this many threads.
     min_threads: int = 128
     # From this many vectors in a row on, twice the threads with twice the bytes in flight are a little faster.
     long_row_vectors: int = 6144
+    # From this many vectors in a row on, few rows are better split over usual blocks than given the largest.
+    split_row_vectors: int = 2**15
+    # A row of up to this many bytes may go to a single thread.
+    one_thread_row_bytes: int = 32
+    # Across rows, a block is a warp wide once the results make this many vectors.
+    wide_block_vectors: int = 256
     # A split grid is one wave of this many threads on each SM, or of as many as their registers allow.
     threads_per_sm: int = 1024
-    # A thread needs about this many registers for indices and temporaries.
+    # Along rows, a thread is assumed to need this many registers.
+    row_registers: int = 64
+    # Across rows, a thread needs about this many registers for indices and temporaries.
     base_registers: int = 20
     # With fewer threads than this, an SM has too few loads in flight to draw what the cost model assumes.
     saturating_threads: int = 512
@@ -77,6 +113,14 @@ class ReductionTuning:
 class NormalizationTuning:
     # A thread holds this many bytes of its row in registers, if it has the choice.
     held_bytes: int = 64
+    # A thread holds at most this many vectors of its row, if it has the choice.
+    max_wanted_vectors: int = 8
+    # A row of up to this many vectors gets twice the threads, so that a warp's loads stay whole cache lines.
+    short_row_vectors: int = 16
+    # With fewer rows than this for each SM, latency counts for more than throughput.
+    few_rows_per_sm: int = 2
+    # A thread has registers to spare for broadcast operands if it holds at most this many vectors of its row.
+    max_vectors_beside_broadcasts: int = 2
     # A thread holds at most this many bytes of its row in registers.
     max_held_bytes: int = 128
     # A thread holds at most this many vectors of its row in registers.
@@ -85,6 +129,10 @@ class NormalizationTuning:
     max_held_column_bytes: int = 256
     # A thread holds at most this many vectors where the reduced axis is not innermost.
     max_held_column_vectors: int = 8
+    # To hold rows that are not contiguous, a block is made narrower and deeper by these pairs of factors, in turn.
+    column_reshapings: tuple[tuple[int, int], ...] = ((1, 1), (2, 2))
+    # A block may also be made narrower and deeper by these factors if each of its states is one register.
+    small_state_column_reshapings: tuple[tuple[int, int], ...] = ((4, 4), (8, 16))
     # A thread of the largest block holds at most this many values, since more would spill from its 64 registers.
     largest_block_values: int = 32
     # Short rows share a block of this many threads.

@@ -1,9 +1,14 @@
-"""Vectorisation: how the lanes of a thread cover some axes, and which accesses then become wide ones."""
+"""Vectorisation: how the lanes of a thread cover some axes, and which accesses then become vector accesses.
+
+before:  y[n] = x[n] * scale[n // 1024]
+after:   n = i * 8 + e, for the lanes e = 0..7 of vector i
+         x and y are each one access of 8 elements at i * 8, and scale is one scalar load at i // 128
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from ...indexing import Expr, Predicate, Var, extent_of, unravel
@@ -12,6 +17,20 @@ from ...ir import Node
 from ..analysis import Analysis
 from ..arguments import VECTOR_BYTES
 from .terms import Access
+
+REGISTER_BYTES = 4
+# A strided access loads its gaps too, and may grow to this many bytes that way.
+MAX_STRIDED_BYTES = 4 * VECTOR_BYTES
+# A run needs this many vectors before single elements at its edges are worth their code.
+MIN_VECTORS_WITH_EDGES = 4
+
+# These weights rank vector widths against each other, and were chosen on an H100. An instruction that hits the cache
+# counts as 1.
+STREAMED_LOAD_WEIGHT = 2
+# A narrow store costs most, since it writes part of a sector.
+STORE_WEIGHT = 3
+# A gather or scatter costs this many times what a contiguous scalar access does.
+GATHER_WEIGHT = 1.5
 
 
 @dataclass(frozen=True)
@@ -28,12 +47,18 @@ class VectorAccess:
     def nbytes(self) -> int:
         return self.width * self.node.dtype.itemsize
 
+    @property
+    def instructions(self) -> float:
+        """An instruction moves only as many elements as the address is known to be aligned to."""
+        return self.width / self.align
+
 
 class Lanes:
     """Lane `e` of vector `i` is element `head + i * vector + e` in the row-major order of `axes`.
 
-    With `peel`, `head` skips as many elements as make the widest stream's vectors aligned; else it is 0. `outer`
-    gives the values of the other axes. The elements before the first vector and after the last are the edges.
+    With `peel`, `head` skips as many elements as make the widest stream's vectors aligned. Without, it is 0. `outer`
+    gives the values of the other axes, on which `head` may depend. The elements before the first vector and after the
+    last are the edges, and are handled one at a time.
     """
 
     def __init__(
@@ -46,8 +71,10 @@ class Lanes:
     ) -> None:
         self.analysis, self.axes, self.vector, self.extent = analysis, tuple(axes), vector, extent_of(axes)
         self.head = Expr()
-        self.head_variable: tuple[Var, Expr] | None = None  # With its definition, if it differs between rows.
-        self._aligned = Expr()  # Known to be a multiple of `vector`.
+        # If the head differs between rows, this is the variable that holds it, and that variable's definition.
+        self.head_variable: tuple[Var, Expr] | None = None
+        # Peeling makes this a multiple of `vector`, although the expression alone does not show it.
+        self._aligned = Expr()
         if peel and (anchor := self._anchor()):
             start = anchor.offset.substitute(dict.fromkeys(axes, Expr())).substitute(outer or {})
             start += analysis.misalignment(anchor.node)
@@ -56,7 +83,7 @@ class Lanes:
                 self.head_variable = Var("head", vector), self.head
                 self.head = self.head_variable[0].expr
                 self._aligned = start + self.head
-        self.count = (self.extent - self.head.low) // vector  # Of vectors, at the most.
+        self.count = (self.extent - self.head.low) // vector  # An upper bound on the whole vectors.
         self.position = Var("i", self.count)
         self.lane = Var("e", vector) if vector > 1 else None
         self.element = self.head + self.position.expr * vector + (self.lane.expr if self.lane else 0)
@@ -64,10 +91,11 @@ class Lanes:
 
     @property
     def edge_count(self) -> int:
-        """At the most."""
+        """An upper bound on the elements outside whole vectors."""
         return 2 * self.vector - 2 if self.head_variable else self.extent - self.count * self.vector
 
     def _anchor(self) -> Access | None:
+        """The stream that peeling aligns: the widest one that is contiguous and has no loaded index."""
         known = {*self.analysis.axes}
         fitting = [
             access
@@ -77,14 +105,17 @@ class Lanes:
         return max(fitting, key=lambda access: access.node.dtype.itemsize, default=None)
 
     def vector_access(self, access: Access) -> tuple[VectorAccess, Expr] | None:
-        """The vector access that holds the element for every lane, and each lane's place in it. None for a gather."""
+        """The vector access that serves `access` for every lane, and each lane's place in it. None for a gather.
+
+        The lanes may share one element, or step through memory by 1, -1, 2 or 4 elements.
+        """
         node, offset, lane = access.node, access.offset, self.lane
         if lane is None or all(lane not in expr.variables for expr in (offset, *access.predicate)):
-            return VectorAccess(node, offset, access.predicate, 1, 1), Expr()
+            return VectorAccess(node, offset, access.predicate, width=1, align=1), Expr()
         step = offset.coefficient(lane)
         if step == -1:
             place = lane.expr * -1 + lane.high
-        elif step == 1 or (step in (2, 4) and step * self.vector * node.dtype.itemsize <= 4 * VECTOR_BYTES):
+        elif step == 1 or (step in (2, 4) and step * self.vector * node.dtype.itemsize <= MAX_STRIDED_BYTES):
             place = lane.expr * step + offset.constant % step
         else:
             return None
@@ -94,46 +125,49 @@ class Lanes:
         # A strided access takes in the gaps, so the gaps at its ends must belong to the tensor too.
         if step > 1 and (base.multiple_of % step or span(node.shape, self.analysis.problem.strides[node]) % step):
             return None
+        return VectorAccess(node, base, access.predicate, width, self._alignment(node, base, width)), place
+
+    def _alignment(self, node: Node, base: Expr, width: int) -> int:
+        """The elements of which the address at `base` is proven to be a multiple, up to one full instruction."""
         address = base + self.analysis.misalignment(node)
         widest = min(width, VECTOR_BYTES // node.dtype.itemsize)
-        align = max(
-            math.gcd(address.multiple_of, widest), math.gcd((address - self._aligned).multiple_of, widest, self.vector)
-        )
-        return VectorAccess(node, base, access.predicate, width, align), place
+        by_strides = math.gcd(address.multiple_of, widest)
+        by_peeling = math.gcd((address - self._aligned).multiple_of, widest, self.vector)
+        return max(by_strides, by_peeling)
 
-    def _vector_accesses(self, accesses: Sequence[Access]) -> tuple[set[VectorAccess], list[Access]]:
-        found = [(access, self.vector_access(access.substitute(self.values))) for access in accesses]
-        return {fit[0] for _, fit in found if fit}, [access for access, fit in found if not fit]
+    def _classify(self, accesses: Iterable[Access]) -> tuple[set[VectorAccess], list[Access]]:
+        """The vector accesses that serve `accesses`, and those that stay gathers or scatters."""
+        vectors, gathers = set(), []
+        for access in accesses:
+            if found := self.vector_access(access.substitute(self.values)):
+                vectors.add(found[0])
+            else:
+                gathers.append(access)
+        return vectors, gathers
+
+    def _accesses_along(self, axes: Sequence[Var]) -> list[Access]:
+        accesses = (*self.analysis.loads, *self.analysis.stores)
+        return [access for access in accesses if not access.offset.variables.isdisjoint(axes)]
 
     def instructions_per_element(self) -> float:
-        """Of memory instructions. A narrow one costs most as a store, which then writes part of a sector."""
-        analysis = self.analysis
-        weights = {a.node: 2 for a in analysis.streams} | {a.node: 3 for a in analysis.stores}
-        moving = [a for a in (*analysis.loads, *analysis.stores) if a.offset.variables & {*self.axes}]
-        vector_accesses, gathers = self._vector_accesses(moving)
-        wide = sum(
-            weights.get(vector_access.node, 1) * vector_access.width / vector_access.align
-            for vector_access in vector_accesses
-        )
-        return wide / self.vector + sum(1.5 * weights.get(gather.node, 1) for gather in gathers)
+        """The memory instructions for each element, weighted by what each kind costs."""
+        weights = {access.node: STREAMED_LOAD_WEIGHT for access in self.analysis.streams}
+        weights |= {store.node: STORE_WEIGHT for store in self.analysis.stores}
+        vectors, gathers = self._classify(self._accesses_along(self.axes))
+        per_vector = sum(weights.get(access.node, 1) * access.instructions for access in vectors)
+        return per_vector / self.vector + sum(GATHER_WEIGHT * weights.get(gather.node, 1) for gather in gathers)
 
     def instructions_along(self, axes: Sequence[Var]) -> float:
         """The memory instructions for each element that a thread repeats at every step along `axes`."""
-        accesses = (*self.analysis.loads, *self.analysis.stores)
-        vector_accesses, gathers = self._vector_accesses(
-            [access for access in accesses if access.offset.variables & {*axes}]
-        )
-        return sum(vector_access.width / vector_access.align for vector_access in vector_accesses) / self.vector + len(
-            gathers
-        )
+        vectors, gathers = self._classify(self._accesses_along(axes))
+        return sum(access.instructions for access in vectors) / self.vector + len(gathers)
 
     def loaded_bytes(self) -> int:
-        """What one vector's streamed loads take up in registers or in shared memory."""
-        vector_accesses, gathers = self._vector_accesses([a for a in self.analysis.loads if a in self.analysis.streams])
-        sizes = [vector_access.nbytes for vector_access in vector_accesses] + [
-            a.node.dtype.itemsize * self.vector for a in gathers
-        ]
-        return max(sum(max(size, 4) for size in sizes), 4)
+        """The bytes that one vector's streamed loads take up in registers or in shared memory. Never zero."""
+        vectors, gathers = self._classify(self.analysis.streamed_loads)
+        sizes = [access.nbytes for access in vectors]
+        sizes += [gather.node.dtype.itemsize * self.vector for gather in gathers]
+        return max(sum(max(size, REGISTER_BYTES) for size in sizes), REGISTER_BYTES)
 
 
 def widest_vector(analysis: Analysis) -> int:
@@ -147,18 +181,27 @@ def widest_vector(analysis: Analysis) -> int:
 def best_lanes(analysis: Analysis, axes: Sequence[Var], *, edges: bool) -> tuple[Lanes, bool]:
     """The lanes with the fewest memory instructions, and whether they peel. Without `edges`, vectors fit exactly."""
     extent = extent_of(axes)
-    best, peeled = Lanes(analysis, axes, 1), False
-    fewest = scalar = best.instructions_per_element()
-    vector = widest_vector(analysis)
+    best, best_peels = Lanes(analysis, axes, 1), False
+    fewest = scalar_instructions = best.instructions_per_element()
+    for vector, peel in _candidates(extent, widest_vector(analysis), edges=edges):
+        lanes = Lanes(analysis, axes, vector, peel)
+        # The edges run one element at a time, which makes them costly in a short row.
+        instructions = lanes.instructions_per_element() + lanes.edge_count * len(analysis.streams) / extent
+        # With no streams to tell the candidates apart, any vector beats none.
+        if instructions < fewest or (not analysis.streams and best.vector == 1):
+            best, best_peels, fewest = lanes, peel, instructions
+            if not lanes.edge_count and instructions * vector <= scalar_instructions:
+                break  # Every access has the full width, so no narrower vector can do better.
+    return best, best_peels
+
+
+def _candidates(extent: int, widest: int, *, edges: bool) -> Iterator[tuple[int, bool]]:
+    """Each vector width above 1 that can cover `extent` elements, the widest first, and whether to peel."""
+    vector = widest
     while vector > 1:
-        ragged = edges and extent >= 4 * vector
-        for peel in (False, True) if ragged else (False,) if extent % vector == 0 else ():
-            lanes = Lanes(analysis, axes, vector, peel)
-            # Edges run one element at a time, which is not worth it for a short row.
-            instructions = lanes.instructions_per_element() + lanes.edge_count * len(analysis.streams) / extent
-            if instructions < fewest or (not analysis.streams and best.vector == 1):
-                best, peeled, fewest = lanes, peel, instructions
-            if best is lanes and not lanes.edge_count and fewest * vector <= scalar:
-                return best, peeled
+        if edges and extent >= MIN_VECTORS_WITH_EDGES * vector:
+            yield vector, False
+            yield vector, True
+        elif extent % vector == 0:
+            yield vector, False
         vector //= 2
-    return best, peeled

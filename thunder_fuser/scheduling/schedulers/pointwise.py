@@ -1,4 +1,9 @@
-"""The pointwise scheduler: any work without a reduction."""
+"""The pointwise scheduler: any work without a reduction.
+
+tanh(x + bias)                              ->  flat: the domain is one run of vectors
+exp(x - total[:, None]), rows of 50,257     ->  by rows: each row has its own aligned vectors
+(x - mean) * scale + bias, channels last    ->  by columns: a thread loads its channels' operands once
+"""
 
 from __future__ import annotations
 
@@ -6,7 +11,7 @@ from dataclasses import replace
 
 from ...indexing import extent_of
 from ...indexing.integers import ceil_div, clamp, next_power_of_two
-from ..analysis import Analysis, demand, inner_axis
+from ..analysis import Analysis, demand
 from ..cost import Choice, cost
 from ..loops.axes import across_axes
 from ..loops.lanes import Lanes, best_lanes, widest_vector
@@ -16,51 +21,75 @@ from ..target import WARP, Target
 
 def schedule(analysis: Analysis, target: Target) -> Choice:
     demand(not analysis.reductions(), "it has a reduction")
-    inner = {inner_axis(store, analysis.axes) for store in analysis.stores}
-    demand(len(inner) <= 1, "its results disagree on the innermost axis")
+    demand(analysis.stores_agree, "its results disagree on the innermost axis")
+    tuning = target.tuning.pointwise
     lanes, peel = best_lanes(analysis, analysis.axes, edges=True)
-    threads = min(target.tuning.pointwise.threads, target.max_threads)
-    # Unrolling pays only once every SM is full.
-    plenty = lanes.count >= 2 * target.sms * target.threads_per_sm
-    flat = MapSchedule(lanes.vector, peel, threads, _unroll(lanes, target) if plenty else 1)
-    chosen = _by_rows(analysis, lanes, threads, target) or (plenty and _by_columns(analysis, target)) or flat
+    threads = min(tuning.threads, target.max_threads)
+    fills_the_card = lanes.count >= tuning.full_waves * target.sms * target.threads_per_sm
+
+    chosen: MapSchedule | RowSchedule | ColumnSchedule
+    if by_rows := _by_rows(analysis, lanes, threads, target):
+        chosen, reason = by_rows, "flat vectors would straddle rows of odd length, so each row has its own"
+    elif fills_the_card and (by_columns := _by_columns(analysis, target)):
+        chosen, reason = by_columns, "broadcast operands outweigh the streams, so a thread keeps its columns"
+    elif fills_the_card:
+        chosen = MapSchedule(vector=lanes.vector, peel=peel, threads=threads, unroll=_unroll(lanes, target))
+        reason = f"the vectors fill the card, so a thread keeps up to {tuning.bytes_in_flight} bytes in flight"
+    else:
+        chosen = MapSchedule(vector=lanes.vector, peel=peel, threads=threads, unroll=1)
+        reason = "there are too few vectors for unrolling to pay, so each thread takes one"
+
     others = [replace(chosen, unroll=unroll) for unroll in (1, 2, 4, 8)]
-    if chosen is flat:
-        others += [replace(flat, threads=n, unroll=unroll) for n in (256, 512) for unroll in (1, 2, 4)]
-    return Choice(chosen, cost(target, analysis.bytes_moved, target.sms), tuple(others))
+    if isinstance(chosen, MapSchedule):
+        others += [replace(chosen, threads=n, unroll=unroll) for n in (256, 512) for unroll in (1, 2, 4)]
+    return Choice(chosen, cost(target, analysis.bytes_moved, target.sms), tuple(others), (reason,))
 
 
 def _unroll(lanes: Lanes, target: Target) -> int:
-    return clamp(target.tuning.pointwise.bytes_in_flight // lanes.loaded_bytes(), 1, 8)
+    """The vectors that a thread loads before it uses any."""
+    tuning = target.tuning.pointwise
+    return clamp(tuning.bytes_in_flight // lanes.loaded_bytes(), 1, tuning.max_unroll)
 
 
 def _by_rows(analysis: Analysis, flat: Lanes, threads: int, target: Target) -> RowSchedule | None:
-    """Where flat vectors would straddle rows of odd length, each row gets vectors of its own."""
-    best, fewest = None, 0.7 * flat.instructions_per_element()
-    for count in range(1, len(analysis.axes)):
-        axes = analysis.axes[-count:]
-        if extent_of(axes) % widest_vector(analysis) == 0 or extent_of(axes) < 8 * WARP:
+    """Tries the innermost one, two or more axes as a row, and takes the row that saves the most memory instructions."""
+    tuning = target.tuning.pointwise
+    best, fewest_instructions = None, tuning.row_instruction_share * flat.instructions_per_element()
+    for inner_axes in range(1, len(analysis.axes)):
+        axes = analysis.axes[-inner_axes:]
+        if extent_of(axes) % widest_vector(analysis) == 0 or extent_of(axes) < tuning.min_row_elements:
             continue
         lanes, peel = best_lanes(analysis, axes, edges=True)
-        if lanes.instructions_per_element() < fewest:
-            fewest, unroll = lanes.instructions_per_element(), 2 * _unroll(lanes, target)
-            row_threads = clamp(next_power_of_two(ceil_div(lanes.count, unroll)), WARP, threads)
-            blocks = ceil_div(lanes.count, row_threads * unroll)
-            rows = threads // row_threads if blocks == 1 else 1
-            best = RowSchedule(count, lanes.vector, peel, row_threads, rows, unroll, blocks)
+        if lanes.instructions_per_element() >= fewest_instructions:
+            continue
+        fewest_instructions = lanes.instructions_per_element()
+        unroll = tuning.row_unroll_factor * _unroll(lanes, target)
+        row_threads = clamp(next_power_of_two(ceil_div(lanes.count, unroll)), WARP, threads)
+        blocks = ceil_div(lanes.count, row_threads * unroll)
+        best = RowSchedule(
+            inner_axes=inner_axes,
+            vector=lanes.vector,
+            peel=peel,
+            row_threads=row_threads,
+            rows=threads // row_threads if blocks == 1 else 1,
+            unroll=unroll,
+            blocks=blocks,
+        )
     return best
 
 
 def _by_columns(analysis: Analysis, target: Target) -> ColumnSchedule | None:
     """Where broadcast operands outweigh the streams, a thread keeps its columns and reads those operands once."""
-    across = across_axes(analysis)
-    along = extent_of(analysis.axes) // extent_of(across)
-    cached = [a for a in analysis.loads if a not in analysis.streams and a.offset.variables & {*analysis.axes[-1:]}]
-    heavy = sum(a.node.dtype.itemsize for a in cached) > sum(a.node.dtype.itemsize for a in analysis.streams)
-    if not heavy or analysis.piece_axes or along < WARP:
+    tuning = target.tuning.pointwise
+    column_axes = across_axes(analysis)
+    rows = extent_of(analysis.axes) // extent_of(column_axes)
+    per_column = [load for load in analysis.cached_loads if load.offset.variables & {*analysis.axes[-1:]}]
+    broadcast_bytes = sum(load.node.dtype.itemsize for load in per_column)
+    streamed_bytes = sum(access.node.dtype.itemsize for access in analysis.streams)
+    if broadcast_bytes <= streamed_bytes or analysis.piece_axes or rows < tuning.min_column_rows:
         return None
-    lanes, _ = best_lanes(analysis, across, edges=False)
+    lanes, _ = best_lanes(analysis, column_axes, edges=False)
     width = min(next_power_of_two(lanes.count), WARP)
-    depth = min(target.tuning.pointwise.column_threads, target.max_threads) // width
-    unroll = target.tuning.pointwise.column_unroll
-    return ColumnSchedule(lanes.vector, width, depth, unroll, ceil_div(along, depth * unroll))
+    depth = min(tuning.column_threads, target.max_threads) // width
+    splits = ceil_div(rows, depth * tuning.column_unroll)
+    return ColumnSchedule(vector=lanes.vector, width=width, depth=depth, unroll=tuning.column_unroll, splits=splits)

@@ -1,4 +1,11 @@
-"""The reduction scheduler: one pass, with any pointwise work before the reductions and on their results."""
+"""The reduction scheduler: one pass, with any pointwise work before the reductions and on their results.
+
+    sum(x, axis=1), x of [8192, 4096]  ->  along the rows: a block's threads share a row, and join their states
+    sum(x, axis=0), x of [8192, 4096]  ->  across the rows: each lane has a state of its own, and loops over the axis
+
+Where the results are too few to fill the card, several blocks share each reduction, and a second kernel joins their
+partial results. The normalization scheduler borrows both forms for rows that are too long to hold.
+"""
 
 from __future__ import annotations
 
@@ -6,97 +13,163 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from ...indexing import extent_of
-from ...indexing.integers import ceil_div, clamp, next_power_of_two
+from ...indexing.integers import ceil_div, clamp, next_power_of_two, previous_power_of_two
 from ...ir import Node
 from ..analysis import Analysis, Level, demand
+from ..arguments import VECTOR_BYTES
 from ..cost import Choice, cost
-from ..loops.lanes import Lanes, best_lanes, widest_vector
+from ..loops.lanes import REGISTER_BYTES, Lanes, best_lanes, widest_vector
 from ..schedules import ColumnSchedule, RowSchedule
-from ..target import WARP, Target
+from ..target import CACHE_LINE_BYTES, WARP, Target
+from .row_threads import rows_per_block
+
+# The fields of each reducer's state that take a register in every thread; other reducers have one.
+_STATE_FIELDS = {"var": 2, "sum_exp": 2, "argmax": 3, "argmin": 3}
 
 
 def schedule(analysis: Analysis, target: Target) -> Choice:
     demand(analysis.reductions(), "it has no reduction")
     demand(analysis.passes == 1, "a reduction's result is needed along the whole row")
     demand(not analysis.reductions(Level.COLUMN), "it reduces both along and across rows")
-    return (along_rows if analysis.rows_are_contiguous else across_rows)(analysis, target, splittable=True)
-
-
-def unroll_for(lanes: Lanes, target: Target) -> int:
-    tuning = target.tuning.reduction
-    return clamp(next_power_of_two(tuning.bytes_in_flight // lanes.loaded_bytes() + 1) // 2, 1, 8)
+    if analysis.rows_are_contiguous:
+        return along_rows(analysis, target, splittable=True)
+    return across_rows(analysis, target, splittable=True)
 
 
 def state_words(reductions: Iterable[Node]) -> int:
-    """The registers that these reductions need for one row."""
-    fields = {"var": 2, "sum_exp": 2, "argmax": 3, "argmin": 3}
-    return sum(fields.get(unit.op, 1) * max(unit.args[0].dtype.itemsize // 4, 1) for unit in reductions)
-
-
-def _splits(blocks: int, threads: int, trips: int, target: Target, registers: int = 64) -> int:
-    """Blocks for each row or column group: as many as fill the card, if the blocks so far leave much of it idle."""
-    tuning = target.tuning.reduction
-    wave = target.sms * max(
-        min(tuning.threads_per_sm, target.threads_per_sm, target.registers_per_sm // registers) // threads, 1
+    """An estimate of the registers that these reductions need for one row."""
+    return sum(
+        _STATE_FIELDS.get(unit.op, 1) * ceil_div(unit.args[0].dtype.itemsize, REGISTER_BYTES) for unit in reductions
     )
-    return max(min(wave // blocks, trips // tuning.min_trips), 1)
 
 
 def along_rows(analysis: Analysis, target: Target, *, splittable: bool) -> Choice:
+    """Threads loop along contiguous rows. Unless `splittable` allows a second kernel, only a cluster shares a row."""
     tuning = target.tuning.reduction
     lanes, peel = best_lanes(analysis, analysis.reduction_axes, edges=True)
-    rows, unroll = extent_of(analysis.kept_axes), unroll_for(lanes, target)
-    few = rows < target.sms
-    most = min(target.max_threads if few and lanes.count < 2**15 else tuning.threads, target.max_threads)
-    if lanes.count >= tuning.long_row_vectors and not few:
-        most, unroll = min(2 * tuning.threads, target.max_threads), min(2 * unroll, 8)
-    fewest = (
-        1
-        if lanes.count * lanes.loaded_bytes() <= 32
-        else min(next_power_of_two(lanes.count), target.tuning.rows.min_threads)
-    )
-    row_threads = clamp(next_power_of_two(ceil_div(lanes.count, unroll)), fewest, most)
-    per_block = max(min(tuning.min_threads, target.max_threads) // row_threads, 1)
+    rows = extent_of(analysis.kept_axes)
+
+    most_threads, unroll, why = _row_limits(lanes, rows, target)
+    reasons = [why]
+    is_tiny = lanes.count * lanes.loaded_bytes() <= tuning.one_thread_row_bytes
+    fewest_threads = 1 if is_tiny else min(next_power_of_two(lanes.count), target.tuning.rows.min_threads)
+    wanted_threads = next_power_of_two(ceil_div(lanes.count, unroll))
+    row_threads = clamp(wanted_threads, fewest_threads, min(most_threads, target.max_threads))
     unroll = min(unroll, ceil_div(lanes.count, row_threads))
-    blocks = ceil_div(rows, per_block)
-    splits = _splits(blocks, row_threads, lanes.count // (row_threads * unroll), target) if per_block == 1 else 1
+
+    block_rows = rows_per_block(row_threads, tuning.min_threads, target)
+    blocks, splits = ceil_div(rows, block_rows), 1
+    if block_rows > 1:
+        reasons.append(f"rows are short, so {block_rows} share a block")
+    else:
+        trips = lanes.count // (row_threads * unroll)
+        splits = _splits(blocks, row_threads, tuning.row_registers, trips, target)
     if not splittable:
-        splits = min(next_power_of_two(splits + 1) // 2, target.max_cluster)
-    chosen = RowSchedule(0, lanes.vector, peel, row_threads, per_block, unroll, splits)
+        splits = min(previous_power_of_two(splits), target.max_cluster)
+    if splits > 1:
+        joiner = "a second kernel joins" if splittable else "a cluster joins"
+        reasons.append(f"one block a row would leave the card idle, so {joiner} the results of {splits}")
+
+    chosen = RowSchedule(
+        inner_axes=0,
+        vector=lanes.vector,
+        peel=peel,
+        row_threads=row_threads,
+        rows=block_rows,
+        unroll=unroll,
+        blocks=splits,
+    )
     others = [replace(chosen, row_threads=n, rows=1, unroll=u) for n in (128, 256, 512, 1024) for u in (2, 4, 8)]
-    others += [replace(chosen, blocks=splits * 2)] * (splits > 1)
-    launches = 1 + (splittable and splits > 1)
-    return Choice(chosen, cost(target, _traffic(analysis), blocks * splits, launches), tuple(others))
+    if splits > 1:
+        others.append(replace(chosen, blocks=splits * 2))
+    launches = 2 if splittable and splits > 1 else 1
+    return Choice(chosen, cost(target, _traffic(analysis), blocks * splits, launches), tuple(others), tuple(reasons))
+
+
+def _row_limits(lanes: Lanes, rows: int, target: Target) -> tuple[int, int, str]:
+    """The most threads on a row, the most vectors in flight for each of them, and why."""
+    tuning, unroll = target.tuning.reduction, _unroll(lanes, target)
+    if rows < target.sms and lanes.count < tuning.split_row_vectors:
+        return target.max_threads, unroll, "there are fewer rows than SMs, so a row may take the largest block"
+    if rows < target.sms:
+        return tuning.threads, unroll, "there are fewer rows than SMs, but they are long enough for many usual blocks"
+    if lanes.count >= tuning.long_row_vectors:
+        why = f"a row of {lanes.count:,} vectors is long, so it gets twice the threads and bytes in flight"
+        return 2 * tuning.threads, min(2 * unroll, tuning.max_unroll), why
+    return tuning.threads, unroll, f"a row of {lanes.count:,} vectors gets at most {tuning.threads} threads"
 
 
 def across_rows(analysis: Analysis, target: Target, *, splittable: bool) -> Choice:
+    """Vectors run across rows that are not contiguous. `splittable` allows a second kernel."""
     tuning = target.tuning.reduction
     lanes, _ = best_lanes(analysis, analysis.kept_axes, edges=False)
-    length, unroll = extent_of(analysis.reduction_axes), unroll_for(lanes, target)
+    length, unroll = extent_of(analysis.reduction_axes), _unroll(lanes, target)
     threads = min(tuning.threads, target.max_threads)
-    # Few columns go to narrow blocks, a cache line wide, which leaves fewer partials or none. Short sums need no depth.
-    plenty = lanes.count >= (8 * WARP if splittable else WARP * target.sms)
-    width = WARP if plenty else min(8 * widest_vector(analysis) // lanes.vector, WARP)
-    width = min(next_power_of_two(lanes.count), max(width, threads // next_power_of_two(ceil_div(length, unroll))))
+
+    width, why = _block_width(lanes, threads, ceil_div(length, unroll), target, splittable=splittable)
+    reasons = [f"rows are not contiguous, so vectors run across them; {why}"]
     depth = threads // width
     unroll = min(unroll, next_power_of_two(ceil_div(length, depth)))
-    blocks = ceil_div(lanes.count, width)
-    cached = sum(load.node.dtype.itemsize for load in analysis.loads if load not in analysis.streams)
-    held = unroll * lanes.loaded_bytes() + (cached + 4 * state_words(analysis.reductions())) * lanes.vector
-    registers = tuning.base_registers + held // 4
-    splits = _splits(blocks, threads, length // (depth * unroll), target, registers) if splittable else 1
-    chosen = ColumnSchedule(lanes.vector, width, depth, unroll, splits)
-    others = [replace(chosen, unroll=u, splits=max(splits * k // 2, 1)) for u in (2, 4, 8) for k in (1, 2, 4)]
+
+    blocks, splits = ceil_div(lanes.count, width), 1
+    if splittable:
+        splits = _splits(blocks, threads, _column_registers(lanes, unroll, target), length // (depth * unroll), target)
+    if splits > 1:
+        reasons.append(f"the results alone would leave the card idle, so a second kernel joins {splits} parts of each")
+
+    chosen = ColumnSchedule(vector=lanes.vector, width=width, depth=depth, unroll=unroll, splits=splits)
+    split_counts = (max(splits // 2, 1), splits, splits * 2)
+    others = [replace(chosen, unroll=u, splits=count) for u in (2, 4, 8) for count in split_counts]
+
     # An odd count of columns leaves narrow vectors, and then the instructions cost more than the bytes.
-    issued = int(
-        target.tuning.cost.instruction_bytes
-        * lanes.instructions_along(analysis.reduction_axes)
-        * extent_of(analysis.axes)
-    )
-    traffic = max(_traffic(analysis), issued)
-    saturated = blocks * splits * threads / min(tuning.saturating_threads, target.threads_per_sm)
-    return Choice(chosen, cost(target, traffic, saturated, 1 + (splits > 1)), tuple(others))
+    per_element = lanes.instructions_along(analysis.reduction_axes)
+    instruction_bytes = int(target.tuning.cost.instruction_bytes * per_element * extent_of(analysis.axes))
+    saturated_sms = blocks * splits * threads / min(tuning.saturating_threads, target.threads_per_sm)
+    launches = 2 if splits > 1 else 1
+    estimate = cost(target, max(_traffic(analysis), instruction_bytes), saturated_sms, launches)
+    return Choice(chosen, estimate, tuple(others), tuple(reasons))
+
+
+def _block_width(lanes: Lanes, threads: int, useful_depth: int, target: Target, *, splittable: bool) -> tuple[int, str]:
+    """How many of a block's threads lie side by side across the rows, and why. The others make its depth."""
+    many_vectors = target.tuning.reduction.wide_block_vectors if splittable else WARP * target.sms
+    if lanes.count >= many_vectors:
+        width, why = WARP, "there are many results, so a block is a warp wide"
+    else:
+        # Narrow blocks are more blocks, which leaves fewer partial results or none.
+        line = CACHE_LINE_BYTES // VECTOR_BYTES * widest_vector(lanes.analysis) // lanes.vector
+        width, why = min(line, WARP), "there are few results, so a block is at most a cache line wide"
+    width_when_shallow = threads // next_power_of_two(useful_depth)
+    if width_when_shallow > width:
+        width, why = width_when_shallow, "the reduction is short, so a block is wide and shallow"
+    if next_power_of_two(lanes.count) < width:
+        width, why = next_power_of_two(lanes.count), "one block is wide enough for all the results"
+    return width, why
+
+
+def _column_registers(lanes: Lanes, unroll: int, target: Target) -> int:
+    """An estimate for one thread: its loads in flight, and the broadcast operands and states of all its lanes."""
+    analysis = lanes.analysis
+    broadcast_bytes = sum(load.node.dtype.itemsize for load in analysis.cached_loads)
+    state_bytes = REGISTER_BYTES * state_words(analysis.reductions())
+    held_bytes = unroll * lanes.loaded_bytes() + (broadcast_bytes + state_bytes) * lanes.vector
+    return target.tuning.reduction.base_registers + held_bytes // REGISTER_BYTES
+
+
+def _unroll(lanes: Lanes, target: Target) -> int:
+    """The vectors that a thread loads before it uses any."""
+    tuning = target.tuning.reduction
+    return clamp(previous_power_of_two(tuning.bytes_in_flight // lanes.loaded_bytes()), 1, tuning.max_unroll)
+
+
+def _splits(blocks: int, threads: int, registers: int, trips: int, target: Target) -> int:
+    """How many blocks share the work of each of `blocks`: as many as make one wave, if each still has enough trips."""
+    tuning = target.tuning.reduction
+    threads_per_sm = min(tuning.threads_per_sm, target.threads_per_sm, target.registers_per_sm // registers)
+    wave = target.sms * max(threads_per_sm // threads, 1)
+    return max(min(wave // blocks, trips // tuning.min_trips), 1)
 
 
 def _traffic(analysis: Analysis) -> int:
+    """The bytes moved if no row is held, so that every pass loads its operands again."""
     return analysis.bytes_moved + (analysis.passes - 1) * analysis.bytes_of(analysis.loads)

@@ -1,4 +1,4 @@
-"""How many threads hold one row."""
+"""How many threads share one row, and how many rows share one block."""
 
 from __future__ import annotations
 
@@ -9,17 +9,30 @@ from ..target import WARP, Target
 
 
 def row_threads_for(vectors: int, wanted: float, most_vectors: int, target: Target, most_threads: int) -> int | None:
-    """The threads that waste the fewest lanes while each takes about `wanted` vectors."""
+    """The thread count that leaves the fewest threads idle while each takes about `wanted` of the row's vectors.
+
+    None if even `most_threads` threads would each need more than `most_vectors`.
+    """
+    tuning = target.tuning.rows
 
     def badness(threads: int) -> float:
         each = ceil_div(vectors, threads)
-        too_few, needs_barrier = threads < min(target.tuning.rows.min_threads, vectors), threads > WARP
-        awkward = 0.3 * too_few + 0.02 * needs_barrier + 0.01 * (threads != next_power_of_two(threads))
-        return threads * each / vectors + 0.1 * abs(math.log2(each / wanted)) + awkward
+        penalty = 0.0
+        if threads < min(tuning.min_threads, vectors):
+            penalty += tuning.too_few_threads_penalty
+        if threads > WARP:
+            penalty += tuning.barrier_penalty
+        if threads != next_power_of_two(threads):
+            penalty += tuning.uneven_block_penalty
+        slots_per_vector = threads * each / vectors
+        return slots_per_vector + tuning.share_penalty * abs(math.log2(each / wanted)) + penalty
 
+    # Shuffles need a row to take whole warps, or an even part of one.
     counts = [1, 2, 4, 8, 16, *range(WARP, min(most_threads, target.max_threads) + 1, WARP)]
-    return min((n for n in counts if ceil_div(vectors, n) <= most_vectors), key=badness, default=None)
+    fitting = [threads for threads in counts if ceil_div(vectors, threads) <= most_vectors]
+    return min(fitting, key=badness, default=None)
 
 
 def rows_per_block(row_threads: int, block_threads: int, target: Target) -> int:
+    """The rows that fill a block of up to `block_threads` threads, and at least one."""
     return max(min(block_threads, target.max_threads) // row_threads, 1)

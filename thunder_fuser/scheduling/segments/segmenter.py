@@ -1,44 +1,62 @@
-"""Groups units into kernels: greedily, in topological order, wherever the cost model says that a merge pays."""
+"""Groups units into kernels: greedily, in topological order, wherever the cost model says that a merge pays.
+
+    before:  unit total = sum(x * x, axis=1)
+             unit y = x * broadcast(rsqrt(total))
+    after:   one group {total, y}, which reads x once and never stores total
+
+Each unit starts as a kernel of its own. It then tries to join the kernels of its producers, and those that read the
+same tensors. A merge needs common loops, a scheduler that accepts them, and a cost no higher than that of the parts.
+"""
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from ...ir import Node
-from ...ir.graph import ancestors
 from ..analysis import Refused, analyse, demand
 from ..loops.domain import Domain, domain_of, merge
 from ..loops.problem import Problem
 from ..schedulers import Scheduled, schedule
 from ..target import Target
-from .units import MAX_LOADS, MAX_TERMS, choose_units, narrowest
+from .recompute import values_that_repeat_loads
+from .units import MAX_LOADS, MAX_TERMS, choose_units
 
-MAX_UNITS = 32  # In one kernel. With the limits on size it also bounds the time that one merge takes.
-RECENT_READERS = 4  # How many of the kernels that read the same tensor a unit tries to join.
+# A kernel has at most this many units. With the limits on size, that also bounds the time that one merge takes.
+MAX_UNITS = 32
+# A unit tries to join this many of the latest readers of a tensor, which keeps planning linear.
+RECENT_READERS = 4
 
 
 @dataclass(eq=False)
 class Group:
-    """One kernel, or with no `scheduled` one library call."""
+    """The units of one kernel, or the result of one library call."""
 
     units: list[Node]
-    reads: list[Node]  # From memory.
-    scheduled: Scheduled | None = None
-    terms: int = 0
-    refusals: list[str] = field(default_factory=list)
-    members: int = 0  # A bit for each of its units,
-    upstream: int = 0  # and one for each unit of the groups that have to run before it.
+    reads: list[Node]  # The tensors that it loads from memory.
+    scheduled: Scheduled | None = None  # None for a library call.
+    terms: int = 0  # The estimated size of its code.
+    refusals: list[str] = field(default_factory=list)  # Why merges with its neighbours were turned down.
+    members: int = 0  # A bit set of its units, by their topological position.
+    upstream: int = 0  # A bit set of the units of all groups that have to run before it.
+
+
+# For each group, the groups that it has to wait for directly.
+Predecessors = dict[Group, set[Group]]
 
 
 def segment(problem: Problem, target: Target, unfit: Collection[frozenset[Node]] = ()) -> list[Group]:
-    """No kernel gets all the units of a set in `unfit`."""
+    """`unfit` has the sets of units that the lowering found too large for one kernel. No group gets a whole one."""
     groups = _Segmenter(problem, target, (), unfit).run()
-    if worth_storing := _recomputed_at_a_loss(groups):
+    if worth_storing := values_that_repeat_loads([group.units for group in groups if group.scheduled]):
         regrouped = _Segmenter(problem, target, worth_storing, unfit).run()
-        return min(groups, regrouped, key=lambda plan: sum(g.scheduled.choice.cost for g in plan if g.scheduled))
+        return min(groups, regrouped, key=_total_cost)
     return groups
+
+
+def _total_cost(groups: list[Group]) -> float:
+    return sum(group.scheduled.choice.cost for group in groups if group.scheduled)
 
 
 class _Segmenter:
@@ -50,6 +68,7 @@ class _Segmenter:
         self.readers: dict[Node, list[Node]] = defaultdict(list)
         self.domains: dict[Node, Domain] = {}
         self.group_of: dict[Node, Group] = {}
+        # Going backwards drops the units whose only reads were simplified away, such as those under a dead branch.
         for unit in reversed(self.sizes):
             if unit in problem.stored or unit in self.readers:
                 self.domains[unit] = domain_of(problem, unit, self.sizes)
@@ -59,13 +78,8 @@ class _Segmenter:
             for node in self._reads(result):
                 self.readers[node].append(result)
 
-    def _reads(self, unit: Node) -> list[Node]:
-        if unit in self.problem.library:
-            return list(dict.fromkeys(operand.base for operand in self.problem.library[unit].operands))
-        return list(dict.fromkeys(read.node for read in self.domains[unit].units[unit].reads))
-
     def run(self) -> list[Group]:
-        recent: dict[Node, list[Node]] = defaultdict(list)
+        recent_readers: dict[Node, list[Node]] = defaultdict(list)
         for position, unit in enumerate(sorted([*self.domains, *self.problem.library], key=lambda node: node.id)):
             reads = self._reads(unit)
             group = self.group_of[unit] = Group([unit], reads, members=1 << position)
@@ -73,24 +87,36 @@ class _Segmenter:
                 group.upstream |= producer.members | producer.upstream
             if unit in self.domains:
                 group.scheduled, group.terms = self._schedule(self.domains[unit]), self.sizes[unit].terms
-                by_size = sorted(reads, key=lambda node: -node.nbytes)
-                siblings = [sibling for producer in self._producers(group) for sibling in producer.units]
-                fellow_readers = [reader for node in (*by_size, *siblings) for reader in reversed(recent[node])]
-                self._absorb(unit, [node for node in (*by_size, *fellow_readers) if node in self.group_of])
+                self._merge_with_neighbours(unit, self._neighbours(group, recent_readers))
             for node in reads:
-                recent[node] = [*recent[node][1 - RECENT_READERS :], unit]
+                recent_readers[node] = [*recent_readers[node], unit][-RECENT_READERS:]
         return list(dict.fromkeys(self.group_of.values()))
+
+    def _reads(self, unit: Node) -> list[Node]:
+        if unit in self.problem.library:
+            return list(dict.fromkeys(operand.base for operand in self.problem.library[unit].operands))
+        return list(dict.fromkeys(read.node for read in self.domains[unit].units[unit].reads))
 
     def _producers(self, group: Group) -> list[Group]:
         return [self.group_of[node] for node in group.reads if node in self.group_of]
 
+    def _neighbours(self, group: Group, recent_readers: dict[Node, list[Node]]) -> list[Node]:
+        """The units whose kernels `group` tries to join, with those that could save the most traffic first.
+
+        Producers come first. Then come the other readers of its operands, and of whatever else its producers compute.
+        """
+        operands = sorted(group.reads, key=lambda node: -node.nbytes)
+        siblings = [unit for producer in self._producers(group) for unit in producer.units]
+        other_readers = [reader for node in (*operands, *siblings) for reader in reversed(recent_readers[node])]
+        return [node for node in (*operands, *other_readers) if node in self.group_of]
+
     def _schedule(self, domain: Domain) -> Scheduled:
-        def is_needed(unit: Node) -> bool:
+        def is_needed_outside(unit: Node) -> bool:
             return unit in self.problem.stored or any(reader not in domain.units for reader in self.readers[unit])
 
-        return schedule(analyse(self.problem, domain, is_needed), self.target)
+        return schedule(analyse(self.problem, domain, is_needed_outside), self.target)
 
-    def _absorb(self, unit: Node, neighbours: list[Node]) -> None:
+    def _merge_with_neighbours(self, unit: Node, neighbours: list[Node]) -> None:
         """Merges until no neighbour fits. One merge can make another possible, so each starts the search again."""
         while True:
             group, refusals = self.group_of[unit], []
@@ -98,7 +124,7 @@ class _Segmenter:
                 if other is group or other.scheduled is None:
                     continue
                 try:
-                    self._install(self._merged(other, group))
+                    self._commit(self._merged(other, group))
                     break
                 except Refused as refusal:
                     refusals.append(f"{unit.op} stays apart from the kernel of {other.units[-1].op}: {refusal}")
@@ -107,52 +133,34 @@ class _Segmenter:
                 return
 
     def _merged(self, a: Group, b: Group) -> Group:
+        """The one group that could replace both. Raises Refused if it is not possible, or would not pay."""
         assert a.scheduled and b.scheduled
         units = sorted([*a.units, *b.units], key=lambda node: node.id)
         reads = [node for node in dict.fromkeys([*a.reads, *b.reads]) if node not in units]
-        small = len(units) <= MAX_UNITS and len(reads) <= MAX_LOADS and a.terms + b.terms <= 2 * MAX_TERMS
-        demand(small and not any(known.issubset(units) for known in self.unfit), "the kernel would be too large")
-        for first, second in ((a, b), (b, a)):
-            between = (g for g in self._producers(second) if g is not first and g.upstream & first.members)
-            demand(not any(between), "another kernel has to run between them")
+        terms = a.terms + b.terms
+        is_small = len(units) <= MAX_UNITS and len(reads) <= MAX_LOADS and terms <= 2 * MAX_TERMS
+        demand(is_small and not any(known.issubset(units) for known in self.unfit), "the kernel would be too large")
+        demand(not self._has_detour(a, b) and not self._has_detour(b, a), "another kernel has to run between them")
         domain = merge(a.scheduled.analysis.domain, b.scheduled.analysis.domain)
-        demand(domain, "their loops have no common axes")
-        assert domain is not None
+        if domain is None:
+            raise Refused("their loops have no common axes")
         scheduled = self._schedule(domain)
         demand(scheduled.choice.cost <= a.scheduled.choice.cost + b.scheduled.choice.cost, "one kernel would be slower")
         members = a.members | b.members
         upstream = (a.upstream | b.upstream) & ~members
-        return Group(units, reads, scheduled, a.terms + b.terms, a.refusals + b.refusals, members, upstream)
+        return Group(units, reads, scheduled, terms, a.refusals + b.refusals, members, upstream)
 
-    def _install(self, merged: Group) -> None:
+    def _has_detour(self, first: Group, second: Group) -> bool:
+        """Whether `second` depends on `first` through a third group. Merging the two would then make a cycle."""
+        return any(producer is not first and producer.upstream & first.members for producer in self._producers(second))
+
+    def _commit(self, merged: Group) -> None:
+        """Puts `merged` in place of its parts. Whatever waited for either part now waits for all of it."""
         self.group_of.update(dict.fromkeys(merged.units, merged))
-        needs, pending = merged.members | merged.upstream, [merged]
+        awaited, pending = merged.members | merged.upstream, [merged]
         while pending:
             for unit in pending.pop().units:
                 for group in (self.group_of[reader] for reader in self.readers[unit] if reader in self.group_of):
-                    if group is not merged and needs & ~group.upstream:
-                        group.upstream |= needs
+                    if group is not merged and awaited & ~group.upstream:
+                        group.upstream |= awaited
                         pending.append(group)
-
-
-def _recomputed_at_a_loss(groups: list[Group]) -> set[Node]:
-    """Values that several kernels compute from more bytes than storing the value once would move."""
-    units = {unit for group in groups for unit in group.units}
-    inlined = [
-        [node for node in ancestors(group.units, units.__contains__) if node not in units or node in group.units]
-        for group in groups
-        if group.scheduled
-    ]
-    uses = Counter(node for nodes in inlined for node in nodes)
-    last_shared = {arg for node in uses for arg in node.args if uses[arg] > uses[node]}
-    found = set()
-    for shared in last_shared:
-        node = narrowest(shared, units)[-1]
-        if node.args and node not in units:
-            cone = ancestors([node], units.__contains__)
-            read = sum(
-                min(leaf.nbytes, node.numel * leaf.dtype.itemsize) for leaf in cone if leaf in units or not leaf.args
-            )
-            if (uses[shared] - 1) * read > uses[shared] * node.nbytes:
-                found.add(node)
-    return found

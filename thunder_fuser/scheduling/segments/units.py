@@ -1,4 +1,12 @@
-"""Chooses the units: values that are computed in one place. Other nodes are copied into the units that read them."""
+"""Chooses the units: the values that are computed in exactly one kernel. Every other node is inlined into its readers.
+
+    before:  sq = x * x;  total = sum(sq);  scale = rsqrt(total);  y = x * broadcast(scale)
+    after:   unit total = sum(x * x)
+             unit y = x * broadcast(rsqrt(total))
+
+Reductions and values that must reach memory are always units. A value also becomes one where inlining it would make a
+reader too large, or where `recompute.py` finds that storing it is cheaper.
+"""
 
 from __future__ import annotations
 
@@ -6,105 +14,107 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from ...ir import OPS, Kind, Node
+from ..analysis import is_reduction
 from ..loops.problem import Problem
 from ..target import Target
+from .recompute import narrowest_chain, repeats_too_much_arithmetic
 
-# Past these a unit is cut, which bounds each kernel's size, parameters and compile time.
+# A unit has at most this many scalar operations, which bounds a kernel's size and compile time.
 MAX_TERMS = 512
+# A unit has at most this many loads, which bounds a kernel's parameters.
 MAX_LOADS = 48
-MAX_RESHAPES = 6  # Nested ones, each of which can multiply the size of an index expression.
+# A unit has at most this many nested reshapes, since each can multiply the size of an index expression.
+MAX_RESHAPES = 6
 
 
 @dataclass(frozen=True)
-class Size:
+class CodeSize:
+    """An estimate of the code that computes one element."""
+
     terms: int = 0
     loads: int = 0
     instructions: int = 0
 
 
-@dataclass(frozen=True)
-class Cone:
-    """What inlining a node costs. Work behind a change of index is one part, since another index cannot share it."""
+ONE_LOAD = CodeSize(terms=1, loads=1)
 
-    parts: dict[Node, Size]
-    size: Size  # Of all the parts.
-    reshapes: int = 0
+
+@dataclass(frozen=True)
+class Inlined:
+    """The size of a node with all its operands inlined.
+
+    `parts` lets a value that is reached on two paths count once. A node that changes the index is one part together
+    with all that it reads, since code at another index cannot share that work.
+    """
+
+    parts: dict[Node, CodeSize]
+    size: CodeSize  # The sum of the parts.
+    reshapes: int = 0  # How deeply reshapes are nested in it.
 
     @staticmethod
-    def of(node: Node, size: Size, reshapes: int = 0) -> Cone:
-        return Cone({node: size}, size, reshapes)
+    def single(node: Node, size: CodeSize, reshapes: int = 0) -> Inlined:
+        return Inlined({node: size}, size, reshapes)
 
 
-def choose_units(problem: Problem, target: Target, extra: Collection[Node] = ()) -> dict[Node, Size]:
-    """Each nonempty unit, in topological order, with the size of its code."""
-    return _Chooser(problem, target, extra).run()
+def choose_units(problem: Problem, target: Target, extra: Collection[Node] = ()) -> dict[Node, CodeSize]:
+    """Each nonempty unit, in topological order, with the size of its code. The nodes in `extra` become units too."""
+    return _UnitChooser(problem, target, extra).run()
 
 
-def narrowest(node: Node, units: Collection[Node]) -> list[Node]:
-    """The chain from `node` back through casts that widen and through broadcasts; its end is the cheapest to store."""
-    chain = [node]
-    while node not in units and node.op in ("cast", "broadcast") and node.args[0].nbytes <= node.nbytes:
-        chain.append(node := node.args[0])
-    return chain
-
-
-class _Chooser:
+class _UnitChooser:
     def __init__(self, problem: Problem, target: Target, extra: Collection[Node]) -> None:
-        self.problem, self.tuning, self.extra = problem, target.tuning.cost, extra
-        self.cones: dict[Node, Cone] = {}
-        self.units: dict[Node, Size] = {}
+        self.problem, self.target, self.extra = problem, target, extra
+        self.inlined: dict[Node, Inlined] = {}
+        self.units: dict[Node, CodeSize] = {}
 
-    def run(self) -> dict[Node, Size]:
+    def run(self) -> dict[Node, CodeSize]:
         for node in self.problem.nodes:
-            self._relieve(node)
-            self.cones[node] = self._cone(node)
-            is_reduction = OPS[node.op].kind is Kind.REDUCTION
-            if node.numel and (is_reduction or node in self.problem.stored or node in self.extra):
-                self._cut([node])
+            self._cut_costly_operands(node)
+            self.inlined[node] = self._measure(node)
+            if node.numel and (is_reduction(node) or node in self.problem.stored or node in self.extra):
+                self._make_unit([node])
         return dict(sorted(self.units.items(), key=lambda item: item[0].id))
 
-    def _cone(self, node: Node) -> Cone:
+    def _measure(self, node: Node) -> Inlined:
         if node.op in ("input", "scalar"):
-            return Cone.of(node, Size(1, 1))
-        own = Size(node.op != "constant", 0, OPS[node.op].cost * (node.op != "constant"))
-        cones = [self.cones[arg] for arg in node.args]
-        reshapes = max((cone.reshapes for cone in cones), default=0) + (node.op == "reshape")
-        if OPS[node.op].kind in (Kind.ELEMENTWISE, Kind.SOURCE):
-            # Only what the largest cone lacks is added up, which keeps a long chain linear.
-            *rest, largest = sorted([Cone.of(node, own), *cones], key=lambda cone: len(cone.parts))
-            more = {part: size for cone in rest for part, size in cone.parts.items() if part not in largest.parts}
-            return Cone(largest.parts | more, _added([largest.size, *more.values()]), reshapes)
-        return Cone.of(node, _added([own, *(cone.size for cone in cones)]), reshapes)
+            return Inlined.single(node, ONE_LOAD)
+        own = CodeSize() if node.op == "constant" else CodeSize(terms=1, instructions=OPS[node.op].cost)
+        operands = [self.inlined[arg] for arg in node.args]
+        reshapes = max((operand.reshapes for operand in operands), default=0)
+        if node.op == "reshape":
+            reshapes += 1
+        if OPS[node.op].kind not in (Kind.ELEMENTWISE, Kind.SOURCE):
+            return Inlined.single(node, _sum([own, *(operand.size for operand in operands)]), reshapes)
+        # Only the parts that the largest operand lacks are added up, which keeps a long chain linear.
+        *rest, largest = sorted([Inlined.single(node, own), *operands], key=lambda each: len(each.parts))
+        added = {part: size for each in rest for part, size in each.parts.items() if part not in largest.parts}
+        return Inlined(largest.parts | added, _sum([largest.size, *added.values()]), reshapes)
 
-    def _relieve(self, node: Node) -> None:
-        """Cuts operands of `node` until it is small enough, and those that a broadcast would repeat at great cost."""
-        chains = [narrowest(arg, self.units) for arg in node.args]
-        for chain in sorted(chains, key=lambda chain: -self.cones[chain[0]].size.terms):
-            inner = self.cones[chain[-1]]
-            if chain[-1] in self.units or inner.size.terms <= 1:
+    def _cut_costly_operands(self, node: Node) -> None:
+        """Makes units of the operands of `node`, the largest first, for as long as inlining them costs too much."""
+        chains = [narrowest_chain(arg, self.units) for arg in node.args]
+        for chain in sorted(chains, key=lambda chain: -self.inlined[chain[0]].size.terms):
+            value = chain[-1]
+            inlined = self.inlined[value]
+            if value in self.units or inlined.size.terms <= 1:
                 continue
-            cone = self._cone(node)
-            size = cone.size
-            too_large = size.terms > MAX_TERMS or size.loads > MAX_LOADS or inner.reshapes >= MAX_RESHAPES
-            repeats = node.numel - chain[-1].numel if node.op == "broadcast" and _repeats_per_lane(node) else 0
-            if too_large or (
-                inner.size.instructions > 40 and repeats * inner.size.instructions > self.tuning.instructions_per_launch
-            ):
-                self._cut(chain)
+            size = self._measure(node).size
+            is_too_large = size.terms > MAX_TERMS or size.loads > MAX_LOADS or inlined.reshapes >= MAX_RESHAPES
+            if is_too_large or repeats_too_much_arithmetic(node, value, inlined.size.instructions, self.target):
+                self._make_unit(chain)
 
-    def _cut(self, chain: list[Node]) -> None:
-        *between, unit = chain
-        self.units[unit] = self.cones[unit].size
-        self.cones[unit] = Cone.of(unit, Size(1, 1))
-        for node in reversed(between):
-            self.cones[node] = self._cone(node)
+    def _make_unit(self, chain: list[Node]) -> None:
+        """Makes a unit of the end of `chain`. From here on it counts as one load, also in the rest of the chain."""
+        *readers, unit = chain
+        self.units[unit] = self.inlined[unit].size
+        self.inlined[unit] = Inlined.single(unit, ONE_LOAD)
+        for node in reversed(readers):
+            self.inlined[node] = self._measure(node)
 
 
-def _repeats_per_lane(broadcast: Node) -> bool:
-    """A value that is constant along the last axis is computed once for a whole vector, or for a whole row."""
-    source, axes = broadcast.args[0].shape, broadcast.attrs["axes"]
-    return bool(axes) and axes[-1] == len(broadcast.shape) - 1 and source[-1] > 1
-
-
-def _added(sizes: Collection[Size]) -> Size:
-    return Size(sum(s.terms for s in sizes), sum(s.loads for s in sizes), sum(s.instructions for s in sizes))
+def _sum(sizes: Collection[CodeSize]) -> CodeSize:
+    return CodeSize(
+        terms=sum(size.terms for size in sizes),
+        loads=sum(size.loads for size in sizes),
+        instructions=sum(size.instructions for size in sizes),
+    )

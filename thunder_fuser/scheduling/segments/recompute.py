@@ -1,0 +1,71 @@
+"""Decides which values are stored once instead of being recomputed wherever they are used.
+
+    before:  kernel 0: sum(bf16(a + b + c + d), axis=0)     kernel 1: sum(bf16(a + b + c + d), axis=1)
+    after:   kernel 0: t = bf16(a + b + c + d), sum(t, axis=0)     kernel 1: sum(t, axis=1)
+
+Recomputing is the default, and it can lose in two ways. Under a broadcast it repeats arithmetic, which shows in the
+graph alone. Across kernels it repeats loads, which shows only once there are kernels. In both cases the value that is
+stored is the end of `narrowest_chain`, and it becomes a unit.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Collection, Sequence
+
+from ...ir import Node
+from ...ir.graph import ancestors
+from ..target import Target
+
+
+def narrowest_chain(node: Node, units: Collection[Node]) -> list[Node]:
+    """The chain from `node` back through widening casts and broadcasts. Its end takes the fewest bytes to store."""
+    chain = [node]
+    while node not in units and node.op in ("cast", "broadcast") and node.args[0].nbytes <= node.nbytes:
+        node = node.args[0]
+        chain.append(node)
+    return chain
+
+
+def repeats_too_much_arithmetic(user: Node, value: Node, instructions: int, target: Target) -> bool:
+    """Whether `user` is a broadcast under which recomputing `value` takes longer than a launch that stores it."""
+    if user.op != "broadcast" or not _varies_along_last_axis(user):
+        return False
+    tuning = target.tuning.cost
+    repeats = user.numel - value.numel
+    return instructions > tuning.free_instructions and repeats * instructions > tuning.instructions_per_launch
+
+
+def _varies_along_last_axis(broadcast: Node) -> bool:
+    """Only then does every lane repeat the work. Otherwise it is done once for a whole vector or a whole row."""
+    source, axes = broadcast.args[0].shape, broadcast.attrs["axes"]
+    return bool(axes) and axes[-1] == len(broadcast.shape) - 1 and source[-1] > 1
+
+
+def values_that_repeat_loads(kernels: Sequence[Collection[Node]]) -> set[Node]:
+    """Given each kernel's units, the values that several kernels compute from more bytes than storing would move."""
+    units = {unit for kernel in kernels for unit in kernel}
+    kernels_computing = Counter(
+        node
+        for kernel in kernels
+        for node in ancestors(kernel, units.__contains__)
+        if node not in units or node in kernel
+    )
+    # Past each of these, the kernels that share it go separate ways.
+    last_shared = {
+        arg for node, count in kernels_computing.items() for arg in node.args if kernels_computing[arg] > count
+    }
+    found = set()
+    for shared in last_shared:
+        value, count = narrowest_chain(shared, units)[-1], kernels_computing[shared]
+        if not value.args or value in units:
+            continue
+        # One kernel computes the value either way. It adds a write, and each of the others a read.
+        if (count - 1) * _bytes_to_compute(value, units) > count * value.nbytes:
+            found.add(value)
+    return found
+
+
+def _bytes_to_compute(value: Node, units: Collection[Node]) -> int:
+    leaves = [node for node in ancestors([value], units.__contains__) if node in units or not node.args]
+    return sum(min(leaf.nbytes, value.numel * leaf.dtype.itemsize) for leaf in leaves)
