@@ -5,6 +5,8 @@ import os
 import pytest
 import torch
 
+from thunder_fuser.runtime import plan_cache
+
 HAS_GPU = torch.cuda.is_available()
 
 if not HAS_GPU:
@@ -28,6 +30,12 @@ def private_cache(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def no_plans_of_other_tests():
+    """A test that patches the compiler must neither get a plan from before the patch, nor leave one behind."""
+    plan_cache.clear()
 
 
 def pytest_runtest_setup(item):

@@ -51,7 +51,7 @@ class Fusion:
     def segments(self) -> tuple[Segment, ...]:
         """The segments of the last call. There are none before the first."""
         plan = self._executable.last_plan
-        return () if plan is None else plan.program.segments
+        return () if plan is None else plan.kernel_plan.segments
 
     def repro(self) -> str:
         """A script that repeats the last call.

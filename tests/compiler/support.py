@@ -53,7 +53,7 @@ def run(build, args, device, *, target=H100, overrides=None, both_orders=False):
     for reverse in (False, True) if both_orders and device == "cpu" else (False,):
         with emulator.configured(reverse=reverse):
             outputs = validate(graph, args, torch.device(device), executable).outputs
-    return executable.last_plan.program, outputs
+    return executable.last_plan.kernel_plan, outputs
 
 
 def launches(program):

@@ -44,7 +44,7 @@ def check(g, results, args, device):
     executable = Executable(graph, device)
     outputs, (expected, _) = executable(*args), evaluate(graph, args, device)
     exact, _ = evaluate(graph, args, device, float64=True)
-    assert all(segment.cuda_source for segment in executable.last_plan.program.segments)
+    assert all(segment.cuda_source for segment in executable.last_plan.kernel_plan.segments)
     problems = []
     for node, actual, eager, wide in zip(results, outputs, expected, exact, strict=True):
         right = agrees(node, actual, eager) | agrees(node, actual, wide.to(node.dtype)) | beyond_aten(node, args)

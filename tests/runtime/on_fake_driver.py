@@ -10,7 +10,7 @@ import torch
 
 from thunder_fuser.codegen.kernel_plan import Buffer, ByValue, Constant, Launch, Pointer
 from thunder_fuser.debug_options import current, options
-from thunder_fuser.runtime import devices, kernels
+from thunder_fuser.runtime import devices, kernels, plan_cache
 from thunder_fuser.runtime.cuda import cards, driver, nvrtc
 from thunder_fuser.runtime.errors import FusionError
 from thunder_fuser.runtime.executable import Executable
@@ -132,15 +132,16 @@ def install(monkeypatch, tmp_path):
         pretend_card(monkeypatch, card)
         switch("fake_largest_cluster", largest_cluster)
         cards._cluster_limit.cache_clear()
+        plan_cache.clear()
 
     return install
 
 
-def planned(build, *shapes, **keywords):
+def planned(build, *shapes, device="cuda:0", **keywords):
     """A plan with its kernels compiled and loaded. Shapes with one axis of 8192 are float32 statistics."""
     args = [torch.empty(s, dtype=torch.float32 if s == (8192,) else torch.bfloat16, device="meta") for s in shapes]
     layouts = tuple(ArgumentLayout(arg.stride()) for arg in args)
-    return Executable(graph_of(build, args), "cuda:0", **keywords)._new_plan(layouts, args, current(), tunes=False)
+    return Executable(graph_of(build, args), device, **keywords)._shared_plan(layouts, args, current(), autotunes=False)
 
 
 @pytest.mark.parametrize(("answer", "limit"), [(16, 8), (8, 8), (7, 4), (2, 2), (1, 1), (0, 1)])
@@ -153,7 +154,13 @@ def test_the_driver_is_asked_once_for_the_largest_cluster(answer, limit, install
 
 def test_a_plan_keeps_within_the_largest_cluster(install):
     install(H100, 4)
-    assert planned(patterns.softmax(1), (64, 128256)).program.segments[0].launches[0].cluster == 4
+    assert planned(patterns.softmax(1), (64, 128256)).kernel_plan.segments[0].launches[0].cluster == 4
+
+
+def test_each_device_has_its_own_plan(install):
+    install(H100)
+    first, second, again = (planned(patterns.bias_tanh, (64, 512), (512,), device=f"cuda:{n}") for n in (0, 1, 0))
+    assert first is again and second.device == torch.device("cuda:1")
 
 
 def test_a_driver_that_cannot_say_gets_no_clusters(install):
@@ -179,7 +186,7 @@ def norm_backward(columns, **keywords):
 
 
 def resources(plan):
-    (used,) = kernels.register_usage(plan.program.segments, plan.device, plan.target, plan.options)
+    (used,) = kernels.register_usage(plan.kernel_plan.segments, plan.device, plan.target, plan.options)
     return used
 
 
@@ -192,14 +199,15 @@ def test_a_kernel_that_spills_is_rescheduled_with_blocks_that_are_all_resident(c
     install(B200)
     plan, default = norm_backward(columns), norm_backward(columns, overrides={0: {}})
     assert resources(default).spill_bytes and not resources(plan).spill_bytes
-    (segment,) = plan.program.segments
+    (segment,) = plan.kernel_plan.segments
     launch, resident = segment.launches[0], segment.schedule["resident"]
     assert f"__launch_bounds__({launch.block}, {resident})" in segment.cuda_source
     assert launch.block * resident == 384 and launch.grid <= resident * B200.sms
     assert resident * launch.block * resources(plan).registers <= B200.registers_per_sm
     assert resident * (launch.shared_bytes + 1024) <= B200.shared_per_sm
+    assert norm_backward(columns) is plan  # An equal fusion shares the remedy.
     # A repro records these overrides.
-    assert norm_backward(columns, overrides=plan.overrides).program.segments[0].cuda_source == segment.cuda_source
+    assert norm_backward(columns, overrides=plan.overrides).kernel_plan.segments[0].cuda_source == segment.cuda_source
 
 
 @needs_blackwell
@@ -210,7 +218,7 @@ def test_a_kernel_that_does_not_spill_is_compiled_once(install, monkeypatch):
     monkeypatch.setattr(nvrtc, "_compile", lambda source, *rest: sources.append(source) or real(source, *rest))
     with options(disable="disk_cache"):
         plan = planned(patterns.bias_tanh, (64, 512), (512,))
-    assert plan.overrides == {} and sources == [plan.program.segments[0].cuda_source]
+    assert plan.overrides == {} and sources == [plan.kernel_plan.segments[0].cuda_source]
 
 
 @needs_blackwell
@@ -229,5 +237,5 @@ def test_a_kernel_with_no_bound_gets_one_if_that_ends_its_spills(
 
     install(card)
     monkeypatch.setattr(kernels, "register_usage", report)
-    (segment,) = planned(lambda g, x: g.sum_exp(g.wide(x), axes=[1]), (4096, 32000), target=target).program.segments
+    (segment,) = planned(lambda g, x: g.sum_exp(g.wide(x), axes=[1]), (4096, 32000), target=target).kernel_plan.segments
     assert (f"__launch_bounds__(256, {bound})" if bound else "__launch_bounds__(256)") in segment.cuda_source

@@ -7,10 +7,11 @@ import torch
 from thunder_fuser import debug_options
 from thunder_fuser.codegen.kernel_plan import Buffer, KernelPlan, KernelSegment, Launch, Pointer
 from thunder_fuser.ir.builder import GraphBuilder
-from thunder_fuser.runtime import devices
+from thunder_fuser.runtime import devices, dumps
 from thunder_fuser.runtime.executable import Executable
 from thunder_fuser.runtime.layouts import argument_layouts
-from thunder_fuser.runtime.plan import Plan
+from thunder_fuser.runtime.named_plan import NamedPlan
+from thunder_fuser.runtime.plan import Plan, PlanRequest
 from thunder_fuser.scheduling.target import Target
 
 B200 = Target("NVIDIA B200", 100, 148, 232448, 233472, 126 * 2**20)
@@ -41,7 +42,12 @@ def plan_of(program, args):
         g.input(buffer.shape, buffer.dtype) if isinstance(arg, torch.Tensor) else g.scalar(buffer.dtype)
     graph, device = g.build(), args[0].device
     layouts = argument_layouts(graph, args, device)
-    return Plan("test", graph, layouts, program, device, devices.describe(device), debug_options.current(), {})
+    options = debug_options.current()
+    request = PlanRequest(graph, layouts, device, devices.describe(device), options, {}, autotunes=False)
+    dumps.before_compiling("test", program, options)
+    plan = Plan(request, program, {})
+    dumps.after_compiling("test", program, request.target.arch, options)
+    return NamedPlan("test", plan)
 
 
 def launch(source, name, x, *, grid=1, block=64, shared=0, cluster=1, shape=None, constants=()):

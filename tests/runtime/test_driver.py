@@ -61,7 +61,7 @@ def test_the_private_functions_of_torch_are_there():
     if torch.version.cuda:
         paths += ["_dynamo.guards._empty_strided_cuda", "_cuda_getCurrentRawStream", "_cuda_getDevice"]
     assert [path for path in paths if torch_calls._private(path) is None] == []
-    known = torch_calls.Lookalikes()
+    known = torch_calls.TensorMatcher()
     known.learn(torch.ones(2, 3))
     assert known.match(torch.zeros(2, 3)) and not known.match(torch.zeros(3, 2).t())
 

@@ -13,9 +13,10 @@ from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from thunder_fuser.codegen.kernel_plan import AtenSegment, CopyBack, KernelPlan, Launch, LibraryCall, Pointer, View
 from thunder_fuser.debug_options import options
 from thunder_fuser.ir.builder import GraphBuilder
-from thunder_fuser.runtime import executable, torch_calls
+from thunder_fuser.runtime import planner, torch_calls
 from thunder_fuser.runtime.errors import FusionError
 from thunder_fuser.runtime.executable import Executable
+from thunder_fuser.runtime.named_plan import NamedPlan
 
 from .programs import HELPERS, accumulating, adding, buffer_like, kernel, plan_of, scaling, segment
 
@@ -36,12 +37,12 @@ def test_each_layout_gets_its_own_plan_and_keeps_it(device):
         assert torch.equal(add(x, y)[0], x + y)
         plans.append(add.last_plan)
     assert len(set(plans)) == len(layouts) and plans[: len(layouts)] == plans[len(layouts) :]
-    assert [segment.scheduler for segment in plans[0].program.segments] == ["pointwise"]
+    assert [segment.scheduler for segment in plans[0].kernel_plan.segments] == ["pointwise"]
 
 
 def test_plan_for_launches_nothing_and_a_plan_refuses_other_layouts(device):
     x, y = torch.zeros(8, 8, device=device), torch.ones(8, 8, device=device)
-    plan = accumulating(device).plan_for([x, y])
+    plan = NamedPlan("test", accumulating(device).plan_for([x, y]))
     assert not x.any()
     with pytest.raises(FusionError, match="argument 1 is laid out as"):
         plan.run([x, y.t()])
@@ -186,10 +187,10 @@ def test_an_integer_scalar_wraps_around(device):
 
 
 def test_options_reach_the_compiler_and_choose_the_plan(device, monkeypatch):
-    seen, real = [], executable.compile_graph
-    monkeypatch.setattr(executable, "compile_graph", lambda *args: seen.append(args[3]) or real(*args))
+    seen, real = [], planner.compile_graph
+    monkeypatch.setattr(planner, "compile_graph", lambda *args: seen.append(args[3]) or real(*args))
     add, x = adding(device), torch.randn(8, 8, device=device)
-    names = ["vectorize", "expr_simplify", "approx_math", "resize_scheduler"]
+    names = ["vectorize", "expr_simplify", "approx_math", "resize_scheduler", "clusters"]
     add(x, x)
     for name in names:
         with options(disable=name):
@@ -199,7 +200,7 @@ def test_options_reach_the_compiler_and_choose_the_plan(device, monkeypatch):
 
 
 def test_a_fault_of_the_compiler_is_a_fusion_error(device, monkeypatch):
-    monkeypatch.setattr(executable, "compile_graph", lambda *args: {}["axis"])
+    monkeypatch.setattr(planner, "compile_graph", lambda *args: {}["axis"])
     x = torch.randn(8, 8, device=device)
     with pytest.raises(FusionError, match="could not be compiled: KeyError: 'axis'"):
         adding(device)(x, x)

@@ -92,6 +92,20 @@ def test_graph_capture(warm, x):
         assert result.unique().tolist() == [3 * value]
 
 
+def test_a_shared_plan_serves_a_captured_graph_and_another_stream(x):
+    captured, direct, graph, side = adding("cuda"), adding("cuda"), torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    y = x + 1
+    direct(y, y)
+    with torch.cuda.graph(graph):
+        (replayed,) = captured(x, x)
+    with torch.cuda.stream(side):
+        (result,) = direct(y, y)
+    graph.replay()
+    torch.cuda.synchronize()
+    assert captured.last_plan is direct.last_plan
+    assert torch.equal(replayed, x + x) and torch.equal(result, y + y)
+
+
 def test_a_device_other_than_the_current_one(x):
     if torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs")

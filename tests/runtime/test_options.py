@@ -12,7 +12,7 @@ from thunder_fuser import debug_options
 from thunder_fuser.codegen.kernel_plan import Buffer, KernelPlan, Launch, Pointer
 from thunder_fuser.debug_options import options
 from thunder_fuser.ir.builder import GraphBuilder
-from thunder_fuser.runtime import debugger, executable, kernels, timing
+from thunder_fuser.runtime import debugger, executable, kernels, plan_cache, planner, timing
 from thunder_fuser.runtime.cuda import nvrtc
 
 from .programs import HELPERS, accumulating, adding, kernel, launch, segment
@@ -54,7 +54,7 @@ def test_a_dump_works_on_a_cache_hit_and_changes_nothing(kind, pattern, x, capsy
 def test_the_two_irs_are_not_mistaken_for_each_other(x, capsys):
     for kind in ("fusion_ir", "kernel_ir"):
         with options(dump=kind):
-            (only,) = adding(x.device).plan_for([x, x]).program.segments
+            (only,) = adding(x.device).plan_for([x, x]).kernel_plan.segments
         assert capsys.readouterr().out.split("\n", 1)[1] == getattr(only, kind)().rstrip() + "\n"
 
 
@@ -160,15 +160,16 @@ def test_autotune_keeps_the_fastest_and_repeats_no_update(x, monkeypatch, tmp_pa
         return 1 + abs(timed[-1] - 16)
 
     monkeypatch.setenv("THUNDER_FUSER_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(executable, "compile_graph", increment_program)
+    monkeypatch.setattr(planner, "compile_graph", increment_program)
     monkeypatch.setattr(timing.Bench, "time", time)
     with options(enable="autotune"):
         for expected in (2, 3):
+            plan_cache.clear()  # The second round finds the winner on disk.
             increment = accumulating(x.device)
             increment(x, x.clone())
             assert x.unique().tolist() == [expected] and timed == [64, 32, 16, 8]
             assert increment.last_plan.overrides == {0: {"block": 16}}
-            assert increment.last_plan.program.segments[0].launches[0].block == 16
+            assert increment.last_plan.kernel_plan.segments[0].launches[0].block == 16
         pinned = executable.Executable(increment.graph, x.device, overrides={0: {"block": 8}})
         assert pinned.plan_for([x, x.clone()]).overrides == {0: {"block": 8}} and len(timed) == 4
 
@@ -182,19 +183,19 @@ def set_deterministic():
 def test_deterministic_mode_takes_no_schedule_that_timing_chose(x, monkeypatch, tmp_path, set_deterministic):
     timed = []
     monkeypatch.setenv("THUNDER_FUSER_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(executable, "compile_graph", increment_program)
+    monkeypatch.setattr(planner, "compile_graph", increment_program)
     monkeypatch.setattr(timing.Bench, "time", lambda _, work, __: timed.append(work) or work.schedule["block"])
 
     def block_of(increment, *, deterministic):
         set_deterministic(deterministic)
         with options(enable="autotune"):
             increment(x, x.clone())
-        return increment.last_plan.program.segments[0].launches[0].block
+        return increment.last_plan.kernel_plan.segments[0].launches[0].block
 
     increment = accumulating(x.device)
     assert block_of(increment, deterministic=True) == 64 and not timed
     assert [block_of(increment, deterministic=on) for on in (False, True, False, True)] == [8, 64, 8, 64]
-    # The winner is on disk now.
+    plan_cache.clear()  # The winner is on disk now.
     assert [block_of(accumulating(x.device), deterministic=on) for on in (True, False)] == [64, 8]
     assert len(timed) == 4 and x.unique().tolist() == [8]
 
@@ -218,7 +219,7 @@ def test_autotune_tries_the_compilers_schedules_in_every_segment(device, monkeyp
     with options(enable="autotune"):
         (result,) = tuned(x, total)
     assert torch.equal(result, (x * x.sum(1).max()).sum(1)) and torch.equal(total, 1 + x.sum(1))
-    defaults = executable.Executable(graph, device).plan_for([x, total]).program.segments
+    defaults = executable.Executable(graph, device).plan_for([x, total]).kernel_plan.segments
     choosing = {i for i, s in enumerate(defaults) if s.cuda_source and any(o != s.schedule for o in s.alternatives())}
     assert len(choosing) > 1 and set(tuned.last_plan.overrides) == choosing
-    assert all(tuned.last_plan.program.segments[i].schedule != defaults[i].schedule for i in choosing)
+    assert all(tuned.last_plan.kernel_plan.segments[i].schedule != defaults[i].schedule for i in choosing)

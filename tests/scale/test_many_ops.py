@@ -40,7 +40,7 @@ def test_a_large_region_is_cut_into_kernels_of_bounded_size(family, ops, device)
     graph = graph_of_size(family, ops)
     executable = Executable(graph, device)
     validate(graph, [torch.randn(node.shape).to(device) for node in graph.inputs], device, executable)
-    program = executable.last_plan.program
+    program = executable.last_plan.kernel_plan
     assert 1 < len(program.segments) < ops / 4
     assert max(source_lengths(program)) < MAX_SOURCE_CHARACTERS
     launches = [launch for segment in program.segments for launch in segment.launches]

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from thunder_fuser import options
-from thunder_fuser.diagnostics.replay import program_of
+from thunder_fuser.diagnostics.replay import kernel_plan_of
 from thunder_fuser.fusion import Fusion
 from thunder_fuser.runtime import emulator
 from thunder_fuser.scheduling.target import TINY
@@ -25,5 +25,5 @@ def test_a_repro_has_the_clusters_of_its_call(limit, disable, cluster):
         text = fusion.repro()
     (segment,) = fusion.segments
     assert segment.launches[0].cluster == cluster
-    assert [again.cuda_source for again in program_of(loaded(text)).segments] == [segment.cuda_source]
+    assert [again.cuda_source for again in kernel_plan_of(loaded(text)).segments] == [segment.cuda_source]
     assert ("cluster_limit" in text) == (limit != 8)

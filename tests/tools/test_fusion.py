@@ -132,7 +132,7 @@ def test_the_schedule_that_autotuning_chose_is_recorded(device, capsys, monkeypa
     assert repro.overrides and "autotune" not in repro.enable
     with in_force(repro):
         executable, place = build(repro)
-        (segment,) = executable.plan_for(first_arguments(repro, place)).program.segments
+        (segment,) = executable.plan_for(first_arguments(repro, place)).kernel_plan.segments
     assert (segment.cuda_source, segment.schedule) == (fusion.segments[0].cuda_source, fusion.segments[0].schedule)
 
 

@@ -9,7 +9,7 @@ import torch
 from thunder import DebugOptions
 
 from thunder_fuser.cli import main
-from thunder_fuser.diagnostics.replay import program_of
+from thunder_fuser.diagnostics.replay import kernel_plan_of
 from thunder_fuser.fusion import Fusion
 from thunder_fuser.runtime.cuda.toolkit import find_tool
 from thunder_fuser.triage.edits import Case
@@ -89,7 +89,7 @@ def test_ncu_shows_the_source(tmp_path, monkeypatch):
     monkeypatch.setenv("THUNDER_FUSER_ENABLE", "kernel_lineinfo")
     monkeypatch.setenv("THUNDER_FUSER_DUMP", "cuda_to_file")
     (tmp_path / "repro.py").write_text(script(size=4096))
-    kernel = program_of(loaded(script(size=4096))).segments[0].launches[0].kernel
+    kernel = kernel_plan_of(loaded(script(size=4096))).segments[0].launches[0].kernel
     flags = [
         "--clock-control",
         "none",

@@ -16,7 +16,7 @@ from thunder_fuser import options
 from thunder_fuser.diagnostics.arguments import describe, locate, read_values
 from thunder_fuser.diagnostics.call_spec import FORMAT
 from thunder_fuser.diagnostics.make_inputs import make_arguments
-from thunder_fuser.diagnostics.replay import build, in_force, program_of
+from thunder_fuser.diagnostics.replay import build, in_force, kernel_plan_of
 from thunder_fuser.diagnostics.script import render
 from thunder_fuser.diagnostics.script_text import BEGIN, END
 from thunder_fuser.diagnostics.trial_inputs import first_arguments
@@ -231,8 +231,10 @@ def test_random_graphs_and_layouts_build_the_same_kernels(device, seed):
     assert format_graph(repro.graph) == format_graph(graph)
     with in_force(repro):
         executable, place = build(repro)
-        assert sources(executable.plan_for(first_arguments(repro, place)).program.segments) == sources(fusion.segments)
-    assert sources(program_of(repro).segments) == sources(fusion.segments)
+        assert sources(executable.plan_for(first_arguments(repro, place)).kernel_plan.segments) == sources(
+            fusion.segments
+        )
+    assert sources(kernel_plan_of(repro).segments) == sources(fusion.segments)
     repro.check()
 
 

@@ -12,7 +12,8 @@ from ..compiler import ScheduleError, compile_graph
 from ..runtime import devices
 from ..runtime.cuda import nvrtc
 from ..runtime.errors import FusionError, SetupError
-from ..runtime.executable import Executable, settings_of
+from ..runtime.executable import Executable
+from ..runtime.planner import settings_of
 from ..scheduling.target import Target
 from .arguments import layouts_of
 from .call_spec import CallSpec
@@ -71,7 +72,7 @@ def _usable_card(device: torch.device) -> Target:
         raise SetupError(str(error)) from error
 
 
-def program_of(call: CallSpec) -> KernelPlan:
+def kernel_plan_of(call: CallSpec) -> KernelPlan:
     """What the compiler makes of the repro for the recorded card. It needs no GPU, and allocates no tensor."""
     with debug_options.options(disable=call.disable):
         settings = settings_of(debug_options.current(), call.overrides)
@@ -81,7 +82,7 @@ def program_of(call: CallSpec) -> KernelPlan:
 def _misfit(call: CallSpec) -> ScheduleError | None:
     """Schedules, unlike the format, may change from one release to the next."""
     try:
-        program_of(call)
+        kernel_plan_of(call)
     except ScheduleError as error:
         return error
     return None

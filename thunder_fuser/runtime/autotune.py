@@ -43,21 +43,20 @@ def tune(
     options: Options,
 ) -> Overrides:
     """`fixed`, and the winner of each other segment where that is not the default. No argument is changed."""
-    program = compile_with(fixed)
-    key = _key(program, device, target, options)
+    kernel_plan = compile_with(fixed)
+    key = _key(kernel_plan, device, target, options)
     if disk_cache.is_used(options) and (entry := disk_cache.read(key)) is not None:
         return {**{int(position): winner for position, winner in json.loads(entry).items()}, **fixed}
     if torch_calls.is_capturing(device):
         return fixed
-    quiet = dataclasses.replace(options, enable=options.enable - {"warn_register_spill"})
     winners: dict[int, Override] = {}
-    candidates = _candidates(program, fixed, compile_with)
-    bench = Bench(program, layouts, args, updated, device)
-    defaults = kernels.load(program.segments, device, target, quiet)
-    for position, (segment, launches) in enumerate(zip(program.segments, defaults, strict=True)):
+    candidates = _candidates(kernel_plan, fixed, compile_with)
+    bench = Bench(kernel_plan, layouts, args, updated, device)
+    defaults = kernels.load(kernel_plan.segments, device, target, options)
+    for position, (segment, launches) in enumerate(zip(kernel_plan.segments, defaults, strict=True)):
         if position in candidates:
             best = bench.time(segment, launches) * _CLEAR_WIN
-            for override, rival, rival_launches in _loaded(candidates[position], device, target, quiet):
+            for override, rival, rival_launches in _loaded(candidates[position], device, target, options):
                 if (seconds := bench.time(rival, rival_launches)) < best:
                     best, winners[position] = seconds, dict(override)
         bench.advance(segment, launches)
@@ -67,12 +66,12 @@ def tune(
 
 
 def _candidates(
-    program: KernelPlan, fixed: Overrides, compile_with: Callable[[Overrides], KernelPlan]
+    kernel_plan: KernelPlan, fixed: Overrides, compile_with: Callable[[Overrides], KernelPlan]
 ) -> dict[int, list[tuple[Override, KernelSegment]]]:
     """By position, each other schedule with its segment. One compilation tries one of them for every segment."""
     others = {
         position: [other for other in segment.alternatives() if other != segment.schedule][:MAX_CANDIDATES]
-        for position, segment in enumerate(program.segments)
+        for position, segment in enumerate(kernel_plan.segments)
         if isinstance(segment, KernelSegment) and position not in fixed
     }
     found: dict[int, list[tuple[Override, KernelSegment]]] = {}
@@ -80,7 +79,7 @@ def _candidates(
         tried = {position: overrides[turn] for position, overrides in others.items() if turn < len(overrides)}
         rivals = compile_with({**fixed, **tried}).segments
         for position, override in tried.items():
-            if rival := _on_buffers_of(program.segments[position], rivals[position]):
+            if rival := _on_buffers_of(kernel_plan.segments[position], rivals[position]):
                 found.setdefault(position, []).append((override, rival))
     return found
 
@@ -126,7 +125,7 @@ def _identity(buffer: Buffer) -> tuple[Any, ...]:
     return buffer.name, buffer.shape, buffer.strides, str(buffer.dtype)
 
 
-def _key(program: KernelPlan, device: torch.device, target: Target, options: Options) -> str:
+def _key(kernel_plan: KernelPlan, device: torch.device, target: Target, options: Options) -> str:
     """The default kernels and their sizes stand for the graph, the layouts and the compiler's version."""
 
     def described(segment: Segment) -> Any:
@@ -137,5 +136,5 @@ def _key(program: KernelPlan, device: torch.device, target: Target, options: Opt
     compiler = nvrtc.version() if device.type == "cuda" else "emulator"
     flags = kernels.Build.of("", target.arch, options).flags
     return disk_cache.key_of(
-        "autotune", cards, compiler, flags, prelude.headers(), list(map(described, program.segments))
+        "autotune", cards, compiler, flags, prelude.headers(), list(map(described, kernel_plan.segments))
     )

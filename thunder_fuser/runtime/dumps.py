@@ -5,12 +5,14 @@ from __future__ import annotations
 import os
 import subprocess
 import tempfile
+import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from ..codegen.kernel_plan import KernelPlan, KernelSegment
 from ..debug_options import Options
 from . import streams
+from .cuda import nvrtc
 from .cuda.toolkit import find_tool
 from .kernels import Build, source_file
 
@@ -29,21 +31,25 @@ def show(subject: str, kind: str, text: str) -> None:
     streams.show(f"=== {subject}: {kind} ===\n{text.rstrip()}\n")
 
 
-def before_compiling(name: str, program: KernelPlan, options: Options) -> None:
+def before_compiling(name: str, kernel_plan: KernelPlan, options: Options) -> None:
     """These come first, since they matter most when the compiler then fails."""
     if "segments" in options.dump:
-        show(name, "segments", format_segments(program))
-    for subject, segment in _kernel_segments(name, program):
+        show(name, "segments", format_segments(kernel_plan))
+    for subject, segment in _kernel_segments(name, kernel_plan):
         for kind, text_of in _SEGMENT_TEXTS.items():
             if kind in options.dump:
                 show(subject, kind, text_of(segment))
 
 
-def machine_code(name: str, program: KernelPlan, arch: int, options: Options) -> None:
-    if not options.dump & {"ptx", "sass", "ptxas_verbose"}:
+def after_compiling(name: str, kernel_plan: KernelPlan, arch: int, options: Options) -> None:
+    """The dumps and warnings that need NVRTC's output. They work in the emulator too."""
+    warns = "warn_register_spill" in options.enable
+    if not (warns or options.dump & {"ptx", "sass", "ptxas_verbose"}):
         return
-    for subject, segment in _kernel_segments(name, program):
+    for subject, segment in _kernel_segments(name, kernel_plan):
         compiled = Build.of(segment.cuda_source, arch, options).with_nvrtc(options)
+        if warns:
+            _warn_about_spills(compiled)
         if "ptx" in options.dump:
             show(subject, "ptx", compiled.ptx)
         if "ptxas_verbose" in options.dump:
@@ -52,9 +58,9 @@ def machine_code(name: str, program: KernelPlan, arch: int, options: Options) ->
             show(subject, "sass", disassemble(compiled.cubin))
 
 
-def format_segments(program: KernelPlan) -> str:
+def format_segments(kernel_plan: KernelPlan) -> str:
     lines = []
-    for position, segment in enumerate(program.segments):
+    for position, segment in enumerate(kernel_plan.segments):
         heading = f"segment {position}: {segment.scheduler}, {segment.bytes_moved:,} bytes: "
         if isinstance(segment, KernelSegment):
             lines.append(heading + ", ".join(launch.kernel for launch in segment.launches))
@@ -64,11 +70,11 @@ def format_segments(program: KernelPlan) -> str:
     return "\n".join(lines) or "no segments"
 
 
-def format_launches(program: KernelPlan) -> str:
+def format_launches(kernel_plan: KernelPlan) -> str:
     lines = [
         f"segment {position}: {launch.kernel} grid={launch.grid} block={launch.block} cluster={launch.cluster} "
         f"shared_bytes={launch.shared_bytes}"
-        for position, segment in enumerate(program.segments)
+        for position, segment in enumerate(kernel_plan.segments)
         if isinstance(segment, KernelSegment)
         for launch in segment.launches
     ]
@@ -87,10 +93,20 @@ def disassemble(cubin: bytes) -> str:
     return f"{program} failed: {result.stderr}" if result.returncode else result.stdout
 
 
-def _kernel_segments(name: str, program: KernelPlan) -> Iterator[tuple[str, KernelSegment]]:
-    for position, segment in enumerate(program.segments):
+def _kernel_segments(name: str, kernel_plan: KernelPlan) -> Iterator[tuple[str, KernelSegment]]:
+    for position, segment in enumerate(kernel_plan.segments):
         if isinstance(segment, KernelSegment):
             yield f"{name} segment {position} ({segment.scheduler})", segment
+
+
+def _warn_about_spills(compiled: nvrtc.Compiled) -> None:
+    for name, used in compiled.kernels.items():
+        if used.spill_bytes:
+            warnings.warn(
+                f"kernel {name} spills registers: {used.spill_bytes} bytes of stores and loads, "
+                f"with {used.registers} registers a thread",
+                stacklevel=2,
+            )
 
 
 def _write_source(source: str) -> str:

@@ -6,7 +6,6 @@ import hashlib
 import os
 import struct
 import threading
-import warnings
 from collections import OrderedDict
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -46,8 +45,7 @@ class Build:
             "--device-debug": "kernel_debug" in options.enable,
             "--generate-line-info": "kernel_lineinfo" in options.enable and "kernel_debug" not in options.enable,
         }
-        names_file = "cuda_to_file" in options.dump and {"kernel_debug", "kernel_lineinfo"} & options.enable
-        file_name = str(source_file(source)) if names_file else nvrtc.DEFAULT_FILE_NAME
+        file_name = str(source_file(source)) if line_info_folder(options) else nvrtc.DEFAULT_FILE_NAME
         return Build(source, arch, tuple(flag for flag in wanted if wanted[flag]), file_name)
 
     def with_nvrtc(self, options: Options) -> nvrtc.Compiled:
@@ -77,6 +75,12 @@ def source_file(source: str) -> Path:
     return Path.cwd() / f"thunder_fuser_{hashlib.sha256(source.encode()).hexdigest()[:12]}.cu"
 
 
+def line_info_folder(options: Options) -> Path | None:
+    """The folder of the source file that a kernel's line information names, if the options ask for such a file."""
+    names_a_file = "cuda_to_file" in options.dump and {"kernel_debug", "kernel_lineinfo"} & options.enable
+    return Path.cwd() if names_a_file else None
+
+
 def load(
     segments: Sequence[Segment], device: torch.device, target: Target, options: Options
 ) -> list[list[BoundKernel]]:
@@ -87,9 +91,6 @@ def load(
         for launch in segment.launches:
             _check(launch, card)
     modules = _modules_for(list(dict.fromkeys(builds.values())), device, options)
-    if "warn_register_spill" in options.enable:
-        for build in modules:
-            _warn_about_spills(build.with_nvrtc(options))
     return [
         [modules[builds[segment]].bind(launch) for launch in segment.launches]
         if isinstance(segment, KernelSegment)
@@ -161,13 +162,3 @@ def _check(launch: Launch, card: Target) -> None:
             )
     if launch.grid % launch.cluster:
         raise FusionError(f"the {launch.grid} blocks of kernel {launch.kernel} are no multiple of its cluster size")
-
-
-def _warn_about_spills(compiled: nvrtc.Compiled) -> None:
-    for name, used in compiled.kernels.items():
-        if used.spill_bytes:
-            warnings.warn(
-                f"kernel {name} spills registers: {used.spill_bytes} bytes of stores and loads, "
-                f"with {used.registers} registers a thread",
-                stacklevel=2,
-            )

@@ -22,37 +22,41 @@ Launcher = Callable[[Sequence[Any]], list[Tensor] | None]
 _MAX_INLINE_PAIRS = 32  # With more pairs of arguments to tell apart, sorting their addresses is quicker.
 
 
-def build_launcher(
-    program: KernelPlan,
+def compile_launcher(
+    kernel_plan: KernelPlan,
     argument_layouts: Layouts,
     updated: Sequence[int],
     kernels: Sequence[Sequence[BoundKernel]],
     device: torch.device,
-    nvtx_name: str | None = None,
-) -> Launcher:
-    """`kernels` has one for each launch of each segment, and `updated` the positions of the updated arguments."""
+    *,
+    nvtx: bool,
+) -> Callable[[str], Launcher]:
+    """Returns a function that makes a launcher for the fusion of a given name. All those launchers share their code.
+
+    `kernels` has one kernel for each launch of each segment. `updated` lists the arguments that are written in place.
+    """
     writer = _Writer(device)
-    writer.guard(program.arguments, argument_layouts, updated)
+    writer.guard(kernel_plan.arguments, argument_layouts, updated)
     writer.enter_device()
     if updated:
-        writer.add(f"increment_version(({_listed(_tensor(program.arguments[position]) for position in updated)}))")
-    needed_as_tensors = {_base(output) for output in program.outputs}
-    needed_as_tensors.update(buffer for segment in program.segments for buffer in tensors_of(segment))
-    for buffer, layout in zip(program.arguments, argument_layouts, strict=True):
+        writer.add(f"increment_version(({_listed(_tensor(kernel_plan.arguments[position]) for position in updated)}))")
+    needed_as_tensors = {_base(output) for output in kernel_plan.outputs}
+    needed_as_tensors.update(buffer for segment in kernel_plan.segments for buffer in tensors_of(segment))
+    for buffer, layout in zip(kernel_plan.arguments, argument_layouts, strict=True):
         if layout is None and buffer in needed_as_tensors:
             writer.add(f"{_tensor(buffer)} = scalar_tensor({_value(buffer)}, {writer.dtype(buffer)}, device)")
-    last_use = {buffer: segment for segment in program.segments for buffer in tensors_of(segment)}
-    kept = {*program.arguments, *map(_base, program.outputs)}
-    for position, (segment, launches) in enumerate(zip(program.segments, kernels, strict=True)):
+    last_use = {buffer: segment for segment in kernel_plan.segments for buffer in tensors_of(segment)}
+    kept = {*kernel_plan.arguments, *map(_base, kernel_plan.outputs)}
+    for position, (segment, launches) in enumerate(zip(kernel_plan.segments, kernels, strict=True)):
         first_line = len(writer.lines)
         writer.segment(segment, launches)
-        if nvtx_name is not None:
-            writer.mark_range(first_line, f"{nvtx_name} segment {position} {segment.scheduler}")
+        if nvtx:
+            writer.mark_range(first_line, f" segment {position} {segment.scheduler}")
         for buffer in tensors_of(segment):
             if last_use[buffer] is segment and buffer not in kept:
                 writer.add(f"del {_tensor(buffer)}")
-    writer.add(f"return [{', '.join(map(_operand, program.outputs))}]")
-    return writer.function()
+    writer.add(f"return [{', '.join(map(_operand, kernel_plan.outputs))}]")
+    return writer.compile()
 
 
 def build_segment_launcher(
@@ -70,7 +74,7 @@ def build_segment_launcher(
     writer.enter_device()
     writer.segment(segment, kernels)
     writer.add(f"return {{{_listed(f'{writer.constant(buffer)}: {_tensor(buffer)}' for buffer in made)}}}")
-    return writer.function()
+    return writer.compile()("")
 
 
 def made_by(segment: Segment) -> list[Buffer]:
@@ -98,6 +102,7 @@ class _Writer:
         self._has_address: set[Buffer] = set()
         self._names: dict[str, Any] = {
             "PLAIN_TYPES": PLAIN_TYPES,
+            "TensorMatcher": torch_calls.TensorMatcher,
             "allocate": torch_calls.allocator(device),
             "call_library": torch_calls.call_library,
             "current_device": torch_calls.device_getter(),
@@ -126,19 +131,21 @@ class _Writer:
         self._names[name] = buffer.dtype
         return name
 
-    def function(self) -> Any:
-        source = "\n    ".join(["def launch(args):", *self.lines])
-        exec(compile(source, "<thunder_fuser launcher>", "exec"), self._names)
-        return self._names["launch"]
+    def compile(self) -> Callable[[str], Any]:
+        """Each fusion gets its own `known` tensors, since equal layers may differ in `requires_grad`, for example."""
+        body = [f"        {line}" for line in self.lines]
+        head = ["def launcher_for(name):", "    known = TensorMatcher()", "    def launch(args):"]
+        exec(compile("\n".join([*head, *body, "    return launch"]), "<thunder_fuser launcher>", "exec"), self._names)
+        return self._names["launcher_for"]
 
     def guard(self, arguments: Sequence[Buffer], argument_layouts: Layouts, updated: Sequence[int]) -> None:
         checks = [f"({_listed(map(_tensor, arguments))}) = args"]
         in_memory = {buffer: layout for buffer, layout in zip(arguments, argument_layouts, strict=True) if layout}
         if in_memory:
-            known, tensors = self.constant(torch_calls.Lookalikes()), _listed(map(_tensor, in_memory))
-            checks.append(f"if not {known}.match({tensors}):")
+            tensors = _listed(map(_tensor, in_memory))
+            checks.append(f"if not known.match({tensors}):")
             checks += [f"    {self._described_by(buffer, layout.strides)}" for buffer, layout in in_memory.items()]
-            checks.append(f"    {known}.learn({tensors})")
+            checks.append(f"    known.learn({tensors})")
         for buffer in arguments:
             if buffer not in in_memory:
                 checks += self._by_value(buffer)
@@ -176,8 +183,9 @@ class _Writer:
             self.add(f"{self.constant(kernel)}(stream, {_listed(values)})")
 
     def mark_range(self, first_line: int, label: str) -> None:
+        """Wraps the lines from `first_line` on in an NVTX range, named by the fusion's name and `label`."""
         if body := [f"    {line}" for line in self.lines[first_line:]]:
-            push = f"nvtx.range_push({self.constant(label)})"
+            push = f"nvtx.range_push(name + {self.constant(label)})"
             self.lines[first_line:] = [push, "try:", *body, "finally:", "    nvtx.range_pop()"]
 
     def _by_value(self, buffer: Buffer) -> Iterator[str]:

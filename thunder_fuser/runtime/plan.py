@@ -1,85 +1,68 @@
-"""A compiled program, ready to run on arguments of one set of layouts."""
+"""A graph compiled and loaded for one set of argument layouts. Fusions with equal graphs share one."""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from ..codegen.kernel_plan import KernelPlan, View
+from ..codegen.kernel_plan import KernelPlan
 from ..debug_options import Options
 from ..ir.graph import Graph
 from ..scheduling.settings import Override
 from ..scheduling.target import Target
-from . import debugger, devices, dumps, kernels, timing, torch_calls
+from . import kernels, timing
 from .cuda import driver
 from .errors import FusionError
-from .launcher import Launcher, build_launcher
+from .launcher import compile_launcher
 from .layouts import Layouts, argument_layouts, updated_positions
-from .unwrapping import needs_copy, plain_arguments
+from .unwrapping import plain_arguments
+
+
+@dataclass(frozen=True)
+class PlanRequest:
+    """What a plan is made from. A new field belongs in the key of `plan_cache` too."""
+
+    graph: Graph
+    layouts: Layouts
+    device: torch.device
+    target: Target
+    options: Options
+    overrides: Mapping[int, Override]  # The caller's. Spill remedies and autotuning leave these segments alone.
+    autotunes: bool
 
 
 class Plan:
-    def __init__(
-        self,
-        name: str,
-        graph: Graph,
-        layouts: Layouts,
-        program: KernelPlan,
-        device: torch.device,
-        target: Target,
-        options: Options,
-        overrides: Mapping[int, Override],
-    ) -> None:
-        self.name = name
-        self.graph = graph
-        self.layouts = layouts
-        self.program = program
-        self.device = device
-        self.target = target
-        self.options = options
-        self.overrides = overrides
-        self._updated = updated_positions(graph)
-        dumps.before_compiling(name, program, options)
-        self.kernels = kernels.load(program.segments, device, target, options)
-        dumps.machine_code(name, program, devices.machine(device, target).arch, options)
-        nvtx_name = name if _records_nvtx(options) else None
-        self._bare_launch = build_launcher(program, layouts, self._updated, self.kernels, device, nvtx_name)
-        is_watched = options.dump & {"launch_params", "perf"} or "wait_debugger" in options.enable
-        self.launch: Launcher = self._watched_launch if is_watched else self._bare_launch
+    """It has no name, holds no tensor and never changes, so any fusion, thread or stream may use it at any time.
 
-    def run(self, args: Sequence[Any]) -> list[Tensor]:
-        """Arguments that this plan was not made for are an error."""
-        if (outputs := self.launch(args)) is not None:
-            return outputs
-        plain = self._checked(args)
-        if (outputs := self.launch(plain)) is None:
-            raise FusionError(f"the arguments of {self.name} changed while it was being launched")
-        copied = {b: arg for b, arg in zip(self.program.arguments, args, strict=True) if needs_copy(arg)}
-        # The kernels worked on copies of these, but updates and views belong to the originals.
-        for position in self._updated:
-            if self.program.arguments[position] in copied:
-                args[position].detach().copy_(plain[position])
-        for position, output in enumerate(self.program.outputs):
-            if isinstance(output, View) and output.base in copied:
-                outputs[position] = torch_calls.view(copied[output.base], output.shape, output.strides, output.offset)
-            elif not isinstance(output, View) and output in copied:
-                outputs[position] = copied[output]
-        return outputs
+    Each call allocates its own outputs and workspaces, and each thread has its own kernel parameters.
+    """
+
+    def __init__(self, request: PlanRequest, kernel_plan: KernelPlan, overrides: Mapping[int, Override]) -> None:
+        self.graph, self.layouts = request.graph, request.layouts
+        self.device, self.target, self.options = request.device, request.target, request.options
+        self.kernel_plan = kernel_plan
+        self.overrides = overrides  # The request's, with the spill remedies and the winners of autotuning.
+        self.updated = updated_positions(self.graph)
+        self.kernels = kernels.load(kernel_plan.segments, self.device, self.target, self.options)
+        self.launcher_for = compile_launcher(
+            kernel_plan, self.layouts, self.updated, self.kernels, self.device, nvtx=records_nvtx(self.options)
+        )
 
     def time_segments(self, args: Sequence[Any]) -> list[timing.SegmentTime]:
         """Times each segment by itself. No argument is changed."""
-        bench = timing.Bench(self.program, self.layouts, self._checked(args), self._updated, self.device)
+        bench = timing.Bench(self.kernel_plan, self.layouts, self.checked_arguments(args), self.updated, self.device)
         times = []
-        for segment, launches in zip(self.program.segments, self.kernels, strict=True):
+        for segment, launches in zip(self.kernel_plan.segments, self.kernels, strict=True):
             times.append(timing.SegmentTime(segment.scheduler, bench.time(segment, launches), segment.bytes_moved))
             bench.advance(segment, launches)
         return times
 
-    def _checked(self, args: Sequence[Any]) -> list[Any]:
+    def checked_arguments(self, args: Sequence[Any]) -> list[Any]:
+        """The arguments as plain tensors. It raises if they have other layouts than this plan was made for."""
         if self.device.type == "cuda":
             driver.start()
         plain = plain_arguments(args)
@@ -89,23 +72,8 @@ class Plan:
                 raise FusionError(f"argument {position} is laid out as {layout}, but this plan is for {planned}")
         return plain
 
-    def _watched_launch(self, args: Sequence[Any]) -> list[Tensor] | None:
-        if not all(arg is given for arg, given in zip(plain_arguments(args), args, strict=True)):
-            return None
-        if argument_layouts(self.graph, args, self.device) != self.layouts:
-            return None
-        if "wait_debugger" in self.options.enable:
-            debugger.wait_once()
-        if "launch_params" in self.options.dump:
-            dumps.show(self.name, "launch_params", dumps.format_launches(self.program))
-        if "perf" in self.options.dump:
-            is_capturing = torch_calls.is_capturing(self.device)
-            report = "not timed under graph capture" if is_capturing else timing.format_times(self.time_segments(args))
-            dumps.show(self.name, "perf" if self.device.type == "cuda" else "perf, in the emulator", report)
-        return self._bare_launch(args)
 
-
-def _records_nvtx(options: Options) -> bool:
-    """A profiler attaches to NVTX through this variable; with none attached, ranges would only cost time."""
+def records_nvtx(options: Options) -> bool:
+    """A profiler attaches to NVTX through this variable. With none attached, ranges would only cost time."""
     is_profiled = bool(os.environ.get("NVTX_INJECTION64_PATH")) and torch.version.cuda is not None
     return is_profiled and "nvtx" not in options.disable

@@ -34,13 +34,18 @@ class Bench:
     """Holds the buffers as they are before one segment, and steps through the program."""
 
     def __init__(
-        self, program: KernelPlan, layouts: Layouts, args: Sequence[Any], updated: Sequence[int], device: torch.device
+        self,
+        kernel_plan: KernelPlan,
+        layouts: Layouts,
+        args: Sequence[Any],
+        updated: Sequence[int],
+        device: torch.device,
     ) -> None:
         self._device = device
-        self._last_use = {buffer: segment for segment in program.segments for buffer in tensors_of(segment)}
+        self._last_use = {buffer: segment for segment in kernel_plan.segments for buffer in tensors_of(segment)}
         self._tensors: dict[Buffer, torch.Tensor] = {}
         self._numbers: dict[Buffer, Any] = {}
-        for position, (buffer, layout, arg) in enumerate(zip(program.arguments, layouts, args, strict=True)):
+        for position, (buffer, layout, arg) in enumerate(zip(kernel_plan.arguments, layouts, args, strict=True)):
             if layout is None:
                 self._numbers[buffer] = number = scalar_value(arg, buffer.dtype, device)
                 if number is not None and buffer in self._last_use:

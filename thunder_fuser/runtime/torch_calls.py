@@ -19,7 +19,7 @@ Allocator = Callable[[Shape, Shape, torch.dtype], Tensor]
 _POISON = 0xFF  # A NaN in every floating-point type.
 
 
-class Lookalikes:
+class TensorMatcher:
     """`match(*tensors)` says quickly whether they equal the learnt ones in all but their addresses and values.
 
     It may say no to tensors that do: to one that is given twice, or when autocast has been switched.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ..codegen.kernel_plan import AtenSegment, Segment
 from ..compiler import ScheduleError
-from ..diagnostics.replay import program_of
+from ..diagnostics.replay import kernel_plan_of
 from ..diagnostics.script_text import inert
 from ..repro import Repro
 from . import UsageError, display
@@ -12,7 +12,7 @@ from . import UsageError, display
 
 def explain(repro: Repro) -> None:
     try:
-        segments = program_of(repro).segments
+        segments = kernel_plan_of(repro).segments
     except ScheduleError as error:
         raise UsageError(f"the recorded schedule does not fit ({error}); delete the line `overrides=`") from None
     display.say(f"Scheduled for {inert(repro.target.name)} (sm_{repro.target.arch}, {repro.target.sms} SMs)", "bold")

@@ -21,7 +21,7 @@ def report_speed(repro: Repro) -> None:
     with in_force(repro):
         executable, device = build(repro, quiet=True)
         args = first_arguments(repro, device)
-        moved = sum(segment.bytes_moved for segment in executable.plan_for(args).program.segments)
+        moved = sum(segment.bytes_moved for segment in executable.plan_for(args).kernel_plan.segments)
         if device.type != "cuda":
             print(f"Not timed: the emulator's speed says nothing about a GPU's. A call moves {moved:,} bytes.")
             return

@@ -1,0 +1,57 @@
+"""Makes a plan: compiles the graph, reschedules kernels that spill, autotunes if asked to, and loads the kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ..codegen.kernel_plan import KernelPlan
+from ..compiler import compile_graph
+from ..debug_options import Options
+from ..scheduling.settings import Override, Settings
+from . import autotune, dumps, spills
+from .errors import FusionError
+from .layouts import updated_positions
+from .plan import Plan, PlanRequest
+
+
+def make_plan(request: PlanRequest, args: Sequence[Any], name: str) -> Plan:
+    """Only autotuning reads `args`, and only errors and dumps state `name`. The plan keeps neither."""
+    graph, layouts, fixed = request.graph, request.layouts, request.overrides
+    device, target, options = request.device, request.target, request.options
+
+    def compile_with(overrides: Mapping[int, Override]) -> KernelPlan:
+        try:
+            return compile_graph(graph, layouts, target, settings_of(options, overrides))
+        except (FusionError, MemoryError):
+            raise
+        except Exception as error:
+            raise FusionError(f"{name} could not be compiled: {type(error).__name__}: {error}") from error
+
+    kernel_plan = compile_with(fixed)
+    remedies = spills.remedies(kernel_plan, compile_with, fixed, device, target, options)
+    overrides = {**remedies, **fixed}
+    if request.autotunes:
+
+        def with_remedies(tried: Mapping[int, Override]) -> KernelPlan:
+            return compile_with({**remedies, **tried})
+
+        updated = updated_positions(graph)
+        overrides |= autotune.tune(with_remedies, fixed, layouts, args, updated, device, target, options)
+    if overrides != fixed:
+        kernel_plan = compile_with(overrides)
+    dumps.before_compiling(name, kernel_plan, options)
+    return Plan(request, kernel_plan, overrides)
+
+
+def settings_of(options: Options, overrides: Mapping[int, Override]) -> Settings:
+    """The part of the options that the compiler sees."""
+    disabled = options.disable
+    return Settings(
+        vectorize="vectorize" not in disabled,
+        expr_simplify="expr_simplify" not in disabled,
+        approx_math="approx_math" not in disabled,
+        resize_scheduler="resize_scheduler" not in disabled,
+        clusters="clusters" not in disabled,
+        overrides=overrides,
+    )
