@@ -1,4 +1,4 @@
-"""Integer expressions with ranges, and their simplification."""
+"""Integer arithmetic for addresses: index expressions with ranges, predicates on them, and strides."""
 
 from .expr import Atom, Expr, Quotient, Remainder, Var, total
 from .maps import ALWAYS, NEVER, Predicate, at_least_zero, conjunction, extent_of, flatten, unflatten, unravel

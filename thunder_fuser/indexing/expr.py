@@ -1,7 +1,12 @@
 """Index expressions in a normal form: a constant plus integer multiples of variables, quotients and remainders.
 
-Every operation simplifies, using the ranges of the variables. The operand of a quotient or remainder is never
-negative, so C's division computes them.
+Every operation simplifies, using the ranges of the variables. With `e` in [0, 8) and a wide range for `i`:
+
+    (i * 8 + e) // 64         ->  i // 8
+    (i * 8 + e) % 64          ->  i % 8 * 8 + e
+    i // 8 * 8 + i % 8        ->  i
+
+The operand of a quotient or remainder is never negative, so C's division computes them.
 """
 
 from __future__ import annotations
@@ -15,7 +20,7 @@ _serials = itertools.count()
 
 
 class Atom:
-    """A value in [low, high]. `key` identifies it and orders it the same way in every process."""
+    """A variable, quotient or remainder in [low, high]. `key` identifies it, and sorts it alike in every process."""
 
     __slots__ = ("_hash", "high", "key", "low", "variables")
     variables: frozenset[Var]
@@ -35,7 +40,7 @@ class Atom:
 
 
 class Var(Atom):
-    """A variable in [0, extent)."""
+    """A variable in [0, extent). Each is distinct, whatever its name."""
 
     __slots__ = ("name",)
 
@@ -54,6 +59,8 @@ class Var(Atom):
 
 
 class Division(Atom):
+    """A quotient or remainder by a positive constant. Make them with `//` and `%`, which simplify first."""
+
     __slots__ = ("divisor", "operand")
 
     def __init__(self, tag: int, operand: Expr, divisor: int, low: int, high: int) -> None:
@@ -76,10 +83,12 @@ class Remainder(Division):
 
 
 class Expr:
+    """`constant` plus the sum of `atom * coefficient` over `terms`. Its value lies in [low, high]."""
+
     __slots__ = ("constant", "high", "low", "terms", "variables")
 
     def __init__(self, terms: Iterable[tuple[Atom, int]] = (), constant: int = 0) -> None:
-        # Planning spends much of its time here.
+        # Planning spends much of its time here, so one loop finds the bounds and the variables.
         kept = [term for term in terms if term[1]]
         if len(kept) > 1:
             kept.sort(key=lambda term: term[0].key)
@@ -114,13 +123,16 @@ class Expr:
         whole, rest = self._split(divisor)
         if rest.high < divisor:
             return whole
+        # (a * 8 + e) // 64 is a // 8, since e < 8 cannot change the result.
         if found := rest._common_factor(divisor):
             factor, upper, _ = found
             return whole + upper // (divisor // factor)
         (atom, coefficient), *others = rest.terms
         if not others and coefficient == 1:
+            # (a // 4 + 1) // 8 is (a + 4) // 32.
             if isinstance(atom, Quotient):
                 return whole + (atom.operand + rest.constant * atom.divisor) // (atom.divisor * divisor)
+            # a % 32 // 8 is a // 8 % 4.
             if isinstance(atom, Remainder) and not rest.constant and atom.divisor % divisor == 0:
                 return whole + atom.operand // divisor % (atom.divisor // divisor)
         return whole + Quotient(rest, divisor).expr
@@ -129,9 +141,11 @@ class Expr:
         _, rest = self._split(divisor)
         if rest.high < divisor:
             return rest
+        # (a % 32 + b) % 8 is (a + b) % 8.
         for atom, coefficient in rest.terms:
             if isinstance(atom, Remainder) and coefficient * atom.divisor % divisor == 0:
                 return _sum((rest, atom.expr * -coefficient, atom.operand * coefficient)) % divisor
+        # (a * 8 + e) % 64 is a % 8 * 8 + e.
         if found := rest._common_factor(divisor):
             factor, upper, lower = found
             return _sum((upper % (divisor // factor) * factor, lower))
@@ -144,7 +158,7 @@ class Expr:
         return Expr(((a, c // divisor) for a, c in self.terms if not c % divisor), carry), rest - carry * divisor
 
     def _common_factor(self, divisor: int) -> tuple[int, Expr, Expr] | None:
-        """(factor, upper, lower) such that this is upper * factor + lower, with lower < factor dividing `divisor`."""
+        """(factor, upper, lower) such that this is upper * factor + lower, lower < factor, factor divides `divisor`."""
         factor = divisor
         for coefficient in sorted((abs(c) for _, c in self.terms), reverse=True):
             factor = math.gcd(factor, coefficient)
@@ -156,6 +170,7 @@ class Expr:
         return None
 
     def coefficient(self, atom: Atom) -> int:
+        """The factor of `atom` in the sum. An atom that occurs only inside a division has 0."""
         return next((c for a, c in self.terms if a == atom), 0)
 
     def substitute(self, values: Mapping[Var, Expr]) -> Expr:
@@ -172,12 +187,12 @@ class Expr:
 
     @property
     def multiple_of(self) -> int:
-        """The largest known divisor; 0 for the constant 0."""
+        """The largest number that is known to divide every value. It is 0 for the constant 0."""
         return math.gcd(self.constant, *(c for _, c in self.terms))
 
     @property
     def magnitude(self) -> int:
-        """A bound on every intermediate of an evaluation."""
+        """A bound on every intermediate value of an evaluation, which decides whether 32 bits are enough."""
         own = abs(self.constant) + sum(abs(c) * max(a.high, 1) for a, c in self.terms)
         return max([own, *(max(a.operand.magnitude, a.divisor) for a, _ in self.terms if isinstance(a, Division))])
 
@@ -213,6 +228,7 @@ def _sum(parts: Iterable[Expr]) -> Expr:
 
 
 def _join(expr: Expr) -> Expr | None:
+    """`expr` with one remainder joined to the division above it, or None if there is no such pair."""
     if len(expr.terms) < 2:
         return None
     for atom, c in expr.terms:
@@ -223,8 +239,10 @@ def _join(expr: Expr) -> Expr | None:
         if not above:
             continue
         quotient = atom.operand // atom.divisor
+        # a // 8 * 8 + a % 8 is a.
         if quotient.terms and all(expr.coefficient(a) == k * step for a, k in quotient.terms):
             return _sum((expr, atom.expr * -c, quotient * -step, atom.operand * c))
+        # a // 8 % 4 * 8 + a % 8 is a % 32.
         for upper in above:
             if expr.coefficient(upper) == step and quotient % upper.divisor == upper.expr:
                 both = atom.operand % (atom.divisor * upper.divisor)

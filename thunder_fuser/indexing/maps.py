@@ -1,4 +1,4 @@
-"""Conversions between flat and many-axis positions, and conditions on positions."""
+"""Conversions between flat positions and indices with several axes, and predicates on positions."""
 
 from __future__ import annotations
 
@@ -7,22 +7,24 @@ from collections.abc import Iterable, Sequence
 
 from .expr import Expr, Var, total
 
-# Holds where each of its expressions is at least zero.
+# A predicate holds where each of its expressions is at least zero.
 Predicate = tuple[Expr, ...]
 ALWAYS: Predicate = ()
 NEVER: Predicate = (Expr(constant=-1),)
 
 
 def extent_of(axes: Iterable[Var]) -> int:
+    """The number of points that `axes` span together."""
     return math.prod(axis.extent for axis in axes)
 
 
 def flatten(index: Sequence[Expr], shape: Sequence[int]) -> Expr:
+    """The position of `index` in row-major order."""
     return total(position * math.prod(shape[axis + 1 :]) for axis, position in enumerate(index))
 
 
 def unflatten(flat: Expr, shape: Sequence[int]) -> tuple[Expr, ...]:
-    """The outermost position takes no remainder, which keeps that axis's size out of the expression."""
+    """The inverse of `flatten`. The outermost axis takes no remainder, which keeps its size out of the source."""
     outermost = next((axis for axis, size in enumerate(shape) if size > 1), None)
     quotients = [flat // math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
     return tuple(q if axis == outermost else q % shape[axis] for axis, q in enumerate(quotients))
@@ -34,11 +36,12 @@ def unravel(flat: Expr, axes: Sequence[Var]) -> dict[Var, Expr]:
 
 
 def at_least_zero(expr: Expr) -> Predicate:
+    """The simplest predicate that `expr >= 0`."""
     if expr.low >= 0:
         return ALWAYS
     if expr.high < 0:
         return NEVER
-    # Dropping terms too small to matter frees a condition of the lane: 8 * i + e >= 64 is i >= 8.
+    # Dropping terms too small to matter makes a condition the same for all lanes: 8 * i + e >= 64 is i >= 8.
     for step in sorted({abs(c) for _, c in expr.terms}, reverse=True):
         coarse = expr // step
         if all(expr.coefficient(atom) for atom, _ in coarse.terms):

@@ -1,4 +1,4 @@
-"""What a program is specialised on, beyond the graph."""
+"""What a plan assumes about its arguments, beyond the shapes and dtypes in the graph."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from ..ir.graph import Shape
 
-VECTOR_BYTES = 16
+VECTOR_BYTES = 16  # The widest load or store of one thread.
 
 
 @dataclass(frozen=True)
@@ -15,5 +15,5 @@ class ArgumentLayout:
 
     strides: Shape
     misalignment: int = 0  # The first element's address modulo VECTOR_BYTES.
-    # Its memory may overlap another argument's. This matters only for an argument that the graph updates.
+    # Whether its memory may overlap another argument's, or itself. This matters only if the graph updates it.
     aliased: bool = False

@@ -13,12 +13,13 @@ class Choice:
     """A scheduler's answer."""
 
     schedule: Schedule
-    cost: float
-    alternatives: tuple[Schedule, ...] = ()  # For autotuning; they need not be valid.
+    cost: float  # From `cost`. The segmenter merges two kernels only if that does not raise their sum.
+    alternatives: tuple[Schedule, ...] = ()  # Others for autotuning to time. They need not be valid.
     reasons: tuple[str, ...] = ()  # Why the scheduler took each branch, for the dump of the schedule.
 
 
 def cost(target: Target, nbytes: int, blocks: float, launches: int = 1) -> float:
+    """The time to move `nbytes` on the share of the card that `blocks` blocks keep busy, plus the launches."""
     tuning = target.tuning.cost
-    busy = min(1.0, tuning.sm_overdraw * blocks / target.sms)
-    return nbytes / busy + launches * tuning.launch_bytes_per_sm * target.sms
+    busy_share = min(1.0, tuning.sm_overdraw * blocks / target.sms)
+    return nbytes / busy_share + launches * tuning.launch_bytes_per_sm * target.sms

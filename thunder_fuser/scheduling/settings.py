@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+# Values that replace fields of a schedule, by the fields' names.
 Override = Mapping[str, int | bool | str]
 # A key that any override may have beside its schedule's fields: the second argument of `__launch_bounds__`.
 BLOCKS_PER_SM = "blocks_per_sm"
@@ -12,10 +13,12 @@ BLOCKS_PER_SM = "blocks_per_sm"
 
 @dataclass(frozen=True)
 class Settings:
+    """Each switch is on unless `THUNDER_FUSER_DISABLE` names it."""
+
     vectorize: bool = True
     expr_simplify: bool = True
     approx_math: bool = True
     resize_scheduler: bool = True
     clusters: bool = True
-    # Fields to replace in the schedule of a segment, by the segment's position in the program.
+    # The override of each segment that has one, by the segment's position in the plan.
     overrides: Mapping[int, Override] = field(default_factory=dict)

@@ -1,4 +1,12 @@
-"""Loop domains: common axes for several units, found by matching the memory that they share."""
+"""Loop domains: common loop axes for several units, found by matching the memory that they share.
+
+    before:  for a, b in (64, 4096):      total[a] += x[a * 4096 + b]
+             for c, d, e in (8, 8, 4096): y[...] = x[c * 32768 + d * 4096 + e] / total[c * 8 + d]
+    after:   for c, d, e in (8, 8, 4096): both, with a = c * 8 + d and b = e
+
+Two axes match if they take the same step through a buffer that both domains touch. Where their extents differ, the
+longer one is split.
+"""
 
 from __future__ import annotations
 
@@ -14,12 +22,13 @@ from .terms import Access, Terms, substitute_predicate, topological_order
 
 @dataclass(frozen=True)
 class Placement:
-    """A unit on a domain's axes. Each combination of the axes in `index` is one element of it, or of its operand."""
+    """One unit on a domain's axes."""
 
+    # The position of the unit's element, or for a reduction that of its operand's, in terms of the axes.
     index: Index
-    write: Access
-    reads: tuple[Access, ...]  # Of inputs and of other units.
-    branches: tuple[Predicate, ...]  # Where its cats and pads switch.
+    write: Access  # Where its result would lie in memory, whether or not it is stored.
+    reads: tuple[Access, ...]  # What it reads of inputs and of other units.
+    branches: tuple[Predicate, ...]  # The conditions on which its cats and pads select.
 
     @property
     def axes(self) -> frozenset[Var]:
@@ -36,11 +45,14 @@ class Placement:
 
 @dataclass(frozen=True)
 class Domain:
+    """A nest of loops, and the units that are computed in it."""
+
     axes: tuple[Var, ...]
     units: Mapping[Node, Placement]  # In topological order.
-    boundary: Container[Node]  # Every unit of the problem, here or in another kernel.
+    boundary: Container[Node]  # Every unit of the problem, here or in another kernel. Inlining stops at these.
 
     def split(self, axis: Var, inner_extent: int) -> Domain:
+        """Replaces `axis` by an outer and an inner axis. `inner_extent` must divide its extent."""
         outer, inner = Var("axis", axis.extent // inner_extent), Var("axis", inner_extent)
         at = self.axes.index(axis)
         axes = (*self.axes[:at], outer, inner, *self.axes[at + 1 :])
@@ -51,33 +63,37 @@ class Domain:
         return Domain(axes, units, self.boundary)
 
     def accesses(self) -> Iterator[Access]:
-        """Writes come first."""
+        """Every access of every unit, the writes first."""
         yield from (placement.write for placement in self.units.values())
         for placement in self.units.values():
             yield from placement.reads
 
 
 def domain_of(problem: Problem, unit: Node, boundary: Container[Node]) -> Domain:
+    """The loops of one unit alone: an axis for each dimension above 1, split further where that removes a division."""
     is_reduction = OPS[unit.op].kind is Kind.REDUCTION
     shape = unit.args[0].shape if is_reduction else unit.shape
     axes = {dim: Var("axis", size) for dim, size in enumerate(shape) if size > 1}
     index = tuple(axes[dim].expr if dim in axes else Expr() for dim in range(len(shape)))
-    own = tuple(at for dim, at in enumerate(index) if not is_reduction or dim not in unit.attrs["axes"])
+    result_index = tuple(at for dim, at in enumerate(index) if not is_reduction or dim not in unit.attrs["axes"])
     terms = topological_order([Inliner(problem, Terms(), boundary, {}).compute(unit, index)])
     placement = Placement(
         index,
-        Access(unit, offset_of(problem, unit, own)),
+        Access(unit, offset_of(problem, unit, result_index)),
         tuple(term.detail for term in terms if term.op == "load"),
         tuple(term.detail for term in terms if term.op == "select"),
     )
     domain = Domain(tuple(axes.values()), {unit: placement}, boundary)
-    while found := _divided_axis(domain):
+    while found := _axis_to_split(domain):
         domain = domain.split(*found)
     return domain
 
 
-def _divided_axis(domain: Domain) -> tuple[Var, int] | None:
-    """An axis that a reshape divides evenly, and the extent of its inner part."""
+def _axis_to_split(domain: Domain) -> tuple[Var, int] | None:
+    """An axis that a reshape divides evenly, and the extent of its inner part.
+
+    Splitting `i` of extent 64 at 8 turns `i // 8` and `i % 8` into plain axes.
+    """
     exprs = [access.offset for access in domain.accesses()]
     exprs += [condition for placement in domain.units.values() for branch in placement.branches for condition in branch]
     for expr in exprs:
@@ -90,28 +106,29 @@ def _divided_axis(domain: Domain) -> tuple[Var, int] | None:
 
 
 def _steps(offset: Expr, axes: Container[Var]) -> list[tuple[Var, int]]:
+    """Those of `axes` in which `offset` is linear, each with the size of its step."""
     return [(atom, abs(step)) for atom, step in offset.terms if isinstance(atom, Var) and atom in axes]
 
 
 def merge(first: Domain, second: Domain) -> Domain | None:
-    """Both on the axes of the larger, or None if the smaller's axes have no counterparts.
+    """One domain with the units of both, or None if an axis of the smaller has no counterpart in the larger.
 
     Any one-to-one matching is valid. The analysis checks whether this one lets units pass values to each other.
     """
     large, small = (first, second) if extent_of(first.axes) >= extent_of(second.axes) else (second, first)
-    matched: dict[Var, Var] = {}
+    matched: dict[Var, Var] = {}  # From each axis of the smaller domain to its counterpart.
     while len(matched) < len(small.axes):
         pair = _next_pair(large, small, matched)
         if pair is None:
             return None
-        ours, theirs = pair
-        if ours.extent == theirs.extent:
-            matched[theirs] = ours
-        elif ours.extent > theirs.extent:
-            large = large.split(ours, theirs.extent)
+        large_axis, small_axis = pair
+        if large_axis.extent == small_axis.extent:
+            matched[small_axis] = large_axis
+        elif large_axis.extent > small_axis.extent:
+            large = large.split(large_axis, small_axis.extent)
         else:
-            small = small.split(theirs, ours.extent)
-    small = small.substitute({theirs: ours.expr for theirs, ours in matched.items()}, large.axes)
+            small = small.split(small_axis, large_axis.extent)
+    small = small.substitute({small_axis: large_axis.expr for small_axis, large_axis in matched.items()}, large.axes)
     units = dict(sorted({**large.units, **small.units}.items(), key=lambda item: item[0].id))
     return Domain(large.axes, units, large.boundary)
 
@@ -120,23 +137,28 @@ def _next_pair(large: Domain, small: Domain, matched: Mapping[Var, Var]) -> tupl
     """Two free axes that take the same step through one buffer, and whose extents divide one another."""
     free_large = [axis for axis in large.axes if axis not in matched.values()]
     free_small = [axis for axis in small.axes if axis not in matched]
-    ours, theirs = _first_offsets(large), _first_offsets(small)
-    shared = sorted(
-        (node for node in theirs if node in ours),
-        key=lambda node: (node not in large.units and node not in small.units, -node.nbytes),
-    )
-    offsets = [(ours[node], theirs[node]) for node in shared]
+    large_offsets, small_offsets = _first_offsets(large), _first_offsets(small)
+
+    # A value that passes between the two must be matched, so it comes first. Then larger tensors save more traffic.
+    def priority(node: Node) -> tuple[bool, int]:
+        return node not in large.units and node not in small.units, -node.nbytes
+
+    shared = sorted((node for node in small_offsets if node in large_offsets), key=priority)
+    offsets = [(large_offsets[node], small_offsets[node]) for node in shared]
+    # As a last resort, two sets of axes with equally many points are matched in row-major order.
     if extent_of(free_large) == extent_of(free_small):
         offsets.append((_row_major(free_large), _row_major(free_small)))
-    for our_offset, their_offset in offsets:
-        for b, their_step in _steps(their_offset, free_small):
-            for a, our_step in _steps(our_offset, free_large):
-                if our_step == their_step and (a.extent % b.extent == 0 or b.extent % a.extent == 0):
-                    return a, b
+    for large_offset, small_offset in offsets:
+        for small_axis, small_step in _steps(small_offset, free_small):
+            for large_axis, large_step in _steps(large_offset, free_large):
+                shorter, longer = sorted((large_axis.extent, small_axis.extent))
+                if large_step == small_step and longer % shorter == 0:
+                    return large_axis, small_axis
     return None
 
 
 def _first_offsets(domain: Domain) -> dict[Node, Expr]:
+    """For each tensor that the domain touches, the offset of its write, or else of its first read."""
     offsets: dict[Node, Expr] = {}
     for access in domain.accesses():
         offsets.setdefault(access.node, access.offset)

@@ -1,4 +1,8 @@
-"""The strides that eager PyTorch gives to each op's result."""
+"""The strides that eager PyTorch gives to each op's result.
+
+Code that runs after a fusion may depend on them, as `view` does. So these rules follow eager even where it is
+arbitrary.
+"""
 
 from __future__ import annotations
 
@@ -31,13 +35,15 @@ def view_strides(node: Node, strides: Shape) -> tuple[Shape, int] | None:
 
 
 def _reshaped(shape: Shape, strides: Shape, new_shape: Shape) -> Shape | None:
-    runs: list[list[int]] = []  # [size, stride] of each evenly spaced run of elements, the innermost last.
+    """A reshape is a view if each new axis lies within one evenly spaced run of elements."""
+    runs: list[list[int]] = []  # The [size, stride] of each run, the innermost last.
     for size, stride in zip(shape, strides, strict=True):
         if size > 1 and runs and runs[-1][1] == size * stride:
             runs[-1] = [runs[-1][0] * size, stride]
         elif size > 1:
             runs.append([size, stride])
-    result, (left, stride) = [], runs.pop() if runs else (1, 1)
+    result = []
+    left, stride = runs.pop() if runs else (1, 1)  # What the new axes have left of the current run.
     for size in reversed(new_shape):
         if left == 1 and size > 1:
             left, stride = runs.pop()
@@ -53,14 +59,15 @@ def fresh_strides(node: Node, strides: Mapping[Node, Shape]) -> Shape:
     kind, rank = OPS[node.op].kind, len(node.shape)
     if node.op == "contiguous":
         return dense_strides(node.shape, node.attrs["order"])
+    # The operands whose layout the result may follow. With a `layout`, the first operand only supplies the values.
     layout = node.attrs.get("layout")
     deciding = [arg for arg in (node.args[1:] if layout else node.args) if arg.shape]
     if kind is Kind.ELEMENTWISE or node.op == "flip" or layout == "preserved":
         # Eager promotes an operand within the op, so a cast in between does not make a broadcast dense.
         operands = [strides[_before_casts(arg)] for arg in deciding]
         return dense_strides(node.shape, _shared_format(node, operands) or axis_order(node.shape, operands))
-    takes_images = (kind is Kind.SELECT or layout == "suggested") and rank in (4, 5)
-    if takes_images and all(_channels_last(arg.shape, strides[arg]) for arg in deciding):
+    may_be_channels_last = (kind is Kind.SELECT or layout == "suggested") and rank in (4, 5)
+    if may_be_channels_last and all(_is_channels_last(arg.shape, strides[arg]) for arg in deciding):
         return dense_strides(node.shape, _channels_last_order(rank))
     return dense_strides(node.shape)
 
@@ -70,12 +77,16 @@ def _channels_last_order(rank: int) -> tuple[int, ...]:
 
 
 def _shared_format(node: Node, operands: Sequence[Shape]) -> Sequence[int] | None:
-    """Eager's shortcut for operands of one shape and format. It moves only axes of size 1. Copies lack it."""
+    """The axis order of operands that are all contiguous or all channels-last, which eager takes as a shortcut.
+
+    It differs from `axis_order` only in where the axes of size 1 go. Eager's copies do not take the shortcut.
+    """
+    if node.op in ("cast", "clone", "clone_like") or not all(arg.shape for arg in node.args):
+        return None
     rank = len(node.shape)
-    if node.op not in ("cast", "clone", "clone_like") and all(arg.shape for arg in node.args):
-        for order in (range(rank), *[_channels_last_order(rank)] * (rank == 4)):
-            if all(same_layout(node.shape, strides, dense_strides(node.shape, order)) for strides in operands):
-                return order
+    for order in (range(rank), _channels_last_order(rank)) if rank == 4 else (range(rank),):
+        if all(same_layout(node.shape, strides, dense_strides(node.shape, order)) for strides in operands):
+            return order
     return None
 
 
@@ -86,17 +97,19 @@ def _before_casts(node: Node) -> Node:
 
 
 def axis_order(shape: Shape, operands: Sequence[Shape]) -> list[int]:
-    """Axes from the outermost to the innermost. The first operand that has an opinion on two axes decides.
+    """The axes from the outermost to the innermost. The first operand whose strides order two axes decides.
 
     Axes of size 1 count too, since a later op tells channels-last by their strides.
     """
 
     def compare(a: int, b: int) -> int:
+        """Positive if `a` belongs outside `b`, negative if inside, and 0 if no operand says."""
         for strides in operands:
             if strides[a] and strides[b] and (strides[a] != strides[b] or shape[a] > shape[b]):
                 return strides[a] - strides[b] or 1
         return 0
 
+    # An insertion sort, as in eager. The comparison is not a total order, so another sort would give other results.
     inner_first = list(reversed(range(len(shape))))
     for newest in range(1, len(inner_first)):
         for earlier in reversed(range(newest)):
@@ -109,12 +122,13 @@ def axis_order(shape: Shape, operands: Sequence[Shape]) -> list[int]:
     return inner_first[::-1]
 
 
-def _channels_last(shape: Shape, strides: Shape) -> bool:
-    reach = strides[1]
-    if reach == 0 or 0 in shape:
+def _is_channels_last(shape: Shape, strides: Shape) -> bool:
+    """Whether the strides grow from the channels through the spatial axes to the batch. Gaps are allowed."""
+    least_stride = strides[1]
+    if least_stride == 0 or 0 in shape:
         return False
     for axis in (1, *range(len(shape) - 1, 1, -1), 0):
-        if strides[axis] < reach or (axis == 0 and reach == strides[1]):
+        if strides[axis] < least_stride or (axis == 0 and least_stride == strides[1]):
             return False
-        reach = strides[axis] * shape[axis]
+        least_stride = strides[axis] * shape[axis]
     return True

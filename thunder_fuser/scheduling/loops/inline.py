@@ -1,4 +1,11 @@
-"""Evaluates nodes to terms. Here shape ops become index arithmetic, and no later stage knows them."""
+"""Inlines nodes into terms. Shape ops become index arithmetic here, and no later stage knows them.
+
+    before:  t = permute(x, [1, 0]);  u = cat(t, z, axis=1);  y = neg(u)      x is [4, 8], and z is [8, 2]
+    after:   y[i, j] = neg(select(j <= 3, load x[j * 8 + i] if j <= 3, load z[i * 2 + j - 4] if j >= 4))
+
+A node is asked for its value at one index. Broadcast, reshape, permute, slice and flip pass on another index. Cat and
+pad select under a predicate, which also protects the loads of each branch. Take and gather add a checked index.
+"""
 
 from __future__ import annotations
 
@@ -12,28 +19,32 @@ from ...ir import OPS, Kind, Node
 from .problem import Problem
 from .terms import Access, Rounding, Term, Terms
 
+# A position in a node, with one expression for each of its axes.
 Index = tuple[Expr, ...]
-Request = tuple[Node, Index, Predicate]  # The index is in range wherever the predicate holds.
+# Asks for a node's value at an index. The index is in range wherever the predicate holds, and may not be elsewhere.
+Request = tuple[Node, Index, Predicate]
+# Yields a request for each operand, is sent that operand's term, and returns the node's own term.
 Steps = Generator[Request, Term, Term]
 
 
 def offset_of(problem: Problem, node: Node, index: Index) -> Expr:
+    """The distance in elements from the first element of `node` to the one at `index`."""
     strides = problem.strides[node]
     return total(at * stride for at, stride, size in zip(index, strides, node.shape, strict=True) if size > 1)
 
 
 class Inliner:
-    """Inlines every node back to the inputs and to `boundary`, which are loaded unless `local` has a term for them."""
+    """Inlines back to the inputs and to the nodes in `boundary`. Those are loaded, unless `local` has their terms."""
 
     def __init__(self, problem: Problem, terms: Terms, boundary: Container[Node], local: Mapping[Node, Term]) -> None:
         self.problem, self.terms, self.boundary, self.local = problem, terms, boundary, local
         self._known: dict[Request, Term] = {}
 
     def compute(self, node: Node, index: Index) -> Term:
-        """The term that computes `node`, even if it is on the boundary. For a reduction, that of its operand."""
+        """The term that computes `node`, even if it is on the boundary. For a reduction it is the operand's term."""
         is_reduction = OPS[node.op].kind is Kind.REDUCTION
         request = (node.args[0] if is_reduction else node, index, ALWAYS)
-        # Generators stand in for recursion, which long chains would exhaust.
+        # A stack of generators stands in for recursion, since a long chain of ops would exceed Python's limit.
         stack = [(request, self._read(*request) if is_reduction else self._compute(*request))]
         result: Term | None = None
         while True:
@@ -52,6 +63,7 @@ class Inliner:
                     stack.append((wanted, self._read(*wanted)))
 
     def _read(self, node: Node, index: Index, predicate: Predicate) -> Steps:
+        """The term by which another node reads `node`."""
         if predicate == NEVER:
             return self.terms.constant(0, node.dtype)
         if node in self.local:
@@ -60,6 +72,7 @@ class Inliner:
             return self.terms.make("scalar", (), node.dtype, node)
         if node in self.boundary or node.op in ("input", "scalar"):
             offset = offset_of(self.problem, node, index)
+            # A tensor of one element has no index that could be out of range.
             return self.terms.load(Access(node, offset, predicate if node.numel > 1 else ALWAYS))
         return (yield from self._compute(node, index, predicate))
 
@@ -68,12 +81,14 @@ class Inliner:
         if kind is Kind.REINDEX:
             return (yield node.args[0], _source_index(node, index), predicate)
         if kind is Kind.SELECT:
-            return (yield from (self._cat if node.op == "cat" else self._pad)(node, index, predicate))
+            select = self._cat if node.op == "cat" else self._pad
+            return (yield from select(node, index, predicate))
         if kind is Kind.INDIRECT:
             return (yield from self._indirect(node, index, predicate))
         operands = []
         for arg in node.args:
-            operands.append((yield (arg, index, predicate) if arg.shape else (arg, (), predicate)))
+            arg_index = index if arg.shape else ()
+            operands.append((yield arg, arg_index, predicate))
         if kind is Kind.SOURCE:
             return self._source(node, index, operands)
         if node.op == "clone":
@@ -86,6 +101,7 @@ class Inliner:
         return Rounding.UNCONTRACTED if node in self.problem.shared_products else Rounding.DEFAULT
 
     def _source(self, node: Node, index: Index, operands: list[Term]) -> Term:
+        """The term of a constant, a random number or an iota."""
         terms = self.terms
         if node.op == "constant":
             return terms.constant(node.attrs["value"], node.dtype)
@@ -98,43 +114,53 @@ class Inliner:
         return term if node.dtype == torch.int64 else terms.make("cast", (term,), node.dtype, Rounding.DEFAULT)
 
     def _cat(self, node: Node, index: Index, predicate: Predicate) -> Steps:
+        """A chain of selects, built from the last operand to the first."""
         axis = node.attrs["axis"]
         at, result = index[axis], None
-        stops = list(itertools.accumulate(piece.shape[axis] for piece in node.args))
-        for piece, stop in reversed(list(zip(node.args, stops, strict=True))):
-            start = stop - piece.shape[axis]
-            after = [at - start] if start else []
-            before = [at * -1 + (stop - 1)] if stop < stops[-1] else []
-            value = yield (
-                piece,
-                (*index[:axis], at - start, *index[axis + 1 :]),
-                conjunction((*predicate, *after, *before)),
-            )
-            result = value if result is None else self.terms.select(conjunction(before), value, result)
+        stops = list(itertools.accumulate(operand.shape[axis] for operand in node.args))
+        for operand, stop in reversed(list(zip(node.args, stops, strict=True))):
+            start = stop - operand.shape[axis]
+            from_start = [at - start] if start else []
+            before_stop = [at * -1 + (stop - 1)] if stop < stops[-1] else []
+            operand_index = (*index[:axis], at - start, *index[axis + 1 :])
+            value = yield operand, operand_index, conjunction((*predicate, *from_start, *before_stop))
+            result = value if result is None else self.terms.select(conjunction(before_stop), value, result)
         assert result is not None
         return result
 
     def _pad(self, node: Node, index: Index, predicate: Predicate) -> Steps:
         x, fill = node.args
-        source, conditions = [], []
+        source_index, conditions = [], []
         for at, size, (before, after, between) in zip(index, x.shape, node.attrs["widths"], strict=True):
-            at, step = at - before, between + 1
-            source.append(at // step)
-            conditions += [at] * (before > 0) + [at * -1 + (size - 1) * step] * (after > 0) + [at % step * -1]
-        value = yield x, tuple(source), conjunction((*predicate, *conditions))
-        return self.terms.select(conjunction(conditions), value, (yield fill, (), predicate))
+            shifted, step = at - before, between + 1
+            source_index.append(shifted // step)
+            if before > 0:
+                conditions.append(shifted)
+            if after > 0:
+                conditions.append(shifted * -1 + (size - 1) * step)
+            conditions.append(shifted % step * -1)  # It holds where the position is not between two elements.
+        value = yield x, tuple(source_index), conjunction((*predicate, *conditions))
+        fill_value = yield fill, (), predicate
+        return self.terms.select(conjunction(conditions), value, fill_value)
 
     def _indirect(self, node: Node, index: Index, predicate: Predicate) -> Steps:
+        """Take replaces one axis by all the axes of `positions`. Gather reads `positions` at the result's own index."""
         (x, positions), axis = node.args, node.attrs["axis"]
-        stop = axis + (len(positions.shape) if node.op == "take" else 1)
-        position = yield positions, index[axis:stop] if node.op == "take" else index, predicate
+        if node.op == "take":
+            stop = axis + len(positions.shape)
+            position = yield positions, index[axis:stop], predicate
+        else:
+            stop = axis + 1
+            position = yield positions, index, predicate
         checked = self.terms.checked(position, x.shape[axis], predicate)
-        value = yield x, (*index[:axis], checked.detail[0].expr, *index[stop:]), predicate
+        variable, _ = checked.detail
+        value = yield x, (*index[:axis], variable.expr, *index[stop:]), predicate
         # The check has to run even where the value turns out not to depend on the position.
         return self.terms.make("after", (value, checked), node.dtype, None)
 
 
 def _source_index(node: Node, index: Index) -> Index:
+    """The index in its operand of the element that a shape op has at `index`."""
     source, attrs = node.args[0].shape, node.attrs
     match node.op:
         case "broadcast":
@@ -151,7 +177,10 @@ def _source_index(node: Node, index: Index) -> Index:
 
 
 def _reshaped_index(index: Index, shape: tuple[int, ...], source: tuple[int, ...]) -> Index:
-    """Converts each smallest group of axes on its own, so that an axis which the reshape keeps stays a plain one."""
+    """Converts each smallest group of axes on its own, so that an axis which the reshape keeps stays a plain one.
+
+    From [6, 4] to [2, 3, 4] the groups are 6 = 2 * 3 and 4 = 4, so the index (a, b, c) reads (a * 3 + b, c).
+    """
     result: list[Expr] = []
     start = stop = source_start = 0
     covered = wanted = 1
@@ -162,8 +191,7 @@ def _reshaped_index(index: Index, shape: tuple[int, ...], source: tuple[int, ...
             stop += 1
         if covered == wanted:
             group = [(at, n) for at, n in zip(index[start:stop], shape[start:stop], strict=True) if n > 1]
-            result += unflatten(
-                flatten([at for at, _ in group], [n for _, n in group]), source[source_start:source_stop]
-            )
+            flat = flatten([at for at, _ in group], [n for _, n in group])
+            result += unflatten(flat, source[source_start:source_stop])
             start, source_start = stop, source_stop
     return tuple(result)

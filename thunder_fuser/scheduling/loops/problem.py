@@ -1,12 +1,17 @@
-"""Turns a graph and its arguments' layouts into what has to be stored, and where.
+"""Turns a graph and its arguments' layouts into a problem: which values have to be stored, and with what strides.
 
-Aliasing and strides come from the graph as it was given. Values come from its simplified form.
+    before:  t = exp(x);  return permute(t, [1, 0]), slice(x, rows 2 to 4)
+    after:   stored:   t, with the strides that eager would give it
+             outputs:  a view of t with swapped strides, and a view of x with an offset
+
+Aliasing and strides come from the graph as it was given, so that they are eager's. Values come from its simplified
+form.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from ...indexing.strides import dense_strides, may_overlap_itself
 from ...ir import OPS, Graph, Kind, Node
@@ -20,7 +25,7 @@ from .eager_strides import axis_order, fresh_strides, view_strides
 
 @dataclass(frozen=True)
 class Alias:
-    """A strided view of the memory of `base`."""
+    """A strided view of the memory of `base`. `offset` counts elements from the first one of `base`."""
 
     base: Node
     shape: Shape
@@ -38,61 +43,67 @@ class Library:
 
 @dataclass
 class Problem:
+    """All of its nodes belong to the simplified graph."""
+
     settings: Settings
-    nodes: list[Node] = field(default_factory=list)
+    nodes: list[Node] = field(default_factory=list)  # In topological order.
     arguments: dict[Node, ArgumentLayout | None] = field(default_factory=dict)
     outputs: list[Alias] = field(default_factory=list)
     stored: dict[Node, Shape] = field(default_factory=dict)  # Values that must reach memory, with these strides.
     updates: dict[Node, Node] = field(default_factory=dict)  # From a stored value to the argument it replaces.
-    library: dict[Node, Library] = field(default_factory=dict)
-    strides: dict[Node, Shape] = field(default_factory=dict)  # Of any node, should it be stored.
-    approximable: set[Node] = field(default_factory=set)
-    shared_products: set[Node] = field(default_factory=set)
+    library: dict[Node, Library] = field(default_factory=dict)  # The call behind each library result.
+    strides: dict[Node, Shape] = field(default_factory=dict)  # The strides that each node has if it is stored.
+    approximable: set[Node] = field(default_factory=set)  # Nodes that may use fast approximations.
+    shared_products: set[Node] = field(default_factory=set)  # Products that must not join a fused multiply-add.
 
     def by_value(self, node: Node) -> bool:
+        """Whether `node` is a scalar argument that the kernel gets as a parameter, and not through memory."""
         return node in self.arguments and self.arguments[node] is None
 
     def misalignment(self, node: Node) -> int:
-        """In elements, from a vector boundary to the first element."""
+        """How many elements the first one of `node` lies past a vector boundary. Our own allocations are aligned."""
         layout = self.arguments.get(node)
         return layout.misalignment // node.dtype.itemsize if layout else 0
 
 
 def make_problem(graph: Graph, layouts: Sequence[ArgumentLayout | None], settings: Settings) -> Problem:
-    given = dict(zip(graph.inputs, layouts, strict=True))
-    aliases = _aliases(graph.nodes, {node: layout.strides for node, layout in given.items() if layout})
-    operands = [arg for node in graph.nodes if OPS[node.op].kind is Kind.LIBRARY for arg in node.args]
-    bases = {aliases[node].base for node in (*graph.outputs, *operands)}
+    layout_of = dict(zip(graph.inputs, layouts, strict=True))
+    aliases = _aliases(graph.nodes, {node: layout.strides for node, layout in layout_of.items() if layout})
+    library_operands = [arg for node in graph.nodes if OPS[node.op].kind is Kind.LIBRARY for arg in node.args]
+    needs_memory = {aliases[node].base for node in (*graph.outputs, *library_operands)}
 
+    # Both tables lead from a given node to a simplified one: to its value, and to the owner of its memory.
     problem, builder = Problem(settings), SimplifyingBuilder()
     values = {node: builder.apply(node.op, **node.attrs) for node in graph.inputs}
-    problem.arguments = {values[node]: layout for node, layout in given.items()}
-    homes = {node: values[node] for node, layout in given.items() if layout}
+    owners = {node: values[node] for node, layout in layout_of.items() if layout}
+    problem.arguments = {values[node]: layout for node, layout in layout_of.items()}
 
-    def rebased(node: Node) -> Alias:
-        alias = aliases[node]
-        return Alias(homes[alias.base], alias.shape, alias.strides, alias.offset)
+    def view_of_owner(node: Node) -> Alias:
+        return replace(aliases[node], base=owners[aliases[node].base])
 
     for node in graph.nodes:
         if OPS[node.op].kind is Kind.LIBRARY:
-            homes[node] = values[node] = builder.input(node.shape, node.dtype)
-            problem.library[values[node]] = Library(node.op, tuple(map(rebased, node.args)))
-        elif node not in given:
+            owners[node] = values[node] = builder.input(node.shape, node.dtype)
+            problem.library[values[node]] = Library(node.op, tuple(map(view_of_owner, node.args)))
+        elif node not in layout_of:
             values[node] = builder.apply(node.op, *(values[arg] for arg in node.args), **node.attrs)
-        if node in bases and node not in homes:
+        if node in needs_memory and node not in owners:
+            # Two results that simplify to one value are still two tensors. Sources and shape ops get a copy too, so
+            # that their other readers go on inlining them.
             value = values[node]
             if value in problem.stored or OPS[value.op].kind in (Kind.SOURCE, Kind.REINDEX):
                 value = builder.private_copy(value)
-            homes[node] = value
+            owners[node] = value
             problem.stored[value] = aliases[node].strides
-    for target, value in graph.updates:
-        if target.numel and values[value] is not values[target]:
-            copy, strides = builder.private_copy(values[value]), aliases[target].strides
-            problem.updates[copy] = values[target]
+    for argument, new_value in graph.updates:
+        if argument.numel and values[new_value] is not values[argument]:
+            # The new value takes the argument's strides where it can, since only then may it be written in place.
+            copy, strides = builder.private_copy(values[new_value]), aliases[argument].strides
+            problem.updates[copy] = values[argument]
             problem.stored[copy] = dense_strides(copy.shape) if may_overlap_itself(copy.shape, strides) else strides
-    problem.outputs = [rebased(output) for output in graph.outputs]
+    problem.outputs = [view_of_owner(output) for output in graph.outputs]
     problem.nodes = ancestors([*problem.arguments, *problem.library, *problem.stored])
-    _choose_strides(problem)
+    problem.strides = _storage_strides(problem)
     problem.shared_products = shared_products(problem.nodes, problem.stored)
     if settings.approx_math:
         problem.approximable = approximable(problem.nodes, problem.stored)
@@ -100,21 +111,25 @@ def make_problem(graph: Graph, layouts: Sequence[ArgumentLayout | None], setting
 
 
 def _aliases(nodes: Sequence[Node], fixed: dict[Node, Shape]) -> dict[Node, Alias]:
+    """Each node as eager would lay it out: as a view of an earlier one, or as its own base. `fixed` gives strides."""
     aliases: dict[Node, Alias] = {}
     strides: dict[Node, Shape] = {}
     for node in nodes:
         if OPS[node.op].kind is Kind.REINDEX and (view := view_strides(node, strides[node.args[0]])):
-            source = aliases[node.args[0]]
-            aliases[node] = Alias(source.base, node.shape, view[0], source.offset + view[1] if node.numel else 0)
+            source, (strides[node], offset) = aliases[node.args[0]], view
+            aliases[node] = Alias(source.base, node.shape, strides[node], source.offset + offset if node.numel else 0)
         else:
-            aliases[node] = Alias(node, node.shape, fixed[node] if node in fixed else fresh_strides(node, strides))
-        strides[node] = aliases[node].strides
+            strides[node] = fixed[node] if node in fixed else fresh_strides(node, strides)
+            aliases[node] = Alias(node, node.shape, strides[node])
     return aliases
 
 
-def _choose_strides(problem: Problem) -> None:
+def _storage_strides(problem: Problem) -> dict[Node, Shape]:
+    """A view that has to be stored gets dense strides, in the order of its strides as a view."""
     fixed = {node: layout.strides for node, layout in problem.arguments.items() if layout} | problem.stored
-    for node, alias in _aliases(problem.nodes, fixed).items():
-        is_view = alias.base is not node
-        order = axis_order(node.shape, [alias.strides]) if is_view else None
-        problem.strides[node] = dense_strides(node.shape, order) if is_view else alias.strides
+    return {
+        node: alias.strides
+        if alias.base is node
+        else dense_strides(node.shape, axis_order(node.shape, [alias.strides]))
+        for node, alias in _aliases(problem.nodes, fixed).items()
+    }

@@ -15,14 +15,16 @@ from ...ir.graph import Number
 
 
 class Rounding(Enum):
+    """How exactly an elementwise op is computed."""
+
     DEFAULT = auto()
-    APPROXIMATE = auto()  # See ir.precision.approximable.
-    UNCONTRACTED = auto()  # See ir.precision.shared_products.
+    APPROXIMATE = auto()  # A fast approximation is allowed; see ir.precision.approximable.
+    UNCONTRACTED = auto()  # A product that must not join a fused multiply-add; see ir.precision.shared_products.
 
 
 @dataclass(frozen=True)
 class Access:
-    """Where `predicate` holds, the element of `node` that lies `offset` elements after its first."""
+    """A load or store of the element that lies `offset` after the first of `node`, made where `predicate` holds."""
 
     node: Node
     offset: Expr
@@ -34,14 +36,19 @@ class Access:
 
 @dataclass(frozen=True, eq=False)
 class Term:
-    """`op` is an elementwise op of the table, whose `detail` is a Rounding, or one of these, with its `detail`:
+    """One scalar operation. `op` is an elementwise op of the table, whose `detail` is a Rounding, or one of these:
 
-    constant: the number.  scalar: the argument's node.  load: an Access.  index: an Expr, as int64.
-    select: the Predicate under which it is its first operand, and not its second.
-    uniform: the element's number as an Expr; its first operands are the seed and the offset.
-    checked: (Var, Predicate); its operand as the value of that variable, after a range check where the predicate holds.
-    after: nothing; its first operand, once the `checked` term that is its second has run.
-    reduced: the reduction's node, and the position of its result.  named: anything that the lowering will define.
+    op        detail               value
+    constant  the number           That number.
+    scalar    the argument's node  An argument that is passed by value.
+    load      an Access            That element.
+    index     an Expr              That expression, as int64.
+    select    a Predicate          The first operand where the predicate holds, and the second elsewhere.
+    uniform   an Expr              The random number of that element. The first operands are the seed and the offset.
+    checked   (Var, Predicate)     The operand, which defines the variable. Its range is checked under the predicate.
+    after     None                 The first operand, once the second, which is a `checked` term, has run.
+    reduced   (node, position)     The finished result of that reduction at that position.
+    named     the lowering's own   Whatever the lowering defines.
 
     A term that uses the variable of a `checked` term has that term among its last operands.
     """
@@ -54,15 +61,17 @@ class Term:
 
 
 class Terms:
-    """Makes terms, each only once, so that equal terms are the same object."""
+    """Makes and interns terms, so that equal terms are the same object and are computed once."""
 
     def __init__(self) -> None:
         self._known: dict[Hashable, Term] = {}
-        self._checked: dict[Var, Term] = {}
+        self._checked: dict[Var, Term] = {}  # The `checked` term that defines each loaded index.
 
     def make(
         self, op: str, args: tuple[Term, ...], dtype: torch.dtype, detail: Any, exprs: Iterable[Expr] = ()
     ) -> Term:
+        """`exprs` are the index expressions in `detail`, from which the term learns its variables."""
+        # Constants go by their repr, since 0.0 equals -0.0 and NaN equals nothing.
         key = (op, args, dtype, repr(detail) if op == "constant" else detail)
         if key not in self._known:
             self._known[key] = self._new(op, args, dtype, detail, exprs)
@@ -101,6 +110,7 @@ class Terms:
         return self.make("reduced", (), reduction.dtype, (reduction, row), row)
 
     def checked(self, position: Term, extent: int, predicate: Predicate) -> Term:
+        """Turns a computed `position` into a new index variable in [0, extent)."""
         key = ("checked", position, extent, predicate)
         if key not in self._known:
             variable = Var("picked", extent)
@@ -110,7 +120,10 @@ class Terms:
 
 
 class Substitution:
-    """Rewrites terms with expressions in place of loop variables. Branches that become impossible fall away."""
+    """Rewrites terms with expressions in place of loop variables. Branches that become impossible fall away.
+
+    `fixed` gives terms that are replaced whole.
+    """
 
     def __init__(self, terms: Terms, values: Mapping[Var, Expr], fixed: Mapping[Term, Term] | None = None) -> None:
         self.terms, self.values = terms, dict(values)
@@ -147,7 +160,7 @@ def substitute_predicate(predicate: Predicate, values: Mapping[Var, Expr]) -> Pr
 
 
 def topological_order(roots: Iterable[Term], skip: Callable[[Term], bool] = lambda term: False) -> list[Term]:
-    """`roots` and their operands, operands first, leaving out what `skip` names and all that only it leads to."""
+    """`roots` and all that they read, operands first. A term for which `skip` holds is neither listed nor entered."""
     order: list[Term] = []
     seen: set[Term] = set()
     pending = [(root, False) for root in reversed(list(roots))]

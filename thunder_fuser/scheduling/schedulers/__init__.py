@@ -21,13 +21,16 @@ SCHEDULERS: dict[str, Callable[[Analysis, Target], Choice]] = {
 
 @dataclass(frozen=True)
 class Scheduled:
+    """One kernel, ready to be lowered."""
+
     analysis: Analysis
-    scheduler: str
+    scheduler: str  # The name that users see.
     choice: Choice
-    refusals: tuple[str, ...]
+    refusals: tuple[str, ...]  # Why each earlier scheduler turned it down.
 
 
 def schedule(analysis: Analysis, target: Target) -> Scheduled:
+    """Takes the first scheduler that accepts. If none does, raises Refused with all their reasons."""
     refusals: list[str] = []
     for name, scheduler in SCHEDULERS.items():
         try:
@@ -39,6 +42,6 @@ def schedule(analysis: Analysis, target: Target) -> Scheduled:
 
 def _label(name: str, analysis: Analysis) -> str:
     """Pointwise work around a slice, pad or cat is called "resize". The analysis has already split its axes."""
-    if name == "pointwise" and analysis.problem.settings.resize_scheduler:
-        return "resize" if any(node.op in ("slice", "pad", "cat") for node in analysis.nodes) else name
-    return name
+    if name != "pointwise" or not analysis.problem.settings.resize_scheduler:
+        return name
+    return "resize" if any(node.op in ("slice", "pad", "cat") for node in analysis.nodes) else name
