@@ -2,11 +2,14 @@
 
 import torch
 
+from thunder_fuser.compiler import compile_graph
 from thunder_fuser.diagnostics.validation import validate
 from thunder_fuser.ir import GraphBuilder
 from thunder_fuser.runtime import emulator
 from thunder_fuser.runtime.cuda import nvrtc
 from thunder_fuser.runtime.executable import Executable
+from thunder_fuser.scheduling.arguments import ArgumentLayout
+from thunder_fuser.scheduling.settings import Settings
 from thunder_fuser.scheduling.target import H100
 
 bf16, f16, f32, f64, i64 = torch.bfloat16, torch.float16, torch.float32, torch.float64, torch.int64
@@ -54,6 +57,13 @@ def run(build, args, device, *, target=H100, overrides=None, both_orders=False):
         with emulator.configured(reverse=reverse):
             outputs = validate(graph, args, torch.device(device), executable).outputs
     return executable.last_plan.kernel_plan, outputs
+
+
+def plan(build, *shapes, dtype=bf16, target=H100, **settings):
+    """Plans at any size, since nothing is allocated."""
+    args = [torch.empty(s, dtype=dtype, device="meta") if isinstance(s, tuple) else s for s in shapes]
+    layouts = [ArgumentLayout(arg.stride()) for arg in args]
+    return compile_graph(graph_of(build, args), layouts, target, Settings(**settings))
 
 
 def launches(program):

@@ -10,8 +10,7 @@ from thunder_fuser.scheduling.target import A100, H100
 from thunder_fuser.scheduling.tuning import TUNINGS
 
 from . import patterns as p
-from .support import f32, run, schedulers
-from .test_plans import plan
+from .support import f32, plan, run, schedulers
 
 
 @pytest.mark.parametrize(("vectors", "threads", "unroll"), [(6143, 256, 4), (6144, 512, 8)])

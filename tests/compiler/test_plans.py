@@ -5,22 +5,13 @@ from dataclasses import replace
 import pytest
 import torch
 
-from thunder_fuser.compiler import ScheduleError, compile_graph
+from thunder_fuser.compiler import ScheduleError
 from thunder_fuser.runtime.errors import FusionError
-from thunder_fuser.scheduling.arguments import ArgumentLayout
 from thunder_fuser.scheduling.schedulers.registers import with_more_registers
-from thunder_fuser.scheduling.settings import Settings
 from thunder_fuser.scheduling.target import A100, H100
 
 from . import patterns as p
-from .support import bf16, f32, graph_of, launches, run, schedulers
-
-
-def plan(build, *shapes, dtype=bf16, target=H100, **settings):
-    """Plans at any size, since nothing is allocated."""
-    args = [torch.empty(s, dtype=dtype, device="meta") if isinstance(s, tuple) else s for s in shapes]
-    layouts = [ArgumentLayout(arg.stride()) for arg in args]
-    return compile_graph(graph_of(build, args), layouts, target, Settings(**settings))
+from .support import bf16, f32, graph_of, launches, plan, run, schedulers
 
 
 def test_views_compile_nothing_and_alias_their_base(device):

@@ -1,8 +1,9 @@
 """Turns the segmenter's groups into a sequence of launches.
 
-    before:  {p = p - lr * m (an update)}, {y = sum(p)}, {m = 0.9 * m + g (an update)}, in no order
-    after:   launch 0: y = sum(p)
-             launch 1: p and m, both written in place, now that nothing else reads their old values
+    before:  group A: state = state * 0.5, an update of the argument
+             group B: y = x * broadcast(state)
+    after:   launch 0: B
+             launch 1: A, which writes in place, since nothing needs the old state any more
 
 The order is topological. The steps that depend on it follow: `in_place.py`, `packing.py` and `l2_reuse.py`.
 """
