@@ -25,8 +25,7 @@ def fn(x):
     return (x * 2).softmax(-1)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if examples(page.read_text())], ids=name_of)
-def test_examples_run(page, device, tmp_path, monkeypatch):
+def run_examples(page, device, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {"fn": fn, "x": torch.randn(8, 64, device=device)}
     for number, code in enumerate(examples(page.read_text()), 1):
@@ -37,6 +36,11 @@ def test_examples_run(page, device, tmp_path, monkeypatch):
         names = runpy.run_path(str(script), names)
         if "def test_repro" in code:
             names["test_repro"]()
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if examples(page.read_text())], ids=name_of)
+def test_examples_run(page, device, tmp_path, monkeypatch):
+    run_examples(page, device, tmp_path, monkeypatch)
 
 
 def test_only_a_marked_example_is_left_out():

@@ -1,4 +1,6 @@
 import ast
+import subprocess
+import sys
 from importlib.util import resolve_name
 from pathlib import Path
 
@@ -27,26 +29,48 @@ LAYERS = [
     {"__main__"},
 ]
 RANKS = {part: rank for rank, layer in enumerate(LAYERS) for part in layer}
-KNOW_THUNDER = {"debug_options", "frontends", "executor", "triage"}
+# The files and folders that may import Thunder, or a part of ours that does.
+KNOW_THUNDER = [
+    "__init__.py",  # It loads the executor only once Thunder is imported, or when a name of it is asked for.
+    "debug_options.py",
+    "executor.py",
+    "frontends/thunder",
+    "triage/demo.py",
+    "triage/doctor.py",
+    "triage/patches_page.py",
+]
+BRING_THUNDER = [
+    "thunder",
+    *(f"thunder_fuser.{name}" for name in ("executor", "frontends.thunder", "fuser_ex", "fusions", "why_unfused")),
+]
+COMPUTED = "a name that is computed at run time"
 
 
 def imports(source, package):
-    """Full names, also of what is imported inside functions."""
-    for node in ast.walk(ast.parse(source)):
+    """Full names, also of what is imported inside functions, or by a call of `import_module` or `__import__`."""
+    nodes = list(ast.walk(ast.parse(source)))
+    importers = {"import_module", "__import__"}
+    importers |= {node.asname for node in nodes if isinstance(node, ast.alias) and node.name in importers}
+    for node in nodes:
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
             module = resolve_name("." * node.level + (node.module or ""), package)
             yield from (f"{module}.{alias.name}" for alias in node.names)
+        elif isinstance(node, ast.Call) and ast.unparse(node.func).rpartition(".")[2] in importers:
+            is_literal = node.args and isinstance(node.args[0], ast.Constant)
+            yield resolve_name(node.args[0].value, package) if is_literal else COMPUTED
 
 
 def violations(path, source):
     part = path.parts[0].removesuffix(".py")
     assert part in RANKS, f"give {part} its place in LAYERS"
+    knows_thunder = any(path.is_relative_to(allowed) for allowed in KNOW_THUNDER)
     for name in imports(source, ".".join(("thunder_fuser", *path.parent.parts))):
         top, second, *_ = *name.split("."), "__init__"
         is_upward = top == "thunder_fuser" and RANKS.get(second, RANKS["__init__"]) > RANKS[part]
-        if (is_upward and second != "__version__") or (top == "thunder" and part not in KNOW_THUNDER):
+        may_be_thunder = name == COMPUTED or any(f"{name}.".startswith(f"{known}.") for known in BRING_THUNDER)
+        if (is_upward and second != "__version__") or (may_be_thunder and not knows_thunder):
             yield f"{path} imports {name}"
 
 
@@ -57,8 +81,57 @@ def test_imports_run_one_way():
 
 
 @pytest.mark.parametrize(
-    "source",
-    ["from ..runtime import plan", "def f():\n from .. import codegen", "import thunder_fuser", "import thunder.core"],
+    ("path", "source"),
+    [
+        ("ir/graph.py", "from ..runtime import plan"),
+        ("ir/graph.py", "def f():\n from .. import codegen"),
+        ("ir/graph.py", "import thunder_fuser"),
+        ("ir/graph.py", "import thunder.core"),
+        ("ir/graph.py", "importlib.import_module('..runtime', __package__)"),
+        ("triage/minify.py", "import thunder"),
+        ("triage/minify.py", "from ..executor import REGISTRY"),
+        ("triage/minify.py", "from .. import fuser_ex"),
+        ("triage/minify.py", "import_module('thunder.core')"),
+        ("triage/minify.py", "from importlib import import_module as load\nload('thunder')"),
+        ("triage/minify.py", "__import__('thunder')"),
+        ("triage/minify.py", "import_module('thun' + 'der')"),
+    ],
 )
-def test_an_import_the_wrong_way_is_found(source):
-    assert list(violations(Path("ir/graph.py"), source))
+def test_an_import_the_wrong_way_is_found(path, source):
+    assert list(violations(Path(path), source))
+
+
+WITHOUT_THUNDER = """
+import runpy, sys
+from importlib import import_module
+
+class Refuser:
+    def find_spec(self, name, path, target=None):
+        if name == "thunder":
+            attempts.append(name)
+            raise ImportError("Thunder is not installed")
+
+attempts = []
+sys.meta_path.insert(0, Refuser())
+sample, *modules = sys.argv[1:]
+for module in modules:
+    import_module(module)
+runpy.run_path(sample, run_name="__main__")
+assert sys.modules["thunder_fuser.cli"].main(["explain", sample]) == 0
+assert not attempts
+try:
+    import_module("thunder_fuser.triage.demo")
+except ImportError as error:
+    print(error)
+"""
+
+
+def test_repros_and_the_other_commands_need_no_thunder():
+    paths = [path.relative_to(PACKAGE) for path in PACKAGE.glob("triage/[a-z]*.py")]
+    commands = [f"thunder_fuser.triage.{path.stem}" for path in paths if str(path) not in KNOW_THUNDER]
+    sample = PACKAGE.parent / "tests/tools/samples/format1_norm_backward.repro"
+    command = [sys.executable, "-c", WITHOUT_THUNDER, sample, "thunder_fuser.cli", "thunder_fuser.fusion", *commands]
+    done = subprocess.run(command, cwd=PACKAGE.parent, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert "PASS" in done.stdout and done.stdout.endswith("Thunder is not installed\n")
+    assert "thunder_fuser.triage.minify" in commands

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..codegen.kernel_plan import AtenSegment, Buffer, ByValue, Constant, CopyBack, KernelPlan, Pointer, Segment, View
-from ..indexing.strides import may_overlap_itself, meeting_distances, overlapping
+from ..indexing.strides import may_overlap_itself, meeting_distances, overlapping, overlapping_runs
 from ..scheduling.arguments import VECTOR_BYTES
 from . import torch_calls
 from .cuda import driver
@@ -112,6 +112,7 @@ class _Writer:
             "increment_version": torch.autograd.graph.increment_version,
             "nvtx": torch.cuda.nvtx,
             "overlapping": overlapping,
+            "overlapping_runs": overlapping_runs,
             "scalar_tensor": torch_calls.scalar_tensor,
             "scalar_value": scalar_value,
             "start_driver": driver.start,
@@ -225,8 +226,11 @@ class _Writer:
         }
         if len(expected) * len(present) > _MAX_INLINE_PAIRS or any(expected.values()):
             extents = _listed(f"({self._address(b)}, {span_bytes(b)}, {position})" for position, b in present.items())
-            aliased = self.constant({position for position in expected if expected[position]})
-            self.add(f"if overlapping(({extents})) & {self.constant(set(expected))} != {aliased}: return None")
+            aliased = {position for position in expected if expected[position]}
+            differs = f"overlapping(extents) & {self.constant(set(expected))} != {self.constant(aliased)}"
+            if not aliased:  # Nearly always each argument is a run of its own, and counting runs is the quicker test.
+                differs = f"len(overlapping_runs(extents)) < {len(present)} and {differs}"
+            self.add(f"extents = ({extents})", f"if {differs}: return None")
             return
         for a, b in sorted({(min(a, b), max(a, b)) for a in expected for b in present if a != b}):
             distance = f"{self._address(present[b])} - {self._address(present[a])}"

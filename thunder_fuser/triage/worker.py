@@ -7,7 +7,6 @@ worker.py serve                         forks a child for each request on standa
 from __future__ import annotations
 
 import faulthandler
-import importlib
 import json
 import os
 import resource
@@ -73,9 +72,9 @@ def _serve() -> None:
     os.dup2(2, 1)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
-    # All that a repro needs. None of it starts CUDA, as Thunder would: a child forked after that has no GPU.
-    for module in ("timing", "trials"):
-        importlib.import_module(f"thunder_fuser.triage.{module}")
+    # Import all that a repro needs once, before forking. None of it starts CUDA, which a forked child could not use.
+    from thunder_fuser.triage import timing, trials  # noqa: F401
+
     for line in sys.stdin:
         request = json.loads(line)
         if (child := os.fork()) == 0:
