@@ -1,8 +1,11 @@
-"""The compiler from end to end: a graph and its arguments' layouts become a plan of kernels."""
+"""The compiler from end to end: a graph and its arguments' layouts become a plan of kernels.
+
+It drives `scheduling/`, which cuts the graph into segments and chooses a schedule for each, and then `codegen/`, which
+lowers those to CUDA. It is a pure function, and needs no GPU.
+"""
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -10,40 +13,51 @@ from functools import partial
 from typing import Any
 
 from .codegen import describe
-from .codegen.cuda_printer import cuda_source
-from .codegen.kernel_ir import Kernel, outline
+from .codegen.builder import Kernel, KernelBuilder
+from .codegen.kernel_ir.printer import cuda_source
 from .codegen.kernel_plan import AtenSegment, Buffer, CopyBack, KernelPlan, KernelSegment, LibraryCall, Segment, View
 from .codegen.lower_columns import lower_columns
 from .codegen.lower_map import lower_map
+from .codegen.lower_resident_rows import lower_resident_rows
 from .codegen.lower_rows import lower_rows
 from .codegen.lower_tile import lower_tile
-from .codegen.resources import Memory, Resources
+from .codegen.memory import Memory
 from .ir import Graph, Node
 from .scheduling.analysis import Analysis, Refused, demand
 from .scheduling.arguments import ArgumentLayout
 from .scheduling.loops.problem import Alias, Problem, make_problem
-from .scheduling.schedules import ColumnSchedule, MapSchedule, RowSchedule, Schedule, TileSchedule, overridden
+from .scheduling.schedules import (
+    ColumnSchedule,
+    MapSchedule,
+    ResidentRowSchedule,
+    RowSchedule,
+    Schedule,
+    TileSchedule,
+    overridden,
+)
 from .scheduling.segments.ordering import order
 from .scheduling.segments.segmenter import Group, segment
 from .scheduling.settings import BLOCKS_PER_SM, Override, Settings
 from .scheduling.target import Target
 
+# The work of one launch. Only flat maps share a launch, so every other kind of schedule has one part.
 Parts = list[tuple[Analysis, Any]]
-LOWERINGS: dict[type[Schedule], Callable[[Parts, Resources], list[Kernel]]] = {
+LOWERINGS: dict[type[Schedule], Callable[[Parts, KernelBuilder], list[Kernel]]] = {
     MapSchedule: lower_map,
-    RowSchedule: lambda parts, resources: lower_rows(*parts[0], resources),
-    ColumnSchedule: lambda parts, resources: lower_columns(*parts[0], resources),
-    TileSchedule: lambda parts, resources: lower_tile(*parts[0], resources),
+    RowSchedule: lambda parts, builder: lower_rows(*parts[0], builder),
+    ResidentRowSchedule: lambda parts, builder: lower_resident_rows(*parts[0], builder),
+    ColumnSchedule: lambda parts, builder: lower_columns(*parts[0], builder),
+    TileSchedule: lambda parts, builder: lower_tile(*parts[0], builder),
 }
 DEFAULTS = Settings()
 
 
 class ScheduleError(ValueError):
-    """An override does not give a valid schedule."""
+    """A kernel's schedule is not valid, mostly because of an override."""
 
     def __init__(self, message: str, units: Sequence[Node] = ()) -> None:
         super().__init__(message)
-        self.units = units  # Of the kernel.
+        self.units = units  # The kernel's units, if cutting it between them could help.
 
 
 def compile_graph(
@@ -52,7 +66,7 @@ def compile_graph(
     if not settings.clusters:
         target = dataclasses.replace(target, cluster_limit=1)
     problem = make_problem(graph, layouts, settings)
-    # A scheduler only estimates what a kernel needs. Where the lowering finds that it does not fit, it is cut.
+    # A scheduler only estimates what a kernel needs. Where the lowering finds that one does not fit, we cut it.
     unfit: list[frozenset[Node]] = []
     while True:
         launches = order(problem, segment(problem, target, unfit), target)
@@ -63,6 +77,7 @@ def compile_graph(
                 raise
             unfit.append(frozenset(error.units))
         else:
+            # Overrides name segments by position, so they apply only once the segments are settled.
             return _plan(problem, launches, settings.overrides, target) if settings.overrides else plan
 
 
@@ -85,6 +100,7 @@ def _plan(
     kernels = [position for position, made in enumerate(segments) if isinstance(made, KernelSegment)]
     if unknown := [position for position in overrides if position not in kernels]:
         raise ScheduleError(f"there is an override for {unknown[0]!r}, but the segments with kernels are {kernels}")
+    # An update that no kernel could make in place is completed by a copy.
     if late := {update: argument for update, argument in problem.updates.items() if update not in in_place}:
         copies = tuple(CopyBack(buffers[argument], buffers[update]) for update, argument in late.items())
         segments.append(AtenSegment(copies, (), 2 * sum(node.nbytes for node in late), "updates that could race"))
@@ -96,6 +112,8 @@ def _plan(
 
 
 def _buffers(problem: Problem, analyses: list[Analysis], in_place: dict[Node, Node]) -> dict[Node, Buffer]:
+    """A buffer for each value that lies in memory. An update in place shares that of its argument."""
+
     def named(stem: str, nodes: Sequence[Node]) -> dict[Node, Buffer]:
         fresh = [node for node in dict.fromkeys(nodes) if node not in buffers]
         return {n: Buffer(f"{stem}{at}", n.shape, problem.strides[n], n.dtype) for at, n in enumerate(fresh)}
@@ -125,52 +143,57 @@ def _kernel_segment(groups: list[Group], override: Override, memory: Memory, tar
     members = [group.scheduled for group in groups if group.scheduled]
     lead, analyses = members[0], [member.analysis for member in members]
     scheduler = "resize" if any(member.scheduler == "resize" for member in members) else lead.scheduler
+    name = describe.kernel_name(scheduler, analyses)
 
-    def scheduled(override: Override) -> Parts:
-        # The parts of one launch share its block size; all else in an override concerns the first part.
-        first = overridden(lead.choice.schedule, override, lead.analysis, target)
-        return [(lead.analysis, first), *((member.analysis, member.choice.schedule) for member in members[1:])]
+    def lower(fields: Override, memory: Memory) -> tuple[Parts, list[Kernel]]:
+        # The parts of one launch share its block size. All else in an override concerns only the first part.
+        first = overridden(lead.choice.schedule, fields, lead.analysis, target)
+        parts = [(lead.analysis, first), *((member.analysis, member.choice.schedule) for member in members[1:])]
+        builder = KernelBuilder(name, memory, target, simplify=lead.analysis.problem.settings.expr_simplify)
+        return parts, LOWERINGS[type(first)](parts, builder)
 
-    def lower(parts: Parts, memory: Memory) -> list[Kernel]:
-        return LOWERINGS[type(parts[0][1])](parts, Resources(describe.kernel_name(scheduler, analyses), memory, target))
+    def is_valid(candidate: Schedule) -> bool:
+        try:
+            lower(dataclasses.asdict(candidate), Memory(memory.buffers))
+        except Refused:
+            return False
+        return True
 
     def alternatives() -> list[Override]:
-        valid: list[Override] = []
-        for candidate in dict.fromkeys(lead.choice.alternatives):
-            with contextlib.suppress(Refused):
-                lower(scheduled(dataclasses.asdict(candidate)), Memory(memory.buffers))
-                valid += [dataclasses.asdict(candidate)] * (candidate != parts[0][1])
-        return valid
+        others = [candidate for candidate in dict.fromkeys(lead.choice.alternatives) if candidate != schedule]
+        return [dataclasses.asdict(candidate) for candidate in others if is_valid(candidate)]
 
-    workspaces = len(memory.workspaces)
+    earlier_workspaces = len(memory.workspaces)
     fields = dict(override)
     launch_bound = {BLOCKS_PER_SM: fields.pop(BLOCKS_PER_SM)} if BLOCKS_PER_SM in fields else {}
     try:
-        kernels = lower(parts := scheduled(fields), memory)
+        parts, kernels = lower(fields, memory)
         if launch_bound:
             kernels[0] = _with_launch_bound(kernels[0], launch_bound[BLOCKS_PER_SM], target)
     except Refused as refusal:
         message = f"the {scheduler} schedule with {dict(override)} is not valid: {refusal}"
         raise ScheduleError(message, groups[0].units if len(groups) == 1 else ()) from None
+    _, schedule = parts[0]
     results = [memory.buffers[unit] for a in analyses for unit in a.stored if unit not in a.in_place]
+    reasons = lead.choice.reasons
+    if override:
+        reasons += (f"an override then set {', '.join(override)}",)
     return KernelSegment(
         scheduler=scheduler,
-        cuda_source=cuda_source(kernels),
+        cuda_source=cuda_source([kernel.function for kernel in kernels]),
         launches=tuple(kernel.launch for kernel in kernels),
-        allocations=(*results, *memory.workspaces[workspaces:]),
+        allocations=(*results, *memory.workspaces[earlier_workspaces:]),
         bytes_moved=sum(analysis.bytes_moved for analysis in analyses),
-        schedule=dataclasses.asdict(parts[0][1]) | launch_bound,
+        schedule=dataclasses.asdict(schedule) | launch_bound,
         alternatives=alternatives,
         refusals=(*lead.refusals, *(refusal for group in groups for refusal in group.refusals)),
         fusion_ir=partial(describe.fusion_ir, parts, memory),
-        kernel_ir=lambda: "\n\n".join(map(outline, kernels)),
-        reasons=(*lead.choice.reasons, f"an override then set {', '.join(override)}")
-        if override
-        else lead.choice.reasons,
+        kernel_ir=partial(describe.kernel_ir, kernels),
+        reasons=reasons,
     )
 
 
 def _with_launch_bound(kernel: Kernel, blocks: Any, target: Target) -> Kernel:
     most = target.threads_per_sm // kernel.launch.block
     demand(type(blocks) is int and 1 <= blocks <= most, f"{BLOCKS_PER_SM} takes an int from 1 to {most}")
-    return dataclasses.replace(kernel, blocks_per_sm=blocks)
+    return dataclasses.replace(kernel, function=dataclasses.replace(kernel.function, blocks_per_sm=blocks))

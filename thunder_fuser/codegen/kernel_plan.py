@@ -11,10 +11,12 @@ import torch
 from ..ir.graph import Number, Shape
 from ..scheduling.settings import Override
 
+MAX_GRID = 2**31 - 1  # The most blocks in one launch.
+
 
 @dataclass(frozen=True, eq=False)
 class Buffer:
-    """An argument, or a dense allocation. Its name is a unique identifier in both Python and C++."""
+    """An argument, or a dense allocation. Its name is unique in the plan, and a valid Python identifier."""
 
     name: str
     shape: Shape
@@ -68,7 +70,7 @@ class Launch:
     kernel: str
     grid: int
     block: int
-    shared_bytes: int  # All of it dynamic.
+    shared_bytes: int  # All of it is dynamic shared memory.
     cluster: int  # Blocks in a cluster; the source states it too, through `__cluster_dims__`.
     parameters: tuple[Parameter, ...]
 
@@ -81,12 +83,12 @@ class KernelSegment:
     cuda_source: str  # Includes "prelude.cuh".
     launches: tuple[Launch, ...]
     allocations: tuple[Buffer, ...]
-    bytes_moved: int  # Each operand read once and each result written once.
+    bytes_moved: int  # If each operand is read once and each result is written once.
     schedule: Override  # The fields of the schedule; as an override it gives this same kernel.
     alternatives: Callable[[], list[Override]]  # Other valid schedules that are worth timing.
     refusals: tuple[str, ...]  # Why other schedulers, and merges with neighbours, were turned down.
     fusion_ir: Callable[[], str]  # The segment's ops with their loop axes and schedule, just before lowering.
-    kernel_ir: Callable[[], str]
+    kernel_ir: Callable[[], str]  # An outline of the kernels, just before they are printed.
     reasons: tuple[str, ...] = ()  # Why the scheduler chose this schedule.
 
 
@@ -112,7 +114,7 @@ class AtenSegment:
     """Work that ATen does. With no steps it stands for outputs that are only views, or empty."""
 
     steps: tuple[LibraryCall | CopyBack, ...]
-    allocations: tuple[Buffer, ...]  # To allocate first; a library call allocates its own result.
+    allocations: tuple[Buffer, ...]  # These are allocated first. A library call allocates its own result.
     bytes_moved: int
     description: str
 
@@ -125,7 +127,7 @@ Segment = KernelSegment | AtenSegment
 
 @dataclass(frozen=True, eq=False)
 class KernelPlan:
-    """Valid for one graph and one set of argument layouts. A buffer may be freed after its last use."""
+    """How to compute one graph for one set of argument layouts. A buffer may be freed after its last use."""
 
     arguments: tuple[Buffer, ...]
     segments: tuple[Segment, ...]

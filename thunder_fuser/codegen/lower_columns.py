@@ -1,6 +1,13 @@
-"""Lowers a ColumnSchedule: vectors run across the rows, so each lane belongs to a reduction of its own."""
+"""Lowers a ColumnSchedule: vectors run across the rows, so each lane belongs to a reduction of its own.
+
+A block has `width` x `depth` threads. Neighbouring threads take neighbouring vectors, and the `depth` threads with the
+same vector take turns at the steps along the other axes. If `splits` blocks share those steps, each stores its states
+as partial results, and a second kernel joins them.
+"""
 
 from __future__ import annotations
+
+from collections.abc import Mapping
 
 from ..indexing import Var, extent_of
 from ..indexing.integers import ceil_div
@@ -8,78 +15,105 @@ from ..scheduling.analysis import Analysis, Level
 from ..scheduling.loops.axes import across_axes
 from ..scheduling.loops.lanes import Lanes
 from ..scheduling.schedules import ColumnSchedule
-from .emitter import Emitter
-from .kernel_ir import Declare, Do, If, Kernel, Let
-from .lower_finish import column_scratch, lower_finish
-from .resources import Resources
-from .row_passes import run_passes, works_of
+from . import intrinsics
+from .builder import Kernel, KernelBuilder
+from .indices import placeholder
+from .kernel_ir.expressions import BLOCK_INDEX, THREAD_INDEX, Expression, Variable
+from .kernel_plan import Buffer
+from .lower_finish import allocate_column_scratch, lower_finish
+from .row_kernel import define_with_spares
+from .row_passes import RowPasses
 from .states import State, states_of
 from .sweep import Sweep, Walk
 from .work import Work, emit_work, stores_of
 
 
-def lower_columns(analysis: Analysis, schedule: ColumnSchedule, resources: Resources) -> list[Kernel]:
-    em = Emitter(resources, analysis.problem.settings.expr_simplify)
+def lower_columns(analysis: Analysis, schedule: ColumnSchedule, builder: KernelBuilder) -> list[Kernel]:
+    width, depth, splits = schedule.width, schedule.depth, schedule.splits
     across = across_axes(analysis)
     along = tuple(axis for axis in analysis.axes if axis not in across)
-    width, depth, vector, splits = schedule.width, schedule.depth, schedule.vector, schedule.splits
-    lanes, step = Lanes(analysis, across, vector), Var("step", extent_of(along))
+    lanes, step = Lanes(analysis, across, schedule.vector), Var("step", extent_of(along))
     groups = ceil_div(lanes.count, width)
-    count = ceil_div(step.extent, depth * splits) if schedule.hold else schedule.unroll
-    resources.reach(2 * max(groups * width * vector * splits, step.extent + depth * count * splits))
+    count = ceil_div(step.extent, depth * splits) if schedule.hold else schedule.unroll  # The steps in a batch.
+    per_trip = depth * count * splits
+    builder.widen_index(2 * max(groups * width * schedule.vector * splits, step.extent + per_trip))
+    vectors, steps = builder.size("vectors", lanes.count), builder.size("steps", step.extent)
 
-    vectors, steps = resources.size("vectors", lanes.count), resources.size("steps", step.extent)
-    em.define("block", "blockIdx.x")
-    em.define("thread", "threadIdx.x")
-    group, first = "block", f"thread / {width}"
+    block = builder.define("block", BLOCK_INDEX)
+    thread = builder.define("thread", THREAD_INDEX)
+    group: Expression = block
+    first_step, part = thread // width, None
     if splits > 1:
-        groups_code = resources.size("groups", groups)
-        em.define("part", f"block / {groups_code}")
-        group, first = f"block % {groups_code}", f"part * {depth * count} + {first}"
-    em.define("turn", f"{group} * {width} + thread % {width}")
-    em.add(Let("const bool", "active", f"turn < {vectors}"))
-    # Spare threads repeat the last columns, since shuffles and barriers need them.
-    em.define(lanes.position, f"active ? turn : {vectors} - 1")
-    em.spell_out(lanes.position, across)
+        group_count = builder.size("groups", groups)
+        part = builder.define("part", block // group_count)
+        group, first_step = block % group_count, part * (depth * count) + first_step
+    chosen, active = define_with_spares(builder, group * width + thread % width, vectors)
+    position = builder.define_index(lanes.position, chosen)
+    builder.define_axes(lanes.position, across)
 
-    batch = depth * count * splits
-    stride = resources.size("stride", batch, dynamic=splits > 1) if batch < step.extent else None
-    relocate = (lambda n: f"{steps} - 1 - {n}") if schedule.backwards else None
-    values = em.axis_values(lanes.element, across) | em.axis_values(step.expr, along)
-    sweep = Sweep(em, analysis, lanes, Walk(step, along, first, depth, count, steps, True, stride, relocate), values)
-    states = states_of(analysis, resources)
-    works = works_of(sweep, states, across=True, active="active")
+    stride = builder.size("stride", per_trip, dynamic=splits > 1) if per_trip < step.extent else None
+    reverse = (lambda counted: steps - 1 - counted) if schedule.backwards else None
+    walk = Walk(step, along, first_step, depth, count, steps, ragged=True, stride=stride, relocate=reverse)
+    axis_values = builder.axis_values(lanes.element, across) | builder.axis_values(step.expr, along)
+    sweep = Sweep.over(builder, analysis, lanes, walk, axis_values)
+    accumulators = _emit_passes(analysis, schedule, sweep, active)
+
+    # The first threads of the block's depth now have the results of their columns.
+    partials: dict[State, Buffer] = {}
+    if part is not None and accumulators:
+        at = (part * vectors + position) * schedule.vector
+        with builder.when(thread < width, active):
+            for state, accumulator in accumulators.items():
+                partials[state] = builder.memory.workspace(splits * lanes.extent * state.nbytes)
+                pointer = builder.parameters.workspace(partials[state], written=True)
+                builder.run(intrinsics.store_partial(pointer, at, accumulator))
+    elif stores := stores_of(analysis, Level.ROW, sweep.pieces[:1]):
+        with builder.when(thread < width, active, sealed=True):
+            emit_work(builder, lanes, Work(stores))
+    kernels = [builder.finish(groups * splits, width * depth)]
+    if partials:
+        kernels.append(lower_finish(analysis, Level.ROW, across, partials, splits, builder))
+    return kernels
+
+
+def _emit_passes(
+    analysis: Analysis, schedule: ColumnSchedule, sweep: Sweep, active: Expression
+) -> dict[State, Variable]:
+    builder, lane = sweep.builder, sweep.lanes.lane
+    accumulators = {s: builder.reserve(s.name, s.type_for(schedule.vector)) for s in states_of(analysis)}
+    passes = RowPasses(analysis, [sweep], accumulators)
     if schedule.hold:
-        sweep.load_into_registers(works)
-        sweep.keep_between(works)
-    for state in states:
-        em.add(Declare(state.type_for(vector), state.name))
+        passes.hold_in_registers(sweep)
+    passes.declare_accumulators()
+    depth_join = _DepthJoin(builder, schedule, to_everyone=analysis.passes > 1)
+    for phase in range(analysis.passes):
+        fed = passes.emit(phase, active)
+        if fed and schedule.depth > 1:
+            depth_join.emit(fed)
+        for state, accumulator in fed.items():
+            builder.results |= state.results(accumulator[placeholder(lane)] if lane else accumulator)
+    return accumulators
 
-    def combine(fed: list[State]) -> None:
-        everyone = "true" if analysis.passes > 1 else "false"
-        # One state at a time if all at once would need more shared memory than a block should take.
-        nbytes = vector * sum(state.nbytes for state in fed)
-        batches = [fed] if nbytes * width * depth <= resources.target.shared_per_block // 4 else [[s] for s in fed]
-        size = max(vector * sum(state.nbytes for state in together) for together in batches)
-        scratch = scratches.setdefault(size, "") or column_scratch(resources, width, depth, size)
-        for together in batches if depth > 1 else ():
-            if scratches[size]:
-                em.add(Do("sync_block()"))
-            scratches[size] = scratch
-            em.add(Do(f"reduce_column<{width}, {depth}, {everyone}>({scratch}, {', '.join(s.name for s in together)})"))
-        for state in fed:
-            em.results |= state.results_of(state.name + "[e]" * (vector > 1))
 
-    scratches: dict[int, str] = {}
-    run_passes(em, [(sweep, works)], states, schedule.hold, combine)
-    partials = {s: resources.memory.workspace(splits * lanes.extent * s.nbytes) for s in states if splits > 1}
-    stores = [] if partials else stores_of(analysis, Level.ROW, sweep.places[:1])
-    if partials or stores:
-        with em.inside(If(f"thread < {width} && active"), sealed=True):
-            for state, buffer in partials.items():
-                place = f"{resources.pointer(buffer, written=True)}, (part * {vectors} + i) * {vector}"
-                em.add(Do(f"store_partial<{vector}>({place}, {state.name})"))
-            if stores:
-                emit_work(em, lanes, Work(stores))
-    kernels = [resources.finish(em.scope.body, groups * splits, width * depth)]
-    return [*kernels, lower_finish(analysis, Level.ROW, across, partials, splits, resources)] if partials else kernels
+class _DepthJoin:
+    """Joins the states of the threads that share a vector. Joins of the same size share their scratch memory."""
+
+    def __init__(self, builder: KernelBuilder, schedule: ColumnSchedule, *, to_everyone: bool) -> None:
+        self._builder, self._schedule, self._to_everyone = builder, schedule, to_everyone
+        self._scratches: dict[int, Expression] = {}
+
+    def emit(self, fed: Mapping[State, Variable]) -> None:
+        builder, width, depth = self._builder, self._schedule.width, self._schedule.depth
+        sizes = [state.nbytes * self._schedule.vector for state in fed]
+        # All states share one barrier, unless that would take more than a quarter of the block's shared memory.
+        if sum(sizes) * width * depth <= builder.target.shared_per_block // 4:
+            batches, nbytes = [list(fed.values())], sum(sizes)
+        else:
+            batches, nbytes = [[accumulator] for accumulator in fed.values()], max(sizes)
+        for batch in batches:
+            if nbytes in self._scratches:
+                builder.run(intrinsics.sync_block())  # Some threads may still be reading it.
+            else:
+                self._scratches[nbytes] = allocate_column_scratch(builder, width, depth, nbytes)
+            scratch = self._scratches[nbytes]
+            builder.run(intrinsics.reduce_column(width, depth, scratch, batch, to_everyone=self._to_everyone))

@@ -1,4 +1,8 @@
-"""Lowers the small second kernel that joins the partial results of many blocks, and computes what follows from them."""
+"""Lowers the small second kernel that joins the partial results of many blocks, and computes what follows from them.
+
+The partial results are a matrix, with a row for each block of the first kernel. A block of `width` x `depth` threads
+takes `width` columns. Each thread merges every `depth`-th row, and then the block joins its threads in a fixed order.
+"""
 
 from __future__ import annotations
 
@@ -8,18 +12,20 @@ from ..indexing import Var, extent_of
 from ..indexing.integers import ceil_div, next_power_of_two
 from ..scheduling.analysis import Analysis, Level
 from ..scheduling.loops.terms import Substitution
-from ..scheduling.target import WARP
-from .emitter import Emitter
-from .kernel_ir import Declare, Do, If, Kernel
+from ..scheduling.target import WARP, Target
+from . import intrinsics
+from .builder import Kernel, KernelBuilder
+from .kernel_ir.expressions import BLOCK_INDEX, THREAD_INDEX, Expression
+from .kernel_ir.statements import Declare
 from .kernel_plan import Buffer
-from .resources import Resources
 from .states import State
 from .work import Work, emit_work, stores_of
 
 
-def column_scratch(resources: Resources, width: int, depth: int, nbytes: int) -> str:
+def allocate_column_scratch(builder: KernelBuilder, width: int, depth: int, nbytes: int) -> Expression:
     """Shared memory for `reduce_column`, whose states take `nbytes` in each thread."""
-    return f"shared_array<unsigned>({resources.shared(width * depth // max(width, WARP) * width * nbytes)})"
+    groups = width * depth // max(width, WARP)  # The threads of a warp are joined by shuffles first.
+    return intrinsics.scratch(builder.allocate_shared(groups * width * nbytes))
 
 
 def lower_finish(
@@ -27,36 +33,51 @@ def lower_finish(
     level: Level,
     axes: Sequence[Var],
     partials: Mapping[State, Buffer],
-    count: int,
-    first: Resources,
+    rows: int,
+    first: KernelBuilder,
 ) -> Kernel:
-    """Each buffer holds `count` rows of states, with a column for each combination of `axes`."""
-    target, tuning = first.target, first.target.tuning.finish
-    resources = Resources(f"{first.kernel_name}_finish", first.memory, target)
-    em, columns = Emitter(resources, analysis.problem.settings.expr_simplify), extent_of(axes)
-    width = min(next_power_of_two(columns), tuning.narrow_width if columns < 2 * WARP * target.sms else WARP)
-    grid = ceil_div(columns, width)
-    is_deep = grid < target.sms and count * width > tuning.threads * tuning.loads_per_thread
-    threads = target.max_threads if is_deep else min(tuning.threads, target.max_threads)
-    depth = threads // width
+    """Each buffer holds `rows` rows of states, with a column for each combination of `axes`."""
+    builder = KernelBuilder(f"{first.name}_finish", first.memory, first.target, simplify=first.simplify)
+    column_index = Var("column", extent_of(axes))
+    width, depth = _block_shape(rows, column_index.extent, builder.target)
+    grid = ceil_div(column_index.extent, width)
+    columns, parts = builder.size("columns", column_index.extent), builder.size("parts", rows)
+    builder.widen_index(grid * width)
 
-    column = Var("column", columns)
-    columns_code, count_code = resources.size("columns", columns), resources.size("parts", count)
-    resources.reach(grid * width)
-    em.define("block", "blockIdx.x")
-    em.define("thread", "threadIdx.x")
-    em.define(column, f"block * {width} + thread % {width}")
-    for state in partials:
-        em.add(Declare(state.type, state.name))
-        em.results |= state.results_of(state.name)
-    with em.inside(If(f"column < {columns_code}")):
+    block = builder.define("block", BLOCK_INDEX)
+    thread = builder.define("thread", THREAD_INDEX)
+    column = builder.define_index(column_index, block * width + thread % width)
+    accumulators = {state: builder.reserve(state.name, state.type) for state in partials}
+    for state, accumulator in accumulators.items():
+        builder.add(Declare(accumulator))
+        builder.results |= state.results(accumulator)
+    with builder.when(column < columns):
         for state, buffer in partials.items():
-            place = f"{resources.pointer(buffer)}, thread / {width}, {count_code}, column, {columns_code}"
-            em.add(Do(f"merge_partials<{depth}>({state.name}, {place})"))
-    scratch = column_scratch(resources, width, depth, sum(state.nbytes for state in partials))
-    em.add(Do(f"reduce_column<{width}, {depth}, false>({scratch}, {', '.join(state.name for state in partials)})"))
-    with em.inside(If(f"thread < {width} && column < {columns_code}"), sealed=True):
-        em.spell_out(column, axes)
-        at_column = Substitution(analysis.body.terms, em.axis_values(column.expr, axes))
-        emit_work(em, None, Work(stores_of(analysis, level, [at_column])))
-    return resources.finish(em.scope.body, grid, threads)
+            merge = intrinsics.merge_partials(
+                accumulators[state],
+                builder.parameters.workspace(buffer, written=False),
+                first_row=thread // width,
+                row_step=depth,
+                rows=parts,
+                column=column,
+                columns=columns,
+            )
+            builder.run(merge)
+    scratch = allocate_column_scratch(builder, width, depth, sum(state.nbytes for state in partials))
+    builder.run(intrinsics.reduce_column(width, depth, scratch, list(accumulators.values()), to_everyone=False))
+    with builder.when(thread < width, column < columns, sealed=True):
+        builder.define_axes(column_index, axes)
+        at_column = Substitution(analysis.body.terms, builder.axis_values(column_index.expr, axes))
+        emit_work(builder, None, Work(stores_of(analysis, level, [at_column])))
+    return builder.finish(grid, width * depth)
+
+
+def _block_shape(rows: int, columns: int, target: Target) -> tuple[int, int]:
+    """The width and the depth of a block."""
+    tuning = target.tuning.finish
+    fills_the_card = columns >= 2 * WARP * target.sms
+    width = min(next_power_of_two(columns), WARP if fills_the_card else tuning.narrow_width)
+    leaves_sms_idle = ceil_div(columns, width) < target.sms
+    has_long_columns = rows * width > tuning.threads * tuning.loads_per_thread
+    threads = target.max_threads if leaves_sms_idle and has_long_columns else min(tuning.threads, target.max_threads)
+    return width, threads // width

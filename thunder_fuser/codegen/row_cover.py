@@ -1,69 +1,123 @@
-"""How threads cover one row: a sweep of whole vectors, and one of single elements for the edges beside them."""
+"""How threads cover one row: a sweep of whole vectors, and one of single elements for the edges beside them.
+
+    elements:  | head | vector 0 | vector 1 | ... | tail |
+
+The head is there only if the row is peeled, and ends at the row's first aligned address.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 from ..indexing import Expr, Var
 from ..indexing.integers import ceil_div
 from ..scheduling.analysis import Analysis
 from ..scheduling.loops.lanes import Lanes
-from .emitter import Emitter
+from .builder import KernelBuilder
+from .indices import index_expression, placeholder
+from .kernel_ir.expressions import Expression, select
 from .sweep import Sweep, Walk
+
+_ALWAYS_UNROLLED = 8  # A loop of at most this many positions is unrolled whole.
+
+
+@dataclass(frozen=True)
+class RowThreads:
+    """The threads that share one row."""
+
+    count: int  # In each block.
+    thread: Expression  # A thread's number among those.
+    part: Var | None  # If several blocks may share the row, this numbers them.
+
+    @property
+    def blocks(self) -> int:
+        return self.part.extent if self.part else 1
+
+    def first_position(self, per_block: int) -> Expression:
+        return placeholder(self.part) * per_block + self.thread if self.part else self.thread
 
 
 class RowCover:
-    """Each of `blocks` blocks has `threads` threads on the row. The kernel defines `thread`, and `part` for the block.
+    """A thread takes `batch` vectors at a time. With None it takes its whole share at once, which it can then hold.
 
-    A thread takes `unroll` vectors at a time. With None it takes its whole share, which it can then hold.
+    `outer` has the values of the axes that select the row. `max_unroll` limits how far a long main sweep is unrolled.
     """
 
     def __init__(
         self,
-        em: Emitter,
+        builder: KernelBuilder,
         analysis: Analysis,
         lanes: Lanes,
         outer: Mapping[Var, Expr],
-        threads: int,
-        unroll: int | None,
-        blocks: int,
-        *,
-        has_parts: bool,
+        threads: RowThreads,
+        batch: int | None,
+        max_unroll: int | None = None,
     ) -> None:
-        self.em, self.lanes = em, lanes
-        dynamic = not analysis.axes or analysis.axes[0] in lanes.axes
-        size = em.resources.size
-        count = unroll or ceil_div(lanes.count, threads * blocks)
-        batch = count * threads
-        em.resources.reach(2 * (lanes.extent + batch * blocks * lanes.vector))
+        self._builder, self._lanes, self._threads = builder, lanes, threads
+        # The outermost extent is a parameter, so that other batch sizes share the source.
+        self._is_dynamic = not analysis.axes or analysis.axes[0] in lanes.axes
+        # If the head differs between rows, so does the number of whole vectors, and each row works it out.
+        self._vectors_in_row = Var("vectors", lanes.count + 1)
+        self._length = builder.size("length", lanes.extent, dynamic=self._is_dynamic and bool(lanes.head_variable))
+        if lanes.head_variable:
+            self._vectors = placeholder(self._vectors_in_row)
+        else:
+            self._vectors = builder.size("vectors", lanes.count, dynamic=self._is_dynamic)
 
-        def first(per_block: int) -> str:
-            return f"part * {per_block} + thread" if has_parts else "thread"
-
-        self._length = size("length", lanes.extent, dynamic=dynamic) if lanes.head_variable else ""
-        vectors = "vectors" if lanes.head_variable else size("vectors", lanes.count, dynamic=dynamic)
-        loops = batch * blocks < lanes.count
-        stride = size("stride", batch * blocks, dynamic=dynamic and blocks > 1) if loops else None
-        ragged = dynamic or bool(lanes.head_variable) or lanes.count % (batch if loops else batch * blocks) != 0
-        walk = Walk(lanes.position, lanes.axes, first(batch), threads, count, vectors, ragged, stride)
-        self.main = Sweep(em, analysis, lanes, walk, {**outer, **em.axis_values(lanes.element, lanes.axes)})
+        axis_values = {**outer, **builder.axis_values(lanes.element, lanes.axes)}
+        self.main = Sweep.over(builder, analysis, lanes, self._vector_walk(batch, max_unroll), axis_values)
         self.sweeps = [self.main]
         if lanes.edge_count:
-            single, head = Lanes(analysis, lanes.axes, 1), em.index(lanes.head)
-            count = ceil_div(2 * lanes.vector - 2, threads)
-            skip = f"{vectors} * {lanes.vector}"
-            edges = (
-                f"{self._length} - {skip}" if lanes.head_variable else size("edges", lanes.edge_count, dynamic=dynamic)
-            )
-            walk = Walk(
-                single.position, lanes.axes, first(count * threads), threads, count, edges, ragged=True,
-                relocate=lambda n: f"{n} + {skip}" if head == "0" else f"{n} < {head} ? {n} : {n} + {skip}",
-            )  # fmt: skip
-            self.sweeps.append(Sweep(em, analysis, single, walk, {**outer, **single.values}))
+            single = Lanes(analysis, lanes.axes, 1)
+            walk = self._edge_walk(single)
+            self.sweeps.append(Sweep.over(builder, analysis, single, walk, {**outer, **single.values}))
 
     def define_bounds(self) -> None:
         """To be called wherever a row begins."""
-        if self.lanes.head_variable:
-            head, value = self.lanes.head_variable
-            self.em.define(head, self.em.index(value))
-            self.em.define("vectors", f"({self._length} - head) / {self.lanes.vector}")
+        builder, lanes = self._builder, self._lanes
+        if lanes.head_variable:
+            variable, value = lanes.head_variable
+            head = builder.define_index(variable, builder.index(value))
+            builder.define_index(self._vectors_in_row, (self._length - head) // lanes.vector)
+
+    def _vector_walk(self, batch: int | None, max_unroll: int | None) -> Walk:
+        builder, lanes, threads = self._builder, self._lanes, self._threads
+        count = batch or ceil_div(lanes.count, threads.count * threads.blocks)
+        per_block = count * threads.count
+        per_trip = per_block * threads.blocks
+        builder.widen_index(2 * (lanes.extent + per_trip * lanes.vector))
+        stride = None
+        if per_trip < lanes.count:
+            stride = builder.size("stride", per_trip, dynamic=self._is_dynamic and threads.blocks > 1)
+        has_fixed_length = not self._is_dynamic and not lanes.head_variable
+        divides_evenly = lanes.count % (per_trip if stride is None else per_block) == 0
+        return Walk(
+            lanes.position,
+            lanes.axes,
+            first=threads.first_position(per_block),
+            step=threads.count,
+            count=count,
+            limit=self._vectors,
+            ragged=not (has_fixed_length and divides_evenly),
+            stride=stride,
+            unroll=max_unroll if count > _ALWAYS_UNROLLED else None,
+        )
+
+    def _edge_walk(self, single: Lanes) -> Walk:
+        """Counts through the head and then the tail, each of which is shorter than a vector."""
+        lanes, threads = self._lanes, self._threads
+        count = ceil_div(2 * (lanes.vector - 1), threads.count)
+        in_vectors = self._vectors * lanes.vector
+        if lanes.head_variable:
+            limit = self._length - in_vectors
+        else:
+            limit = self._builder.size("edges", lanes.edge_count, dynamic=self._is_dynamic)
+
+        def skip_vectors(counted: Expression) -> Expression:
+            if lanes.head == Expr():
+                return counted + in_vectors
+            return select(counted < index_expression(lanes.head), counted, counted + in_vectors)
+
+        first = threads.first_position(count * threads.count)
+        return Walk(single.position, lanes.axes, first, threads.count, count, limit, ragged=True, relocate=skip_vectors)

@@ -1,56 +1,74 @@
-"""The passes over a row, which both reduction lowerings share."""
+"""The passes over a row, which the lowerings by rows and by columns share.
+
+y = x / sum(x)      ->      pass 1: for each position, sum0.add(x)
+                            (the lowering joins the threads' sum0)
+                            pass 2: for each position, store(y, x / sum0.value())
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 
-from ..scheduling.analysis import Level
+from ..scheduling.analysis import Analysis, Level
 from ..scheduling.loops.terms import topological_order
-from .emitter import Emitter, depends_on_results
-from .kernel_ir import Comment
+from .emitter import depends_on_reductions, emit_values
+from .holding import Held, emit_held, emit_streamed, keep_between_passes, load_into_registers
+from .kernel_ir.expressions import Expression, Variable
+from .kernel_ir.statements import Comment, Declare
 from .states import State
 from .sweep import Sweep
 from .work import Feed, Work, stores_of
 
 
-def works_of(sweep: Sweep, states: Sequence[State], *, across: bool, active: str | None) -> list[Work]:
-    """What each pass stores, and feeds to the reductions of the row."""
-    analysis, works = sweep.analysis, []
-    for phase in range(analysis.passes):
+class RowPasses:
+    """`sweeps` cover the row together, and the first is the main one. `accumulators` hold the row's reductions."""
+
+    def __init__(self, analysis: Analysis, sweeps: Sequence[Sweep], accumulators: Mapping[State, Variable]) -> None:
+        self._analysis, self._main, self._builder = analysis, sweeps[0], sweeps[0].builder
+        self.accumulators = accumulators
+        self.works = {sweep: [self._work(sweep, phase) for phase in range(analysis.passes)] for sweep in sweeps}
+        self.held: dict[Sweep, list[Held]] = {}  # A sweep that is not here loads its operands in every pass.
+
+    def _work(self, sweep: Sweep, phase: int) -> Work:
         feeds = [
-            Feed(state.name, tuple(map(place, state.operands)), across)
-            for state in states
-            if state.level is Level.ROW and state.phase == phase
-            for place in sweep.places
+            Feed(accumulator, tuple(map(piece, state.operands)))
+            for state, accumulator in self.fed_in(phase).items()
+            for piece in sweep.pieces
         ]
-        works.append(Work(stores_of(analysis, Level.FULL, sweep.places, phase), feeds, stores_if=active))
-    return works
+        return Work(stores_of(self._analysis, Level.FULL, sweep.pieces, phase), feeds)
 
+    def fed_in(self, phase: int) -> dict[State, Variable]:
+        return {state: accumulator for state, accumulator in self.accumulators.items() if state.phase == phase}
 
-def load_row_operands(sweep: Sweep, works: Sequence[Work]) -> None:
-    """Loads the operands that are constant along the row now, so that no later pass waits for memory."""
-    varying = {sweep.walk.position, sweep.lanes.lane, *sweep.walk.axes}
-    loads = [term for term in topological_order(term for work in works for term in work.terms) if term.op == "load"]
-    sweep.em.values([t for t in loads if t.variables.isdisjoint(varying) and not depends_on_results(t.args)])
+    def hold_in_registers(self, sweep: Sweep, *, cached: bool = False) -> None:
+        """With `cached`, the operands that the caches would serve are held too."""
+        loaded = load_into_registers(sweep, self.works[sweep], cached=cached)
+        self.held[sweep] = [*loaded, *keep_between_passes(sweep, self.works[sweep], loaded)]
 
+    def load_row_operands(self) -> None:
+        """Loads the operands that are constant along the row now, so that no later pass waits for memory."""
+        main = self._main
+        varying = {main.walk.position, main.lanes.lane, *main.walk.axes}
+        loads = [
+            term
+            for term in topological_order(root for work in self.works[main] for root in work.terms)
+            if term.op == "load" and term.variables.isdisjoint(varying) and not depends_on_reductions(term.args)
+        ]
+        emit_values(self._builder, loads)
 
-def run_passes(
-    em: Emitter,
-    plans: Sequence[tuple[Sweep, Sequence[Work]]],
-    states: Sequence[State],
-    holds: bool,
-    combine: Callable[[list[State]], None],
-) -> None:
-    """After each pass, `combine` joins the threads' states of the reductions that it fed."""
-    passes = len(plans[0][1])
-    for phase in range(passes):
-        fed = [state for state in states if state.level is Level.ROW and state.phase == phase]
-        if passes > 1:
-            em.add(Comment(f"Pass {phase + 1}: {', '.join(state.name for state in fed) or 'the results'}"))
-        for sweep, works in plans:
-            if holds:
-                sweep.run(works[phase], again=phase > 0)
+    def declare_accumulators(self) -> None:
+        for accumulator in self.accumulators.values():
+            self._builder.add(Declare(accumulator))
+
+    def emit(self, phase: int, active: Expression | None) -> dict[State, Variable]:
+        """Emits one pass. Returns the accumulators that it fed, which the caller has to join across threads."""
+        fed = self.fed_in(phase)
+        if self._analysis.passes > 1:
+            subject = ", ".join(accumulator.name for accumulator in fed.values()) or "the results"
+            self._builder.add(Comment(f"Pass {phase + 1}: {subject}"))
+        for sweep, works in self.works.items():
+            if sweep in self.held:
+                emit_held(sweep, works[phase], self.held[sweep], active, unpacked_before=phase > 0)
             else:
-                sweep.stream(works[phase])
-        if fed:
-            combine(fed)
+                emit_streamed(sweep, works[phase], active)
+        return fed

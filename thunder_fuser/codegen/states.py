@@ -1,64 +1,74 @@
-"""The reducers of the prelude that hold a kernel's reductions."""
+"""Groups a kernel's reductions into states, each of which one reducer of the prelude holds."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
-
-import torch
+from collections import Counter, defaultdict
+from dataclasses import dataclass
 
 from ..indexing import flatten
 from ..ir import OPS, Node
 from ..scheduling.analysis import Analysis, Level
 from ..scheduling.loops.terms import Term
-from . import expressions
-from .resources import Resources
+from ..scheduling.reducers import Reducer, reducers_of
+from . import elementwise, intrinsics
+from .kernel_ir.expressions import Expression
+from .kernel_ir.types import INT64, Accumulator, Each, computed_type
 
-_FIELDS = {"Moments": 3, "MaxSum": 2}
 
-
-@dataclass(eq=False)
+@dataclass(frozen=True, eq=False)
 class State:
-    """One reducer. It may serve several reductions: a mean and a variance, or a max and a sum of exponentials."""
+    """It may serve several reductions: a mean and a variance, or a maximum and a sum of exponentials."""
 
-    name: str
-    type: str
-    nbytes: int
+    name: str  # The same in a kernel and in the one that finishes it.
+    reducer: Reducer
+    type: Accumulator
     level: Level
     phase: int
-    operands: tuple[Term, ...]
-    results: dict[Node, str] = field(default_factory=dict)  # For each reduction, code to format with the state.
+    operands: tuple[Term, ...]  # The value, and its position if the reducer takes that.
+    reductions: tuple[Node, ...]
 
-    def type_for(self, lanes: int) -> str:
-        return self.type if lanes == 1 else f"Each<{self.type}, {lanes}>"
+    @property
+    def nbytes(self) -> int:
+        return self.type.nbytes
 
-    def results_of(self, code: str) -> dict[Node, str]:
-        return {unit: template.format(code) for unit, template in self.results.items()}
+    def type_for(self, lanes: int) -> Accumulator | Each:
+        """The type of a variable that has a state for each of so many lanes."""
+        return self.type if lanes == 1 else Each(self.type, lanes)
+
+    def results(self, accumulator: Expression) -> dict[Node, Expression]:
+        """The value of each reduction, once `accumulator` has taken all its operands."""
+        return {unit: self._result(unit, accumulator) for unit in self.reductions}
+
+    def _result(self, unit: Node, accumulator: Expression) -> Expression:
+        op, dtype = OPS[unit.op], self.reducer.dtype
+        method = op.cuda.partition(".")[2]
+        if self.reducer.takes_positions:
+            return intrinsics.read_result(accumulator, method, INT64)
+        arguments = [elementwise.literal(float(unit.attrs["correction"]), dtype)] if unit.op == "var" else []
+        value = intrinsics.read_result(accumulator, method, self.type.element, *arguments)
+        return value if op.exact else elementwise.cast(value, dtype, unit.dtype)
 
 
-def states_of(analysis: Analysis, resources: Resources) -> list[State]:
-    body, states = analysis.body, {}
-    online = {(body.operands[unit], analysis.levels[unit]) for unit in analysis.reductions() if unit.op == "sum_exp"}
-    for unit in analysis.reductions():
-        operand, level = body.operands[unit], analysis.levels[unit]
-        reducer, method = OPS[unit.op].cuda.split(".")
-        if unit.op == "amax" and (operand, level) in online:
-            reducer = "MaxSum"
-        dtype = torch.promote_types(operand.dtype, torch.float32) if operand.dtype.is_floating_point else operand.dtype
-        operands: tuple[Term, ...] = (operand,)
-        nbytes = max(dtype.itemsize, 4) * _FIELDS.get(reducer, 1)
-        if method == "position":
-            index, shape, axes = analysis.domain.units[unit].index, unit.args[0].shape, unit.attrs["axes"]
-            position = body.terms.index(flatten([index[axis] for axis in axes], [shape[axis] for axis in axes]))
-            operands, nbytes = (operand, position), 16
-        key = reducer, operands, level
-        if key not in states:
-            arguments = expressions.computed_type(dtype)
-            if reducer == "MaxSum":
-                arguments += ", true" if analysis.problem.settings.approx_math else ", false"
-            name = resources.name(reducer.lower())
-            states[key] = State(name, f"{reducer}<{arguments}>", nbytes, level, analysis.phases[unit], operands)
-        correction = expressions.literal(float(unit.attrs["correction"]), dtype) if unit.op == "var" else ""
-        result = f"{{0}}.{method}({correction})"
-        exact = method == "position" or OPS[unit.op].exact
-        states[key].results[unit] = result if exact else expressions.cast(result, dtype, unit.dtype)
-    return list(states.values())
+def states_of(analysis: Analysis) -> list[State]:
+    body, levels = analysis.body, analysis.levels
+    groups: dict[tuple[Reducer, tuple[Term, ...], Level], list[Node]] = defaultdict(list)
+    reducers = reducers_of({unit: (body.operands[unit], levels[unit]) for unit in analysis.reductions()})
+    for unit, reducer in reducers.items():
+        positions = [_position(analysis, unit)] if reducer.takes_positions else []
+        groups[reducer, (body.operands[unit], *positions), levels[unit]].append(unit)
+
+    states = []
+    counts: Counter[str] = Counter()
+    for (reducer, operands, level), units in groups.items():
+        flags = (analysis.problem.settings.approx_math,) if reducer.name == "MaxSum" else ()
+        type = Accumulator(reducer.name, computed_type(reducer.dtype), flags, reducer.nbytes)
+        name = f"{reducer.name.lower()}{counts[reducer.name]}"
+        counts[reducer.name] += 1
+        states.append(State(name, reducer, type, level, analysis.phases[units[0]], operands, tuple(units)))
+    return states
+
+
+def _position(analysis: Analysis, unit: Node) -> Term:
+    """An element's position in the row-major order of the reduced axes."""
+    index, shape, axes = analysis.domain.units[unit].index, unit.args[0].shape, unit.attrs["axes"]
+    return analysis.body.terms.index(flatten([index[axis] for axis in axes], [shape[axis] for axis in axes]))

@@ -1,135 +1,168 @@
-"""The work of one thread at one position: values to store, and values to feed to reductions."""
+"""The work of one thread at one position: the values that it stores, adds to reductions, or keeps for a later pass."""
 
 from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass, field
 
 import torch
 
+from ..indexing import Expr
 from ..ir.graph import NARROW_FLOATS
 from ..scheduling.analysis import Analysis, Level
 from ..scheduling.loops.lanes import Lanes, VectorAccess
 from ..scheduling.loops.terms import Access, Substitution, Term
-from .emitter import Emitter, vector_access_shape, vector_type
-from .expressions import STORED_TYPES
-from .kernel_ir import Declare, Do, If
+from . import intrinsics
+from .builder import KernelBuilder
+from .emitter import each_lane, shape_of
+from .kernel_ir.expressions import Call, Expression, Variable
+from .kernel_ir.types import Each, Packed, Vec, computed_type
+
+
+@dataclass(frozen=True)
+class Store:
+    access: Access
+    value: Term
 
 
 @dataclass(frozen=True)
 class Feed:
-    """Adds `operands` to the reducer `state`, or with `across` each lane to its own reducer in `state`."""
+    """Adds `operands` to `accumulator`. If that is an `Each`, every lane adds to an accumulator of its own."""
 
-    state: str
+    accumulator: Expression  # It may hold placeholders.
     operands: tuple[Term, ...]
-    across: bool = False
-    only_if: str | None = None
+    needs_active: bool = False  # The accumulator spans rows, so a spare thread must not add its copy of a row.
+
+
+@dataclass(frozen=True)
+class Keep:
+    """Packs the lanes of `value` into `registers`, from which a later pass reads them."""
+
+    registers: Expression  # It may hold placeholders.
+    value: Term
 
 
 @dataclass
 class Work:
-    stores: list[tuple[Access, Term]] = field(default_factory=list)
+    stores: list[Store] = field(default_factory=list)
     feeds: list[Feed] = field(default_factory=list)
-    keeps: list[tuple[str, Term]] = field(default_factory=list)  # Assignments to packed registers.
-    stores_if: str | None = None
+    keeps: list[Keep] = field(default_factory=list)
 
     @property
     def terms(self) -> list[Term]:
         fed = (operand for feed in self.feeds for operand in feed.operands)
-        return [*(term for _, term in self.stores), *fed, *(before_rounding(term) for _, term in self.keeps)]
+        return [*(store.value for store in self.stores), *fed, *(_before_rounding(keep.value) for keep in self.keeps)]
 
 
-def before_rounding(term: Term) -> Term:
+def _before_rounding(term: Term) -> Term:
     """Packing rounds, so a value on its way to 16-bit storage need not be rounded first."""
     is_rounding = term.op == "cast" and term.dtype in NARROW_FLOATS and term.args[0].dtype == torch.float32
     return term.args[0] if is_rounding else term
 
 
 def stores_of(
-    analysis: Analysis, level: Level, places: Iterable[Substitution], phase: int | None = None
-) -> list[tuple[Access, Term]]:
-    """An argument is overwritten only in the last pass, since the earlier ones may read it again."""
+    analysis: Analysis, level: Level, pieces: Iterable[Substitution], phase: int | None = None
+) -> list[Store]:
+    """The stores of the results at `level`, for each piece. With `phase`, only those of that pass."""
     units = [unit for unit in analysis.stored if analysis.levels[unit] is level]
     if phase is not None:
+        # An argument is overwritten only in the last pass, since the earlier ones may read it again.
         last = analysis.passes - 1
         units = [unit for unit in units if phase == (last if unit in analysis.in_place else analysis.phases[unit])]
     return [
-        (analysis.domain.units[unit].write.substitute(place.values), before_rounding(place(analysis.body.values[unit])))
-        for place in places
+        Store(
+            analysis.domain.units[unit].write.substitute(piece.values),
+            _before_rounding(piece(analysis.body.values[unit])),
+        )
+        for piece in pieces
         for unit in units
     ]
 
 
-def emit_work(em: Emitter, lanes: Lanes | None, work: Work) -> None:
-    """Every load comes before every store, which is what makes an update in place safe."""
-    width = lanes.vector if lanes else 1
-    lane = "[e]" if width > 1 else ""
-    vector_accesses = _store_vector_accesses(lanes, work.stores) if lanes and width > 1 else {}
-    vectors = {
-        vector_access: _declare(em, "y", vector_access.node.dtype, vector_access.width)
-        for vector_access, _ in vector_accesses.values()
-        if vector_access
-    }
-    gathered = [operand for feed in work.feeds if not feed.across for operand in feed.operands] if lane else []
-    fed = {term: _declare(em, "x", term.dtype, width) for term in dict.fromkeys(gathered)}
-    kept = {target: _declare(em, "x", term.dtype, width) for target, term in work.keeps}
+def emit_work(builder: KernelBuilder, lanes: Lanes | None, work: Work, active: Expression | None = None) -> None:
+    """Every load comes before every store, which is what makes an update in place safe.
+
+    `active` is false in a spare thread, which repeats another thread's work only to take part in its shuffles and
+    barriers. Every effect on memory must therefore be under that predicate.
+    """
+    lane = lanes.lane if lanes else None
+    width = lane.extent if lane else 1
+
+    def declare_vector(stem: str, dtype: torch.dtype, length: int = width) -> Variable:
+        return builder.declare(stem, Vec(computed_type(dtype), length))
+
+    # The lane loop fills these vectors, and the statements after it use them whole.
+    vector_stores = _vector_stores(lanes, work.stores) if lanes and lane else {}
+    wide_accesses = dict.fromkeys(wide for wide, _ in vector_stores.values())
+    stored = {wide: declare_vector("y", wide.node.dtype, wide.width) for wide in wide_accesses}
+    vector_feeds = [feed for feed in work.feeds if lane and not isinstance(feed.accumulator.type, Each)]
+    fed_terms = dict.fromkeys(operand for feed in vector_feeds for operand in feed.operands)
+    fed = {term: declare_vector("x", term.dtype) for term in fed_terms}
+    kept = {keep: declare_vector("x", keep.value.dtype) for keep in work.keeps}
 
     roots = work.terms
-    with em.each_lane(lanes, roots) as codes:
-        code = dict(zip(roots, codes, strict=True))
-        for term, name in fed.items():
-            em.add(Do(f"{name}[e] = {code[term]}"))
-        for target, term in work.keeps:
-            em.add(Do(f"{kept[target]}{lane or '[0]'} = {code[before_rounding(term)]}"))
+    with each_lane(builder, lanes, roots) as root_values:
+        values = dict(zip(roots, root_values, strict=True))
+        this_lane = builder.value_of(lane) if lane else 0
+        for term, vector in fed.items():
+            builder.assign(vector[this_lane], values[term])
+        for keep, vector in kept.items():
+            builder.assign(vector[this_lane], values[_before_rounding(keep.value)])
         for feed in work.feeds:
-            if feed.across or not lane:
-                _predicated(em, feed.only_if, [f"{feed.state}{lane}.add({', '.join(code[t] for t in feed.operands)})"])
-        scattered = []
-        for access, term in work.stores:
-            vector_access, place = vector_accesses.get(access, (None, ""))
-            if vector_access:
-                em.add(Do(f"{vectors[vector_access]}[{place}] = {code[term]}"))
+            if feed not in vector_feeds:
+                accumulator = builder.resolve(feed.accumulator)
+                own = accumulator[this_lane] if lane else accumulator
+                _emit_feed(builder, feed, own, [values[term] for term in feed.operands], active)
+        single_stores = []
+        for store in work.stores:
+            if store.access in vector_stores:
+                wide, place = vector_stores[store.access]
+                builder.assign(stored[wide][builder.index(place)], values[store.value])
             else:
-                pointer = em.resources.pointer(access.node, written=True)
-                scattered.append(f"store({pointer}, {em.index(access.offset)}, {code[term]})")
-        _predicated(em, work.stores_if, scattered)
+                pointer, offset = builder.parameters.output(store.access.node), builder.index(store.access.offset)
+                single_stores.append(intrinsics.store(pointer, offset, (), values[store.value]))
+        _run_if(builder, active, single_stores)
 
-    for feed in work.feeds:
-        if lane and not feed.across:
-            em.add(Do(f"{feed.state}.add({', '.join(fed[term] for term in feed.operands)})"))
-    for target, term in work.keeps:
-        em.add(Do(f"{target} = pack<{STORED_TYPES[term.dtype]}>({kept[target]})"))
-    wide = [
-        f"store{vector_access_shape(w)}({em.resources.pointer(w.node, written=True)}, {em.index(w.base)}, {name})"
-        for w, name in vectors.items()
+    for feed in vector_feeds:
+        _emit_feed(builder, feed, builder.resolve(feed.accumulator), [fed[term] for term in feed.operands], active)
+    for keep, vector in kept.items():
+        assert isinstance(keep.registers.type, Packed)
+        builder.assign(builder.resolve(keep.registers), intrinsics.pack(keep.registers.type, vector))
+    wide_stores = [
+        intrinsics.store(builder.parameters.output(wide.node), builder.index(wide.base), shape_of(wide), vector)
+        for wide, vector in stored.items()
     ]
-    _predicated(em, work.stores_if, wide)
+    _run_if(builder, active, wide_stores)
 
 
-def _declare(em: Emitter, stem: str, dtype: torch.dtype, width: int) -> str:
-    em.add(Declare(vector_type(dtype, width), name := em.resources.name(stem)))
-    return name
+def _emit_feed(
+    builder: KernelBuilder,
+    feed: Feed,
+    accumulator: Expression,
+    operands: Sequence[Expression],
+    active: Expression | None,
+) -> None:
+    _run_if(builder, active if feed.needs_active else None, [intrinsics.accumulate(accumulator, *operands)])
 
 
-def _predicated(em: Emitter, condition: str | None, effects: Sequence[str]) -> None:
-    with em.inside(If(condition)) if condition and effects else nullcontext():
-        for effect in effects:
-            em.add(Do(effect))
+def _run_if(builder: KernelBuilder, predicate: Expression | None, calls: Sequence[Call]) -> None:
+    if calls:
+        with builder.when(predicate):
+            for call in calls:
+                builder.run(call)
 
 
-def _store_vector_accesses(
-    lanes: Lanes, stores: Sequence[tuple[Access, Term]]
-) -> dict[Access, tuple[VectorAccess | None, str]]:
+def _vector_stores(lanes: Lanes, stores: Sequence[Store]) -> dict[Access, tuple[VectorAccess, Expr]]:
     """The stores that fill a vector access, alone or interleaved with others, each with a lane's place in it."""
-    sharing: dict[VectorAccess, dict[Access, str]] = defaultdict(dict)
-    for access, _ in stores:
-        if fit := lanes.vector_access(access):
-            sharing[fit[0]][access] = repr(fit[1])
+    sharing: dict[VectorAccess, dict[Access, Expr]] = defaultdict(dict)
+    for store in stores:
+        if found := lanes.vector_access(store.access):
+            wide, place = found
+            sharing[wide][store.access] = place
     return {
-        access: (vector_access, place)
-        for vector_access, places in sharing.items()
-        if len(places) * lanes.vector == vector_access.width
+        access: (wide, place)
+        for wide, places in sharing.items()
+        if len(places) * lanes.vector == wide.width
         for access, place in places.items()
     }

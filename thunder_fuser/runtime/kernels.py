@@ -15,8 +15,7 @@ from typing import cast
 
 import torch
 
-from ..codegen.kernel_plan import KernelSegment, Launch, Segment
-from ..codegen.resources import MAX_GRID
+from ..codegen.kernel_plan import MAX_GRID, KernelSegment, Launch, Segment
 from ..debug_options import Options
 from ..scheduling.target import Target
 from . import devices, disk_cache, emulator

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, Literal, get_args
 
 from ..indexing import Var, extent_of
 from ..indexing.integers import next_power_of_two
@@ -21,17 +21,28 @@ def _check_block(threads: int, target: Target) -> None:
     demand(threads % WARP == 0 and threads <= target.max_threads, f"no block has {threads} threads")
 
 
-def _check_vector(vector: int, extent: int, *, exact: bool) -> None:
-    demand(vector == next_power_of_two(vector) <= VECTOR_BYTES, "a vector has 1, 2, 4, 8 or 16 lanes")
-    demand(extent % vector == 0 if exact else extent >= vector, f"{vector} lanes do not fit {extent} elements")
+def _is_power_of_two(number: int) -> bool:
+    return number == next_power_of_two(number)
+
+
+def _check_vector(vector: int, extent: int, *, peel: bool = False) -> None:
+    """At least one vector has to fit. Peeling can take up to a vector's length away."""
+    demand(_is_power_of_two(vector) and vector <= VECTOR_BYTES, "a vector has 1, 2, 4, 8 or 16 lanes")
+    usable = extent // 2 if peel else extent
+    demand(usable >= vector, f"{vector} lanes do not fit {usable} elements")
+
+
+def _check_whole_vectors(vector: int, extent: int) -> None:
+    _check_vector(vector, extent)
+    demand(extent % vector == 0, f"{vector} lanes do not fit {extent} elements")
 
 
 @dataclass(frozen=True)
 class MapSchedule:
-    """The domain as one flat run of vectors; a thread takes `unroll` of them."""
+    """The domain is one flat run of vectors, and a thread takes `unroll` of them."""
 
-    vector: int
-    peel: bool
+    vector: int  # The lanes of a vector.
+    peel: bool  # Take single elements up to the first aligned address, and vectors from there on.
     threads: int
     unroll: int
     backwards: bool = False  # Start at the end, where the previous kernel left its data in L2.
@@ -39,44 +50,65 @@ class MapSchedule:
     def check(self, analysis: Analysis, target: Target) -> None:
         demand(not analysis.reductions(), "a flat map cannot reduce")
         _check_block(self.threads, target)
-        _check_vector(self.vector, extent_of(analysis.axes) // (1 + self.peel), exact=False)
+        _check_vector(self.vector, extent_of(analysis.axes), peel=self.peel)
 
 
 @dataclass(frozen=True)
-class RowSchedule:
-    """Vectors run along the rows. A block takes `rows` rows, or `blocks` blocks share one."""
+class RowMapping:
+    """What both schedules by rows say: vectors run along the rows, and a block takes `rows` rows at a time."""
 
-    inner_axes: int  # How many of the innermost axes make a row where no reduction says so; else 0.
+    inner_axes: int  # Without a reduction, so many of the innermost axes make a row. With one, this is 0.
     vector: int
     peel: bool
-    row_threads: int
+    row_threads: int  # The threads of a block that are on one row.
     rows: int
-    unroll: int = 1  # Vectors that a thread loads at once, where the row is not held.
-    blocks: int = 1  # A cluster if there are several passes; else a second kernel joins their partial results.
-    hold: Hold = "none"  # Where the row stays between passes; "none" reads it again.
+    unroll: int = 1  # The vectors that a thread loads at once, if the row is not held.
+    _: KW_ONLY
+    hold: Hold = "none"  # Where the row stays between passes. With "none", each pass reads it again.
     hold_cached: bool = False  # Load broadcast operands into registers along with the row, not where they are used.
-    resident: int = 0  # If not 0, this many blocks on each SM stride over all the rows.
-    stages: int = 1  # With a resident grid and shared memory: rows in flight, the current one included.
     backwards: bool = False
+
+    @property
+    def threads(self) -> int:
+        return self.row_threads * self.rows
 
     def row_axes(self, analysis: Analysis) -> tuple[Var, ...]:
         return analysis.reduction_axes if analysis.reductions() else analysis.axes[-self.inner_axes :]
 
     def check(self, analysis: Analysis, target: Target) -> None:
-        threads, extent = self.row_threads, extent_of(self.row_axes(analysis))
-        _check_block(threads * self.rows, target)
-        _check_vector(self.vector, extent // (1 + self.peel), exact=False)
-        demand(
-            threads % WARP == 0 or threads == next_power_of_two(threads),
-            "a row takes whole warps or an even part of one",
-        )
-        demand(self.hold in ("none", "registers", "shared"), f"a row cannot be held in {self.hold!r}")
-        demand(self.blocks == 1 or (self.rows == 1 and not self.resident), "blocks that share a row take no other")
+        _check_block(self.threads, target)
+        _check_vector(self.vector, extent_of(self.row_axes(analysis)), peel=self.peel)
+        fits_warps = self.row_threads % WARP == 0 or _is_power_of_two(self.row_threads)
+        demand(fits_warps, "a row takes whole warps or an even part of one")
+        demand(self.hold in get_args(Hold), f"a row cannot be held in {self.hold!r}")
+
+
+@dataclass(frozen=True)
+class RowSchedule(RowMapping):
+    """Each block takes one group of rows, or `blocks` blocks share one row."""
+
+    blocks: int = 1  # With several passes they are a cluster. With one, a second kernel joins their partial results.
+
+    def check(self, analysis: Analysis, target: Target) -> None:
+        super().check(analysis, target)
+        demand(self.blocks == 1 or self.rows == 1, "blocks that share a row take no other")
         demand(analysis.passes == 1 or self.blocks <= target.max_cluster, "the cluster is too large for this card")
-        demand(self.stages == 1 or (self.resident and self.hold == "shared"), "stages need resident, shared rows")
+        demand(not analysis.reductions(Level.COLUMN), "column sums need resident, held rows")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ResidentRowSchedule(RowMapping):
+    """A grid that fits on the card at once strides over the rows. So it can sum their columns too."""
+
+    resident: int  # The blocks on each SM.
+    stages: int = 1  # The groups of rows that a block has in shared memory or on their way, with the current one.
+
+    def check(self, analysis: Analysis, target: Target) -> None:
+        super().check(analysis, target)
+        demand(self.stages == 1 or self.hold == "shared", "stages need resident, shared rows")
         if analysis.reductions(Level.COLUMN):
-            demand(self.resident and self.hold != "none" and not self.peel, "column sums need resident, held rows")
-            _check_vector(self.vector, extent, exact=True)
+            demand(self.hold != "none" and not self.peel, "column sums need resident, held rows")
+            _check_whole_vectors(self.vector, extent_of(self.row_axes(analysis)))
 
 
 @dataclass(frozen=True)
@@ -86,22 +118,22 @@ class ColumnSchedule:
     vector: int
     width: int
     depth: int
-    unroll: int
+    unroll: int  # The vectors that a thread loads at once, if they are not held.
     splits: int = 1
-    hold: bool = False  # In registers between passes.
+    hold: bool = False  # Keep the operands in registers between passes.
     backwards: bool = False
 
     def check(self, analysis: Analysis, target: Target) -> None:
         demand(not analysis.reductions(Level.COLUMN), "a thread's columns cannot be reduced in two directions")
         _check_block(self.width * self.depth, target)
-        _check_vector(self.vector, extent_of(across_axes(analysis)), exact=True)
-        demand(self.width == next_power_of_two(self.width), "the width must be a power of two")
+        _check_whole_vectors(self.vector, extent_of(across_axes(analysis)))
+        demand(_is_power_of_two(self.width), "the width must be a power of two")
         demand(self.splits == 1 or analysis.passes == 1, "several passes cannot be split across blocks")
 
 
 @dataclass(frozen=True)
 class TileSchedule:
-    """A block turns one square tile in shared memory."""
+    """A block transposes one square tile in shared memory."""
 
     vector: int
     threads: int
@@ -111,27 +143,44 @@ class TileSchedule:
         return max(8 * self.vector, WARP)
 
     def check(self, analysis: Analysis, target: Target) -> None:
-        demand(
-            not analysis.reductions() and not analysis.piece_axes, "a tile can neither reduce nor be split into pieces"
-        )
+        is_plain = not analysis.reductions() and not analysis.piece_axes
+        demand(is_plain, "a tile can neither reduce nor be split into pieces")
         _check_block(self.threads, target)
-        demand(
-            self.threads == next_power_of_two(self.threads) <= self.edge**2 // self.vector, "threads must divide a tile"
-        )
+        vectors = self.edge**2 // self.vector
+        demand(_is_power_of_two(self.threads) and self.threads <= vectors, "threads must divide a tile")
         for axes in tile_axes(analysis):
-            _check_vector(self.vector, extent_of(axes), exact=True)
+            _check_whole_vectors(self.vector, extent_of(axes))
 
 
-Schedule = MapSchedule | RowSchedule | ColumnSchedule | TileSchedule
+Schedule = MapSchedule | RowSchedule | ResidentRowSchedule | ColumnSchedule | TileSchedule
+
+# An override may give the fields of both schedules by rows, as stored repros do, and `resident` chooses between them.
+# These are the values with which a field that the chosen one lacks has no effect.
+_NEUTRAL_ROW_FIELDS = {"blocks": 1, "resident": 0, "stages": 1}
+_MAY_BE_ZERO = ("inner_axes", "resident")
 
 
 def overridden(schedule: Schedule, override: Override, analysis: Analysis, target: Target) -> Schedule:
     """`schedule` with other values in some fields. Raises Refused if that is not a valid schedule."""
     fields = dataclasses.asdict(schedule)
+    if isinstance(schedule, RowMapping):
+        fields = _NEUTRAL_ROW_FIELDS | fields
     for name, value in override.items():
         demand(name in fields, f"a {type(schedule).__name__} has no field {name!r}, only {', '.join(fields)}")
         demand(type(value) is type(fields[name]), f"{name} takes a {type(fields[name]).__name__}")
-        demand(type(value) is not int or value >= (name not in ("resident", "inner_axes")), f"{name} is too small")
-    changed = type(schedule)(**{**fields, **override})
+        if type(value) is int:
+            demand(value >= (0 if name in _MAY_BE_ZERO else 1), f"{name} is too small")
+    fields |= override
+    changed = _by_rows(fields, override) if isinstance(schedule, RowMapping) else type(schedule)(**fields)
     changed.check(analysis, target)
     return changed
+
+
+def _by_rows(fields: dict[str, Any], override: Override) -> RowSchedule | ResidentRowSchedule:
+    """Of the fields that the chosen schedule lacks, only those that `override` gives have to be neutral."""
+    shared = {name: value for name, value in fields.items() if name not in _NEUTRAL_ROW_FIELDS}
+    if fields["resident"]:
+        demand(override.get("blocks", 1) == 1, "blocks that share a row take no other")
+        return ResidentRowSchedule(**shared, resident=fields["resident"], stages=fields["stages"])
+    demand(override.get("stages", 1) == 1, "stages need resident, shared rows")
+    return RowSchedule(**shared, blocks=fields["blocks"])

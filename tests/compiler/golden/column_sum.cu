@@ -4,6 +4,7 @@
 // load in0[a0 * 4096 + a1] (streamed)
 // t0 = g.sum(in0, axes=(0,))  # over [a0, a1], row, pass 1, stored in out0
 #include "prelude.cuh"
+static_assert(sizeof(Sum<float>) == 4);
 
 extern "C" __global__ void __launch_bounds__(256) reduction_sum(
     const bf16* __restrict__ in0,

@@ -1,4 +1,4 @@
-// RowSchedule(inner_axes=0, vector=8, peel=False, row_threads=512, rows=1, unroll=1, blocks=1, hold='shared', hold_cached=False, resident=2, stages=3, backwards=True)
+// ResidentRowSchedule(inner_axes=0, vector=8, peel=False, row_threads=512, rows=1, unroll=1, hold='shared', hold_cached=False, backwards=True, resident=2, stages=3)
 // kept axes: a0[16384]
 // reduction axes: a1[4096]
 // load in0[a0 * 4096 + a1] (streamed)
@@ -33,6 +33,7 @@
 // t25 = g.cast(t22, dtype=torch.bfloat16)  # over [a1], column, pass 2, stored in out1
 // t26 = g.cast(t23, dtype=torch.bfloat16)  # over [a1], column, pass 2, stored in out2
 #include "prelude.cuh"
+static_assert(sizeof(Sum<float>) == 4);
 
 extern "C" __global__ void __launch_bounds__(512, 2) normalization_sub_sum_div(
     const bf16* __restrict__ in0,
@@ -54,7 +55,7 @@ extern "C" __global__ void __launch_bounds__(512, 2) normalization_sub_sum_div(
   const int blocks = gridDim.x;
   const auto prefetch = [&](int group, int stage) {
     if (group < groups) {
-      const int row = rows - 1 - (group);
+      const int row = rows - 1 - group;
       {
         const int i = thread;
         load_async<8>(staged0[stage * 512], in0, row * 4096 + i * 8);
@@ -70,7 +71,7 @@ extern "C" __global__ void __launch_bounds__(512, 2) normalization_sub_sum_div(
   for (int group = block; group < groups; group += blocks) {
     const int stage = trip % 3;
     prefetch(group + 2 * blocks, (trip + 2) % 3);
-    const int row = rows - 1 - (group);
+    const int row = rows - 1 - group;
     const float t0 = load(in2, row);
     const float t1 = load(in3, row);
     wait_for_copies<2>();

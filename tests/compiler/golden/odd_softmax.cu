@@ -1,4 +1,4 @@
-// RowSchedule(inner_axes=0, vector=8, peel=True, row_threads=320, rows=1, unroll=1, blocks=4, hold='registers', hold_cached=False, resident=0, stages=1, backwards=False)
+// RowSchedule(inner_axes=0, vector=8, peel=True, row_threads=320, rows=1, unroll=1, hold='registers', hold_cached=False, backwards=False, blocks=4)
 // kept axes: a0[4096]
 // reduction axes: a1[50257]
 // load in0[a0 * 50257 + a1] (streamed)
@@ -12,6 +12,7 @@
 // t7 = g.div(t4, t6)
 // t8 = g.cast(t7, dtype=torch.bfloat16)  # over [a0, a1], full, pass 2, stored in out0
 #include "prelude.cuh"
+static_assert(sizeof(MaxSum<float, true>) == 8);
 
 extern "C" __global__ void __launch_bounds__(320, 3) __cluster_dims__(4, 1, 1) normalization_amax_sum_exp_div(
     const bf16* __restrict__ in0,

@@ -1,4 +1,4 @@
-// RowSchedule(inner_axes=0, vector=8, peel=False, row_threads=128, rows=1, unroll=1, blocks=1, hold='registers', hold_cached=False, resident=0, stages=1, backwards=False)
+// RowSchedule(inner_axes=0, vector=8, peel=False, row_threads=128, rows=1, unroll=1, hold='registers', hold_cached=False, backwards=False, blocks=1)
 // kept axes: a0[16384]
 // reduction axes: a1[4096]
 // load in0[a0 * 4096 + a1] (streamed)
@@ -16,6 +16,7 @@
 // t12 = g.mul(t9, t11)
 // t13 = g.cast(t12, dtype=torch.bfloat16)  # over [a0, a1], full, pass 2, stored in out0
 #include "prelude.cuh"
+static_assert(sizeof(Sum<float>) == 4);
 
 extern "C" __global__ void __launch_bounds__(128) normalization_sum_div_rsqrt(
     const bf16* __restrict__ in0,

@@ -94,9 +94,9 @@ class Terms:
     def index(self, expr: Expr) -> Term:
         return self.make("index", (), torch.int64, expr, (expr,))
 
-    def named(self, code: str, dtype: torch.dtype, exprs: Iterable[Expr]) -> Term:
-        """Code of a lowering's own. It is never shared: in another lowering the same code has other variables."""
-        return self._new("named", (), dtype, code, exprs)
+    def named(self, value: object, dtype: torch.dtype, exprs: Iterable[Expr]) -> Term:
+        """A value that a lowering computes in its own way. It is never shared, since it belongs to one kernel."""
+        return self._new("named", (), dtype, value, exprs)
 
     def select(self, predicate: Predicate, chosen: Term, otherwise: Term) -> Term:
         if predicate in (ALWAYS, NEVER):

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from ...indexing.integers import ceil_div
 from ..settings import BLOCKS_PER_SM, Override
-from ..target import RESERVED_SHARED_BYTES, WARP, WARP_SCHEDULERS, Target
-from .resident import blocks_that_fit
+from ..target import WARP, WARP_SCHEDULERS, Target
+from .resident import blocks_that_fit, shared_bytes_per_block
 
 MAX_REGISTERS = 255  # For one thread, on every card.
 MAX_BLOCKS_PER_SM = 16  # The lowest limit of any card from sm_80 on. ptxas ignores a bound above the card's.
@@ -40,8 +40,7 @@ def _fewer_resident_threads(
     # More stages keep as many bytes in flight as before, as far as shared memory allows.
     stages = int(schedule["stages"])
     wanted = 1 + ceil_div((stages - 1) * threads_before, threads * resident)
-    room = min(target.shared_per_sm // resident - RESERVED_SHARED_BYTES, target.shared_per_block)
-    stages = min(
-        wanted, room // max(ceil_div(shared_bytes * threads, stages * block), 1), target.tuning.resident.max_stages
-    )
+    stage_bytes = max(ceil_div(shared_bytes * threads, stages * block), 1)
+    fitting = shared_bytes_per_block(resident, target) // stage_bytes
+    stages = min(wanted, fitting, target.tuning.resident.max_stages)
     return {**schedule, "rows": threads // row_threads, "resident": resident, "stages": stages} if stages else None

@@ -6,99 +6,152 @@ from dataclasses import replace
 
 from ...indexing import extent_of
 from ...indexing.integers import ceil_div
-from ..analysis import Analysis, Level, Refused, demand
+from ..analysis import Analysis, Level, demand
 from ..cost import Choice, cost
-from ..loops.lanes import Lanes, best_lanes
-from ..schedules import RowSchedule
+from ..loops.lanes import REGISTER_BYTES, Lanes, best_lanes
+from ..loops.terms import Access
+from ..schedules import ResidentRowSchedule
 from ..target import RESERVED_SHARED_BYTES, WARP, WARP_SCHEDULERS, Target
 from .reduction import state_words
 from .row_threads import row_threads_for, rows_per_block
 
+_REGISTER_GRANULE = 8  # A thread gets registers in multiples of this.
+_NARROWEST_ASYNC_COPY = 4  # In bytes.
+
 
 def resident_rows(analysis: Analysis, target: Target) -> Choice:
     """Each thread keeps the same columns for all its rows, and sums them in registers."""
-    tuning = target.tuning.resident
     lanes, _ = best_lanes(analysis, analysis.reduction_axes, edges=False)
     words = state_words(analysis.reductions(Level.COLUMN))
-    # Narrow loads cannot be asynchronous, and the wait for a table's row would undo the gain.
-    widths = [load.node.dtype.itemsize * lanes.vector for load in analysis.loads if load in analysis.streams]
-    prefetches = min(widths, default=4) >= 4 and not analysis.has_row_dependent_broadcast
-    operand_registers = ceil_div(len(widths), 2 * extent_of(analysis.piece_axes)) * (1 if prefetches else 2)
-    registers_per_column = words + operand_registers + max(analysis.passes - 2, 0)
-    candidates = _candidates(lanes, words, registers_per_column, target, prefetches=prefetches)
-    if not candidates:
-        raise Refused("a row's column sums do not fit in one block's registers")
+    prefetches, why_prefetching = _prefetches(lanes)
+    wanted_columns, why_columns = _wanted_columns(lanes, target, prefetches=prefetches)
+    registers_per_column = words + _operand_registers(analysis, prefetches=prefetches)
+
+    # The first shape is preferred. The second has fewer threads with more columns each, which may fill an SM better.
+    shapes = (wanted_columns, target.max_threads), (target.tuning.resident.more_columns, target.tuning.rows.max_threads)
+    attempts = (_candidate(lanes, *shape, words, registers_per_column, target) for shape in shapes)
+    candidates = [candidate for candidate in attempts if candidate]
+    demand(candidates, "a row's column sums do not fit in one block's registers")
     schedule = max(candidates, key=lambda candidate: _rank(candidate, target))
+    if schedule is not candidates[0]:
+        why_columns = "threads take more columns than they would prefer, since that fills an SM better"
     if prefetches:
-        schedule = _prefetching(schedule, lanes, words, target)
-    others = [replace(c, hold="shared", stages=n) for c in candidates for n in (2, 3)] + candidates
-    groups = ceil_div(extent_of(analysis.kept_axes), schedule.rows)
-    grid = min(groups, schedule.resident * target.sms)
-    partials = grid * extent_of(analysis.reduction_axes) * words * 4
-    # Partials mostly stay in L2. But so would few rows, and a second read of those beats writing and reading them.
-    is_few = schedule.rows == 1 and groups < target.sms // 4
-    traffic = analysis.bytes_moved + (tuning.few_rows_partial_weight * partials if is_few else partials // 2)
-    return Choice(schedule, cost(target, traffic, grid, 2), tuple(others))
-
-
-def _candidates(
-    lanes: Lanes, words: int, registers_per_column: int, target: Target, *, prefetches: bool
-) -> list[RowSchedule]:
-    """With the preferred one first."""
-    tuning = target.tuning.resident
-    columns = lanes.vector * extent_of(lanes.analysis.piece_axes)  # Of one vector.
-    most = min(tuning.max_columns, tuning.max_column_registers // words) // columns
-    # Rows that would share a block wait for each other at its barrier, so those get fewer threads with more columns.
-    is_middling = WARP < lanes.count * columns / tuning.few_columns < tuning.block_threads
-    fewest = (
-        tuning.more_columns
-        if is_middling and lanes.vector > 1
-        else tuning.few_columns
-        if prefetches
-        else tuning.few_loaded_columns
-    )
-    candidates = []
-    for wanted, most_threads in ((fewest, target.max_threads), (tuning.more_columns, target.tuning.rows.max_threads)):
-        if row_threads := row_threads_for(lanes.count, max(wanted // columns, 1), most, target, most_threads):
-            rows = rows_per_block(row_threads, tuning.block_threads, target)
-            held = ceil_div(lanes.count, row_threads) * columns
-            blocks = blocks_that_fit(row_threads * rows, tuning.base_registers + held * registers_per_column, target)
-            enough = tuning.threads_per_sm if row_threads > WARP else tuning.threads_per_sm_without_barrier
-            resident = min(
-                blocks, (tuning.max_threads_per_sm if held <= tuning.few_columns else enough) // (row_threads * rows)
-            )
-            if blocks or row_threads <= target.tuning.rows.max_threads:
-                # Starting at the last row finds in L2 what the kernel before left there.
-                schedule = RowSchedule(0, lanes.vector, False, row_threads, rows, hold="registers", backwards=True)
-                candidates.append(replace(schedule, resident=max(resident, 1)))
-    return candidates
+        schedule = _with_prefetching(schedule, lanes, words, target)
+    staged = [replace(candidate, hold="shared", stages=stages) for candidate in candidates for stages in (2, 3)]
+    reasons = "the rows are also reduced across, so a resident grid strides over them", why_prefetching, why_columns
+    return Choice(schedule, _cost(analysis, schedule, words, target), (*staged, *candidates), reasons)
 
 
 def blocks_that_fit(threads: int, registers: int, target: Target) -> int:
     """The blocks that one SM holds at once, if each thread has so many registers."""
-    warps = target.registers_per_sm // WARP_SCHEDULERS // (WARP * ceil_div(registers, 8) * 8) * WARP_SCHEDULERS
+    per_warp = WARP * ceil_div(registers, _REGISTER_GRANULE) * _REGISTER_GRANULE
+    # Each warp scheduler has its own share of the registers.
+    warps = target.registers_per_sm // WARP_SCHEDULERS // per_warp * WARP_SCHEDULERS
     return min(warps * WARP, target.threads_per_sm) // threads
 
 
-def _rank(schedule: RowSchedule, target: Target) -> tuple[int, bool]:
-    """The threads of an SM, as far as more of them help, and whether a second block works during a barrier."""
-    threads = schedule.row_threads * schedule.rows * schedule.resident
-    return min(threads, target.tuning.resident.threads_per_sm), schedule.resident > 1
+def shared_bytes_per_block(resident: int, target: Target) -> int:
+    """The shared memory that a block may take if an SM is to hold `resident` of them."""
+    return min(target.shared_per_sm // resident - RESERVED_SHARED_BYTES, target.shared_per_block)
 
 
-def _prefetching(schedule: RowSchedule, lanes: Lanes, words: int, target: Target) -> RowSchedule:
+def _streamed_loads(analysis: Analysis) -> list[Access]:
+    return [load for load in analysis.loads if load in analysis.streams]
+
+
+def _prefetches(lanes: Lanes) -> tuple[bool, str]:
+    """Whether later rows are copied to shared memory while this one is computed, and why."""
+    analysis = lanes.analysis
+    if any(load.node.dtype.itemsize * lanes.vector < _NARROWEST_ASYNC_COPY for load in _streamed_loads(analysis)):
+        return False, "rows are not prefetched, since some loads are too narrow to be asynchronous"
+    if analysis.has_row_dependent_broadcast:
+        return False, "rows are not prefetched, since each would still wait for its row of a broadcast operand"
+    return True, "rows are prefetched into shared memory"
+
+
+def _columns_per_vector(lanes: Lanes) -> int:
+    return lanes.vector * extent_of(lanes.analysis.piece_axes)
+
+
+def _wanted_columns(lanes: Lanes, target: Target, *, prefetches: bool) -> tuple[int, str]:
+    """The columns that a thread takes if it has the choice, and why."""
     tuning = target.tuning.resident
-    threads = schedule.row_threads * schedule.rows
-    stage = ceil_div(lanes.count, schedule.row_threads) * threads * lanes.loaded_bytes()
-    scratch = target.tuning.rows.scratch_bytes + (schedule.rows > 1) * threads * words * lanes.vector * 4
+    row_threads = lanes.count * _columns_per_vector(lanes) / tuning.few_columns
+    if WARP < row_threads < tuning.block_threads and lanes.vector > 1:
+        return tuning.more_columns, "threads take more columns, since rows that share a block wait at its barrier"
+    if prefetches:
+        return tuning.few_columns, "threads take few columns, since prefetching keeps enough bytes in flight"
+    return tuning.few_loaded_columns, "threads take enough columns to keep their own loads in flight"
+
+
+def _operand_registers(analysis: Analysis, *, prefetches: bool) -> int:
+    """An estimate of the registers for each column, beside its sums."""
+    packed = ceil_div(len(_streamed_loads(analysis)), 2 * extent_of(analysis.piece_axes))
+    between_passes = max(analysis.passes - 2, 0)
+    return (packed if prefetches else 2 * packed) + between_passes
+
+
+def _candidate(
+    lanes: Lanes, wanted_columns: int, most_threads: int, words: int, registers_per_column: int, target: Target
+) -> ResidentRowSchedule | None:
+    """Rows in registers, with at most `most_threads` on each. None if the columns do not fit."""
+    tuning, per_vector = target.tuning.resident, _columns_per_vector(lanes)
+    most_vectors = min(tuning.max_columns, tuning.max_column_registers // words) // per_vector
+    row_threads = row_threads_for(lanes.count, max(wanted_columns // per_vector, 1), most_vectors, target, most_threads)
+    if not row_threads:
+        return None
+    rows = rows_per_block(row_threads, tuning.block_threads, target)
+    threads, columns = row_threads * rows, ceil_div(lanes.count, row_threads) * per_vector
+    fitting = blocks_that_fit(threads, tuning.base_registers + columns * registers_per_column, target)
+    # The registers are only an estimate, so a block of ordinary size gets its chance even if they seem not to fit.
+    if not fitting and row_threads > target.tuning.rows.max_threads:
+        return None
+    resident = max(min(fitting, _useful_threads_per_sm(row_threads, columns, target) // threads), 1)
+    # Starting at the last row finds in L2 what the kernel before left there.
+    return ResidentRowSchedule(
+        0, lanes.vector, False, row_threads, rows, hold="registers", backwards=True, resident=resident
+    )
+
+
+def _useful_threads_per_sm(row_threads: int, columns: int, target: Target) -> int:
+    tuning = target.tuning.resident
+    if columns <= tuning.few_columns:
+        return tuning.max_threads_per_sm
+    return tuning.threads_per_sm if row_threads > WARP else tuning.threads_per_sm_without_barrier
+
+
+def _rank(schedule: ResidentRowSchedule, target: Target) -> tuple[int, bool]:
+    """The threads of an SM, as far as more of them help, and then whether a second block works during a barrier."""
+    return min(schedule.threads * schedule.resident, target.tuning.resident.threads_per_sm), schedule.resident > 1
+
+
+def _with_prefetching(schedule: ResidentRowSchedule, lanes: Lanes, words: int, target: Target) -> ResidentRowSchedule:
+    """Holds the rows in shared memory, and gives up blocks until each has room for two stages."""
+    tuning = target.tuning.resident
+    stage_bytes = ceil_div(lanes.count, schedule.row_threads) * schedule.threads * lanes.loaded_bytes()
+    scratch_bytes = target.tuning.rows.scratch_bytes
+    if schedule.rows > 1:  # The block's rows join their column sums at the end.
+        scratch_bytes += schedule.threads * lanes.vector * words * REGISTER_BYTES
 
     def stages_that_fit(resident: int) -> int:
-        room = min(target.shared_per_sm // resident - RESERVED_SHARED_BYTES, target.shared_per_block)
-        return (room - scratch) // stage
+        return (shared_bytes_per_block(resident, target) - scratch_bytes) // stage_bytes
 
     resident = schedule.resident
     while resident > 1 and stages_that_fit(resident) < 2:
         resident -= 1
     demand(stages_that_fit(resident) >= 1, "a row does not fit in shared memory")
-    stages = min(1 + ceil_div(tuning.prefetch_bytes, resident * stage), stages_that_fit(resident), tuning.max_stages)
+    wanted = 1 + ceil_div(tuning.prefetch_bytes, resident * stage_bytes)
+    stages = min(wanted, stages_that_fit(resident), tuning.max_stages)
     return replace(schedule, hold="shared", resident=resident, stages=stages)
+
+
+def _cost(analysis: Analysis, schedule: ResidentRowSchedule, words: int, target: Target) -> float:
+    groups = ceil_div(extent_of(analysis.kept_axes), schedule.rows)
+    grid = min(groups, schedule.resident * target.sms)
+    partial_bytes = grid * extent_of(analysis.reduction_axes) * words * REGISTER_BYTES
+    # Partial sums mostly stay in L2. But so would few rows, and to read those again beats writing and reading the sums.
+    if schedule.rows == 1 and groups < target.sms // 4:
+        partial_traffic = partial_bytes * target.tuning.resident.few_rows_partial_weight
+    else:
+        partial_traffic = partial_bytes // 2
+    return cost(target, analysis.bytes_moved + partial_traffic, grid, launches=2)

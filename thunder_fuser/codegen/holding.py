@@ -1,0 +1,183 @@
+"""Holds a sweep's operands in registers or in shared memory, so that all loads start early and none is repeated.
+
+for u: use(load(x, i))             for u: held0[u] = load(x, i)
+for u: use_again(load(x, i))   ->  for u: use(held0[u])
+                                   for u: use_again(held0[u])
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from ..indexing import Expr, Var
+from ..scheduling.loops.lanes import REGISTER_BYTES, VectorAccess
+from ..scheduling.loops.terms import Term, topological_order
+from . import intrinsics
+from .emitter import depends_on_reductions, emit_values, load_vector, packed_type_of, shape_of, vector_access_of
+from .indices import index_expression
+from .kernel_ir.expressions import THREAD_INDEX, Expression
+from .kernel_ir.types import Packed, stored_type
+from .sweep import Sweep
+from .work import Keep, Work, emit_work
+
+
+@dataclass(frozen=True)
+class Held:
+    """A packed vector for each of a thread's positions."""
+
+    vector: Expression  # That of the current position, by way of placeholders.
+    places: dict[Term, Expr]  # The terms that it holds, each with a lane's place in the vector.
+    in_shared_memory: bool = False
+
+
+def emit_streamed(sweep: Sweep, work: Work, active: Expression | None = None) -> None:
+    """Does `work` at every position. The thread loads a whole batch of operands before it uses any."""
+    builder, walk = sweep.builder, sweep.walk
+
+    def emit_batch(batch: Sweep) -> None:
+        emit_held(batch, work, load_into_registers(batch, [work]) if walk.count > 1 else [], active)
+
+    if walk.stride is None:
+        emit_batch(sweep)
+        return
+    with builder.strided_loop("start", builder.resolve(walk.first), builder.resolve(walk.limit), walk.stride) as start:
+        # The loop itself tests the first position of a batch.
+        emit_batch(replace(sweep, walk=replace(walk, first=start, ragged=walk.ragged and walk.count > 1)))
+
+
+def emit_held(
+    sweep: Sweep, work: Work, held: Sequence[Held], active: Expression | None, *, unpacked_before: bool = False
+) -> None:
+    """Does `work` at every position, with operands from `held`. An earlier pass may have unpacked them before."""
+    if not work.terms:
+        return
+    # What this work keeps is available only to later passes.
+    available = {term for each in held for term in each.places} - {keep.value for keep in work.keeps}
+    computed = topological_order(work.terms, available.__contains__)
+    needed = available & {*work.terms, *(arg for term in computed for arg in term.args)}
+    with sweep.each_position():
+        for each in held:
+            if not needed.isdisjoint(each.places):
+                _provide(sweep, each, unpacked_before=unpacked_before)
+        emit_work(sweep.builder, sweep.lanes, work, active)
+
+
+def _provide(sweep: Sweep, held: Held, *, unpacked_before: bool) -> None:
+    builder = sweep.builder
+    vector = builder.resolve(held.vector)
+    if held.in_shared_memory:
+        vector = builder.temporary("v", vector, mutable=True)
+    assert isinstance(vector.type, Packed)
+    if unpacked_before and vector.type.element.nbytes < REGISTER_BYTES:
+        # The compiler would otherwise keep the unpacked values from the last pass, in twice the registers.
+        is_large = sweep.walk.count * sweep.lanes.vector > builder.target.tuning.lowering.max_unpacked
+        builder.run(intrinsics.forget_origin(vector, from_ptxas=is_large and not held.in_shared_memory))
+    for term, place in held.places.items():
+        builder.scope.known[term] = vector[index_expression(place)]
+
+
+def _early_loads(sweep: Sweep, works: Sequence[Work], *, cached: bool) -> dict[VectorAccess, dict[Term, Expr]]:
+    """The streamed loads that can be made ahead of all the work, and with `cached` the other varying ones too."""
+    loads: dict[VectorAccess, dict[Term, Expr]] = defaultdict(dict)
+    for term in topological_order(term for work in works for term in work.terms):
+        is_wanted = sweep.varies(term) if cached else sweep.is_streamed(term)
+        if is_wanted and (found := vector_access_of(sweep.lanes, term)) and not depends_on_reductions(term.args):
+            access, place = found
+            loads[access][term] = place
+    return loads
+
+
+def _emit_checked_indices(sweep: Sweep, held: Held) -> None:
+    """An indirect load's address needs the checked indices that are its term's operands."""
+    emit_values(sweep.builder, next(iter(held.places)).args)
+
+
+# ---- Registers
+
+
+def _declare_registers(sweep: Sweep, type: Packed) -> Expression:
+    return sweep.in_slot(sweep.builder.declare("held", sweep.type_for_slots(type)))
+
+
+def load_into_registers(sweep: Sweep, works: Sequence[Work], *, cached: bool = False) -> list[Held]:
+    builder = sweep.builder
+    loads = {
+        access: Held(_declare_registers(sweep, packed_type_of(access)), places)
+        for access, places in _early_loads(sweep, works, cached=cached).items()
+    }
+    if loads:
+        with sweep.each_position():
+            for access, held in loads.items():
+                _emit_checked_indices(sweep, held)
+                builder.assign(builder.resolve(held.vector), load_vector(builder, access))
+    return list(loads.values())
+
+
+def keep_between_passes(sweep: Sweep, works: Sequence[Work], loaded: Sequence[Held]) -> list[Held]:
+    """Has each pass keep what later ones need in its smallest form, by adding to the `keeps` of `works`.
+
+    That form is a value itself if it is narrower than the loads that it comes from, such as the bfloat16 sum of two
+    bfloat16 tensors, and otherwise those loads. A random number counts as a load, so that it is drawn only once.
+    """
+    smallest_form: dict[Term, tuple[Term, ...]] = {}
+    computed_by: dict[Term, Work] = {}
+    already_held = {term for held in loaded for term in held.places}
+    kept = []
+    for work in works:
+        new_terms = topological_order(work.terms, lambda term: term in computed_by or not sweep.varies(term))
+        used = (*work.terms, *(arg for term in new_terms for arg in term.args))
+        for term in (source for reused in used if reused in computed_by for source in smallest_form[reused]):
+            if term not in already_held:
+                already_held.add(term)
+                kept.append(_keep(sweep, term, computed_by[term]))
+        for term in new_terms:
+            computed_by[term] = work
+            sources = tuple(dict.fromkeys(source for arg in term.args for source in smallest_form.get(arg, ())))
+            is_source = sweep.is_streamed(term) or term.op == "uniform"
+            is_narrower = term.op != "checked" and term.dtype.itemsize < sum(each.dtype.itemsize for each in sources)
+            smallest_form[term] = (term,) if is_source or is_narrower else sources
+    return kept
+
+
+def _keep(sweep: Sweep, term: Term, work: Work) -> Held:
+    registers = _declare_registers(sweep, Packed(stored_type(term.dtype), sweep.lanes.vector))
+    work.keeps.append(Keep(registers, term))
+    lane = sweep.lanes.lane
+    return Held(registers, {term: lane.expr if lane else Expr()})
+
+
+# ---- Shared memory
+
+
+@dataclass(frozen=True)
+class SharedSlots:
+    """Each thread has slots of its own, so it needs no barrier between filling them and reading them."""
+
+    sweep: Sweep
+    loads: dict[VectorAccess, Held]
+    stages: int  # The slots hold so many rows.
+
+    @staticmethod
+    def allocate(sweep: Sweep, works: Sequence[Work], threads: int, stage: Var | None) -> SharedSlots:
+        """If there is a `stage`, it selects one of several sets of slots."""
+        builder, count, stages = sweep.builder, sweep.walk.count, stage.extent if stage else 1
+        # Neighbouring threads have neighbouring slots, which avoids bank conflicts.
+        slot = Expr([(stage, count * threads)] if stage else []) + Expr([(sweep.slot, threads)] if sweep.slot else [])
+        loads = {}
+        for access, places in _early_loads(sweep, works, cached=False).items():
+            offset = builder.allocate_shared(max(access.nbytes, REGISTER_BYTES) * threads * count * stages)
+            first = builder.temporary("staged", intrinsics.shared_array(packed_type_of(access), offset) + THREAD_INDEX)
+            loads[access] = Held(first[index_expression(slot)], places, in_shared_memory=True)
+        return SharedSlots(sweep, loads, stages)
+
+    def start_copies(self) -> None:
+        """The caller commits them."""
+        builder = self.sweep.builder
+        with self.sweep.each_position():
+            for access, held in self.loads.items():
+                _emit_checked_indices(self.sweep, held)
+                pointer, offset = builder.parameters.input(access.node), builder.index(access.base)
+                with builder.when(builder.predicate(access.predicate)):
+                    builder.run(intrinsics.load_async(builder.resolve(held.vector), pointer, offset, shape_of(access)))

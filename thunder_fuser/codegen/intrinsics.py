@@ -1,0 +1,234 @@
+"""Calls of the prelude's functions, each with its signature. The headers in `prelude/` say what they do.
+
+The elementwise functions are not here, since the op table names them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from .kernel_ir.expressions import Call, Expression, Global, Member, Operand, TemplateArgument, call
+from .kernel_ir.types import (
+    BOOL,
+    FLOAT,
+    INDEX,
+    INT64,
+    UINT8,
+    UNSIGNED,
+    VOID,
+    Accumulator,
+    Each,
+    Packed,
+    Pointer,
+    Scalar,
+    Signature,
+    Tile,
+    Type,
+    Vec,
+    unpacked,
+)
+
+# An access has no shape for one element, (width,) for an aligned vector, and else (width, alignment in elements).
+AccessShape = tuple[int, ...]
+# An argument, after the type that the function takes for it.
+_Argument = tuple[Type, Operand]
+
+_SCRATCH = Pointer(UNSIGNED)
+_PARTIALS = Pointer(UINT8)
+
+
+def _function(name: str, result: Type, *arguments: _Argument, template: Sequence[TemplateArgument] = ()) -> Call:
+    signature = Signature(tuple(type for type, _ in arguments), result)
+    return call(Global(signature, name), *(value for _, value in arguments), template=template)
+
+
+def _method(owner: Expression, name: str, result: Type, *arguments: _Argument) -> Call:
+    signature = Signature(tuple(type for type, _ in arguments), result)
+    return call(Member(signature, owner, name), *(value for _, value in arguments))
+
+
+# ---- numbers.cuh
+
+
+def infinity() -> Call:
+    return _function("infinity", FLOAT)
+
+
+def not_a_number() -> Call:
+    return _function("not_a_number", FLOAT)
+
+
+def lowest(type: Scalar) -> Call:
+    return _function("lowest", type, template=[type])
+
+
+def round_to(storage: Scalar, value: Expression) -> Call:
+    return _function(f"round_{storage.name}", FLOAT, (FLOAT, value))
+
+
+def checked_index(position: Expression, extent: Expression) -> Call:
+    return _function("checked_index", INDEX, (INT64, position), (INDEX, extent), template=[INDEX])
+
+
+# ---- random.cuh
+
+
+def uniform(seed: Expression, offset: Expression, element: Expression, width: int | None = None) -> Call:
+    """With `width`, a vector of the numbers from `element` on."""
+    arguments = (INT64, seed), (INT64, offset), (INDEX, element)
+    if width is None:
+        return _function("uniform", FLOAT, *arguments)
+    return _function("uniform", Vec(FLOAT, width), *arguments, template=[width])
+
+
+# ---- vectors.cuh
+
+
+def _element(pointer: Expression) -> Scalar:
+    assert isinstance(pointer.type, Pointer) and isinstance(pointer.type.element, Scalar)
+    return pointer.type.element
+
+
+def load(pointer: Expression, offset: Expression, shape: AccessShape, predicate: Expression | None) -> Call:
+    """Gives zeros where `predicate` does not hold."""
+    result = Packed(_element(pointer), shape[0]) if shape else unpacked(_element(pointer))
+    address = (pointer.type, pointer), (INDEX, offset)
+    if predicate is None:
+        return _function("load", result, *address, template=shape)
+    return _function("load_if", result, (BOOL, predicate), *address, template=shape)
+
+
+def load_async(slot: Expression, pointer: Expression, offset: Expression, shape: AccessShape) -> Call:
+    target = Packed(_element(pointer), shape[0]), slot
+    return _function("load_async", VOID, target, (pointer.type, pointer), (INDEX, offset), template=shape)
+
+
+def store(pointer: Expression, offset: Expression, shape: AccessShape, value: Expression) -> Call:
+    element = unpacked(_element(pointer))
+    stored = Vec(element, shape[0]) if shape else element
+    return _function("store", VOID, (pointer.type, pointer), (INDEX, offset), (stored, value), template=shape)
+
+
+def pack(type: Packed, vector: Expression) -> Call:
+    return _function("pack", type, (Vec(unpacked(type.element), type.width), vector), template=[type.element])
+
+
+def forget_origin(packed: Expression, *, from_ptxas: bool) -> Call:
+    assert isinstance(packed.type, Packed)
+    return _function("forget_origin", VOID, (packed.type, packed), template=[True] if from_ptxas else [])
+
+
+def shared_array(element: Type, byte_offset: Operand) -> Call:
+    return _function("shared_array", Pointer(element), (INDEX, byte_offset), template=[element])
+
+
+def tile_put(tile: Expression, line: Expression, at: Expression, vector: Expression) -> Call:
+    assert isinstance(tile.type, Tile)
+    return _method(tile, "put", VOID, (INDEX, line), (INDEX, at), (Packed(tile.type.element, tile.type.width), vector))
+
+
+def tile_get(tile: Expression, line: Expression, at: Expression) -> Call:
+    assert isinstance(tile.type, Tile)
+    return _method(tile, "get", unpacked(tile.type.element), (INDEX, line), (INDEX, at))
+
+
+# ---- reducers.cuh
+
+
+def accumulate(accumulator: Expression, value: Expression, position: Expression | None = None) -> Call:
+    """Adds one value or a vector of them. ArgMax and ArgMin take the positions too."""
+    assert isinstance(accumulator.type, Accumulator)
+
+    def per_lane(element: Scalar) -> Type:
+        return Vec(element, value.type.width) if isinstance(value.type, Vec) else element
+
+    positions = [] if position is None else [(per_lane(INT64), position)]
+    return _method(accumulator, "add", VOID, (per_lane(accumulator.type.element), value), *positions)
+
+
+def read_result(accumulator: Expression, method: str, result: Scalar, *arguments: Expression) -> Call:
+    assert isinstance(accumulator.type, Accumulator)
+    element = accumulator.type.element
+    return _method(accumulator, method, result, *((element, argument) for argument in arguments))
+
+
+# ---- collectives.cuh
+
+
+def scratch(byte_offset: Operand) -> Call:
+    """Shared memory through which threads exchange their accumulators."""
+    return shared_array(UNSIGNED, byte_offset)
+
+
+def _accumulators(*values: Expression) -> list[_Argument]:
+    assert all(isinstance(value.type, Accumulator | Each) for value in values)
+    return [(value.type, value) for value in values]
+
+
+def reduce_in_warp(row_threads: int, accumulators: Sequence[Expression]) -> Call:
+    return _function("reduce_row", VOID, *_accumulators(*accumulators), template=[row_threads])
+
+
+def reduce_in_block(row_threads: int, threads: int, scratch: Expression, accumulators: Sequence[Expression]) -> Call:
+    arguments = (_SCRATCH, scratch), *_accumulators(*accumulators)
+    return _function("reduce_row", VOID, *arguments, template=[row_threads, threads])
+
+
+def reduce_in_cluster(blocks: int, mailbox: Expression, accumulators: Sequence[Expression]) -> Call:
+    return _function("reduce_cluster", VOID, (_SCRATCH, mailbox), *_accumulators(*accumulators), template=[blocks])
+
+
+def reduce_column(
+    width: int, depth: int, scratch: Expression, accumulators: Sequence[Expression], *, to_everyone: bool
+) -> Call:
+    arguments = (_SCRATCH, scratch), *_accumulators(*accumulators)
+    return _function("reduce_column", VOID, *arguments, template=[width, depth, to_everyone])
+
+
+def store_partial(partials: Expression, at: Expression, accumulator: Expression) -> Call:
+    lanes = [accumulator.type.width] if isinstance(accumulator.type, Each) else []
+    arguments = (_PARTIALS, partials), (INDEX, at), *_accumulators(accumulator)
+    return _function("store_partial", VOID, *arguments, template=lanes)
+
+
+def merge_partials(
+    accumulator: Expression,
+    partials: Expression,
+    *,
+    first_row: Expression,
+    row_step: int,
+    rows: Expression,
+    column: Expression,
+    columns: Expression,
+) -> Call:
+    place: list[_Argument] = [(INDEX, index) for index in (first_row, rows, column, columns)]
+    return _function(
+        "merge_partials", VOID, *_accumulators(accumulator), (_PARTIALS, partials), *place, template=[row_step]
+    )
+
+
+# ---- hardware.cuh
+
+
+def sync_block() -> Call:
+    return _function("sync_block", VOID)
+
+
+def commit_copies() -> Call:
+    return _function("commit_copies", VOID)
+
+
+def wait_for_copies(pending: int) -> Call:
+    return _function("wait_for_copies", VOID, template=[pending])
+
+
+def open_mailbox(mailbox: Expression) -> Call:
+    return _function("open_mailbox", VOID, (_SCRATCH, mailbox))
+
+
+def cluster_arrive() -> Call:
+    return _function("cluster_arrive", VOID)
+
+
+def cluster_wait() -> Call:
+    return _function("cluster_wait", VOID)

@@ -1,0 +1,156 @@
+"""The types of the kernel IR. The compound ones mirror the class templates of the prelude."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import Enum, auto
+
+import torch
+
+
+class Kind(Enum):
+    BOOL = auto()
+    INTEGER = auto()
+    FLOAT = auto()
+    STORAGE = auto()  # A format that exists only in memory. A kernel computes with its values as float.
+    INDEX = auto()  # A position or a count. It never mixes with a tensor's values without a cast.
+    DEDUCED = auto()  # A tensor's value of a type that only the C++ compiler knows.
+    VOID = auto()
+
+
+@dataclass(frozen=True, eq=False)
+class Scalar:
+    name: str
+    kind: Kind
+    nbytes: int = 0  # Zero where only the C++ compiler knows it.
+
+
+BOOL = Scalar("bool", Kind.BOOL, 1)
+UINT8 = Scalar("uint8", Kind.INTEGER, 1)
+INT32 = Scalar("int", Kind.INTEGER, 4)
+INT64 = Scalar("int64", Kind.INTEGER, 8)
+FLOAT = Scalar("float", Kind.FLOAT, 4)
+DOUBLE = Scalar("double", Kind.FLOAT, 8)
+DEDUCED = Scalar("auto", Kind.DEDUCED)
+VOID = Scalar("void", Kind.VOID)
+
+# INDEX is printed as int or int64, whichever holds the kernel's largest offset.
+INDEX = Scalar("index", Kind.INDEX)
+COUNTER = Scalar("int", Kind.INDEX, 4)  # A small count, such as the variable of an unrolled loop.
+UNSIGNED = Scalar("unsigned", Kind.INDEX, 4)  # CUDA's built-in variables, and the words of shared scratch memory.
+
+_STORED = {
+    torch.bool: BOOL,
+    torch.uint8: UINT8,
+    torch.int8: Scalar("int8", Kind.INTEGER, 1),
+    torch.int16: Scalar("int16", Kind.INTEGER, 2),
+    torch.int32: INT32,
+    torch.int64: INT64,
+    torch.float16: Scalar("f16", Kind.STORAGE, 2),
+    torch.bfloat16: Scalar("bf16", Kind.STORAGE, 2),
+    torch.float32: FLOAT,
+    torch.float64: DOUBLE,
+}
+DATA_TYPES = {scalar.name: scalar for scalar in _STORED.values() if scalar.kind is not Kind.STORAGE}
+
+
+def stored_type(dtype: torch.dtype) -> Scalar:
+    """The type of a tensor's elements in memory."""
+    return _STORED[dtype]
+
+
+def computed_type(dtype: torch.dtype) -> Scalar:
+    """The type of a tensor's elements in registers."""
+    return unpacked(_STORED[dtype])
+
+
+def unpacked(stored: Scalar) -> Scalar:
+    return FLOAT if stored.kind is Kind.STORAGE else stored
+
+
+@dataclass(frozen=True)
+class Pointer:
+    element: Type
+
+
+@dataclass(frozen=True)
+class Array:
+    element: Type
+    length: int
+
+
+@dataclass(frozen=True)
+class Vec:
+    """A value for each lane, as a kernel computes with them."""
+
+    element: Scalar
+    width: int
+
+
+@dataclass(frozen=True)
+class Packed:
+    """Neighbouring elements in registers, with the bits that they have in memory. Reading a lane unpacks it."""
+
+    element: Scalar
+    width: int
+
+
+@dataclass(frozen=True)
+class Tile:
+    """A square in shared memory, which is written by vectors along its lines and read across them."""
+
+    element: Scalar
+    edge: int
+    width: int
+
+
+@dataclass(frozen=True)
+class Accumulator:
+    """The state of a reduction. The printer has the C++ compiler check `nbytes`, which sizes scratch memory."""
+
+    name: str
+    element: Scalar
+    flags: tuple[bool, ...]  # The template arguments that follow `element`.
+    nbytes: int
+
+
+@dataclass(frozen=True)
+class Each:
+    """An accumulator for each lane."""
+
+    element: Accumulator
+    width: int
+
+    @property
+    def nbytes(self) -> int:
+        return self.element.nbytes * self.width
+
+
+@dataclass(frozen=True)
+class Signature:
+    parameters: tuple[Type, ...]
+    result: Type
+
+
+Type = Scalar | Pointer | Array | Vec | Packed | Tile | Accumulator | Each | Signature
+
+
+def kind_of(type: Type) -> Kind | None:
+    return type.kind if isinstance(type, Scalar) else None
+
+
+def element_of(container: Type) -> Type:
+    """The type that a subscript gives, or VOID if `container` takes none."""
+    if isinstance(container, Packed):
+        return unpacked(container.element)
+    return container.element if isinstance(container, Pointer | Array | Vec | Each) else VOID
+
+
+def common_type(left: Type, right: Type) -> Type:
+    """The type in which C++ computes an arithmetic operator on these two."""
+    if not (isinstance(left, Scalar) and isinstance(right, Scalar)):
+        return left  # A pointer plus an offset.
+    for dominant in (DEDUCED, DOUBLE, FLOAT, INT64, INDEX, UNSIGNED, COUNTER):
+        if left is dominant or right is dominant:
+            return dominant
+    return INT32

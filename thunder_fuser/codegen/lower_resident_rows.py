@@ -1,0 +1,139 @@
+"""Lowers a ResidentRowSchedule: a grid that fits on the card at once strides over all the rows.
+
+    prefetch the first groups of rows
+    for (group = block; group < groups; group += blocks) {
+      prefetch a later group
+      the passes over this group, the last of which adds to the column sums
+    }
+    store the column sums as partial results, for a second kernel to join
+
+A thread has the same columns in every row, so it keeps their sums in registers. That is the form of a norm's backward.
+"""
+
+from __future__ import annotations
+
+from ..indexing import Var
+from ..indexing.integers import ceil_div
+from ..scheduling.analysis import Analysis, Level
+from ..scheduling.schedules import ResidentRowSchedule
+from . import intrinsics
+from .builder import Kernel, KernelBuilder
+from .holding import SharedSlots
+from .kernel_ir.expressions import BLOCK_INDEX, GRID_SIZE, THREAD_INDEX, Expression, Variable, call
+from .kernel_ir.statements import Comment, Declare, Increment
+from .kernel_ir.types import COUNTER, INDEX
+from .kernel_plan import Buffer
+from .lower_finish import allocate_column_scratch, lower_finish
+from .row_kernel import RowKernel
+from .states import State
+from .work import Feed
+
+# For each piece, the accumulators of the current position, by way of a placeholder.
+_ColumnSums = list[dict[State, Expression]]
+
+
+def lower_resident_rows(analysis: Analysis, schedule: ResidentRowSchedule, builder: KernelBuilder) -> list[Kernel]:
+    rows = RowKernel(builder, analysis, schedule, part=None, needs_count=True)
+    builder.widen_index(2 * rows.groups * schedule.rows * schedule.stages)
+    # Every block gets the same number of groups, give or take one.
+    trips = ceil_div(rows.groups, schedule.resident * builder.target.sms)
+    grid = ceil_div(rows.groups, trips)
+
+    block = builder.define("block", BLOCK_INDEX)
+    sums = _declare_column_sums(rows)
+    _stride_over_groups(rows, block, schedule.stages)
+    partials = _store_column_sums(rows, sums, block, grid) if analysis.reductions(Level.COLUMN) else {}
+    kernels = [builder.finish(grid, schedule.threads, blocks_per_sm=schedule.resident)]
+    if partials:
+        columns = (*analysis.piece_axes, *rows.row_axes)
+        kernels.append(lower_finish(analysis, Level.COLUMN, columns, partials, grid, builder))
+    return kernels
+
+
+def _stride_over_groups(rows: RowKernel, block: Expression, stages: int) -> None:
+    builder = rows.builder
+    stage = Var("stage", stages) if stages > 1 else None
+    slots = rows.allocate_slots(stage)
+    groups = builder.size("groups", rows.groups)
+    blocks = builder.define("blocks", GRID_SIZE)
+    ahead = stages - 1  # So many groups are on their way while one is computed.
+
+    prefetch = None
+    if slots and stage:
+        prefetch = _define_prefetch(rows, slots, stage, groups)
+        for early in range(ahead):
+            builder.run(call(prefetch, block + early * blocks if early else block, early))
+
+    trip = builder.define("trip", 0, COUNTER, mutable=True)
+    # A lone row has no index, so values that depend on its reductions would otherwise be hoisted out of the loop.
+    with builder.strided_loop("group", block, groups, blocks, sealed=not rows.kept_axes) as group:
+        if prefetch is not None and stage:
+            builder.bind(stage, builder.define("stage", trip % stages, COUNTER))
+            builder.run(call(prefetch, group + ahead * blocks, (trip + ahead) % stages))
+        active = rows.begin_row(group)
+        rows.load_row(slots)
+        for phase in range(rows.analysis.passes):
+            rows.emit_pass(phase, active, trip)
+        rows.store_results(active)
+        builder.add(Increment(trip))
+
+
+def _define_prefetch(rows: RowKernel, slots: SharedSlots, stage: Var, groups: Expression) -> Variable:
+    """A procedure that starts copying a group of rows into one stage of `slots`."""
+    builder = rows.builder
+    with builder.procedure("prefetch", group=INDEX, stage=COUNTER) as procedure:
+        group, stage_number = procedure.parameters
+        builder.bind(stage, stage_number)
+        with builder.when(group < groups, sealed=True):
+            rows.begin_row(group)
+            slots.start_copies()
+        # An empty batch is committed too, since `wait_for_copies` counts batches.
+        builder.run(intrinsics.commit_copies())
+    return procedure.variable
+
+
+def _declare_column_sums(rows: RowKernel) -> _ColumnSums:
+    """Declares them, and has the last pass add to them."""
+    builder, main = rows.builder, rows.cover.main
+    last_pass = rows.passes.works[main][-1]
+    sums: _ColumnSums = [{} for _ in main.pieces]
+    for state in (state for state in rows.states if state.level is Level.COLUMN):
+        for number, piece in enumerate(main.pieces):
+            name = f"{state.name}_{number}" if rows.analysis.piece_axes else state.name
+            variable = builder.reserve(name, main.type_for_slots(state.type_for(main.lanes.vector)))
+            builder.add(Declare(variable))
+            sums[number][state] = main.in_slot(variable)
+            last_pass.feeds.append(Feed(sums[number][state], tuple(map(piece, state.operands)), needs_active=True))
+    return sums
+
+
+def _store_column_sums(rows: RowKernel, sums: _ColumnSums, block: Expression, grid: int) -> dict[State, Buffer]:
+    """Each block stores one row of partial results, in which the pieces follow each other."""
+    builder, main = rows.builder, rows.cover.main
+    width, depth = rows.schedule.row_threads, rows.schedule.rows
+    vector, piece_columns = main.lanes.vector, main.lanes.extent
+    columns = piece_columns * len(sums)
+    builder.widen_index(grid * columns)
+    partials = {state: builder.memory.workspace(grid * columns * state.nbytes) for state in sums[0]}
+
+    builder.add(Comment("This block's share of the column sums."))
+    # If the block has several rows, the threads of its first row collect the sums of the others.
+    scratch, is_in_first_row = None, None
+    if depth > 1:
+        scratch = allocate_column_scratch(builder, width, depth, vector * sum(state.nbytes for state in partials))
+        is_in_first_row = width > THREAD_INDEX
+    # All threads have to reach the barriers, so only the stores are predicated.
+    with main.each_position(predicated=False) as position:
+        for number, piece_sums in enumerate(sums):
+            accumulators = [builder.resolve(accumulator) for accumulator in piece_sums.values()]
+            if scratch is not None:
+                builder.run(intrinsics.reduce_column(width, depth, scratch, accumulators, to_everyone=False))
+                builder.run(intrinsics.sync_block())
+            at = block * columns + position * vector
+            if number:
+                at += number * piece_columns
+            with builder.when(is_in_first_row, main.is_within_limit(position)):
+                for buffer, accumulator in zip(partials.values(), accumulators, strict=True):
+                    pointer = builder.parameters.workspace(buffer, written=True)
+                    builder.run(intrinsics.store_partial(pointer, at, accumulator))
+    return partials

@@ -1,0 +1,19 @@
+"""The buffers that a plan's kernels read and write."""
+
+from __future__ import annotations
+
+import torch
+
+from ..ir import Node
+from .kernel_plan import Buffer
+
+
+class Memory:
+    def __init__(self, buffers: dict[Node, Buffer]) -> None:
+        self.buffers = buffers
+        self.workspaces: list[Buffer] = []
+
+    def workspace(self, nbytes: int) -> Buffer:
+        """A new buffer in which one kernel leaves partial results for the next."""
+        self.workspaces.append(Buffer(f"partials{len(self.workspaces)}", (nbytes,), (1,), torch.uint8))
+        return self.workspaces[-1]
