@@ -1,6 +1,6 @@
 """The command `thunder-fuser`.
 
-A command imports what needs torch by itself, so that the others start at once.
+Each command that needs torch imports its modules itself, so that the other commands start at once.
 """
 
 from __future__ import annotations
@@ -39,7 +39,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     _fill_closed_descriptors()
     try:
         return 0 if _dispatch(argv) else 1
-    except BrokenPipeError:  # The reader, such as `head`, has had enough.
+    except BrokenPipeError:  # The reader of our output, such as `head`, has exited.
         return 141
     except (UsageError, SetupError, debug_options.OptionError, OSError) as error:
         _warn(str(error))
@@ -58,14 +58,14 @@ def _dispatch(argv: Sequence[str] | None) -> bool:
     try:
         arguments = _parser().parse_args(argv)
         if arguments.command in (_run, _minify, _explain, _demo):
-            debug_options.current()  # A mistyped option is to be reported now, and not as the repro's failure.
+            debug_options.current()  # Report a mistyped option now, or it would look like the repro's failure.
         return arguments.command(arguments)
     finally:
-        sys.stdout.flush()  # Also after --help, which exits.
+        sys.stdout.flush()  # This also runs after --help, which raises SystemExit.
 
 
 def _fill_closed_descriptors() -> None:
-    """Otherwise the next file that is opened would become a standard stream, here or in a child process."""
+    """Opens /dev/null on closed standard descriptors, or the next file opened would become a standard stream."""
     while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(descriptor, True)
     os.close(descriptor)

@@ -7,7 +7,7 @@ import pytest
 
 from thunder_fuser.ir import simplify
 from thunder_fuser.ir.graph import DTYPES
-from thunder_fuser.runtime import autotune, disk_cache, executable
+from thunder_fuser.runtime import autotune, disk_cache, executable, plan_cache
 from thunder_fuser.runtime.cuda import cards
 from thunder_fuser.scheduling.segments import packing, segmenter, units
 
@@ -22,6 +22,7 @@ LIMITS = {
     "Pieces of one": simplify.MAX_CAT_PIECES,
     "Parameters": packing.MAX_PACKED_PARAMETERS,
     "Plans": executable._MAX_PLANS,
+    "Shared plans": plan_cache.MAX_PLANS,
     "Disk cache": f"{disk_cache.MAX_BYTES // 2**20} MiB,",
     "Schedules that": autotune.MAX_CANDIDATES,
 }

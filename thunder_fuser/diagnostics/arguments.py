@@ -1,4 +1,4 @@
-"""Describes the arguments of a call without their floating-point data, and makes arguments that fit a description."""
+"""Describes the arguments of a call by their layouts and shared memory, without their floating-point data."""
 
 from __future__ import annotations
 
@@ -72,10 +72,10 @@ Argument = Input | CpuScalar | Number
 
 
 def describe(node: Node, arg: Any, *, read: bool) -> Argument:
-    """The argument for the input `node`. Only with `read` is the data of an integer tensor on the device looked at."""
+    """Describes the argument for the input `node`. With `read` it synchronises to get an integer tensor's values."""
     if type(arg) in (int, float, bool):
         return arg
-    if not isinstance(arg, Tensor):  # NumPy's numbers, for instance, whose repr a script could not read.
+    if not isinstance(arg, Tensor):  # A script could not read the repr of a NumPy number, for instance.
         return int(arg) if isinstance(arg, Integral) else float(arg)
     if node.op == "scalar" and arg.is_cpu:
         return CpuScalar(arg.dtype, arg.item())
@@ -126,8 +126,8 @@ def layouts_of(graph: Graph, args: Sequence[Argument], device: str) -> list[Argu
             misalignment = _start(arg) % VECTOR_BYTES if arg.span else 0
             layouts.append(ArgumentLayout(arg.strides, misalignment, position in aliased))
         else:
-            in_place = isinstance(arg, CpuScalar) and device == "cpu" and arg.dtype == node.dtype
-            layouts.append(ArgumentLayout(()) if in_place else None)
+            is_on_device = isinstance(arg, CpuScalar) and device == "cpu" and arg.dtype == node.dtype
+            layouts.append(ArgumentLayout(()) if is_on_device else None)
     return layouts
 
 
@@ -143,7 +143,7 @@ def read_values(tensor: Tensor) -> Values | None:
     """A few ranges that hold every value of an integer tensor. It synchronises.
 
     One range would not do: between an ignored label of -100 and the real labels lie invalid indices, and between
-    divisors of both signs lies zero. So the two extremes stand apart from the rest, and so do the signs.
+    divisors of both signs lies zero. So each extreme gets a range of its own, and so does each sign.
     """
     if tensor.is_floating_point() or not tensor.numel():
         return None
@@ -165,9 +165,10 @@ def read_values(tensor: Tensor) -> Values | None:
 
 
 def bounds(values: Values) -> list[tuple[int, int]]:
-    """The first and last of each part of `values`, in rising order."""
+    """The first and last value of each range in `values`, in ascending order."""
     return sorted((part, part) if isinstance(part, int) else (part.start, part.stop - 1) for part in values)
 
 
 def without_broadcast(tensor: Tensor) -> Tensor:
+    """A view with each expanded axis cut to one element."""
     return tensor[tuple(slice(0, 1) if stride == 0 else slice(None) for stride in tensor.stride())]

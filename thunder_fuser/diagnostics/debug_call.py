@@ -119,7 +119,7 @@ class DebugCaller:
 
 
 def _save(folder: str | os.PathLike[str], text: str, args: Sequence[Any] | None = None) -> None:
-    """Replaces the file of this fusion, and its inputs if `args` are given, so that both are of its last call."""
+    """Writes the script, and the tensors if `args` is given. They replace those of this fusion's previous call."""
     path = Path(folder).expanduser() / file_name(text, by_rank=args is not None)
     try:
         if args is not None:

@@ -13,15 +13,15 @@ from ..ir.graph import Number, Shape
 from ..scheduling.arguments import VECTOR_BYTES
 from .arguments import Argument, CpuScalar, Input, bounds, without_broadcast
 
-_UNKNOWN_VALUES = (range(1, 4),)  # Likely to be valid both as indices and as divisors.
+_UNKNOWN_VALUES = (range(1, 4),)  # These are likely to be valid both as indices and as divisors.
 
 
 @dataclass(frozen=True)
 class Draw:
-    """How to make up data."""
+    """How to draw random data."""
 
-    interval: tuple[float, float] | None = None  # Of floating-point values; None for a normal distribution.
-    narrow: Callable[[list[tuple[int, int]]], list[tuple[int, int]]] = list  # Of the values of integers.
+    interval: tuple[float, float] | None = None  # Floats are uniform in it, or normal if it is None.
+    narrow: Callable[[list[tuple[int, int]]], list[tuple[int, int]]] = list  # It narrows the ranges of integers.
 
 
 def make_arguments(
@@ -40,7 +40,7 @@ def make_arguments(
         size = max((arg.offset + arg.span) * arg.dtype.itemsize for arg in group.values())
         # Gaps hold NaN or -1, so that a kernel which reads one shows it.
         memory = torch.full((size + VECTOR_BYTES - size % VECTOR_BYTES,), 0xFF, dtype=torch.uint8, device="cpu")
-        # Where dtypes share bytes, those with the fewest valid values come last.
+        # Where tensors share bytes the last write wins, so write the dtypes with the fewest valid values last.
         order = sorted(group, key=lambda p: (not group[p].dtype.is_floating_point, group[p].dtype == torch.bool))
         for position in order:
             arg = group[position]
@@ -81,19 +81,19 @@ def _random_integers(count: int, runs: list[tuple[int, int]], generator: torch.G
     flat = torch.empty(count, dtype=torch.int64, device="cpu")
     total = 0.0
     for first, last in runs:
-        # By the root of its length, so that a lone value beside a long run is still common.
+        # A range is weighted by the root of its length, so that a lone value beside a long range is still common.
         weight = math.sqrt(last - first + 1)
         total += weight
         values = torch.empty_like(flat).random_(first, last + 1 if last < 2**63 - 1 else None, generator=generator)
         flat = values.where(torch.rand(count, generator=generator, device="cpu") < weight / total, flat)
-    # Faults tend to sit at the extremes.
+    # Faults tend to show at the extreme values, so both always occur.
     flat[-1:], flat[:1] = runs[-1][1], runs[0][0]
     return flat
 
 
 def _reconcile(memory: Tensor, args: list[Input], draw: Draw) -> None:
     """Moves each element that several integer inputs share to a value that all of them may hold."""
-    for arg in args * 2:
+    for arg in [*args, *args]:  # Fixing a later input may spoil an earlier one, so there are two rounds.
         view = _view(memory, arg, arg.distinct_shape)
         values, runs = view.long(), draw.narrow(bounds(arg.values or ()))
         allowed = torch.stack([(values >= first) & (values <= last) for first, last in runs]).any(0)

@@ -1,8 +1,8 @@
-"""Evaluations of a graph that together show what a right kernel may return.
+"""Evaluates a graph in several ways, which together bound what a correct kernel may return.
 
 A fixed tolerance cannot judge a graph: cancellation magnifies a rounding error, and a comparison or an argmax turns
 one into a jump. So beside float64 and the graph's own dtypes, the graph is evaluated with deliberate errors of
-a few last places in every op that rounds. What such errors can do to an element, a right kernel may do too.
+a few ulps in every op that rounds. A kernel is allowed any deviation that such errors can cause.
 """
 
 from __future__ import annotations
@@ -22,10 +22,10 @@ from ..ir.precision import approximable
 
 Arguments = Sequence[Tensor | Number]
 
-# An op errs by between half this many last places and all of them. CUDA's math library errs by up to 6.
+# The injected error is between half this many ulps and all of them. CUDA's math library errs by up to 6.
 LAST_PLACES = 16
-APPROXIMATION = 2.0**-15  # For approximate math: ten times the relative error of the prelude's tanh.
-_PAIRS = 8
+APPROXIMATION = 2.0**-15  # The injected error of approximate math: ten times that of the prelude's tanh.
+_PAIRS = 8  # Perturbed evaluations come in this many pairs.
 
 
 @dataclass
@@ -39,9 +39,12 @@ class Reference:
     out_of_range: list[Node] = field(default_factory=list)
 
     def exact(self) -> list[Tensor]:
+        """The evaluation in float64."""
         return self._walk(lambda node, operands: self._apply(node, _made_safe(node, operands), float64=True))
 
     def native(self) -> list[Tensor]:
+        """The evaluation in the graph's own dtypes, as eager would do it."""
+
         def step(node: Node, operands: list[Tensor]) -> Tensor:
             safe = _made_safe(node, operands)
             if OPS[node.op].kind is Kind.INDIRECT and (safe[1] != operands[1]).any():
@@ -104,7 +107,7 @@ class Reference:
         return wide.where(~error.isfinite(), wide + error).to(node.dtype)
 
     def _magnitude(self, node: Node, operands: list[Tensor], result: Tensor) -> Tensor:
-        """What the rounding errors of an op are in proportion to."""
+        """The scale of an op's rounding error: for a sum, for example, it depends on the terms and not the result."""
         if node.op == "lerp":
             start, end, weight = (operand.double().abs() for operand in operands)
             return (start + end) * (1 + weight)
@@ -132,7 +135,7 @@ def _working_dtype(node: Node) -> torch.dtype:
 
 
 def error_growth(count: int) -> float:
-    """A long sum is partly serial and partly a tree, so its error lies between those of the two."""
+    """How a sum's error grows with its length. A kernel sums partly serially and partly as a tree."""
     return max(1.0, count**0.25 / 2)
 
 
@@ -147,7 +150,7 @@ def _divides_integers(node: Node) -> bool:
 
 
 def _made_safe(node: Node, operands: list[Tensor]) -> list[Tensor]:
-    """Operands on which ATen neither raises, nor traps, nor asserts on the device."""
+    """Replaces zero divisors and bad indices, on which ATen would raise, trap or assert on the device."""
     if _divides_integers(node):
         a, b = operands
         overflows = (a == torch.iinfo(node.dtype).min) & (b == -1) & node.dtype.is_signed

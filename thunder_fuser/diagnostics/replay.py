@@ -36,13 +36,13 @@ def check(call: CallSpec) -> None:
 
 
 def in_force(call: CallSpec) -> AbstractContextManager[None]:
-    """The recorded options, on top of those of this process."""
+    """A context that adds the recorded options to those of this process."""
     emulator = ["emulator"] if _emulation_reason(call) else []
     return debug_options.options(enable=[*call.enable, *emulator], disable=call.disable)
 
 
 def build(call: CallSpec, *, quiet: bool = False) -> tuple[Executable, torch.device]:
-    """The fusion, on the device that comes closest to the recorded one. It says so if that is another."""
+    """An executable on the nearest device to the recorded one. Unless `quiet`, it prints what it had to change."""
     target, overrides, notice = call.target, call.overrides, None
     if reason := _emulation_reason(call):
         device = torch.device("cpu")
@@ -55,11 +55,12 @@ def build(call: CallSpec, *, quiet: bool = False) -> tuple[Executable, torch.dev
             notice += "THUNDER_FUSER_ENABLE=emulator runs those."
             target, overrides = here, {}
     notices = [notice] if notice else []
-    if overrides and (misfit := _misfit(call)):
-        notices.append(f"Using the default schedule, since the recorded one does not fit this release: {misfit}")
+    if overrides and (error := _override_error(call)):
+        notices.append(f"Using the default schedule, since the recorded one does not fit this release: {error}")
         overrides = {}
-    for notice in [] if quiet else notices:
-        print(inert(notice), flush=True)
+    if not quiet:
+        for notice in notices:
+            print(inert(notice), flush=True)
     return Executable(call.graph, device, target=target, overrides=overrides), device
 
 
@@ -68,7 +69,7 @@ def _usable_card(device: torch.device) -> Target:
         raise SetupError("NVRTC was not found. Install a CUDA build of torch, or set THUNDER_FUSER_ENABLE=emulator.")
     try:
         return devices.describe(device)
-    except FusionError as error:  # The driver or the card will not do.
+    except FusionError as error:  # The driver or the card is unusable, which is not the repro's fault.
         raise SetupError(str(error)) from error
 
 
@@ -79,8 +80,8 @@ def kernel_plan_of(call: CallSpec) -> KernelPlan:
     return compile_graph(call.graph, layouts_of(call.graph, call.args, call.device), call.target, settings)
 
 
-def _misfit(call: CallSpec) -> ScheduleError | None:
-    """Schedules, unlike the format, may change from one release to the next."""
+def _override_error(call: CallSpec) -> ScheduleError | None:
+    """Why the recorded overrides are invalid, if they are. Unlike the format, schedules may change between releases."""
     try:
         kernel_plan_of(call)
     except ScheduleError as error:

@@ -41,7 +41,7 @@ def _bytes_of(tensor: Tensor) -> np.ndarray:
 
 
 def load_tensors(path: Path, args: Sequence[Argument]) -> dict[int, Tensor]:
-    """What `save_tensors` wrote, by the argument's position."""
+    """Reads the tensors that `save_tensors` wrote, by the position of their argument."""
     if not path.is_file():
         raise FileNotFoundError(f"{path} is missing. Copy it too, {_OR_RANDOM}")
     try:

@@ -13,7 +13,7 @@ from .script_text import enclose, inert
 
 
 def render(call: CallSpec, title: str, comments: Sequence[str]) -> str:
-    """The script. Saved inputs are looked for beside it, under its own name with the suffix .npz."""
+    """The text of the script. It looks for saved inputs beside itself, under its own name with the suffix .npz."""
     kinds = {type(arg).__name__ for arg in call.args if isinstance(arg, Input | CpuScalar)}
     names = sorted({"GraphBuilder", "Repro", "Target", *kinds})
     settings = [

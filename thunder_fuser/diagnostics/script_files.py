@@ -13,12 +13,12 @@ from typing import BinaryIO
 
 _DIRECTION = re.compile(r"\b(forward|backward)\b")
 _RANK = re.compile(r", rank (\d+) of ")
-# What may change from call to call of one fusion: numbers, the values of integers, and where real inputs lie.
+# The parts of a script that may differ between calls of one fusion: scalars, integer values, saved inputs, comments.
 _PER_CALL = re.compile(r", values?=.*|^ {8}(?!Input|CpuScalar| ).*|^ {4}saved_inputs=.*|^from pathlib .*|^#.*")
 
 
 def fingerprint(text: str) -> str:
-    """The same for two repros with one graph, layouts, card and options."""
+    """A hash that is equal for repros with the same graph, layouts, card and options."""
     lines = (_PER_CALL.sub("", line).rstrip(" ),") for line in text.splitlines())
     return hashlib.sha256("\n".join(filter(None, lines)).encode(errors="replace")).hexdigest()[:12]
 

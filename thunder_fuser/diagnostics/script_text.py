@@ -1,4 +1,4 @@
-"""A repro as text: its markers, its checksum and its identity. Nothing here runs it."""
+"""The markers and the checksum that let a repro script be found in a log. Nothing here runs a script."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _UNSAFE = re.compile(r"[^ -~]|`|(?<=>>)>|(?<=<<)<")
 
 
 def inert(text: str) -> str:
-    """`text` as printable ASCII that holds no marker and no Markdown fence. In a string literal it means the same."""
+    """Escapes `text` to printable ASCII with no marker or Markdown fence. A string literal keeps its meaning."""
     return _UNSAFE.sub(lambda match: _escape(ord(match[0])), text)
 
 
@@ -23,7 +23,7 @@ def _escape(code: int) -> str:
 
 
 def enclose(title: str, body: Iterable[str]) -> str:
-    """The lines of `body` between the markers."""
+    """Puts the lines of `body` between the two markers."""
     # Python takes "coding: x" in the first line for the script's encoding.
     lines = [f"{BEGIN}: {re.sub('[:=]', ' ', inert(title))}", *body]
     return "\n".join([*lines, f"{END}, checksum {checksum(lines)}", ""])

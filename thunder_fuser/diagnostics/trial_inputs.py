@@ -16,19 +16,20 @@ from .make_inputs import Draw, make_arguments
 from .reference import Reference
 from .saved_inputs import load_tensors
 
-# Normal values first, then ones within the domains of log, sqrt and atanh, and then within that of acosh.
+# Floats are drawn from a normal distribution, then within the domains of log, sqrt and atanh, then that of acosh.
 _INTERVALS = (None, (0.05, 0.95), (1.1, 3.0))
 
 
 def first_arguments(call: CallSpec, device: torch.device) -> list[Tensor | Number]:
-    """The arguments that `check` tries first."""
+    """The arguments that a repro is first checked on."""
     return next(trial_arguments(call, device))
 
 
 def trial_arguments(call: CallSpec, device: torch.device) -> Iterator[list[Tensor | Number]]:
+    """Yields the saved inputs, or else a set of random arguments for each of `_INTERVALS`."""
     described = list(call.args)
     if device.type != call.device:
-        # The emulator would take a CPU scalar for one on its device, and build another kernel.
+        # In the emulator a CPU tensor counts as being on the device, which would give another kernel. Pass a number.
         described = [arg.value if isinstance(arg, CpuScalar) else arg for arg in described]
     if call.saved_inputs:
         yield make_arguments(described, device, data=load_tensors(Path(call.saved_inputs), described))
@@ -56,10 +57,10 @@ def _smallest(runs: list[tuple[int, int]]) -> list[tuple[int, int]]:
 
 
 def _lookups_in_doubt(call: CallSpec) -> list[Node]:
-    """The take and gather nodes whose index random data may put out of range although the real data did not.
+    """The take and gather nodes whose index may be out of range with random data, although it was not in the real call.
 
-    An index that follows from the recorded values of one input is not among them: if that is out of range, so
-    was the real one, and the repro should show it.
+    An index that depends only on the recorded values of one input is left out. If that is out of range, so was
+    the real one, and the repro should show it.
     """
     tensors = {node: arg for node, arg in zip(call.graph.inputs, call.args, strict=True) if isinstance(arg, Input)}
     in_doubt = []
@@ -68,7 +69,7 @@ def _lookups_in_doubt(call: CallSpec) -> list[Node]:
             history = ancestors([node.args[1]])
             sources = [tensors[source] for source in history if source in tensors]
             mixes = any(OPS[step.op].kind is Kind.REDUCTION or step.op == "iota" for step in history)
-            if len(sources) + mixes > 1 or any(source.values is None for source in sources):
+            if len(sources) > 1 or (sources and mixes) or any(source.values is None for source in sources):
                 in_doubt.append(node)
     return in_doubt
 

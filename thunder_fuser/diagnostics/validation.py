@@ -1,4 +1,4 @@
-"""Judges an execution of a graph by its error against float64, beside the error that rounding accounts for."""
+"""Checks an execution of a graph: its error against float64 must be no more than rounding can explain."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from ..runtime.torch_calls import wait_for
 from .reference import Arguments, Reference
 
 _VIEWS = ("broadcast", "reshape", "permute", "slice", "contiguous")
-# How far outside the evaluations' range an element may lie where its slope has no bound, in widths of that range.
+# Near a singularity, an element may lie outside the range of the evaluations by this many widths of that range.
 _WIDTHS_AT_AN_EDGE = 4
 _WIDTHS_AT_A_POLE = 1024
 
@@ -30,7 +30,7 @@ class MismatchError(FusionError):
 @dataclass(frozen=True)
 class Validated:
     outputs: list[Tensor]
-    nans: int  # Elements that are rightly NaN, and so say little about the kernel.
+    nans: int  # Elements that should be NaN, and so say little about the kernel.
     excused: int  # Elements that pass only because they lie at the edge of a domain or at a pole.
 
 
@@ -90,7 +90,7 @@ def _compare(reference: Reference, after: Arguments, outputs: list[Tensor]) -> t
 
 
 def unexplained_by(perturbed: Iterator[Sequence[Tensor]], verdicts: dict[int, Verdict]) -> dict[int, Verdict]:
-    """The verdicts that stay in doubt, by their position in an evaluation. It draws only the evaluations it needs."""
+    """The verdicts that no perturbed evaluation explains, by their result's position. It stops once none is left."""
     while verdicts := {position: verdict for position, verdict in verdicts.items() if verdict.unexplained().any()}:
         if (evaluation := next(perturbed, None)) is None:
             break
@@ -100,7 +100,7 @@ def unexplained_by(perturbed: Iterator[Sequence[Tensor]], verdicts: dict[int, Ve
 
 
 class Verdict:
-    """Holds one result against the values that the evaluations gave for each element.
+    """Compares one result, element by element, with the values that the evaluations gave.
 
     An element is right if it equals one of them, or lies no further outside their range than that range is wide.
     With only the float64 and the native evaluation, that is an error of at most twice ATen's.
@@ -112,6 +112,7 @@ class Verdict:
         self.low = torch.full(exact.shape, math.inf, dtype=torch.float64, device=exact.device)
         self.high = -self.low
         self.perturbations = 0
+        # For each element, how many perturbed evaluations were finite, and how many fell below half the exact value.
         self.finite = torch.zeros_like(self.matched, dtype=torch.int8)
         self.collapsed = self.finite.clone()
         self._add(exact)
@@ -146,7 +147,7 @@ class Verdict:
     def excuse_singularities(self, limit: Tensor) -> int:
         """Accepts what rounding can give at the edge of a domain or at a pole, and returns for how many elements.
 
-        There an element may be NaN, or `limit`, which is its value right on the singularity, or near the range.
+        There an element may be NaN, or near the range of the evaluations, or its value at the singularity, `limit`.
         """
         if not self.actual.is_floating_point():
             return 0

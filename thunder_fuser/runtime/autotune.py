@@ -23,12 +23,12 @@ from .parameters import BoundKernel
 from .timing import Bench
 
 Overrides = Mapping[int, Override]
-MAX_CANDIDATES = 8  # For one segment, beside its default.
-_CLEAR_WIN = 0.98  # Anything closer to the default's time is noise.
+MAX_CANDIDATES = 8  # This many schedules are timed for each segment, besides its default.
+_CLEAR_WIN = 0.98  # A candidate must beat this share of the default's time, since a smaller gain may be noise.
 
 
 def is_on(options: Options) -> bool:
-    """Timing would let the order of a sum differ from run to run, which deterministic mode forbids."""
+    """Deterministic mode turns it off, since another schedule may win in the next run and sum in another order."""
     return "autotune" in options.enable and not torch.are_deterministic_algorithms_enabled()
 
 
@@ -42,7 +42,7 @@ def tune(
     target: Target,
     options: Options,
 ) -> Overrides:
-    """`fixed`, and the winner of each other segment where that is not the default. No argument is changed."""
+    """Returns `fixed`, plus an override for each other segment whose default was beaten. No argument is changed."""
     kernel_plan = compile_with(fixed)
     key = _key(kernel_plan, device, target, options)
     if disk_cache.is_used(options) and (entry := disk_cache.read(key)) is not None:
@@ -68,7 +68,10 @@ def tune(
 def _candidates(
     kernel_plan: KernelPlan, fixed: Overrides, compile_with: Callable[[Overrides], KernelPlan]
 ) -> dict[int, list[tuple[Override, KernelSegment]]]:
-    """By position, each other schedule with its segment. One compilation tries one of them for every segment."""
+    """For each segment's position, its alternative schedules and the segments that they compile to.
+
+    To save time, the n-th alternatives of all segments are compiled together.
+    """
     others = {
         position: [other for other in segment.alternatives() if other != segment.schedule][:MAX_CANDIDATES]
         for position, segment in enumerate(kernel_plan.segments)
@@ -85,7 +88,7 @@ def _candidates(
 
 
 def _on_buffers_of(segment: Segment, rival: Segment) -> KernelSegment | None:
-    """`rival`, which is from another program, as it would be in the place of `segment`; None if it needs others."""
+    """Rebinds `rival`, which is from another compilation, to the buffers of `segment`. None if they do not suffice."""
     assert isinstance(segment, KernelSegment) and isinstance(rival, KernelSegment)
     ours = {_identity(buffer): buffer for buffer in _operands(segment)}
     if any(_identity(buffer) not in ours for buffer in _operands(rival)):
@@ -104,10 +107,10 @@ def _on_buffers_of(segment: Segment, rival: Segment) -> KernelSegment | None:
 def _loaded(
     candidates: Sequence[tuple[Override, KernelSegment]], device: torch.device, target: Target, options: Options
 ) -> Iterator[tuple[Override, KernelSegment, list[BoundKernel]]]:
-    """A candidate that the card or the compiler refuses is left out."""
+    """Loads each candidate's kernels, and skips a candidate that the card or the compiler refuses."""
     if "kernel_reuse" not in options.disable:
         with contextlib.suppress(FusionError):
-            kernels.load([rival for _, rival in candidates], device, target, options)  # Compiles them in parallel.
+            kernels.load([rival for _, rival in candidates], device, target, options)  # This compiles them in parallel.
     for override, rival in candidates:
         try:
             (launches,) = kernels.load([rival], device, target, options)
@@ -126,7 +129,7 @@ def _identity(buffer: Buffer) -> tuple[Any, ...]:
 
 
 def _key(kernel_plan: KernelPlan, device: torch.device, target: Target, options: Options) -> str:
-    """The default kernels and their sizes stand for the graph, the layouts and the compiler's version."""
+    """The disk cache's key. The default kernels reflect the graph, the layouts and our version, so it uses those."""
 
     def described(segment: Segment) -> Any:
         schedule = dict(segment.schedule) if isinstance(segment, KernelSegment) else None

@@ -19,7 +19,7 @@ def wait_once() -> None:
     pid = os.getpid()
     streams.complain(f"thunder_fuser: process {pid} waits for a debugger, such as `cuda-gdb -p {pid}`")
     if not _STATUS.exists():
-        os.kill(pid, signal.SIGSTOP)  # With no way to see a debugger attach, leave it to the debugger to continue.
+        os.kill(pid, signal.SIGSTOP)  # Without /proc we cannot see a debugger attach, so it must resume us.
         return
     while re.search(rb"^TracerPid:\s*0$", _STATUS.read_bytes(), re.MULTILINE):
         time.sleep(0.1)

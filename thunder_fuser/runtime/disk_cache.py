@@ -1,4 +1,4 @@
-"""Bytes kept on disk by key, shared safely between a user's processes. It may fail, but it never lies."""
+"""A cache on disk that a user's processes share. Entries have checksums, and a bad one is a miss."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ MAX_BYTES = 512 * 2**20
 _FORMAT = b"thunder_fuser cache 1\n"
 _UNFINISHED = ".unfinished"
 _ABANDONED_AFTER_SECONDS = 3600
-_BLOCK_BYTES = 4096  # The least that a file takes on disk.
+_BLOCK_BYTES = 4096  # Even a tiny file takes this much space on disk.
 
 _lock = threading.Lock()
 _warned: set[Path] = set()
@@ -42,7 +42,7 @@ def key_of(*parts: object) -> str:
 
 
 def read(key: str) -> bytes | None:
-    """None unless the entry is whole, was written under this key and format, and only this user could write it."""
+    """The entry, or None if it is missing, damaged, of another key or format, or writable by another user."""
     path = folder() / key
     try:
         if not _is_private(path.parent.lstat(), stat.S_IFDIR) or not _is_private(path.lstat(), stat.S_IFREG):
@@ -56,12 +56,12 @@ def read(key: str) -> bytes | None:
     if header != _header(key, payload):
         return None
     with contextlib.suppress(OSError):
-        os.utime(path)  # The entries used longest ago are dropped first.
+        os.utime(path)  # Trimming drops the least recently used entries first.
     return payload
 
 
 def write(key: str, payload: bytes) -> None:
-    """Replaces the entry at once or not at all. A folder that cannot be written costs one warning."""
+    """Replaces the entry atomically. If the folder cannot be written, it warns once and carries on."""
     home = folder()
     try:
         home.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -104,7 +104,7 @@ def _replace(path: Path, content: bytes) -> None:
 
 
 def _trim_now_and_then(home: Path, written: int) -> None:
-    """Lists the folder at a process's first write, and then each time it has written an eighth of the limit."""
+    """Listing the folder is slow, so a process trims at its first write and then after each eighth of the limit."""
     margin = MAX_BYTES // 8
     with _lock:
         total = _written_since_trim.get(home, margin) + max(written, _BLOCK_BYTES)

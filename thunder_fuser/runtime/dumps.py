@@ -32,7 +32,7 @@ def show(subject: str, kind: str, text: str) -> None:
 
 
 def before_compiling(name: str, kernel_plan: KernelPlan, options: Options) -> None:
-    """These come first, since they matter most when the compiler then fails."""
+    """The dumps that need no machine code. They matter most when NVRTC then fails, so they come before it runs."""
     if "segments" in options.dump:
         show(name, "segments", format_segments(kernel_plan))
     for subject, segment in _kernel_segments(name, kernel_plan):
@@ -111,7 +111,7 @@ def _warn_about_spills(compiled: nvrtc.Compiled) -> None:
 
 def _write_source(source: str) -> str:
     path = source_file(source)
-    unfinished = Path(f"{path}.{os.urandom(4).hex()}")  # Other ranks write the same file.
+    unfinished = Path(f"{path}.{os.urandom(4).hex()}")  # Other ranks may be writing the same file.
     try:
         unfinished.write_text(source, encoding="utf-8")
         unfinished.replace(path)

@@ -1,4 +1,4 @@
-"""The one exception of a fusion that cannot be compiled or run."""
+"""The exceptions that a fusion raises when it cannot be compiled or run."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ class FusionError(RuntimeError):
 
 
 class SetupError(FusionError):
-    """This machine lacks something that fusions need, so the failure says nothing about this one."""
+    """This machine lacks something that fusions need, so the failure is not the fault of this fusion."""
 
 
 def first_line(error: Exception) -> str:

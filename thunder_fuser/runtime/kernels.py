@@ -1,4 +1,4 @@
-"""Turns the segments of a program into kernels that can be launched, compiling each distinct source once."""
+"""Turns the segments of a plan into kernels that can be launched, compiling each distinct source once."""
 
 from __future__ import annotations
 
@@ -24,8 +24,8 @@ from .errors import FusionError
 from .parameters import BoundKernel, signature
 
 _MAX_BLOCK = 1024
-_MAX_PARAMETER_BYTES = 32764  # Since CUDA 12.1.
-_MAX_REMEMBERED = 1024  # Sources. A plan keeps its own kernels alive.
+_MAX_PARAMETER_BYTES = 32764  # This is the limit since CUDA 12.1.
+_MAX_REMEMBERED = 1024  # Above this many modules, the emulator's oldest are dropped unless a plan uses them.
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ class Build:
 
 
 class _GpuModule(driver.Module):
-    """A loaded cubin that keeps ptxas's report."""
+    """A loaded cubin, with the registers and spills that ptxas reported for its kernels."""
 
     def __init__(self, compiled: nvrtc.Compiled, device_index: int) -> None:
         super().__init__(compiled.cubin, device_index)
@@ -135,7 +135,7 @@ def _modules_for(
             for build, module in modules.items():
                 _modules[build, device] = module
                 _modules.move_to_end((build, device))
-            # Forgetting a module on a GPU would free nothing, and load it a second time.
+            # A GPU's modules are never unloaded, so forgetting one would only cause it to be loaded twice.
             emulated = [key for key in _modules if key[1].type == "cpu"] if len(_modules) > _MAX_REMEMBERED else []
             for key in emulated[: -_MAX_REMEMBERED // 2]:
                 del _modules[key]

@@ -1,4 +1,12 @@
-"""Writes a program's host side as one straight-line Python function: guard, allocate, launch, free, return."""
+"""Generates the host side of a plan as one straight-line Python function. In outline:
+
+def launch(args):
+    (tensor_in0,) = args
+    if tensor_in0.stride() != (8, 1) or ...: return None
+    tensor_out0 = allocate((8, 8), (8, 1), torch_float32)
+    kernel(stream, tensor_in0.data_ptr(), tensor_out0.data_ptr())
+    return [tensor_out0]
+"""
 
 from __future__ import annotations
 
@@ -17,7 +25,7 @@ from .layouts import Layouts, scalar_value
 from .parameters import BoundKernel, span_bytes
 from .unwrapping import PLAIN_TYPES
 
-# Returns None, having done nothing, if the arguments are not those that the program was made for.
+# A launcher returns None, and does nothing, if its guards find that the plan was made for other arguments.
 Launcher = Callable[[Sequence[Any]], list[Tensor] | None]
 _MAX_INLINE_PAIRS = 32  # With more pairs of arguments to tell apart, sorting their addresses is quicker.
 
@@ -62,7 +70,10 @@ def compile_launcher(
 def build_segment_launcher(
     segment: Segment, kernels: Sequence[BoundKernel], device: torch.device
 ) -> Callable[[tuple[Mapping[Buffer, Tensor], Mapping[Buffer, Any]]], dict[Buffer, Tensor]]:
-    """Runs one segment with no guard, given the tensors and the numbers by buffer, and returns those that it makes."""
+    """A launcher of one segment, for timing. It has no guards.
+
+    It takes the tensors and the scalars, each by buffer, and returns the tensors that the segment makes.
+    """
     writer = _Writer(device)
     made = made_by(segment)
     for buffer in tensors_of(segment):
@@ -94,7 +105,7 @@ def tensors_of(segment: Segment) -> list[Buffer]:
 
 
 class _Writer:
-    """The body of `launch(args)`, and the names that it uses."""
+    """Collects the lines of `launch(args)`, and the globals that they use."""
 
     def __init__(self, device: torch.device) -> None:
         self.lines: list[str] = []
@@ -145,14 +156,14 @@ class _Writer:
         if in_memory:
             tensors = _listed(map(_tensor, in_memory))
             checks.append(f"if not known.match({tensors}):")
-            checks += [f"    {self._described_by(buffer, layout.strides)}" for buffer, layout in in_memory.items()]
+            checks += [f"    {self._metadata_guard(buffer, layout.strides)}" for buffer, layout in in_memory.items()]
             checks.append(f"    known.learn({tensors})")
         for buffer in arguments:
             if buffer not in in_memory:
-                checks += self._by_value(buffer)
+                checks += self._scalar_guard(buffer)
             elif span_bytes(buffer):
-                checks += self._at_address(buffer, in_memory[buffer].misalignment)
-        # A tensor with no strides or no storage raises, as does a wrong count; the slow path names the cause.
+                checks += self._address_guard(buffer, in_memory[buffer].misalignment)
+        # A wrong number of arguments raises, as does a tensor without strides or storage. The slow path says why.
         self.add("try:", *(f"    {check}" for check in checks), "except (RuntimeError, ValueError):", "    return None")
         self._guard_aliasing(arguments, argument_layouts, updated)
 
@@ -161,7 +172,7 @@ class _Writer:
             self.add("stream = 0")
             return
         index = self._device.index
-        # After a fork torch raises here, and our own error says more.
+        # In a forked child torch raises here, and `start_driver` has the more helpful message.
         self.add("try: active = current_device()", "except RuntimeError: start_driver(); raise")
         self.add(f"if active != {index}:", f"    with device_guard({index}): return launch(args)")
         self.add(f"stream = current_stream({index})")
@@ -189,7 +200,7 @@ class _Writer:
             push = f"nvtx.range_push(name + {self.constant(label)})"
             self.lines[first_line:] = [push, "try:", *body, "finally:", "    nvtx.range_pop()"]
 
-    def _by_value(self, buffer: Buffer) -> Iterator[str]:
+    def _scalar_guard(self, buffer: Buffer) -> Iterator[str]:
         given, value = _tensor(buffer), _value(buffer)
         converted = f"scalar_value({given}, {self.dtype(buffer)}, device)"
         if buffer.dtype.is_floating_point:
@@ -197,7 +208,7 @@ class _Writer:
         yield f"{value} = {converted}"
         yield f"if {value} is None: return None"
 
-    def _described_by(self, buffer: Buffer, strides: Sequence[int]) -> str:
+    def _metadata_guard(self, buffer: Buffer, strides: Sequence[int]) -> str:
         given = _tensor(buffer)
         mismatches = (
             f"type({given}) not in PLAIN_TYPES",
@@ -209,20 +220,21 @@ class _Writer:
         )
         return f"if {' or '.join(mismatches)}: return None"
 
-    def _at_address(self, buffer: Buffer, misalignment: int) -> Iterator[str]:
+    def _address_guard(self, buffer: Buffer, misalignment: int) -> Iterator[str]:
         given, address = _tensor(buffer), self._address(buffer)
-        # With no memory, as once FSDP has freed it, the address is the bare offset. Real ones are seldom so low.
+        # Once storage is freed, as FSDP does, the address equals the offset. Comparing with 2**40 first is quicker.
         is_freed = f"{address} < {2**40} and {address} == {given}.storage_offset() * {buffer.dtype.itemsize}"
         yield f"{address} = {given}.data_ptr()"
         yield f"if {address} % {VECTOR_BYTES} != {misalignment} or {is_freed}: return None"
 
     def _guard_aliasing(self, arguments: Sequence[Buffer], argument_layouts: Layouts, updated: Sequence[int]) -> None:
+        """Checks that each updated argument overlaps another exactly if it did when the plan was made."""
         present = {position: buffer for position, buffer in enumerate(arguments) if buffer in self._has_address}
         expected = {
             position: layout.aliased
             for position in updated
             if position in present and (layout := argument_layouts[position])
-            if not may_overlap_itself(present[position].shape, layout.strides)  # Then it is aliased anyway.
+            if not may_overlap_itself(present[position].shape, layout.strides)  # That one always counts as aliased.
         }
         if len(expected) * len(present) > _MAX_INLINE_PAIRS or any(expected.values()):
             extents = _listed(f"({self._address(b)}, {span_bytes(b)}, {position})" for position, b in present.items())

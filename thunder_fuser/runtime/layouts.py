@@ -21,7 +21,7 @@ Layouts = tuple[ArgumentLayout | None, ...]
 
 
 def argument_layouts(graph: Graph, args: Sequence[Any], device: torch.device) -> Layouts:
-    """One for each argument, or None for a scalar that goes by value. An argument that does not fit is an error."""
+    """The layout of each argument, or None for a scalar that is passed by value. It raises if one does not fit."""
     if len(args) != len(graph.inputs):
         raise FusionError(f"the fusion takes {len(graph.inputs)} arguments but was given {len(args)}")
     device = indexed(device)
@@ -50,10 +50,10 @@ def argument_layouts(graph: Graph, args: Sequence[Any], device: torch.device) ->
 
 
 def scalar_value(arg: Any, dtype: torch.dtype, device: torch.device) -> Number | None:
-    """The number to pass for a scalar argument, or None if `arg` is not one that goes by value."""
+    """The number to pass for a scalar argument, or None if `arg` cannot be passed by value."""
     if type(arg) in PLAIN_TYPES:
-        is_in_place = device.type == "cpu" and arg.dtype == dtype  # In the emulator, the CPU is the device.
-        if not arg.is_cpu or arg.ndim or is_in_place:
+        is_on_device = device.type == "cpu" and arg.dtype == dtype  # In the emulator, the CPU is the device.
+        if not arg.is_cpu or arg.ndim or is_on_device:
             return None
         arg = arg.item()
     if not isinstance(arg, int | float):
@@ -73,7 +73,8 @@ def updated_positions(graph: Graph) -> list[int]:
 
 def _problem(node: Node, arg: Any, device: torch.device) -> str | None:
     if not isinstance(arg, Tensor):
-        return f"must be a {'real number or a ' * (node.op == 'scalar')}tensor, not a {type(arg).__name__}"
+        expected = "a real number or a tensor" if node.op == "scalar" else "a tensor"
+        return f"must be {expected}, not a {type(arg).__name__}"
     if arg.device != device:
         return f"is on {arg.device}, but the fusion runs on {device}"
     if arg.shape != node.shape or arg.dtype != node.dtype:

@@ -31,7 +31,10 @@ def span_bytes(buffer: Buffer) -> int:
 
 
 class ParameterBlock:
-    """Holds the constants, and has room for the values of `varying`. One thread may use it at a time."""
+    """The memory of one launch's parameters. Constants are written once, and `fill` writes those in `varying`.
+
+    Only one thread may use it at a time.
+    """
 
     def __init__(self, launch: Launch) -> None:
         parameters = launch.parameters

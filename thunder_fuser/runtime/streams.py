@@ -1,4 +1,4 @@
-"""Writes to standard output and standard error in a process that must outlive their failure."""
+"""Writes to standard output and standard error, without failing the job if they are closed, broken or full."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ def warn_once(problem: str, cause: Exception) -> None:
 
 
 def flush_or_discard(stream: Any) -> None:
-    """Python keeps what it could not write. It would fail on that again as it exits, and exit with status 120."""
+    """Empties the stream's buffer. Otherwise Python would retry a failed write at exit, and exit with status 120."""
     with suppress(OSError, ValueError, AttributeError):  # The stream is absent or closed, or has no file.
         try:
             stream.flush()
@@ -52,7 +52,7 @@ def _write(stream: Any, text: str) -> None:
         raise ValueError("it is closed")
     encoding = getattr(stream, "encoding", None) or "ascii"
     with _writing, _pipe_locked(stream):
-        stream.flush()  # If this fails, what stays in the buffer is the job's own.
+        stream.flush()  # If this fails, the buffer holds the job's own output, so we must not discard it.
         try:
             stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
             stream.flush()
@@ -63,7 +63,7 @@ def _write(stream: Any, text: str) -> None:
 
 @contextmanager
 def _redirected_to_null(descriptor: int) -> Iterator[None]:
-    """A buffer can be emptied only by writing it somewhere."""
+    """Points a descriptor at /dev/null, since Python can empty a buffer only by writing it somewhere."""
     with ExitStack() as stack:
         try:
             original = os.dup(descriptor)
@@ -81,9 +81,9 @@ def _redirected_to_null(descriptor: int) -> Iterator[None]:
 
 @contextmanager
 def _pipe_locked(stream: Any) -> Iterator[None]:
-    """Keeps other ranks out of a pipe, which splits a write of more than 4 KiB when its reader lags."""
+    """Locks a pipe against other ranks, since writes of more than 4 KiB interleave when its reader lags."""
     with ExitStack() as stack:
-        with suppress(OSError, ValueError, AttributeError, TypeError):  # The stream has no file, or that no locks.
+        with suppress(OSError, ValueError, AttributeError, TypeError):  # The stream may have no file, or no locks.
             descriptor = stream.fileno()
             if not stat.S_ISREG(os.fstat(descriptor).st_mode):
                 fcntl.lockf(descriptor, fcntl.LOCK_EX)

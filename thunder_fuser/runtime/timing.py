@@ -1,4 +1,4 @@
-"""Times the segments of a program one by one, on copies of whatever they would change."""
+"""Times the segments of a plan one by one, on copies of whatever they would change."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from .unwrapping import copy_in_same_layout
 
 _GPU_REPEATS = 15
 _FLUSH_BYTES = 256 * 2**20  # Reading this much evicts L2.
-_FLUSHES = 8  # So many keep an H100 busy while a slow host gets through Thunder to the launch.
+_FLUSHES = 8  # This many reads keep an H100 busy until even a slow host has queued the timed launch.
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class SegmentTime:
 
 
 class Bench:
-    """Holds the buffers as they are before one segment, and steps through the program."""
+    """Steps through a plan's segments, and holds the buffers as they are before the next one."""
 
     def __init__(
         self,
@@ -106,7 +106,7 @@ def seconds_on_gpu(run: Callable[[], object], restore: Callable[[], None], devic
     """The median time of `run` with a cold L2 cache. `restore` follows each run, and is not timed."""
     with torch.cuda.device(device):
         flush = torch.zeros(_FLUSH_BYTES // 4, dtype=torch.float32, device=device)
-        events = [[torch.cuda.Event(enable_timing=True) for _ in "ab"] for _ in range(1 + _GPU_REPEATS)]
+        events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(1 + _GPU_REPEATS)]
         for start, end in events:
             for _ in range(_FLUSHES):
                 flush.sum()  # A write would leave dirty lines, whose eviction would count against `run`.

@@ -1,4 +1,4 @@
-"""What a launcher asks of torch. Where a private function is quicker, a public one stands ready for its absence."""
+"""The calls into torch that a launcher makes. Each private function, used for speed, has a public fallback."""
 
 from __future__ import annotations
 
@@ -16,13 +16,14 @@ from ..ir.ops import OPS
 from .errors import FusionError, first_line
 
 Allocator = Callable[[Shape, Shape, torch.dtype], Tensor]
-_POISON = 0xFF  # A NaN in every floating-point type.
+_POISON = 0xFF  # Bytes of this value read as NaN in every floating-point type.
 
 
 class TensorMatcher:
-    """`match(*tensors)` says quickly whether they equal the learnt ones in all but their addresses and values.
+    """A fast guard: `match(*tensors)` says whether they have the metadata of those last given to `learn`.
 
-    It may say no to tensors that do: to one that is given twice, or when autocast has been switched.
+    It may reject tensors that do match, as when one is given twice or autocast was switched. The launcher then
+    compares each property in Python.
     """
 
     def __init__(self) -> None:
@@ -32,13 +33,17 @@ class TensorMatcher:
 
     def learn(self, *tensors: Tensor) -> None:
         self._misses += 1
-        if self._guards and self._misses.bit_count() == 1:  # Ever more seldom, so that endless misses cost little.
+        # Building the guard is slow, so back off exponentially in case it never matches.
+        if self._guards and self._misses.bit_count() == 1:
             sizes, strides = [list(t.shape) for t in tensors], [list(t.stride()) for t in tensors]
             self.match = self._guards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
 
 
 def allocator(device: torch.device) -> Allocator:
-    """It may be called only while `device` is current. On the CPU it poisons, so that an unwritten element shows."""
+    """Returns a function that allocates on `device`, which must be the current one when it is called.
+
+    On the CPU the memory is filled with NaN, so that an element which a kernel fails to write is noticed.
+    """
 
     def public(shape: Shape, strides: Shape, dtype: torch.dtype) -> Tensor:
         tensor = torch.empty_strided(shape, strides, dtype=dtype, device=device)
@@ -58,7 +63,7 @@ def allocator(device: torch.device) -> Allocator:
 
 
 def stream_getter() -> Callable[[int], int]:
-    """From a device's index to the handle of its current stream."""
+    """Returns a function from a device's index to the handle of its current stream."""
     return _private("_cuda_getCurrentRawStream") or (lambda index: torch.cuda.current_stream(index).cuda_stream)
 
 
@@ -83,7 +88,7 @@ def wait_for(device: torch.device, work: str) -> None:
 
 
 def scalar_tensor(value: Number, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """By way of float64, since `full` refuses a value that overflows its dtype."""
+    """A 0-dim tensor. A float goes through float64, since `full` refuses a value that overflows its dtype."""
     return torch.full((), value, dtype=torch.float64 if dtype.is_floating_point else dtype, device=device).to(dtype)
 
 
@@ -92,7 +97,10 @@ def view(base: Tensor, shape: Shape, strides: Shape, offset: int) -> Tensor:
 
 
 def call_library(op: str, result: Buffer, *operands: Tensor) -> Tensor:
-    """The graph has the casts of autocast in it already, and autograd is the caller's affair."""
+    """Runs an ATen op, and gives its result the planned strides.
+
+    Autocast is off because the graph already has its casts, and autograd because the caller handles gradients.
+    """
     meaning, device_type = OPS[op].aten, operands[0].device.type
     assert meaning is not None
     if torch.is_grad_enabled() or torch.is_autocast_enabled(device_type):

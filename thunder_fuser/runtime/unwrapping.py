@@ -17,12 +17,12 @@ PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter})
 
 
 def plain_arguments(args: Sequence[Any]) -> list[Any]:
-    """The arguments, with each tensor as one whose memory holds its values. Few need a copy for that."""
+    """The arguments, with each tensor unwrapped. One is copied only if `needs_copy` says so."""
     return [_plain(position, arg) if isinstance(arg, Tensor) else arg for position, arg in enumerate(args)]
 
 
 def needs_copy(arg: Any) -> bool:
-    """Whether `arg` is lazily negated, or lies between two aligned addresses, as weights mapped from a file may."""
+    """Whether `arg` is lazily negated, or is not aligned to its element size, as weights mapped from a file may be."""
     if not isinstance(arg, Tensor):
         return False
     try:
@@ -53,7 +53,7 @@ def _plain(position: int, tensor: Any) -> Tensor:
         tensor = Tensor.as_subclass(tensor, Tensor)
     if tensor.layout != torch.strided or tensor.is_nested:
         raise FusionError(f"argument {position} is a sparse or nested tensor; pass a dense one")
-    if tensor._is_zerotensor():  # Autograd's zero gradient, which has no memory.
+    if tensor._is_zerotensor():  # Autograd's zero gradients have no memory.
         zeros = torch.zeros(span(tensor.shape, tensor.stride()), dtype=tensor.dtype, device=tensor.device)
         return zeros.as_strided(tensor.shape, tensor.stride())
     return copy_in_same_layout(tensor) if needs_copy(tensor) else tensor

@@ -1,4 +1,4 @@
-"""From a log to a small bug report: the work behind the commands of `thunder-fuser`."""
+"""The commands of `thunder-fuser`, which lead from the log of a crash to a small bug report."""
 
 
 class UsageError(Exception):

@@ -74,5 +74,7 @@ def demo() -> bool:
         display.code(fusion.repro(), "python")
     display.heading("Results, with errors against float64" + ("" if on_gpu else ". Timings need a GPU."))
     header = ["function", "kernels", "error", "eager's error", "check"]
-    display.table(rows, header + ["time", "eager's time", "bandwidth"] * on_gpu)
+    if on_gpu:
+        header += ["time", "eager's time", "bandwidth"]
+    display.table(rows, header)
     return passed

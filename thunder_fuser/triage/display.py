@@ -14,7 +14,7 @@ from rich.text import Text
 
 
 def encode_output(encoding: str | None = None, errors: str = "backslashreplace") -> None:
-    """By default standard output keeps its encoding, and escapes the characters which that lacks."""
+    """Sets the encoding of standard output. By default it keeps its own, and escapes what it cannot encode."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding=encoding, errors=errors)
 
@@ -33,7 +33,7 @@ def heading(text: str) -> None:
 
 def code(source: str, language: str) -> None:
     if sys.stdout.isatty():
-        # Unwrapped, so that a script can be copied from the screen.
+        # Lines are not wrapped, so that a script can be copied from the screen.
         text = Syntax(source, language, theme="ansi_dark", background_color="default").highlight(source.rstrip())
         Console(soft_wrap=True).print(text, end="")
     else:
@@ -55,7 +55,7 @@ def table(rows: Sequence[Sequence[str]], header: Sequence[str] = ()) -> None:
 
 @contextmanager
 def progress() -> Iterator[Callable[[str, bool], None]]:
-    """A function of a message and whether it is to stay. The others show only on a terminal, beside a spinner."""
+    """Yields `show(message, stays)`. A message that does not stay appears only on a terminal, beside a spinner."""
     if not sys.stdout.isatty():
         yield lambda message, stays: say(message) if stays else None
         return

@@ -55,7 +55,7 @@ def _findings() -> Iterator[Finding]:
 
 
 def _changes_to_thunder() -> Iterator[Finding]:
-    """A row for each state that some patches are in."""
+    """The patches of Thunder, with one row for all those in the same state."""
     try:
         import thunder.dynamo
         import thunder.transforms.cudagraph  # noqa: F401 (some patches wait for these modules)
@@ -79,7 +79,9 @@ def _options() -> Finding:
         return Finding("options", None, str(error), True)
     groups = {"dump": options.dump, "enable": options.enable, "disable": options.disable}
     settings = [f"{group}={','.join(sorted(names))}" for group, names in groups.items() if names]
-    return Finding("options", " ".join(settings + [f"fuel={fuel}"] * (fuel is not None)) or "none set")
+    if fuel is not None:
+        settings.append(f"fuel={fuel}")
+    return Finding("options", " ".join(settings) or "none set")
 
 
 def _try_a_kernel(name: str, device: torch.device, needed: bool) -> Finding:
@@ -89,7 +91,7 @@ def _try_a_kernel(name: str, device: torch.device, needed: bool) -> Finding:
         x = torch.arange(8.0, device=device)
         if not torch.equal(Executable(graph, device)(x)[0], x + 1):
             return Finding(name, None, "x + 1 came out wrong. Please report it, with this output.", needed)
-    except RuntimeError as error:  # Ours say what to do.
+    except RuntimeError as error:  # A FusionError's message says what to do.
         return Finding(name, None, " ".join(str(error).split())[:600], needed)
     return Finding(name, "compiles and runs")
 

@@ -45,19 +45,19 @@ Source = tuple[Argument, Tensor | None]
 
 
 def keep_results(case: Case, results: Sequence[Node | tuple[Node, Node]]) -> Case:
-    """Only these outputs and updates, and what they need. Any node may become an output."""
+    """Keeps only these outputs and updates, and what they need. Any node may become an output."""
     return _rebuild(case, results)
 
 
 def keep_prefix(case: Case, count: int) -> Case:
-    """The first `count` ops, with the values that later ops would read as outputs."""
+    """Keeps the first `count` ops. The values that later ops would have read become outputs."""
     kept, dropped = case.ops[:count], case.ops[count:]
     needed = {arg for node in dropped for arg in node.args} | set(case.graph.outputs) | {kept[-1]}
     return _rebuild(case, [node for node in kept if node in needed])
 
 
 def cut(case: Case, nodes: Collection[Node]) -> Case:
-    """These nodes become inputs. They get their true values if the data was saved, and integers their true range."""
+    """Turns these nodes into inputs. They get their real values if the data was saved, and integers their range."""
     results = [result for result in case.results if result not in nodes]
     reached = set(ancestors(_roots(results), stop=lambda node: node in nodes))
     frontier = [node for node in nodes if node in reached]
@@ -78,7 +78,7 @@ def cut(case: Case, nodes: Collection[Node]) -> Case:
 
 
 def bypass(case: Case, nodes: Collection[Node]) -> Case:
-    """Each of these nodes gives way to an operand of its own shape and dtype, if it has one."""
+    """Replaces each of these nodes by one of its operands with the same shape and dtype, if it has one."""
     stand_ins: dict[Node, Node] = {}
     for node in nodes:
         fitting = [arg for arg in node.args if (arg.shape, arg.dtype) == (node.shape, node.dtype)]
@@ -93,7 +93,7 @@ def sizes(case: Case) -> list[int]:
 
 
 def resize(case: Case, old: int, new: int, *, keep_strides: bool = False) -> Case:
-    """Axes of length `old` get the length `new`, and reshapes and slices follow."""
+    """Shortens every axis of length `old` to `new`, and adjusts reshapes and slices to match."""
 
     def mapped(shape: Shape) -> Shape:
         return tuple(new if size == old else size for size in shape)
@@ -132,7 +132,7 @@ def resize(case: Case, old: int, new: int, *, keep_strides: bool = False) -> Cas
 
 
 def plain_layout(case: Case, nodes: Collection[Node]) -> Case:
-    """These inputs become contiguous, aligned and unshared."""
+    """Makes these inputs contiguous and aligned, each in memory of its own."""
     sources = _sources(case)
     for node in nodes:
         arg, value = sources[node]
@@ -183,7 +183,10 @@ def _rebuild(
     stand_ins: Mapping[Node, Node] | None = None,
     attributes: Attributes = lambda node, operands: node.attrs,
 ) -> Case:
-    """The graph of `results`, without the inputs that it does not need."""
+    """Builds the graph of `results`, without the inputs that it does not need.
+
+    Nodes in `sources` become inputs, and those in `stand_ins` are replaced. `attributes` gives each op's new ones.
+    """
     if not results:
         raise GraphError("nothing is left")
     sources, stand_ins = _sources(case) | dict(sources or {}), stand_ins or {}

@@ -1,4 +1,4 @@
-"""Finds repros in a log, whatever its writers and readers did to it. It streams, and never runs what it finds."""
+"""Finds repros in a log, despite line prefixes, colour codes and interleaved ranks. It never runs what it finds."""
 
 from __future__ import annotations
 
@@ -15,10 +15,10 @@ from ..diagnostics.script_text import BEGIN, END, SECOND_LINE, checksum
 _CHUNK = 2**20
 _LONGEST_LINE = 2**20
 _LONGEST_PREFIX = 500
-_MOST_OPEN = 1024  # Repros that are being read at once: one for each rank of an interleaved log.
-_MOST_HELD = 2**24  # Characters in all of those.
-_TAIL = 2**23  # Of a file, and of a chunk: where `last` looks first.
-_CHUNK_TAIL = 2**17
+_MOST_OPEN = 1024  # This many repros may be open at once. An interleaved log has one for each rank.
+_MOST_HELD = 2**24  # The open repros may hold this many characters together.
+_TAIL = 2**23  # `last` looks first at this many bytes at the end of a file.
+_CHUNK_TAIL = 2**17  # `_skim` looks first at this many characters at the end of a chunk.
 
 _NEWLINE = re.compile(r"\r*\n|\r")
 _COLOUR = r"(?:\x1b|\^\[)(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(?:\x07|\x1b\\)|\([AB0])"
@@ -46,10 +46,10 @@ class Found:
 
 
 class _Prefix:
-    """What stands before each line of one writer. Its rank stays the same; its times and counters do not."""
+    """Matches the prefix that a logger puts before one rank's lines. Its rank is fixed, but times and counters vary."""
 
     def __init__(self, text: str, other: str = "") -> None:
-        """Numbers that differ in `other`, another prefix of the same writer, are counters."""
+        """`other` is another prefix from the same rank. Numbers that differ between the two are taken for counters."""
         self.text = text
         stem = text.rstrip()
         times = [match.span() for match in _ADDRESS_OR_TIME.finditer(stem) if match["time"]]
@@ -75,6 +75,8 @@ def _shape(prefix: str) -> str:
 
 @dataclass
 class _Open:
+    """A repro whose first line has been read, and whose last has not."""
+
     prefix: _Prefix
     lines: list[str] = field(default_factory=list)
     size: int = 0
@@ -157,7 +159,10 @@ class _Scanner:
         return owner, line[length:] if owner else ""
 
     def _learn_prefix(self, prefix: str) -> _Open | None:
-        """The second line shows what varies in a prefix, or that the first line's was only other output."""
+        """Corrects a repro's prefix from its second line.
+
+        That line shows which numbers vary, or that what preceded the first line was unrelated output.
+        """
         for candidate in reversed(self.open):
             if len(candidate.lines) == 1:
                 candidate.prefix = _Prefix(prefix, candidate.prefix.text)
@@ -193,7 +198,7 @@ def _skim(log: BinaryIO) -> Iterator[Found]:
 
 
 def _blocks(log: BinaryIO) -> Iterator[str]:
-    """Whole lines without colour codes, a chunk at a time.
+    """Yields the log in chunks of whole lines, without colour codes.
 
     A repro is ASCII, so dropping zero bytes reads it from UTF-16 and UTF-32 too, even where a log mixes encodings.
     """

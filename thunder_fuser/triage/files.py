@@ -1,4 +1,4 @@
-"""Keeps the commands, and the commands that they advise, from destroying a user's files."""
+"""Checks that keep our commands, and the shell commands that we suggest, from overwriting a user's files."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from ..diagnostics.script_text import BEGIN, is_unedited
 
 
 def quoted(path: Path) -> str:
-    """`path` as one word of a shell command, which no program takes for an option."""
+    """Quotes `path` for a shell command, in a way that cannot be mistaken for an option."""
     return shlex.quote(f"./{path}" if str(path).startswith("-") else str(path))
 
 
@@ -26,7 +26,7 @@ def unused(stem: str, suffix: str = "") -> str:
 
 
 def destination(path: Path) -> Path:
-    """What writing to `path` replaces. Its folders may not exist yet, and new/../x is x as soon as they do."""
+    """The file that writing to `path` would replace. For new/../x that is x, even before `new` has been created."""
     return Path(os.path.realpath(path.parent), path.name)
 
 
@@ -58,7 +58,7 @@ def _why_keep(path: Path, is_ours: Callable[[Path], bool], otherwise: str) -> st
     if not stat.S_ISREG(mode):
         kinds = {stat.S_IFDIR: "a folder", stat.S_IFLNK: "a symbolic link"}
         return f"{path} is {kinds.get(stat.S_IFMT(mode), 'not a regular file')}"
-    if not (mode & 0o222 and os.access(place, os.W_OK)):  # For root, access alone always says yes.
+    if not (mode & 0o222 and os.access(place, os.W_OK)):  # For root, `os.access` is always true.
         return f"{path} is read-only"
     return None if os.access(place, os.R_OK) and is_ours(place) else f"{path} {otherwise}"
 

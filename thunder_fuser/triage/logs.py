@@ -14,11 +14,11 @@ from . import UsageError
 
 _GZIP_MAGIC = b"\x1f\x8b"
 _GZIP_WINDOW = 16 + zlib.MAX_WBITS
-_PIECE = 2**13  # It may inflate a thousandfold.
+_PIECE = 2**13  # Reads are small, since compressed data may inflate a thousandfold.
 
 
 class Stream:
-    """Pieces of bytes as a file that cannot seek. It ends early at damage, and `damage` then says what that is."""
+    """A file that cannot seek, read from pieces of bytes. At corrupt data it ends early, and sets `damage`."""
 
     def __init__(self, pieces: Iterator[bytes]) -> None:
         self._pieces = pieces
@@ -28,7 +28,7 @@ class Stream:
         return False
 
     def read(self, size: int) -> bytes:
-        """About `size` bytes: it does not split a piece."""
+        """Returns about `size` bytes, since it does not split a piece."""
         data = bytearray()
         try:
             while len(data) < size and (piece := next(self._pieces, None)) is not None:
@@ -56,7 +56,7 @@ def opened(path: str) -> Iterator[Any]:
 
 
 def _inflated(pieces: Iterable[bytes]) -> Iterator[bytes]:
-    """Unlike the module gzip, it gives up every byte that precedes the damage."""
+    """Decompresses gzip data. Unlike the `gzip` module, it yields every byte that comes before any damage."""
     inflater = zlib.decompressobj(_GZIP_WINDOW)
     for data in pieces:
         # Another member may follow the end of one, and zeros may pad it.

@@ -41,7 +41,7 @@ class Search:
         before = None
         while before is not self.best:
             before = self.best
-            self._shrink_sizes()  # First, since it makes every later trial cheaper.
+            self._shrink_sizes()  # This comes first, since it makes every later trial cheaper.
             self._drop_results()
             self._drop_later_ops()
             self._in_chunks(lambda case: case.ops, edits.cut)
@@ -170,7 +170,7 @@ def minify(
 
 
 def _check_output(output: Path, script: Path, data: Path | None) -> None:
-    """Refuses to replace anything but an unedited repro and its own saved inputs, or to replace the input's."""
+    """Raises if writing `output` would replace the input, or anything but an unedited repro and its saved inputs."""
     place = files.destination(output)
     cause: str | None
     if str(output) == "-":
@@ -231,5 +231,9 @@ def _write(title: str, comments: list[str], case: Case, path: Path) -> None:
 def _size(case: Case) -> str:
     largest = max((node.numel for node in case.graph.nodes), default=0)
     counts = (len(case.ops), "op"), (len(case.graph.inputs), "input"), (len(case.results), "result")
-    listed = ", ".join(f"{count} {noun}{'s' * (count != 1)}" for count, noun in counts)
-    return f"{listed}, at most {largest:,} element{'s' * (largest != 1)} a tensor"
+    listed = ", ".join(f"{count} {_plural(noun, count)}" for count, noun in counts)
+    return f"{listed}, at most {largest:,} {_plural('element', largest)} a tensor"
+
+
+def _plural(noun: str, count: int) -> str:
+    return noun if count == 1 else f"{noun}s"

@@ -13,7 +13,7 @@ from ..runtime.timing import seconds_on_gpu
 
 
 def microseconds(call: Callable[[], object]) -> float:
-    """On the current device."""
+    """The median time of `call` on the current GPU, with a cold L2 cache."""
     return 1e6 * seconds_on_gpu(call, lambda: None, torch.device("cuda", torch.cuda.current_device()))
 
 

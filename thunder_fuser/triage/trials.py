@@ -55,7 +55,7 @@ def read_script(path: Path) -> str:
     text = path.read_bytes().decode("utf-8-sig", errors="replace")
     extract = f"thunder-fuser extract {files.quoted(path)}"
     last = f"{extract} > {files.unused('repro', '.py')}"
-    # A log of nothing but repros is valid Python.
+    # Parsing alone would not catch this, since a log of nothing but repros is valid Python.
     if (count := max(text.count(BEGIN), len(re.findall(r"^repro = Repro\(", text, re.MULTILINE)))) > 1:
         every = f"{extract} --all {files.unused('repros')}"
         raise UsageError(f"{path} holds {count} repros. Take out the last one, or all of them:\n  {last}\n  {every}")
@@ -87,13 +87,15 @@ def load(path: Path) -> Repro:
 
 
 def run(script: Path, timeout: float, *, sanitizer: str | None = None, bench: bool = False) -> Outcome:
-    """Runs `script` in a new process, whose output is ours. `sanitizer` is a tool of compute-sanitizer."""
+    """Runs `script` in a new process that shares our output. `sanitizer` is a tool of compute-sanitizer."""
     if "repro.main()" not in read_script(script):  # It would exit 0 having checked nothing.
         raise UsageError(f"{script} never calls repro.main(), so it would check nothing. Is its end cut off?")
     wrapper, environment = _sanitized(sanitizer) if sanitizer else ([], {})
     with tempfile.TemporaryDirectory() as folder:
         result = Path(folder, "result.json")
-        command = [*wrapper, *_WORKER, "once", str(script.resolve()), str(result), *["bench"] * bench]
+        command = [*wrapper, *_WORKER, "once", str(script.resolve()), str(result)]
+        if bench:
+            command.append("bench")
         status = wait_for(command, timeout, env=os.environ | environment)
         if sanitizer and status == _SANITIZER_STATUS:
             return Outcome("sanitizer", f"{sanitizer} found the errors above")
@@ -108,7 +110,7 @@ def _sanitized(tool: str) -> tuple[list[str], dict[str, str]]:
     environment = {
         ENABLE: os.environ.get(ENABLE, "") + ",kernel_lineinfo",
         DUMP: os.environ.get(DUMP, "") + ",cuda_to_file",
-        "PYTORCH_NO_CUDA_MEMORY_CACHING": "1",  # Within one of torch's pooled blocks no access is out of bounds.
+        "PYTORCH_NO_CUDA_MEMORY_CACHING": "1",  # The sanitizer misses overruns within a block of torch's pool.
     }
     flags = ["--tool", tool, "--error-exitcode", str(_SANITIZER_STATUS), "--print-limit", "10"]
     return [program, *flags, "--report-api-errors", "no"], environment
@@ -134,16 +136,16 @@ def _outcome(status: int | None, result: Path, timeout: float) -> Outcome:
     if not result.exists():
         return Outcome("exception", f"Exit: the process ended with status {status} before it had a result")
     outcome = Outcome(**json.loads(result.read_text()))
-    if outcome.kind == "broken pipe":  # The worker's output is ours.
+    if outcome.kind == "broken pipe":  # The worker shares our output, so our pipe is broken too.
         raise BrokenPipeError(outcome.detail)
-    if outcome.kind == "unable":  # No verdict on the repro, so neither a failure to report nor one to keep.
+    if outcome.kind == "unable":  # The repro could not be run, so it has neither passed nor failed.
         raise UsageError(outcome.detail)
     return outcome
 
 
 @contextmanager
 def forked_trials() -> Iterator[Callable[[Path, float], Outcome]]:
-    """A function like `run`, but silent and quick: torch is imported once, and each trial is forked from there."""
+    """Yields a function like `run`, but silent and quick: torch is imported once, and each trial is a fork."""
     pipe = subprocess.PIPE
     with (
         tempfile.TemporaryDirectory() as folder,

@@ -21,7 +21,7 @@ from typing import NoReturn
 _POLL_SECONDS = 0.005
 
 
-def _once(script: str, result: str, *, bench: bool = False, vet: bool = False) -> None:
+def _once(script: str, result: str, *, bench: bool = False, check_loads: bool = False) -> None:
     from thunder_fuser.debug_options import OptionError
     from thunder_fuser.diagnostics.validation import MismatchError
     from thunder_fuser.runtime import streams
@@ -33,7 +33,7 @@ def _once(script: str, result: str, *, bench: bool = False, vet: bool = False) -
     display.encode_output()
     sys.argv = [script]
     try:
-        if vet:  # A script that does not even describe a fusion has not failed as one.
+        if check_loads:  # A script that does not load is a usage error, and not a failure of the fusion.
             trials.load(Path(script))
         namespace = runpy.run_path(script, run_name="__main__")
         if bench:
@@ -96,7 +96,7 @@ def _wait(child: int, deadline: float) -> int | None:
             finished, status = os.waitpid(child, os.WNOHANG)
     finally:
         if not finished:
-            os.setpgid(child, child)  # In case the child has not come that far.
+            os.setpgid(child, child)  # The child may not have made its process group yet.
             os.killpg(child, signal.SIGKILL)
             os.waitpid(child, 0)
     return os.waitstatus_to_exitcode(status) if finished else None
@@ -104,9 +104,9 @@ def _wait(child: int, deadline: float) -> int | None:
 
 if __name__ == "__main__":
     here = Path(__file__).resolve()
-    # In place of this folder, the package that it belongs to, even if that is not installed.
+    # Take this folder off the path and put the package on it, so that it imports even if it is not installed.
     sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != here.parent] + [str(here.parents[2])]
     if sys.argv[1] == "serve":
         _serve()
     else:
-        _once(sys.argv[2], sys.argv[3], bench="bench" in sys.argv[4:], vet=True)
+        _once(sys.argv[2], sys.argv[3], bench="bench" in sys.argv[4:], check_loads=True)

@@ -49,7 +49,10 @@ def describe(device: torch.device) -> Target:
 
 @functools.cache
 def _cluster_limit(card: Target, device_index: int) -> int:
-    """The driver answers only for a given kernel. What it allows one whose blocks each fill an SM, it allows all."""
+    """The largest cluster that any kernel can use on this device.
+
+    The driver answers only for a given kernel, so we ask about the worst case, whose blocks each fill an SM.
+    """
     compiled = nvrtc.compile_source(_EMPTY_KERNEL, card.arch, cached=disk_cache.is_used(current()))
     module = driver.Module(compiled.cubin, device_index)
     launch = Launch("empty", PORTABLE_CLUSTER * card.sms, card.max_threads, card.shared_per_block, 1, ())

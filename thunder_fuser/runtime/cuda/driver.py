@@ -16,7 +16,7 @@ from ...ir.graph import Number
 from ..errors import FusionError
 from ..parameters import BoundKernel, ParameterBlock
 
-Result = tuple[Any, ...]  # Of a call through cuda-bindings: the status, and then any values.
+Result = tuple[Any, ...]  # A call through cuda-bindings returns its status, and then any values.
 
 FORKED = (
     "this process was forked after CUDA had started, and CUDA cannot be used in such a child. Start it with the "
@@ -24,7 +24,7 @@ FORKED = (
 )
 _SHARED_WITHOUT_OPT_IN = 48 * 1024
 _UPDATE_DRIVER = "Update the NVIDIA driver, or install a build of torch for the CUDA version that it supports."
-_STICKY = (
+_AFTER_A_FAULT = (
     "This fault may come from earlier work on the GPU, and the process cannot use CUDA again. "
     "DebugOptions(print_repros=True) finds the fusion that caused it."
 )
@@ -46,7 +46,7 @@ _ADVICE = {
             "CUDA_ERROR_ASSERT",
             "CUDA_ERROR_LAUNCH_FAILED",
         ),
-        _STICKY,
+        _AFTER_A_FAULT,
     ),
 }
 _started_in: int | None = None  # The ID of the process in which we first started the driver.
@@ -111,7 +111,7 @@ class Module:
     def _function(self, launch: Launch) -> Any:
         with _preparing(self._context), self._lock:
             function = _call("cuModuleGetFunction", self._handle, launch.kernel.encode())
-            # The limit belongs to the function, which other plans share, so it may only grow.
+            # Other plans share this function and may need more shared memory, so its limit is never lowered.
             if launch.shared_bytes > self._shared_limits.get(launch.kernel, _SHARED_WITHOUT_OPT_IN):
                 attribute = _api().CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
                 _call("cuFuncSetAttribute", function, attribute, launch.shared_bytes)
@@ -121,7 +121,7 @@ class Module:
 
 def _recover(launch: Launch, context: Any, result: Result, launch_again: Callable[[], Result]) -> None:
     """Repeats a failed launch where that can help, and otherwise raises."""
-    # Another library may have left its own context current. That is too rare to ask before each launch.
+    # Another library may have left its own context current. That is too rare to check before each launch.
     with _current(context) as was_current:
         result = _retry_if_out_of_memory(result if was_current else launch_again(), launch_again)
     shape = f"{launch.grid} blocks of {launch.block} threads"
@@ -132,7 +132,7 @@ def _recover(launch: Launch, context: Any, result: Result, launch_again: Callabl
 
 
 def _retry_if_out_of_memory(result: Result, call_again: Callable[[], Result]) -> Result:
-    """With lazy loading, any call that names a kernel may allocate. The driver cannot take memory from torch's pool."""
+    """With lazy loading any call that names a kernel may allocate, and the memory may be in torch's cache."""
     if result[0] != _api().CUresult.CUDA_ERROR_OUT_OF_MEMORY:
         return result
     torch.cuda.empty_cache()
@@ -140,16 +140,16 @@ def _retry_if_out_of_memory(result: Result, call_again: Callable[[], Result]) ->
 
 
 class _PerThread(threading.local):
-    """Made anew at each thread's first launch."""
+    """One thread's parameters for one kernel. `__init__` runs again at each thread's first launch."""
 
     def __init__(self, launch: Launch, context: Any) -> None:
         with _current(context):  # A new thread, such as autograd's, may have no context yet.
-            self.block = ParameterBlock(launch)  # Other threads run while the driver reads it.
+            self.block = ParameterBlock(launch)  # It cannot be shared: the driver reads it without the GIL.
 
 
 @contextlib.contextmanager
 def _current(context: Any) -> Iterator[bool]:
-    """Makes `context` current, and says whether it was. A thread that had none keeps it, as with CUDA's runtime."""
+    """Makes `context` current, and yields whether it already was. A thread that had no context keeps this one."""
     start()
     before = int(_call("cuCtxGetCurrent"))
     if before and before != int(context):
@@ -166,7 +166,7 @@ def _current(context: Any) -> Iterator[bool]:
 
 @contextlib.contextmanager
 def _preparing(context: Any) -> Iterator[None]:
-    """Loading code may allocate, which a graph capture forbids unless the thread's capture mode is the relaxed one."""
+    """The setting for loading code. Loading may allocate, which graph capture allows only in its relaxed mode."""
     with _current(context):
         before = _call("cuThreadExchangeStreamCaptureMode", _api().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
         try:
@@ -193,7 +193,7 @@ def _call(name: str, *args: Any) -> Any:
     function = getattr(_api(), name)
     try:
         result = function(*args)
-    except RuntimeError as error:  # So cuda-bindings reports a missing library, or a function that it lacks.
+    except RuntimeError as error:  # This is how cuda-bindings reports a missing library or function.
         raise FusionError(
             f"the NVIDIA driver is missing or too old ({str(error).splitlines()[0]}). Install or update it, or set "
             "THUNDER_FUSER_ENABLE=emulator to run on CPU tensors."

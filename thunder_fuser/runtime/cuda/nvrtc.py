@@ -32,7 +32,7 @@ class RegisterUsage:
     """What ptxas reports for one kernel."""
 
     registers: int
-    spill_bytes: int  # Stores and loads together.
+    spill_bytes: int  # The sum of spill stores and spill loads.
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class Compiled:
 
 
 def version() -> str | None:
-    """None if there is no NVRTC."""
+    """NVRTC's version, or None if it is not installed."""
     try:
         return "{}.{}".format(*_version())
     except FusionError:
@@ -65,7 +65,7 @@ def compile_source(
     architecture = f"--gpu-architecture=sm_{_binary_arch(arch)}"
     flags = [architecture, "--std=c++17", "-default-device", "--ptxas-options=-v", *flags]
     if _version() >= (12, 9):
-        flags.append("--no-cache")  # Its own cache starts the driver, and would outlive DISABLE=disk_cache.
+        flags.append("--no-cache")  # NVRTC's own cache would start the driver, and ignore DISABLE=disk_cache.
     key = disk_cache.key_of("nvrtc", _version(), flags, prelude.headers(), file_name, source)
     if cached and (entry := disk_cache.read(key)) is not None:
         texts, _, cubin = entry.partition(b"\n")
@@ -95,7 +95,7 @@ def _binary_arch(card: int) -> int:
 
 def _compile(source: str, file_name: str, flags: Sequence[str]) -> Compiled:
     headers = prelude.headers()
-    if file_name != DEFAULT_FILE_NAME:  # Line information is to name the prelude's real files too.
+    if file_name != DEFAULT_FILE_NAME:  # Then line information should name the prelude's files on disk too.
         headers, flags = {}, [*flags, f"--include-path={prelude.FOLDER}"]
     program = c_void_p()
     included = (len(headers), _strings([*headers.values()]), _strings([*headers]))
@@ -151,7 +151,7 @@ def _supported_archs() -> list[int]:
 
 
 def _candidates(majors: Sequence[str]) -> Iterator[Path]:
-    """The files of NVIDIA's wheels, and then a bare name for the system's search path."""
+    """Where NVRTC may be: in NVIDIA's wheels, or else on the system's search path."""
     for major in majors:
         name = f"libnvrtc.so.{major}"
         for root in (Path(torch.__file__).parent.parent, *map(Path, sys.path)):
@@ -165,7 +165,7 @@ def _library() -> ctypes.CDLL:
     majors = [torch.version.cuda.split(".")[0]] if torch.version.cuda else ["13", "12"]
     for path in _candidates(majors):
         try:
-            if path.is_file():  # NVRTC opens this companion by name alone, which works once it is loaded.
+            if path.is_file():  # NVRTC opens its builtins by bare name, which finds them only if already loaded.
                 for builtins in path.parent.glob(f"libnvrtc-builtins.so.{path.suffix[1:]}.*"):
                     ctypes.CDLL(str(builtins))
             library = ctypes.CDLL(str(path))

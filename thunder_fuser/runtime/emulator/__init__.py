@@ -1,4 +1,4 @@
-"""Runs the generated CUDA source on the CPU, and checks what a GPU would let pass."""
+"""Runs the generated CUDA source on the CPU, and catches faults that a GPU would not report."""
 
 from .module import Module, configuration, configured
 

@@ -1,7 +1,7 @@
 // CUDA's math library: from libm where that agrees with it, else from cuda_math.cpp.
 #pragma once
 
-// Ours have prefixed symbols, since they are visible to the whole process.
+// The functions of cuda_math.cpp have prefixed symbols, since they are visible to the whole process.
 #define EMULATOR_SYMBOL(name) __asm__("emulator_" #name)
 
 #define LIBM1(name)                                        \
@@ -25,7 +25,7 @@ LIBM1(log) LIBM1(log10) LIBM1(log1p) LIBM1(log2) LIBM1(logb) LIBM1(nearbyint) LI
 LIBM1(sinh) LIBM1(sqrt) LIBM1(tan) LIBM1(tanh) LIBM1(tgamma) LIBM1(trunc)
 LIBM2(atan2) LIBM2(copysign) LIBM2(fdim) LIBM2(fmod) LIBM2(hypot) LIBM2(nextafter) LIBM2(pow) LIBM2(remainder)
 OURS1(cospi) OURS1(erfcinv) OURS1(erfinv) OURS1(normcdf) OURS1(normcdfinv) OURS1(rsqrt) OURS1(sinpi)
-OURS2(fmax) OURS2(fmin)  // libm's may take either of two zeros.
+OURS2(fmax) OURS2(fmin)  // Given +0 and -0, those of libm may return either.
 
 #undef LIBM1
 #undef LIBM2

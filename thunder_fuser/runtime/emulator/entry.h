@@ -1,9 +1,9 @@
-// Gives each kernel an entry point of one fixed type, and a description of its parameters. It follows the kernels.
+// Gives each kernel an entry point of one fixed type, and a description of its parameters. Include it after them.
 #pragma once
 
 namespace emulator {
 
-// The letters of runtime/parameters.py.
+// These letters must match those of runtime/parameters.py.
 template <class T> constexpr char letter = T(0.5) != T(0) ? (sizeof(T) == 4 ? 'f' : sizeof(T) == 8 ? 'd' : '?')
                                                           : (sizeof(T) == 4 ? 'i' : sizeof(T) == 8 ? 'q' : '?');
 template <class T> constexpr char letter<T*> = 'Q';

@@ -59,14 +59,14 @@ def build(files: Mapping[str, str], flags: Sequence[str], *, cached: bool) -> by
 
 
 def load(library: bytes, mode: int = ctypes.RTLD_LOCAL) -> ctypes.CDLL:
-    """Loads from a private copy, so that what runs is what the cache verified."""
+    """Loads from a private temporary file, so that nobody can change the code after the cache has verified it."""
     try:
         with tempfile.NamedTemporaryFile(prefix="thunder_fuser_", suffix=".so") as file:
             file.write(library)
             file.flush()
             return ctypes.CDLL(file.name, mode)
     except OSError as error:
-        if "undefined symbol" in str(error):  # The source's fault, not the machine's.
+        if "undefined symbol" in str(error):  # This is the fault of the source, and not of the installation.
             raise FusionError(f"the emulator could not load a library: {error}") from error
         raise SetupError(
             f"the emulator could not load a library: {error}. TMPDIR must be writable and allow execution."
@@ -74,7 +74,7 @@ def load(library: bytes, mode: int = ctypes.RTLD_LOCAL) -> ctypes.CDLL:
 
 
 def _check_works(compiler: Sequence[str], folder: str) -> None:
-    """A kernel is not to blame for a compiler that can build nothing."""
+    """Raises SetupError if the compiler cannot build even an empty library, so that the kernel is not blamed."""
     Path(folder, "probe.cpp").write_text("#include <cmath>\n")
     if (result := _run([*compiler, *_COMMON_FLAGS, "probe.cpp", "-o", "probe.so"], folder)).returncode:
         raise SetupError(

@@ -1,6 +1,6 @@
 // Runs a grid on one host thread, a cluster at a time. Each CUDA thread is a fiber that runs until it must wait, and
 // each warp and block gets as far ahead of the others as it can, so that a missing barrier shows in one of two orders.
-#undef _FORTIFY_SOURCE  // Its longjmp refuses to change stacks.
+#undef _FORTIFY_SOURCE  // The fortified longjmp refuses to change stacks.
 
 #include "machine.h"
 
@@ -49,7 +49,7 @@ struct Copy {
 };
 struct Mailbox {
   int bytes;
-  int opener_arrivals;  // Negative, as poison is, until it is opened.
+  int opener_arrivals;  // It holds poison, and so is negative, until the mailbox is opened.
 };
 enum State { READY, AT_BARRIER, AT_SHUFFLE, AT_CLUSTER_WAIT, AT_MAILBOX, FINISHED };
 struct Block;
@@ -58,11 +58,11 @@ struct Thread {
   int index;
   State state;
   Fiber* fiber;
-  const char* file;  // With `line`, where it waits.
+  const char* file;  // This and `line` say where the thread is waiting.
   int line;
   unsigned offered, received;
   int source_lane;
-  int arrivals, waits;  // At the cluster's barrier.
+  int arrivals, waits;  // How often the thread has arrived and waited at the cluster's barrier.
   const Mailbox* mailbox;
   int expected_bytes;
   Copy* copies;
@@ -71,7 +71,7 @@ struct Thread {
 struct Block {
   unsigned index;
   int running;
-  char* arena;  // MAX_SHARED bytes between two fences that fault when touched. Shared memory ends where it does.
+  char* arena;  // MAX_SHARED bytes between two guard pages. The block's shared memory lies at its end.
   char* shared;
   Thread threads[MAX_BLOCK];
 };
@@ -86,7 +86,7 @@ char message[1024];
 
 int in_order(int position, int count) { return launch->reverse ? count - 1 - position : position; }
 
-// ---- Fibers. Only making one needs ucontext, whose every switch is a system call.
+// ---- Fibers. Each switch by ucontext is a system call, so ucontext only creates them and longjmp switches.
 
 char* map_between_fences(size_t bytes, size_t fence) {
   void* all = mmap(nullptr, bytes + 2 * fence, PROT_NONE, MAP_PRIVATE | MAP_ANON | MAP_NORESERVE, -1, 0);
@@ -163,7 +163,7 @@ const char* describe(State state) {
                 describe(b.state), b.file, b.line);
 }
 
-// Lets the threads go on if all that are still running wait in this state.
+// Releases the threads if all those that have not finished are waiting in this state.
 bool release(Thread* threads, int count, State state) {
   const Thread* first = nullptr;
   for (Thread* thread = threads; thread < threads + count; ++thread) {
@@ -233,7 +233,7 @@ void check_for_deadlock() {
   if (first) fail_apart("deadlock", *first, *other);
 }
 
-// The bytes around shared memory that no fence covers.
+// The bytes around shared memory that no guard page covers.
 char* slack_begin(const Block& block) { return block.shared - block.arena < 1024 ? block.arena : block.shared - 1024; }
 
 void prepare(Block& block, unsigned index) {
@@ -341,7 +341,7 @@ struct SourceLocation {
 
 extern "C" {
 
-// Returns null, or what went wrong. One launch at a time.
+// Returns null, or a description of the fault. Only one launch may run at a time.
 const char* emulator_launch(const Launch* given) {
   launch = given;
   last_extent = 0;

@@ -1,4 +1,4 @@
-"""Compiles a segment's source against the twin of the prelude, and launches its kernels on the emulated machine."""
+"""Compiles a segment's source for the host, with the emulator's own hardware.cuh, and launches its kernels."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ _machine_lock = threading.Lock()
 
 @dataclass
 class Configuration:
-    target: Target = H100  # Of an executable that names none.
+    target: Target = H100  # The card to schedule for, unless an executable names another.
     reverse: bool = False  # Runs the last block, warp and lane first.
 
 
@@ -108,7 +108,7 @@ class Module:
         return run
 
     def _check(self, launch: Launch) -> None:
-        """Refuses what the driver would refuse, or would pass on as garbage."""
+        """Raises for a launch that the driver would refuse, or whose parameters the kernel would misread."""
         if launch.kernel not in self._attributes:
             raise FusionError(f"the source has no kernel named {launch.kernel}")
         stated = dict(re.findall(r"__(\w+)__\(\s*(\d+)", self._attributes[launch.kernel]))
@@ -133,7 +133,7 @@ _loaded_machine: ctypes.CDLL | None = None
 
 
 def _machine(cached: bool) -> ctypes.CDLL:
-    """One for each process, since every kernel binds to the first that was loaded."""
+    """The library of machine.cpp. It is loaded once, since every kernel links to the first copy in the process."""
     global _loaded_machine
     if _loaded_machine is None:
         files = _files("machine.cpp", "machine.h", "cuda_math.cpp")
