@@ -82,6 +82,7 @@ def test_a_tangent_that_reaches_no_result_is_let_through(wrap, device):
         return x.detach().sin() * y, (x > 0) * y.sin(), x.argmax() + y
 
     compiled, x, y = wrap(fn), randn(device, 4, grad=False), randn(device, 4, grad=False)
+    compiled(x, y)  # A newer dynamo does not compile a call that has a tangent.
     with forward_ad.dual_level():
         torch.testing.assert_close(compiled(forward_ad.make_dual(x, y), y), fn(x, y))
     assert fusions(compiled)

@@ -236,9 +236,10 @@ def fx_attention_backends(device):
 
 @needs_its_patch
 def fx_first_order(device):
-    x = torch.ones(4, device=device)
+    compiled, x = fx(lambda x: torch.special.i0e(x)), torch.ones(4, device=device)
+    compiled(x)  # A newer dynamo does not compile a call that has a tangent.
     with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward-mode"):
-        fx(lambda x: torch.special.i0e(x))(forward_ad.make_dual(x, x))
+        compiled(forward_ad.make_dual(x, x))
 
 
 @needs_its_patch
