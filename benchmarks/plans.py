@@ -17,9 +17,11 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 import thunder_fuser
 from thunder_fuser.codegen.kernel_plan import View
 from thunder_fuser.compiler import compile_graph
+from thunder_fuser.runtime import spills
 from thunder_fuser.runtime.cuda import nvrtc
 from thunder_fuser.runtime.executable import Executable
 from thunder_fuser.runtime.layouts import argument_layouts
+from thunder_fuser.scheduling.settings import Settings
 from thunder_fuser.scheduling.target import H100
 
 from . import runners
@@ -27,6 +29,24 @@ from .rows import TABLES, least_bytes
 from .session import choice_of
 
 _SEED = torch.ops.aten.randint.default, torch.ops.aten._local_scalar_dense.default  # A GPU's generator needs no op.
+
+
+def _usage(segment, launch):
+    return nvrtc.compile_source(segment.cuda_source, H100.arch, cached=True).kernels[launch.kernel]
+
+
+def plan_for_h100(graph, layouts):
+    """As on the card, where a kernel that ptxas reports as spilling is compiled again with more registers."""
+
+    def compile_with(overrides):
+        return compile_graph(graph, layouts, H100, Settings(overrides=overrides))
+
+    def report(segments):
+        return [_usage(segment, segment.launches[0]) for segment in segments]
+
+    default = compile_with({})
+    remedies = spills.remedies_by_report(default, compile_with, {}, H100, report)
+    return compile_with(remedies) if remedies else default
 
 
 @dataclass
@@ -41,16 +61,12 @@ class Planned:
 
     def resources(self):
         """Each launch, with what ptxas reports for its kernel."""
-        return [
-            (launch, nvrtc.compile_source(segment.cuda_source, H100.arch, cached=True).kernels[launch.kernel])
-            for segment in self.segments
-            for launch in segment.launches
-        ]
+        return [(launch, _usage(segment, launch)) for segment in self.segments for launch in segment.launches]
 
     def add(self, graph, args):
         """Stands in for a call of the fusion."""
         with _disable_current_modes(), torch.no_grad():
-            program = compile_graph(graph, argument_layouts(graph, args, torch.device("cpu")), H100)
+            program = plan_for_h100(graph, argument_layouts(graph, args, torch.device("cpu")))
             for segment in program.segments:
                 if segment.cuda_source is not None:
                     self.segments.append(segment)

@@ -224,7 +224,7 @@ def test_a_kernel_that_does_not_spill_is_compiled_once(install, monkeypatch):
 @needs_blackwell
 @pytest.mark.parametrize(
     ("card", "target", "spills_below", "bound"),
-    [(B200, None, 40, 6), (B200, None, 48, 5), (B200, None, 255, None), (H100, None, 40, None), (B200, H100, 40, None)],
+    [(B200, None, 40, 6), (B200, None, 48, 5), (B200, None, 255, None), (H100, None, 40, 6), (B200, H100, 40, None)],
 )
 def test_a_kernel_with_no_bound_gets_one_if_that_ends_its_spills(
     card, target, spills_below, bound, install, monkeypatch

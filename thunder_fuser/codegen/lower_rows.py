@@ -41,10 +41,6 @@ def lower_rows(analysis: Analysis, schedule: RowSchedule, builder: KernelBuilder
 
     # Without a bound, ptxas may delay the early loads that `hold_cached` asks for, to fit more blocks on an SM.
     blocks_per_sm = 1 if schedule.hold_cached else None
-    held_bytes = rows.cover.main.walk.count * rows.cover.main.lanes.loaded_bytes()
-    fits = (schedule.vector == 4 and held_bytes <= 64) or (schedule.peel and schedule.threads > 256 and held_bytes > 64)
-    if fits and schedule.hold == "registers" and not blocks_per_sm:
-        blocks_per_sm = builder.target.threads_per_sm // 2 // schedule.threads or None
     if part and is_split:
         partials = _store_partials(rows, part)
         first = builder.finish(grid, schedule.threads, blocks_per_sm=blocks_per_sm)

@@ -1,9 +1,11 @@
-"""Reschedules the kernels that ptxas reports as spilling. The schedulers only estimate registers, for an H100."""
+"""Gives more registers to the kernels that ptxas reports as spilling.
+
+The schedulers only estimate registers, and without a launch bound ptxas may spill just to fit more threads on an SM.
+"""
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 
@@ -11,51 +13,76 @@ from ..codegen.kernel_plan import KernelPlan, KernelSegment
 from ..debug_options import Options
 from ..scheduling.schedulers.registers import with_more_registers
 from ..scheduling.settings import Override
-from ..scheduling.target import H100, Target
+from ..scheduling.target import Target
+from ..scheduling.tuning import TUNINGS
 from . import devices, kernels
+from .cuda.nvrtc import RegisterUsage
 from .errors import FusionError
 
 _MAX_STEPS = 3  # Each costs a compilation, and some of the SM's threads.
 
+CompileWith = Callable[[Mapping[int, Override]], KernelPlan]
+# Gives what ptxas reports for the main kernel of each segment.
+Report = Callable[[Sequence[KernelSegment]], Sequence[RegisterUsage]]
+
 
 def remedies(
-    program: KernelPlan,
-    compile_with: Callable[[Mapping[int, Override]], KernelPlan],
+    plan: KernelPlan,
+    compile_with: CompileWith,
     fixed: Mapping[int, Override],
     device: torch.device,
     target: Target,
     options: Options,
 ) -> dict[int, Override]:
-    """An override for each segment that spills, is not in `fixed`, and stops spilling with more registers."""
-    if not _applies(device, target, options):
+    """`remedies_by_report` for kernels that are about to run on `device`."""
+    if device.type != "cuda" or "kernel_debug" in options.enable:
         return {}
+    if target.arch != devices.machine(device, target).arch:
+        return {}  # A repro from another card is to keep that card's kernels.
+
+    def report(segments: Sequence[KernelSegment]) -> list[RegisterUsage]:
+        return kernels.register_usage(segments, device, target, options)
+
+    return remedies_by_report(plan, compile_with, fixed, target, report)
+
+
+def remedies_by_report(
+    plan: KernelPlan, compile_with: CompileWith, fixed: Mapping[int, Override], target: Target, report: Report
+) -> dict[int, Override]:
+    """An override for each segment that spills, is not in `fixed`, and stops spilling with more registers."""
     segments = {
         position: segment
-        for position, segment in enumerate(program.segments)
-        if isinstance(segment, KernelSegment) and position not in fixed
+        for position, segment in enumerate(plan.segments)
+        if isinstance(segment, KernelSegment) and position not in fixed and not _has_timed_bound(segment, target)
     }
-    try:
-        reports = kernels.register_usage(list(segments.values()), device, target, options)
-    except FusionError:  # The plan will raise this too, after the dumps that help to understand it.
-        return {}
-    found: dict[int, Override] = {}
-    for (position, segment), used in zip(segments.items(), reports, strict=True):
-        with contextlib.suppress(FusionError):  # If a step is refused, the default stays.
-            for _ in range(_MAX_STEPS if used.spill_bytes else 0):
-                launch = segment.launches[0]
-                step = with_more_registers(segment.schedule, launch.block, launch.shared_bytes, used.registers, target)
-                if step is None:
-                    break
+
+    def remedy(position: int, segment: KernelSegment, used: RegisterUsage) -> Override | None:
+        for _ in range(_MAX_STEPS):
+            launch = segment.launches[0]
+            step = with_more_registers(segment.schedule, launch.block, launch.shared_bytes, used.registers, target)
+            if step is None:
+                break
+            try:
                 changed = compile_with({**fixed, position: step}).segments[position]
                 assert isinstance(changed, KernelSegment)
-                segment, (used,) = changed, kernels.register_usage([changed], device, target, options)
-                if not used.spill_bytes:
-                    found[position] = step
-                    break
+                segment, (used,) = changed, report([changed])
+            except FusionError:  # The step does not fit the card, so the default stays.
+                break
+            if not used.spill_bytes:
+                return step
+        return None
+
+    try:
+        reports = report(list(segments.values()))
+    except FusionError:  # Loading the plan will raise this too, after the dumps that help to understand it.
+        return {}
+    found = {}
+    for (position, segment), used in zip(segments.items(), reports, strict=True):
+        if used.spill_bytes and (override := remedy(position, segment, used)):
+            found[position] = override
     return found
 
 
-def _applies(device: torch.device, target: Target, options: Options) -> bool:
-    """An H100's bounds were chosen by timing, and a repro from another card is to keep that card's kernels."""
-    is_optimized = device.type == "cuda" and "kernel_debug" not in options.enable
-    return is_optimized and target.arch != H100.arch and target.arch == devices.machine(device, target).arch
+def _has_timed_bound(segment: KernelSegment, target: Target) -> bool:
+    """On a card that was tuned, a resident grid's size was chosen by timing, with any spills that it brings."""
+    return "resident" in segment.schedule and target.arch in TUNINGS

@@ -14,7 +14,7 @@
 #include "prelude.cuh"
 static_assert(sizeof(MaxSum<float, true>) == 8);
 
-extern "C" __global__ void __launch_bounds__(320, 3) __cluster_dims__(4, 1, 1) normalization_amax_sum_exp_div(
+extern "C" __global__ void __launch_bounds__(320) __cluster_dims__(4, 1, 1) normalization_amax_sum_exp_div(
     const bf16* __restrict__ in0,
     bf16* __restrict__ out0) {
   const int thread = threadIdx.x;
