@@ -52,8 +52,11 @@ from thunder_fuser.codegen.kernel_ir.verifier import InvalidKernel, verify
 from thunder_fuser.codegen.memory import Memory
 from thunder_fuser.codegen.op_templates import instantiate
 from thunder_fuser.indexing import Var
-from thunder_fuser.ir import OPS
+from thunder_fuser.ir import OPS, GraphBuilder
 from thunder_fuser.ir.ops import elementwise
+from thunder_fuser.runtime.cuda import nvrtc
+from thunder_fuser.runtime.errors import FusionError
+from thunder_fuser.scheduling.reducers import Reducer, state_words
 from thunder_fuser.scheduling.target import H100
 
 from . import patterns
@@ -261,3 +264,30 @@ def test_a_new_op_whose_template_mixes_operators_and_calls_is_right(monkeypatch,
     a, b = torch.randn(2, 40, dtype=f32, device=device)
     _, (result,) = run(lambda g, a, b: g.apply("times_exp", g.add(a, b), b), [a, b], device)
     torch.testing.assert_close(result, (a + b) * b.exp())
+
+
+# ---- The sizes of reducers
+
+
+def test_the_compiler_checks_the_size_that_scratch_memory_assumes(monkeypatch):
+    monkeypatch.setattr(Reducer, "nbytes", 8)
+    (segment,) = plan(patterns.reduce("var", [1], correction=1), (64, 4096), dtype=f32).segments
+    with pytest.raises(FusionError, match="static assertion failed"):
+        nvrtc.compile_source(segment.cuda_source, H100.arch)
+
+
+@pytest.mark.parametrize(
+    ("ops", "dtype", "registers"),
+    [
+        (["sum", "amax"], f32, 2),
+        (["mean"], f32, 3),
+        (["mean", "var"], torch.float64, 6),
+        (["amax", "sum_exp"], f32, 2),
+        (["argmin"], torch.int8, 3),
+    ],
+)
+def test_reductions_that_share_a_reducer_count_its_registers_once(ops, dtype, registers):
+    g = GraphBuilder()
+    x = g.input((4, 8), dtype)
+    units = [g.var(x, axes=[1], correction=0) if op == "var" else g.apply(op, x, axes=[1]) for op in ops]
+    assert state_words(units) == registers

@@ -16,9 +16,10 @@ from ...indexing.integers import ceil_div, clamp, next_power_of_two
 from ..analysis import Analysis, Level, demand
 from ..cost import Choice, cost
 from ..loops.lanes import Lanes, best_lanes, widest_vector
+from ..reducers import state_words
 from ..schedules import ColumnSchedule, RowSchedule
 from ..target import WARP, Target
-from .reduction import across_rows, along_rows, state_words
+from .reduction import across_rows, along_rows
 from .resident import resident_rows
 from .row_threads import row_threads_for, rows_per_block
 

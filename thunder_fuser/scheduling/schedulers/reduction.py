@@ -9,22 +9,18 @@ partial results. The normalization scheduler borrows both forms for rows that ar
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from dataclasses import replace
 
 from ...indexing import extent_of
 from ...indexing.integers import ceil_div, clamp, next_power_of_two, previous_power_of_two
-from ...ir import Node
 from ..analysis import Analysis, Level, demand
 from ..arguments import VECTOR_BYTES
 from ..cost import Choice, cost
 from ..loops.lanes import REGISTER_BYTES, Lanes, best_lanes, widest_vector
+from ..reducers import state_words
 from ..schedules import ColumnSchedule, RowSchedule
 from ..target import CACHE_LINE_BYTES, WARP, Target
 from .row_threads import rows_per_block
-
-# The fields of each reducer's state that take a register in every thread; other reducers have one.
-_STATE_FIELDS = {"var": 2, "sum_exp": 2, "argmax": 3, "argmin": 3}
 
 
 def schedule(analysis: Analysis, target: Target) -> Choice:
@@ -34,13 +30,6 @@ def schedule(analysis: Analysis, target: Target) -> Choice:
     if analysis.rows_are_contiguous:
         return along_rows(analysis, target, splittable=True)
     return across_rows(analysis, target, splittable=True)
-
-
-def state_words(reductions: Iterable[Node]) -> int:
-    """An estimate of the registers that these reductions need for one row."""
-    return sum(
-        _STATE_FIELDS.get(unit.op, 1) * ceil_div(unit.args[0].dtype.itemsize, REGISTER_BYTES) for unit in reductions
-    )
 
 
 def along_rows(analysis: Analysis, target: Target, *, splittable: bool) -> Choice:

@@ -10,9 +10,9 @@ from ..analysis import Analysis, Level, demand
 from ..cost import Choice, cost
 from ..loops.lanes import REGISTER_BYTES, Lanes, best_lanes
 from ..loops.terms import Access
+from ..reducers import state_words
 from ..schedules import ResidentRowSchedule
 from ..target import RESERVED_SHARED_BYTES, WARP, WARP_SCHEDULERS, Target
-from .reduction import state_words
 from .row_threads import row_threads_for, rows_per_block
 
 _REGISTER_GRANULE = 8  # A thread gets registers in multiples of this.
