@@ -62,6 +62,13 @@ def apply_statistics(g, x, mean, scale):
     return g.cast(g.mul(g.sub(g.wide(x), g.trailing(mean, x)), g.rsqrt(g.abs(g.trailing(scale, x)))), dtype=x.dtype)
 
 
+def noise_for_each_channel(g, x, seed, offset):
+    """The second pass uses the kept random numbers in a value that is the same in all lanes."""
+    noise = g.uniform(seed, offset, shape=x.shape[:2])
+    before, after = (g.broadcast(each, shape=x.shape, axes=[0, 1]) for each in (noise, g.exp(noise)))
+    return g.add(g.mul(x, g.spread(g.sum(g.mul(x, before), axes=[1, 2]), x, [1, 2])), after)
+
+
 TABLES = [(5, 32), (5, 32)]
 PATHS = {
     "map": Path(p.bias_tanh, [(9, 64), (64,)], "pointwise", schedule={"vector": 8}),
@@ -156,6 +163,9 @@ PATHS = {
     "norm, then rope": Path(p.norm_then_rope, [(2, 5, 4, 32), (32,), *TABLES], "normalization", schedule={"vector": 8}),
     "dropout in a norm": Path(
         p.dropout_add_norm, [(9, 64), (9, 64), (64,), 5, 7], "normalization", source="uniform<8>"
+    ),
+    "noise for each channel in a norm": Path(
+        noise_for_each_channel, [(5, 6, 16), 3, 4], "normalization", dtype=f32, source="pack<float>"
     ),
     "embedding in a norm": Path(p.embedding_norm, [(9, 64), ids(9, 2, 5), (64,)], "normalization"),
     "norm backward, short rows": Path(p.layer_norm_backward, backward_shapes(3, 70, 32), "normalization", 2),

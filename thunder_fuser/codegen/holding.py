@@ -144,8 +144,9 @@ def keep_between_passes(sweep: Sweep, works: Sequence[Work], loaded: Sequence[He
 def _keep(sweep: Sweep, term: Term, work: Work) -> Held:
     registers = _declare_registers(sweep, Packed(stored_type(term.dtype), sweep.lanes.vector))
     work.keeps.append(Keep(registers, term))
+    # A term that is the same in all lanes may be used outside the lane loop, so it is read from the first.
     lane = sweep.lanes.lane
-    return Held(registers, {term: lane.expr if lane else Expr()})
+    return Held(registers, {term: lane.expr if lane and lane in term.variables else Expr()})
 
 
 # ---- Shared memory
