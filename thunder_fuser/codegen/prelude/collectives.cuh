@@ -1,13 +1,15 @@
-// Joins the states of several threads, always in the same order. All the states of one call share its barrier.
-// A call's `scratch` is shared memory that no thread may still be reading from an earlier call.
+// Joins the reduction states of several threads. The order is fixed, so results repeat bit for bit.
+// A call takes several states, so that they share one barrier. Its `scratch` is shared memory, which no thread may
+// still be reading from an earlier call.
 #pragma once
 
+// A state as 32-bit words, which is how shuffles and shared memory carry it.
 template <class State> struct Words {
   static constexpr int COUNT = sizeof(State) / 4;
   unsigned words[COUNT];
 
   DEVICE static Words of(const State& state) { return same_bits<Words>(state); }
-  // The state whose word `w` is `word(w)`.
+  // Builds the state whose word `w` is `word(w)`.
   template <class Source> DEVICE static State gather(Source word) {
     Words result;
 #pragma unroll
@@ -16,7 +18,7 @@ template <class State> struct Words {
   }
 };
 
-// Among the lanes of a warp whose numbers differ only in the bits from `First` up to, not including, `Last`.
+// Merges among the threads of a warp whose numbers differ only in the bits `First`, `2 * First`, ..., `Last / 2`.
 template <int First, int Last, class State> DEVICE void merge_lanes(State& state) {
 #pragma unroll
   for (int mask = First; mask < Last; mask *= 2) {
@@ -25,7 +27,8 @@ template <int First, int Last, class State> DEVICE void merge_lanes(State& state
   }
 }
 
-// Among `Count` neighbouring lanes. All get the same bits, even where a merge rounds differently from either side.
+// Merges among `Count` neighbouring threads of a warp. A state of several words may round differently depending on
+// which side merges the other, so all threads then copy the first one's result.
 template <int Count, class State> DEVICE void reduce_lanes(State& state) {
   merge_lanes<1, Count>(state);
   if constexpr (Count > 1 && sizeof(State) > 4) {
@@ -43,7 +46,7 @@ template <class State> DEVICE void put_state(unsigned*& scratch, int slots, int 
 
 DEVICE constexpr int next_power_of_two(int n) { return n <= 1 ? 1 : 2 * next_power_of_two((n + 1) / 2); }
 
-// Every lane gets the merge of `Count` states, of which lane `n` fetches the nth with `word(w, n)`.
+// Gives every thread the merge of `Count` states. `word(w, n)` fetches word `w` of state `n`.
 template <int Count, class State, class Source> DEVICE void reduce_fetched(State& state, Source word) {
   constexpr int LANES = next_power_of_two(Count);
   const int n = threadIdx.x % LANES;
@@ -51,9 +54,10 @@ template <int Count, class State, class Source> DEVICE void reduce_fetched(State
   reduce_lanes<LANES>(state);
 }
 
-// Among each run of `Count` threads: a power of two within a warp, which needs no scratch, or whole warps.
+// Merges among the `Count` threads of each row, which are a power of two within one warp. All get the result.
 template <int Count, class... State> DEVICE void reduce_row(State&... states) { (reduce_lanes<Count>(states), ...); }
 
+// The same for rows of several whole warps, in a block of `Threads`. Each warp leaves its state in `scratch`.
 template <int Count, int Threads, class... State> DEVICE void reduce_row(unsigned* scratch, State&... states) {
   constexpr int SLOTS = Threads / 32;
   (merge_lanes<1, 32>(states), ...);
@@ -65,6 +69,7 @@ template <int Count, int Threads, class... State> DEVICE void reduce_row(unsigne
     scratch += SLOTS * Words<State>::COUNT), ...);
 }
 
+// Merges the `Groups` states of one column of `scratch`, and moves it on to the next state's place.
 template <int Width, int Groups, class State> DEVICE void merge_groups(const unsigned*& scratch, State& state) {
   state = State();
 #pragma unroll 4
@@ -74,7 +79,8 @@ template <int Width, int Groups, class State> DEVICE void merge_groups(const uns
   scratch += Groups * Width * Words<State>::COUNT;
 }
 
-// Among the `Depth` threads of a block that lie `Width` apart. Unless `Everyone`, only the first gets the result.
+// Merges down each column of a block of `Depth` x `Width` threads. Unless `Everyone` is set, only the first thread of
+// a column gets the result.
 template <int Width, int Depth, bool Everyone, class... State>
 DEVICE void reduce_column(unsigned* scratch, State&... states) {
   constexpr int GROUP = Width < 32 ? 32 : Width, GROUPS = Width * Depth / GROUP;
@@ -88,6 +94,7 @@ DEVICE void reduce_column(unsigned* scratch, State&... states) {
 }
 
 #if __CUDA_ARCH__ >= 900
+// Sends this block's state to the block whose rank is this thread's number, and moves `slots` on to the next state.
 template <int Blocks, class State> DEVICE void send_state(unsigned* mailbox, unsigned*& slots, const State& state) {
   const auto mine = Words<State>::of(state);
 #pragma unroll
@@ -96,8 +103,8 @@ template <int Blocks, class State> DEVICE void send_state(unsigned* mailbox, uns
   }
 }
 
-// Among the blocks of a cluster, each of whose threads hold their block's state. The open `mailbox` is followed by
-// room for every block's states. Blocks send and never fetch, so none depends on a peer that may have ended.
+// Merges among the blocks of a cluster. Every thread must already hold its block's states. `mailbox` must be open, and
+// be followed by room for the states of all blocks. Blocks send and never fetch, so none reads a peer that has ended.
 template <int Blocks, class... State> DEVICE void reduce_cluster(unsigned* mailbox, State&... states) {
   unsigned* slots = mailbox + 2;
   unsigned* cursor = slots;
@@ -108,10 +115,12 @@ template <int Blocks, class... State> DEVICE void reduce_cluster(unsigned* mailb
 }
 #endif
 
-// ---- Partial results in global memory, for a second kernel to finish. `at` counts states of one lane.
+// ---- Partial results in global memory, which a second kernel joins
 
+// The widest store that divides a state, in bytes.
 template <class State> constexpr int STATE_CHUNK = sizeof(State) % 16 == 0 ? 16 : sizeof(State) % 8 == 0 ? 8 : 4;
 
+// `State` has an accumulator for each of `Lanes` lanes, and `at` counts single accumulators.
 template <int Lanes = 1, class State> DEVICE void store_partial(uint8* partials, int64 at, const State& state) {
   constexpr int BYTES = STATE_CHUNK<State>;
   const auto mine = Words<State>::of(state);
@@ -127,7 +136,7 @@ template <int Lanes = 1, class State> DEVICE void store_partial(uint8* partials,
 // Merges rows `first`, `first + Step`, ... of one column of a `rows` x `columns` matrix of partials.
 template <int Step, class State>
 DEVICE void merge_partials(State& state, const uint8* partials, int first, int rows, int64 column, int64 columns) {
-  constexpr int BATCH = 8;  // Loads in flight.
+  constexpr int BATCH = 8;  // So many loads are in flight at once.
   for (; first < rows; first += BATCH * Step) {
     State batch[BATCH];
 #pragma unroll

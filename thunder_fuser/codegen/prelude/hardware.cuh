@@ -1,5 +1,5 @@
-// Every intrinsic and all inline PTX. The emulator supplies a twin of this file, and shares the rest of the prelude.
-// Beyond it, kernels use only threadIdx.x, blockIdx.x, gridDim.x, CUDA's math library and its function attributes.
+// Every intrinsic and all inline PTX. The emulator replaces this file, and shares the rest of the prelude.
+// Outside this file, kernels use only threadIdx.x, blockIdx.x, gridDim.x, CUDA's math library and function attributes.
 #pragma once
 
 #define DEVICE __device__ __forceinline__
@@ -17,7 +17,7 @@ DEVICE unsigned bits_of(float x) { return __float_as_uint(x); }
 DEVICE double double_from_bits(unsigned long long bits) { return __longlong_as_double(bits); }
 DEVICE unsigned long long bits_of(double x) { return __double_as_longlong(x); }
 
-// Two floats, each rounded to the nearest even 16-bit value, as the low and the high half of a word.
+// Rounds two floats to 16 bits, with ties to even, and packs them as the low and the high half of a word.
 DEVICE unsigned pack_bf16(float low, float high) {
   unsigned word;
   asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
@@ -34,8 +34,9 @@ DEVICE float unpack_f16(unsigned short bits) {
   return x;
 }
 
-// Hides a word's origin, so that the compiler unpacks it again and does not keep the wider values alive. ptxas sees
-// through the empty `asm`. To hide it there too takes an instruction: ptxas cannot know that grids have one dimension.
+// Makes the compiler treat `word` as a new value. It then unpacks the word again, instead of keeping the floats from an
+// earlier pass in twice the registers. The empty `asm` is free, but ptxas sees through it. To stop ptxas too costs one
+// instruction: a multiplication by gridDim.y, which is always 1.
 template <bool FromPtxas> DEVICE void forget_origin(unsigned& word) {
   if constexpr (FromPtxas) word *= gridDim.y;
   else asm volatile("" : "+r"(word));
@@ -47,7 +48,7 @@ template <bool FromPtxas> DEVICE void forget_origin(unsigned& word) {
 DEVICE float rounded_mul(float a, float b) { return __fmul_rn(a, b); }
 DEVICE double rounded_mul(double a, double b) { return __dmul_rn(a, b); }
 
-// NaN if either operand is.
+// These give NaN if either operand is NaN.
 DEVICE float maximum(float a, float b) {
   asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
   return a;
@@ -57,7 +58,7 @@ DEVICE float minimum(float a, float b) {
   return a;
 }
 
-// Each is within 2 ulp. The `flushed` ones take subnormal operands and results to zero.
+// Each of these is within 2 ulp. The `flushed` ones flush subnormal operands and results to zero.
 DEVICE float approx_exp2(float x) {
   asm("ex2.approx.f32 %0, %0;" : "+f"(x));
   return x;
@@ -100,7 +101,7 @@ DEVICE char* shared_memory() {
   return dynamic_shared;
 }
 
-// Starts a copy of 4, 8 or 16 bytes. It is in place only after `wait_for_copies` has covered its batch.
+// Starts a copy of 4, 8 or 16 bytes. The data may be read only after `wait_for_copies` has covered its batch.
 template <int Bytes> DEVICE void copy_async(void* shared, const void* global) {
   const unsigned address = __cvta_generic_to_shared(shared);
   if constexpr (Bytes == 16) {
@@ -123,13 +124,13 @@ DEVICE unsigned shuffle_xor(unsigned word, int mask) { return __shfl_xor_sync(0x
 DEVICE unsigned shuffle_from(unsigned word, int lane) { return __shfl_sync(0xffffffff, word, lane); }
 
 #if __CUDA_ARCH__ >= 900
-// A split barrier over all threads of the cluster: each arrives, and later waits. It orders no access to memory
-// but the opening of a mailbox, since ordering others takes a fence across the whole card.
+// A split barrier over all threads of the cluster: each thread arrives, and later waits. The only memory access that
+// it orders is the opening of a mailbox, since ordering others would take a fence across the whole card.
 DEVICE void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
 DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait.acquire;" ::: "memory"); }
 
-// A mailbox is two words of shared memory that count the bytes which the cluster's blocks send to this one.
-// It is used once. One thread opens it, ahead of a cluster barrier.
+// A mailbox is an mbarrier: two words of shared memory that count the bytes which the cluster's blocks send to this
+// one. It is used only once. One thread opens it, before a cluster barrier.
 DEVICE void open_mailbox(unsigned* mailbox) {
   const unsigned address = __cvta_generic_to_shared(mailbox);
   asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(address) : "memory");
@@ -145,7 +146,7 @@ DEVICE void send_to_peer(int rank, unsigned* mailbox, unsigned* slot, unsigned w
                ::"r"(target), "r"(word), "r"(counter) : "memory");
 }
 
-// All threads of the block wait until `bytes` have come. It must not end before they have.
+// All threads of the block wait until `bytes` have arrived. A block must not end while peers still write to it.
 DEVICE void wait_for_mail(unsigned* mailbox, int bytes) {
   const unsigned address = __cvta_generic_to_shared(mailbox);
   if (threadIdx.x == 0) {

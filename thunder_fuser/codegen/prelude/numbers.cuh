@@ -16,6 +16,7 @@ template <class T> constexpr bool is_float = is_same<T, float> || is_same<T, dou
 
 template <bool Condition, class A, class B> struct Choose { using type = A; };
 template <class A, class B> struct Choose<false, A, B> { using type = B; };
+// The type in which a kernel computes with elements of type T.
 template <class T> using Computed = typename Choose<is_same<T, bf16> || is_same<T, f16>, float, T>::type;
 template <class T> using Unsigned = typename Choose<sizeof(T) == 8, uint64, unsigned>::type;
 
@@ -68,7 +69,7 @@ template <class T> DEVICE T integer_pow(T base, T power) {
   return result;
 }
 
-// ---- Any number
+// ---- For integers and floats alike
 
 template <class T> DEVICE T maximum(T a, T b) { return a > b || a != a ? a : b; }
 template <class T> DEVICE T minimum(T a, T b) { return a < b || a != a ? a : b; }
@@ -93,6 +94,7 @@ template <class T> DEVICE T floor_mod(T a, T b) {
 DEVICE bool is_finite(float a) { return fabsf(a) < infinity(); }
 DEVICE bool is_finite(double a) { return fabs(a) < infinity(); }
 
+// As torch.lerp: it starts from the nearer end, so that weights of 0 and 1 give the ends exactly.
 template <class T> DEVICE T interpolate(T from, T to, T weight) {
   return weight > T(-0.5) && weight < T(0.5) ? from + weight * (to - from) : to - (to - from) * (1 - weight);
 }
@@ -109,13 +111,13 @@ template <class T> DEVICE int exponent(T a) {
   return power;
 }
 
-// ---- For results that are rounded to 16 bits. The relative error of each is under 1e-5.
+// ---- Approximations for results that are rounded to 16 bits. The relative error of each is under 1e-5.
 
 constexpr float LOG2_E = 1.44269504f;
 
 DEVICE float approx_exp(float x) { return approx_exp2(x * LOG2_E); }
 
-// The card's own tanh is off by 5e-4, which 1 + tanh(x) would magnify far past a 16-bit rounding.
+// The instruction tanh.approx is off by 5e-4, which 1 + tanh(x) would magnify far past a 16-bit rounding.
 DEVICE float approx_tanh(float x) {
   const float large = 1.0f - 2.0f * flushed_reciprocal(flushed_exp2(x * (2 * LOG2_E)) + 1.0f);
   const float small = x * (1.0f - x * x * (1.0f / 3));
@@ -133,6 +135,7 @@ DEVICE float approx_erf(float x) {
 
 // ---- Indirect loads
 
+// A negative position is large as an unsigned number, so one comparison tests both ends.
 template <class Index> DEVICE Index checked_index(int64 position, int64 extent) {
   if (uint64(position) < uint64(extent)) return Index(position);
   report_index_out_of_range();

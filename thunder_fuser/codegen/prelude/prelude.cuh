@@ -1,4 +1,4 @@
-// What every generated kernel includes.
+// The device library that every generated kernel includes. ../intrinsics.py has the signatures that lowerings call.
 #pragma once
 
 #include "hardware.cuh"

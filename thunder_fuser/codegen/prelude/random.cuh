@@ -20,7 +20,7 @@ template <class Index> DEVICE float uniform(int64 seed, int64 offset, Index elem
   return to_unit_interval(element & 2 ? (element & 1 ? words[3] : words[2]) : (element & 1 ? words[1] : words[0]));
 }
 
-// For N elements from `first`; both are multiples of four.
+// The numbers of the N elements from `first` on. Both N and `first` are multiples of four.
 template <int N, class Index> DEVICE Vec<float, N> uniform(int64 seed, int64 offset, Index first) {
   Vec<float, N> values;
 #pragma unroll

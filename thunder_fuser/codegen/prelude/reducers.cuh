@@ -1,5 +1,6 @@
-// The state of a reduction. Each starts empty, takes values with `add`, and takes another state with `merge`.
-// Their sizes are multiples of four bytes, so that they can travel as words.
+// A reducer holds the state of a reduction. It starts empty, takes values with `add` and another state with `merge`.
+// Its size is a multiple of four bytes, so that it can be moved as words. scheduling/reducers.py has those sizes, and
+// every kernel checks them with a static_assert.
 #pragma once
 
 template <class T, int N, class Join> DEVICE T fold_pairwise(Vec<T, N> values, Join join) {
@@ -36,6 +37,7 @@ struct Smaller {
   template <class T> DEVICE T operator()(T a, T b) const { return minimum(a, b); }
 };
 
+// A reduction whose state is one value, which `Join` combines with the next.
 template <class T, class Join> struct Fold {
   using Word = typename Choose<(sizeof(T) < 4), int, T>::type;
   Word folded = Join::template identity<T>();
@@ -50,7 +52,7 @@ template <class T> using Product = Fold<T, Times>;
 template <class T> using Max = Fold<T, Larger>;
 template <class T> using Min = Fold<T, Smaller>;
 
-// NaN beats every number, and among equals the first position wins.
+// The position of the largest or the smallest value. NaN beats every number, and the first of equal values wins.
 template <class T, class Order> struct Extremum {
   int64 at = highest<int64>();
   T best = Order::template identity<T>();
@@ -77,7 +79,7 @@ template <class T> struct Moments {
     if constexpr (is_same<T, float>) return flushed_reciprocal(n);
     else return 1 / n;
   }
-  // The first form loses no precision, but would turn an infinite mean into NaN.
+  // Moves the mean. The form with `step` is more precise, but would turn an infinite mean into NaN.
   DEVICE void move_towards(T other, T weight) {
     const T step = other - centre;
     centre = is_finite(step) ? centre + step * weight : centre * (1 - weight) + other * weight;
@@ -105,7 +107,7 @@ template <class T> struct Moments {
   DEVICE T variance(T correction) const { return squares / maximum(count - correction, T(0)); }
 };
 
-// The maximum, and the sum of exp(x - maximum), from one pass. `Approximate` uses the card's exp2: its error grows
+// The maximum, and the sum of exp(x - maximum), from one pass. `Approximate` uses ex2.approx: its error grows
 // with the distance from the maximum, where terms no longer count, so the sum stays within a few float roundings.
 template <class T, bool Approximate> struct MaxSum {
   T largest = lowest<T>(), total = 0;
@@ -115,7 +117,8 @@ template <class T, bool Approximate> struct MaxSum {
     else if constexpr (Approximate) return flushed_exp2(x * LOG2_E);
     else return expf(x);
   }
-  // Returns what to subtract from a value; until a finite one has come, that is nothing.
+  // Raises the maximum to `candidate`, and rescales the sum. Returns what to subtract from a value before `exp`: the
+  // maximum, or zero while that is still -inf, since -inf minus -inf would be NaN.
   DEVICE T raise_to(T candidate) {
     const T before = largest;
     largest = maximum(largest, candidate);

@@ -1,4 +1,4 @@
-// Vectors in registers, and their way to and from memory. `Align` counts elements: the address is a multiple of it.
+// Vectors in registers, and their loads and stores. The address of an access is a multiple of `Align` elements.
 #pragma once
 
 template <class T, int N> struct Vec {
@@ -29,7 +29,7 @@ template <class T, int N> struct Packed {
   }
 };
 
-// Rounds, if T is a 16-bit float.
+// Converts values to their form in memory, which rounds them if T is a 16-bit float.
 template <class T, int N> DEVICE Packed<T, N> pack(const Vec<Computed<T>, N>& values) {
   Packed<T, N> packed = {};
 #pragma unroll
@@ -59,7 +59,7 @@ template <bool FromPtxas = false, class T, int N> DEVICE void forget_origin(Pack
   for (unsigned& word : packed.words) forget_origin<FromPtxas>(word);
 }
 
-// Wherever the first of N 16-bit elements lies, all but two of them pair up into aligned words.
+// Loads N 16-bit elements of unknown alignment. Wherever the first lies, all but two pair up into aligned words.
 template <int N, class T> DEVICE Packed<T, N> load_unaligned_halves(const T* first) {
   const bool odd = reinterpret_cast<uint64>(first) & 2;
   const unsigned single = read_global<2>(first + (odd ? 0 : N - 2)).words[0];
@@ -97,7 +97,7 @@ template <class T, class Index> DEVICE Computed<T> load_if(bool wanted, const T*
   return load_if<1>(wanted, data, at)[0];
 }
 
-// Fills a slot in shared memory, by the time that `wait_for_copies` has covered it.
+// Starts filling a slot in shared memory, which may be read after `wait_for_copies`. Narrow accesses are synchronous.
 template <int N, int Align = N, class T, class Index>
 DEVICE void load_async(Packed<T, N>& slot, const T* data, Index at) {
   constexpr int BYTES = Align * sizeof(T) < 16 ? Align * sizeof(T) : 16;
@@ -132,7 +132,7 @@ template <class T> DEVICE T* shared_array(int byte_offset) {
 }
 
 // A square of Edge x Edge elements in shared memory, written by vectors along its lines and read across them.
-// A line's vectors are permuted by the vector that the line falls into when read, which keeps both free of bank conflicts.
+// The vectors of a line are swizzled by XOR with `line / N`, so that neither direction has bank conflicts.
 template <class T, int Edge, int N> struct Tile {
   T* elements;
 
