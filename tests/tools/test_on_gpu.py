@@ -67,7 +67,7 @@ def test_an_illegal_address_in_the_second_of_three_fusions(tmp_path, monkeypatch
     out = "".join(capfd.readouterr())
     assert "Invalid __global__ write" in out or "Invalid __generic__ write" in out, out
     file, line = re.search(r"(thunder_fuser_\w+\.cu):(\d+)", out).groups()
-    assert "volatile float" in (tmp_path / file).read_text().splitlines()[int(line) - 1]
+    assert "wild_write(erff(" in (tmp_path / file).read_text().splitlines()[int(line) - 1]
 
 
 def test_a_right_repro_is_clean_under_the_sanitizer(tmp_path, monkeypatch):

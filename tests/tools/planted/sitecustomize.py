@@ -6,22 +6,46 @@ import sys
 from importlib.machinery import PathFinder
 
 FAULTS = {
-    "segfault": "(*(volatile float*)8 = erff({0}))",
+    "segfault": "wild_write(erff({0}))",
     "compile_error": "no_such_function({0})",
     "wrong_result": "(erff({0}) + 0.25f)",
 }
+# An op's template cannot hold a store. As a macro, the store has the line number of the kernel's own line.
+WILD_WRITE = "#define wild_write(x) (*(volatile float*)8 = (x))\n"
+
+
+def plant_the_op(ops):
+    ops.OPS["erf"] = dataclasses.replace(ops.OPS["erf"], cuda=FAULTS[os.environ["PLANTED_FAULT"]])
+
+
+def define_the_macro(planner):
+    compile_graph = planner.compile_graph
+
+    def with_macro(segment):
+        if "wild_write(" not in (segment.cuda_source or ""):
+            return segment
+        return dataclasses.replace(segment, cuda_source=WILD_WRITE + segment.cuda_source)
+
+    def compile_with_macro(*args):
+        plan = compile_graph(*args)
+        return dataclasses.replace(plan, segments=tuple(map(with_macro, plan.segments)))
+
+    planner.compile_graph = compile_with_macro
+
+
+CHANGES = {"thunder_fuser.ir.ops": plant_the_op, "thunder_fuser.runtime.planner": define_the_macro}
 
 
 class Planter:
     def find_spec(self, name, path, target=None):
-        if name != "thunder_fuser.ir.ops":
+        if name not in CHANGES:
             return None
         spec = PathFinder.find_spec(name, path)
         execute = spec.loader.exec_module
 
         def execute_and_plant(module):
             execute(module)
-            module.OPS["erf"] = dataclasses.replace(module.OPS["erf"], cuda=FAULTS[os.environ["PLANTED_FAULT"]])
+            CHANGES[name](module)
 
         spec.loader.exec_module = execute_and_plant
         return spec
