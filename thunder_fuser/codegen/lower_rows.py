@@ -30,7 +30,7 @@ def lower_rows(analysis: Analysis, schedule: RowSchedule, builder: KernelBuilder
     builder.widen_index(2 * grid * schedule.rows)
 
     group = _define_group(rows, part, is_split=is_split)
-    cluster = _Cluster(rows, schedule.blocks) if is_cluster else None
+    cluster = _Cluster(rows, part) if part and is_cluster else None
     slots = rows.allocate_slots()
     active = rows.begin_row(group)
     rows.load_row(slots)
@@ -45,7 +45,7 @@ def lower_rows(analysis: Analysis, schedule: RowSchedule, builder: KernelBuilder
         partials = _store_partials(rows, part)
         first = builder.finish(grid, schedule.threads, blocks_per_sm=blocks_per_sm)
         return [first, lower_finish(analysis, Level.ROW, rows.kept_axes, partials, schedule.blocks, builder)]
-    rows.store_results(builder.value_of(part).equals(0) if part and cluster else None, active)
+    rows.store_results(cluster.is_first_block if cluster else None, active)
     cluster_size = schedule.blocks if cluster else 1
     return [builder.finish(grid, schedule.threads, cluster=cluster_size, blocks_per_sm=blocks_per_sm)]
 
@@ -68,10 +68,11 @@ def _define_group(rows: RowKernel, part: Var | None, *, is_split: bool) -> Expre
 class _Cluster:
     """Joins the states of a cluster's blocks. Making one opens a mailbox for each pass that feeds reductions."""
 
-    def __init__(self, rows: RowKernel, blocks: int) -> None:
+    def __init__(self, rows: RowKernel, part: Var) -> None:
+        builder, blocks = rows.builder, part.extent
         self._rows, self._blocks = rows, blocks
         self._mailboxes: dict[int, Expression] = {}
-        builder = rows.builder
+        self.is_first_block = builder.value_of(part).equals(0)
         with builder.when(rows.thread.equals(0)):
             for phase in range(rows.analysis.passes):
                 if fed := rows.passes.fed_in(phase):
