@@ -187,7 +187,7 @@ def reduce_column(
 
 def store_partial(partials: Expression, at: Expression, accumulator: Expression) -> Call:
     lanes = [accumulator.type.width] if isinstance(accumulator.type, Each) else []
-    arguments = (_PARTIALS, partials), (INDEX, at), *_accumulators(accumulator)
+    arguments: list[_Argument] = [(_PARTIALS, partials), (INDEX, at), *_accumulators(accumulator)]
     return _function("store_partial", VOID, *arguments, template=lanes)
 
 
