@@ -1,5 +1,6 @@
 """One suite for both machines: it runs on the GPU where there is one, and in the emulator where there is none."""
 
+import functools
 import os
 
 import pytest
@@ -24,6 +25,23 @@ def device():
 def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("THUNDER_FUSER_CACHE_DIR", str(tmp_path_factory.mktemp("kernels")))
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def verified_passes():
+    from thunder_fuser.program import passes, verifier
+
+    def verified(transform):
+        @functools.wraps(transform)
+        def run(program):
+            verifier.verify(result := transform(program))
+            return result
+
+        return run
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(passes, "PASSES", tuple(map(verified, passes.PASSES)))
         yield
 
 

@@ -19,6 +19,7 @@ FUEL = "THUNDER_FUSER_OPTIMIZATION_FUEL"
 # The names that each comma-separated variable takes.
 COMPILER_OPTIONS: dict[str, dict[str, str]] = {
     DUMP: {
+        "program": "The whole forward and backward, after each pass. It is printed when a function is traced.",
         "fusion_ir_math": "The fusion's graph alone.",
         "fusion_ir": "The scheduled fusion, just before lowering.",
         "kernel_ir": "The lowered kernel, just before it is printed as CUDA.",

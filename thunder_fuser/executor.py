@@ -13,25 +13,25 @@ from thunder.core.trace import TraceCtx, TraceProvenance, from_trace, tracectx
 from thunder.extend import FUEL_LEVEL, FusionExecutor, register_executor
 
 from . import __version__, debug_options
-from .frontends.thunder import attention, library
-from .frontends.thunder.claims import refusal, rule_for
+from .frontends.thunder import gradients, refusals
+from .frontends.thunder.aliases import written_by
+from .frontends.thunder.claims import refusal
+from .frontends.thunder.execution import attention
 from .frontends.thunder.executor_list import NAME, has_later_fuser
-from .frontends.thunder.inspection import note, note_refusal, noted_refusals
-from .frontends.thunder.lookasides import lookasides
+from .frontends.thunder.from_program import FusedRegion
+from .frontends.thunder.fusion_pass import fused_parts
+from .frontends.thunder.internals import lookasides_of
 from .frontends.thunder.patches import REGISTRY
 from .frontends.thunder.recipe import register_recipe
-from .frontends.thunder.regions import Cluster, cluster, unfused
-from .frontends.thunder.rules import RULES
 from .frontends.thunder.sources import SourceLines
-from .frontends.thunder.storage import written_by
-from .frontends.thunder.translate import Translator
+from .frontends.thunder.tracing.lookasides import lookasides
 from .runtime import streams
 
 
 class Fuser(FusionExecutor):
     def __init__(self) -> None:
         super().__init__(NAME, version=__version__)
-        self._lookasides.update(lookasides())
+        lookasides_of(self).update(lookasides())
         self._fuel = debug_options.initial_fuel()
 
     def __reduce__(self) -> str:
@@ -55,18 +55,18 @@ class Fuser(FusionExecutor):
     def can_fuse(self, bsym: BoundSymbol) -> bool:
         reason = refusal(bsym)
         if reason is not None:
-            note_refusal(bsym, reason)
-        return reason is None or library.is_attention(bsym)
+            refusals.note_refusal(bsym, reason)
+        return reason is None or attention.is_thunders(bsym)
 
     def get_execution_transform(self, bsym: BoundSymbol) -> Callable[..., Any] | None:
-        return attention.execute_sdpa if library.is_attention(bsym) else None
+        return attention.execute_sdpa if attention.is_thunders(bsym) else None
 
     def can_execute_or_fuse(self, bsym: BoundSymbol) -> bool:
         """Autodiff asks this before it takes our gradient for the symbol."""
-        return rule_for(bsym) is not None or library.has_gradient(bsym)
+        return gradients.has_gradient(bsym)
 
     def get_grad_transform(self, sym: Symbol) -> Callable[..., Any] | None:
-        return RULES[sym.id].differentiate if sym.id in RULES else library.GRADIENTS.get(sym.id)
+        return gradients.grad_transform(sym)
 
     def fusion_pass(self, trace: TraceCtx) -> TraceCtx:
         REGISTRY.require()
@@ -79,45 +79,42 @@ class Fuser(FusionExecutor):
             # Thunder's other grouping, which a later executor or transform may use, moves writes across reads.
             compile_data.compile_options["fusion_type"] = "consecutive"
         with tracectx(fused):
-            for part in cluster(trace):
-                if not isinstance(part, Cluster):
+            for part in fused_parts(trace):
+                if not isinstance(part, FusedRegion):
                     bsyms.append(part)
                 elif self.get_fuel():
                     bsyms.append(self._bind(part, count, source_lines))
                     count += 1
                 else:
-                    note("the optimization fuel ran out")
-                    bsyms += unfused(part)
+                    refusals.note("the optimization fuel ran out")
+                    bsyms += part.symbols
         if not count and "segments" in debug_options.current().dump:
-            streams.show("\n  ".join(["thunder_fuser fused nothing:", *noted_refusals()]) + "\n")
+            streams.show("\n  ".join(["thunder_fuser fused nothing:", *refusals.noted(compile_data)]) + "\n")
         fused.bound_symbols = bsyms
         fused.set_provenance(TraceProvenance("Fusion by thunder_fuser"))
         return fused
 
-    def _bind(self, part: Cluster, number: int, source_lines: SourceLines) -> BoundSymbol:
+    def _bind(self, part: FusedRegion, number: int, source_lines: SourceLines) -> BoundSymbol:
         from .fusion import Fusion  # With it comes the whole compiler, which an import need not wait for.
 
-        translator = Translator(part.device)
-        for prim in part.prims:
-            translator.add(prim)
         compile_data = get_compile_data()
         fusion = Fusion(
             f"Fusion{number}",
-            translator.build(part.outputs),
+            part.graph,
             part.device,
             debug_options=compile_data and compile_data.debug_options,
             backward=part.backward,
             source_lines=source_lines(part.sources),
-            unfused=noted_refusals() if number == 0 else (),
+            unfused=refusals.noted(compile_data) if number == 0 else (),
         )
         bsym = self.register_temporary_operation(
-            fusion.name, fusion, inputs=translator.arguments, outputs=part.outputs, bsyms=part.prims
+            fusion.name, fusion, inputs=part.arguments, outputs=part.results, bsyms=part.symbols
         )
         if has_later_fuser():
             # Its pass would rewrite every fusion in the trace. It leaves an opaque operator alone.
             tags = [OpTags.DONT_DCE] if fusion.graph.updates else []
             opaque = replace(bsym.sym, is_fusion=False, is_prim=True, tags=tags)
-            opaque.meta.hidden_parts = part.prims
+            opaque.meta.hidden_parts = part.symbols
             bsym = bsym.from_bsym(sym=opaque, subsymbols=())
         if part.backward:
             bsym.tags.add(BoundSymbolTag.BACKWARD)

@@ -11,9 +11,9 @@ from torch.utils.checkpoint import checkpoint
 
 from tests.frontend.support import attention_ops, copies, fx, jit, observe, randn, work
 from thunder_fuser import fuser_ex
-from thunder_fuser.frontends.thunder.attention_backends import enabled_backends
+from thunder_fuser.frontends.thunder.execution.attention_backends import enabled_backends
+from thunder_fuser.frontends.thunder.execution.tape import Tape
 from thunder_fuser.frontends.thunder.inspection import _pieces as pieces
-from thunder_fuser.frontends.thunder.tape import Tape
 
 sdpa = F.scaled_dot_product_attention
 LENGTH = 16

@@ -9,7 +9,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from tests.frontend.support import assert_matches_eager, jit
 from tests.frontend.test_undecomposed import separately
 from thunder_fuser import fusions, why_unfused
-from thunder_fuser.frontends.thunder.rules.bounds import slope_at_bound
+from thunder_fuser.composites.clamp import slope_at_bound
 
 FINITE = [-1.0, 0.0, 0.1, 0.7, 1.0, 6.0]
 NOT_FINITE = [math.inf, -math.inf, math.nan]

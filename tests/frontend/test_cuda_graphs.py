@@ -10,8 +10,8 @@ from thunder.transforms.cudagraph import CUDAGraphRunner, CUDAGraphTransform
 
 from tests.frontend.support import jit, randn
 from thunder_fuser import fuser_ex, fusions
-from thunder_fuser.frontends.thunder import cuda_graphs
-from thunder_fuser.frontends.thunder.cuda_graphs import GraphedRegion
+from thunder_fuser.frontends.thunder.execution import cuda_graphs
+from thunder_fuser.frontends.thunder.execution.cuda_graphs import GraphedRegion
 
 
 class Replayed:

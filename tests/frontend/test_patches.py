@@ -24,7 +24,7 @@ import thunder_fuser
 from tests.frontend.support import assert_matches_eager, attention_ops, fake, fx, jit, randn, traced
 from thunder_fuser import FusionError, fuser_ex, fusions
 from thunder_fuser.cli import main
-from thunder_fuser.frontends.thunder.cuda_graphs import GraphedRegion
+from thunder_fuser.frontends.thunder.execution.cuda_graphs import GraphedRegion
 from thunder_fuser.frontends.thunder.patches import REGISTRY, fingerprints
 from thunder_fuser.frontends.thunder.patches.registry import Hook, Patch, Registry
 from thunder_fuser.triage import patches_page

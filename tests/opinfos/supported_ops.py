@@ -7,10 +7,10 @@ from thunder.core import prims
 from thunder.core.symbol import Symbol
 from thunder.torch import _torch_to_thunder_function_map
 
-from thunder_fuser.frontends.thunder import claims, translate
-from thunder_fuser.frontends.thunder.random import DISTRIBUTIONS
-from thunder_fuser.frontends.thunder.rewrites import REWRITES
-from thunder_fuser.frontends.thunder.rules import RULES
+from thunder_fuser.frontends.thunder import claims
+from thunder_fuser.frontends.thunder.bindings import BOUND_COMPOSITES
+from thunder_fuser.frontends.thunder.prims import TRANSLATIONS
+from thunder_fuser.frontends.thunder.tracing.rewrites import REWRITES
 from thunder_fuser.ir import OPS, GraphBuilder, GraphError
 from thunder_fuser.ir.graph import DTYPES, FLOATS, INTEGERS
 
@@ -30,6 +30,13 @@ NO_WORK = (
     "RETURN",
 )
 NO_WORK += ("SHAPE", "SINK", "PY_", "UNPACK", "UPDATE_ALIASES")
+GROUPS = {
+    "Views": "broadcast_in_dim reshape shallow_copy slice squeeze stride_order transpose",
+    "Reductions": "amax amin argmax argmin prod std sum var var_mean",
+    "Indirect loads": "embedding gather take take_along_axis",
+    "Random numbers": "randn uniform",
+    "With `THUNDER_FUSER_ENABLE=matmul`, by ATen": "linear matmul",
+}
 FAMILIES = {"bool": DTYPES[:1], "integers": INTEGERS, "floats": FLOATS}
 
 
@@ -59,15 +66,10 @@ def dtypes_of(op):
 
 
 def page():
-    groups = {
-        "Views": translate.VIEWS,
-        "Reductions": translate.REDUCTIONS,
-        "Indirect loads": translate.INDIRECT,
-        "Random numbers": set(DISTRIBUTIONS),
-        "With `THUNDER_FUSER_ENABLE=matmul`, by ATen": translate.LIBRARY,
-    }
+    groups = {title: {prims.PrimIDs[name.upper()] for name in names.split()} for title, names in GROUPS.items()}
+    assert TRANSLATIONS.keys() >= set().union(*groups.values())
     by_dtypes, others = {}, []
-    for name in names_of(set(translate.TRANSLATIONS).difference(*groups.values())):
+    for name in names_of(set(TRANSLATIONS).difference(*groups.values())):
         if name in OPS and name != "where" and (dtypes := dtypes_of(name)):
             by_dtypes.setdefault(dtypes, []).append(name)
         else:
@@ -75,8 +77,8 @@ def page():
     rows = [(f"Elementwise on {dtypes}", names) for dtypes, names in sorted(by_dtypes.items())]
     rows += [(title, names_of(ids)) for title, ids in groups.items()] + [("Others", others)]
     unfused = {id for id in PRIMS if isinstance(id, prims.PrimIDs) and not id.name.startswith(NO_WORK)}
-    unfused -= {*translate.TRANSLATIONS, *DISTRIBUTIONS}
-    with_rules = {str(id).rpartition(".")[2].strip("_") for id in RULES}
+    unfused -= {*TRANSLATIONS}
+    composites = {str(id).rpartition(".")[2].strip("_") for id in BOUND_COMPOSITES}
     paragraphs = [
         "# Supported ops",
         "<!-- Generated: python -m tests.opinfos.supported_ops -->",
@@ -85,13 +87,13 @@ def page():
         f"The dtypes are {', '.join(f'`{str(dtype)[6:]}`' for dtype in DTYPES)}.",
         "## Fused prims",
         "\n".join(["| Kind | Prims |", "|---|---|", *(f"| {title} | {listed(names)} |" for title, names in rows)]),
-        "## Ops with a forward and a gradient of our own",
-        listed(with_rules),
+        "## Composites, with a forward and a gradient of our own",
+        listed(composites),
         "## Ops that are traced as others",
         "Thunder would leave these to torch, or get the values or the strides of some calls wrong.",
         listed({function.__name__.replace("special_", "special.") for function in REWRITES}),
         "## Ops that torch runs whole",
-        "An op that has a rule above is left to torch only where that rule does not apply, as for a `polygamma` of an "
+        "A composite is left to torch only where our definition does not apply, as for a `polygamma` of an "
         "order above 12, a `norm` of an order other than 1 and 2, or a distance between tensors of two dtypes. `to` is "
         "left to it only with a `memory_format`.",
         "\n".join(

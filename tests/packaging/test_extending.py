@@ -43,6 +43,31 @@ def test_one_entry_adds_an_op(device):
     assert done.returncode == 0, done.stderr
 
 
+WITH_A_NEW_COMPOSITE = """
+import sys, torch
+from thunder_fuser.composites import table, values
+exec(sys.argv[1], {**vars(table), **vars(values)})
+
+import thunder_fuser
+from tests.frontend.support import assert_matches_eager, fx, jit, randn
+
+device = sys.argv[2]
+for wrap in (jit, fx):
+    with thunder_fuser.options(enable="emulator"):
+        args = randn(device, 4, 1), randn(device, 8)
+        compiled = assert_matches_eager(lambda a, b: torch.logaddexp(a, b * 2) + 1, *args, wrap=wrap)
+    assert len(thunder_fuser.fusions(compiled)) == 2 and not thunder_fuser.why_unfused(compiled)
+    assert all("exp" in {node.op for node in fusion.graph.nodes} for fusion in thunder_fuser.fusions(compiled))
+"""
+
+
+def test_one_entry_adds_a_composite_with_its_gradient(device):
+    (entry,) = re.findall(r"^(@composite.+?)^```", PAGE, re.MULTILINE | re.DOTALL)
+    command = [sys.executable, "-c", WITH_A_NEW_COMPOSITE, entry, str(device)]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
 def register(code, monkeypatch):
     exec(code, names := {})
     monkeypatch.setattr(schedulers, "SCHEDULERS", {"small": names["schedule"], **schedulers.SCHEDULERS})

@@ -1,4 +1,5 @@
 import ast
+import re
 import subprocess
 import sys
 from importlib.util import resolve_name
@@ -14,6 +15,8 @@ LAYERS = [
     {"debug_options"},
     {"indexing"},
     {"ir"},
+    {"program"},
+    {"composites"},
     {"scheduling"},
     {"codegen"},
     {"compiler"},
@@ -88,6 +91,8 @@ def test_imports_run_one_way():
         ("ir/graph.py", "import thunder_fuser"),
         ("ir/graph.py", "import thunder.core"),
         ("ir/graph.py", "importlib.import_module('..runtime', __package__)"),
+        ("program/passes/cse.py", "import thunder.core"),
+        ("composites/losses.py", "from ..frontends.thunder import proxies"),
         ("triage/minify.py", "import thunder"),
         ("triage/minify.py", "from ..executor import REGISTRY"),
         ("triage/minify.py", "from .. import fuser_ex"),
@@ -99,6 +104,27 @@ def test_imports_run_one_way():
 )
 def test_an_import_the_wrong_way_is_found(path, source):
     assert list(violations(Path(path), source))
+
+
+TORCHS_OWN = {"_base", "_version", "_schema", "_current_level", "_backend_from_string", "_sdpa_kernel"}
+TORCHS_OWN |= {"_enter_inference_mode", "_exit_inference_mode"}
+
+
+def private_names(source):
+    """Those that it takes from anything but itself, torch and our own package."""
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.ImportFrom) and not node.level and node.module.partition(".")[0] == "thunder":
+            yield from (alias.name for alias in node.names if alias.name.startswith("_"))
+        is_private = isinstance(node, ast.Attribute) and re.match("_[a-z]", node.attr) and node.attr not in TORCHS_OWN
+        if is_private and not re.match(r"self$|torch\b", ast.unparse(node.value)):
+            yield node.attr
+
+
+def test_thunders_private_names_stand_in_one_file():
+    paths = [PACKAGE / "executor.py", *(PACKAGE / "frontends/thunder").rglob("*.py")]
+    found = {path.name: names for path in paths if (names := set(private_names(path.read_text())))}
+    assert found.pop("internals.py") >= {"_call_ctx", "_torch_to_thunder_function_map"}
+    assert found == {}
 
 
 WITHOUT_THUNDER = """

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from .graph import Graph, GraphError, Node, Number, Shape, ancestors
+from .infer import require
 from .ops import OPS
-from .rules import require
 
 
 class GraphBuilder:
@@ -50,7 +50,7 @@ class GraphBuilder:
 
     def apply(self, op: str, *operands: Node | Number, **attrs: Any) -> Node:
         require(op in OPS, f"there is no op named {op!r}")
-        attrs = {name: _frozen(value) for name, value in attrs.items()}
+        attrs = {name: frozen(value) for name, value in attrs.items()}
         try:
             args = tuple(self._operand(op, operand, operands) for operand in operands)
             shape, dtype = OPS[op].infer(*args, **attrs)
@@ -80,10 +80,10 @@ class GraphBuilder:
         return self.constant(operand, dtype)
 
 
-def number_dtype(op: str, operands: tuple[Node | Number, ...]) -> torch.dtype | None:
+def number_dtype(op: str, operands: tuple[Any, ...]) -> torch.dtype | None:
     """The dtype that Python numbers take among these operands."""
     values = operands[1:] if op == "where" else operands
-    return next((operand.dtype for operand in values if isinstance(operand, Node)), None)
+    return next((operand.dtype for operand in values if hasattr(operand, "dtype")), None)
 
 
 def convert_number(value: Number, dtype: torch.dtype) -> Number:
@@ -100,5 +100,6 @@ def convert_number(value: Number, dtype: torch.dtype) -> Number:
         raise GraphError(f"{value!r} has no value in {dtype}") from None
 
 
-def _frozen(value: Any) -> Any:
-    return tuple(map(_frozen, value)) if isinstance(value, list | tuple) else value
+def frozen(value: Any) -> Any:
+    """An attribute with tuples in place of lists."""
+    return tuple(map(frozen, value)) if isinstance(value, list | tuple) else value

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from . import aten, rules
+from . import aten, infer
 from .graph import DTYPES, FLOATS, INTEGERS, Shape
 
 
@@ -56,7 +56,7 @@ def elementwise(
     result: torch.dtype | None = None,
     **traits: Any,
 ) -> Op:
-    return Op(Kind.ELEMENTWISE, partial(rules.elementwise, arity, dtypes, result), meaning, cuda, **traits)
+    return Op(Kind.ELEMENTWISE, partial(infer.elementwise, arity, dtypes, result), meaning, cuda, **traits)
 
 
 def libm(name: str, meaning: Callable[..., Any], cost: int = 20, **traits: Any) -> Op:
@@ -80,20 +80,20 @@ def reduction(
     of_nothing: bool = True,
     **traits: Any,
 ) -> Op:
-    infer = rules.variance if meaning is aten.var else rules.reduction
-    return Op(Kind.REDUCTION, partial(infer, dtypes, result, of_nothing), meaning, cuda, **traits)
+    rule = infer.variance if meaning is aten.var else infer.reduction
+    return Op(Kind.REDUCTION, partial(rule, dtypes, result, of_nothing), meaning, cuda, **traits)
 
 
 OPS: dict[str, Op] = {
-    "input": Op(Kind.SOURCE, rules.tensor),
-    "scalar": Op(Kind.SOURCE, rules.scalar),
-    "constant": Op(Kind.SOURCE, rules.constant),
-    "iota": Op(Kind.SOURCE, rules.iota),
-    "uniform": Op(Kind.SOURCE, rules.uniform, aten.uniform, cost=14),
-    "full": Op(Kind.SOURCE, rules.full, aten.full, cost=0),
-    "cast": Op(Kind.ELEMENTWISE, rules.cast, aten.cast),
+    "input": Op(Kind.SOURCE, infer.tensor),
+    "scalar": Op(Kind.SOURCE, infer.scalar),
+    "constant": Op(Kind.SOURCE, infer.constant),
+    "iota": Op(Kind.SOURCE, infer.iota),
+    "uniform": Op(Kind.SOURCE, infer.uniform, aten.uniform, cost=14),
+    "full": Op(Kind.SOURCE, infer.full, aten.full, cost=0),
+    "cast": Op(Kind.ELEMENTWISE, infer.cast, aten.cast),
     "clone": elementwise(1, torch.clone, "{0}", DTYPES, exact=True, cost=0),
-    "where": Op(Kind.ELEMENTWISE, rules.where, torch.where, "{0} ? {1} : {2}", exact=True),
+    "where": Op(Kind.ELEMENTWISE, infer.where, torch.where, "{0} ? {1} : {2}", exact=True),
     "abs": elementwise(1, aten.absolute, "fabs{f}({0})", DTYPES, cuda_integer="wrapping_abs({0})", exact=True),
     "neg": elementwise(1, torch.neg, "-{0}", NUMBERS, cuda_integer="wrapping_neg({0})", exact=True),
     "sign": elementwise(1, torch.sign, "sign({0})", DTYPES, exact=True, smooth=False),
@@ -164,17 +164,17 @@ OPS: dict[str, Op] = {
     "gt": comparison(">", torch.gt),
     "ge": comparison(">=", torch.ge),
     "lerp": elementwise(3, torch.lerp, "interpolate({0}, {1}, {2})", cost=5),
-    "broadcast": Op(Kind.REINDEX, rules.broadcast, aten.broadcast, cost=0),
-    "reshape": Op(Kind.REINDEX, rules.reshape, torch.reshape, cost=0),
-    "permute": Op(Kind.REINDEX, rules.permute, aten.permute, cost=0),
-    "slice": Op(Kind.REINDEX, rules.slice_, aten.slice_, cost=0),
-    "flip": Op(Kind.REINDEX, rules.flip, aten.flip, cost=0),
-    "contiguous": Op(Kind.REINDEX, rules.contiguous, aten.contiguous, cost=0),
-    "clone_like": Op(Kind.REINDEX, rules.clone_like, aten.clone_like, cost=0),
-    "cat": Op(Kind.SELECT, rules.cat, aten.cat),
-    "pad": Op(Kind.SELECT, rules.pad, aten.pad),
-    "take": Op(Kind.INDIRECT, rules.take, aten.take),
-    "gather": Op(Kind.INDIRECT, rules.gather, aten.gather),
+    "broadcast": Op(Kind.REINDEX, infer.broadcast, aten.broadcast, cost=0),
+    "reshape": Op(Kind.REINDEX, infer.reshape, torch.reshape, cost=0),
+    "permute": Op(Kind.REINDEX, infer.permute, aten.permute, cost=0),
+    "slice": Op(Kind.REINDEX, infer.slice_, aten.slice_, cost=0),
+    "flip": Op(Kind.REINDEX, infer.flip, aten.flip, cost=0),
+    "contiguous": Op(Kind.REINDEX, infer.contiguous, aten.contiguous, cost=0),
+    "clone_like": Op(Kind.REINDEX, infer.clone_like, aten.clone_like, cost=0),
+    "cat": Op(Kind.SELECT, infer.cat, aten.cat),
+    "pad": Op(Kind.SELECT, infer.pad, aten.pad),
+    "take": Op(Kind.INDIRECT, infer.take, aten.take),
+    "gather": Op(Kind.INDIRECT, infer.gather, aten.gather),
     "sum": reduction(aten.sum_, "Sum.value"),
     "prod": reduction(aten.prod, "Product.value"),
     "amax": reduction(aten.amax, "Max.value", of_nothing=False, exact=True),
@@ -184,6 +184,6 @@ OPS: dict[str, Op] = {
     "mean": reduction(aten.mean, "Moments.mean", FLOATS),
     "var": reduction(aten.var, "Moments.variance", FLOATS),
     "sum_exp": reduction(aten.sum_exp, "MaxSum.sum", WIDE_FLOATS, of_nothing=False),
-    "matmul": Op(Kind.LIBRARY, rules.matmul, torch.matmul),
-    "linear": Op(Kind.LIBRARY, rules.linear, torch.nn.functional.linear),
+    "matmul": Op(Kind.LIBRARY, infer.matmul, torch.matmul),
+    "linear": Op(Kind.LIBRARY, infer.linear, torch.nn.functional.linear),
 }  # fmt: skip

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from .builder import GraphBuilder
-from .graph import NARROW_FLOATS, Node, Number
+from .graph import Node, Number
+from .numbering import ValueNumbering
 from .ops import OPS, WIDE_FLOATS, Kind
 
 MAX_CAT_PIECES = 16  # A kernel tests every piece for every element, so longer cats become trees.
@@ -19,17 +21,17 @@ class SimplifyingBuilder(GraphBuilder):
 
     def __init__(self) -> None:
         super().__init__()
-        self._known: dict[tuple[Any, ...], Node] = {}
+        self._numbering: ValueNumbering[Node] = ValueNumbering()
         self._latest_reduction: dict[Node, Node] = {}  # Of those that a node is computed from.
 
     def apply(self, op: str, *operands: Node | Number, **attrs: Any) -> Node:
         node = super().apply(op, *operands, **attrs)
         if op in ("input", "scalar"):
             return node
-        key = (op, node.args, repr(sorted(node.attrs.items())))  # repr tells 0.0 from -0.0, and nan equals itself.
-        if key not in self._known:
-            self._known[key] = self._rewrite(node) or self._noted(node)
-        return self._known[key]
+        known, key = self._numbering.values, self._numbering.key(op, node.args, node.attrs)
+        if key not in known:
+            known[key] = self._rewrite(node) or self._noted(node)
+        return known[key]
 
     def _noted(self, node: Node) -> Node:
         earlier = [self._latest_reduction[arg] for arg in node.args if arg in self._latest_reduction]
@@ -55,14 +57,15 @@ class SimplifyingBuilder(GraphBuilder):
             return node.args[0]
         if OPS[node.op].kind is Kind.REDUCTION:
             return self._reduction(node)
-        rule = getattr(type(self), f"_{node.op}", None)
+        rule = _REWRITES.get(node.op)
         return rule(self, node, *node.args) if rule else None
 
     def _cast(self, node: Node, x: Node) -> Node | None:
         if x.dtype == node.dtype:
             return x
-        if x.op == "cast" and x.args[0].dtype in NARROW_FLOATS and x.dtype in WIDE_FLOATS:
-            return self.cast(x.args[0], dtype=node.dtype)
+        if (narrow := self._numbering.before_widening(x)) is not x:
+            return self.cast(narrow, dtype=node.dtype)
+        self._numbering.note_cast(x, node)
         return None
 
     def _pow(self, node: Node, x: Node, exponent: Node) -> Node | None:
@@ -153,3 +156,16 @@ class SimplifyingBuilder(GraphBuilder):
         if node.op == "sum_exp":
             return self.exp(self.sub(x, x))
         return self.add(x, 0) if node.op == "sum" and x.dtype.is_floating_point else x  # A sum is never -0.0.
+
+
+# Each takes the builder, a node and its operands, and returns a simpler node or None.
+_REWRITES: dict[str, Callable[..., Node | None]] = {
+    "cast": SimplifyingBuilder._cast,
+    "pow": SimplifyingBuilder._pow,
+    "broadcast": SimplifyingBuilder._broadcast,
+    "reshape": SimplifyingBuilder._reshape,
+    "permute": SimplifyingBuilder._permute,
+    "slice": SimplifyingBuilder._slice,
+    "cat": SimplifyingBuilder._cat,
+    "pad": SimplifyingBuilder._pad,
+}

@@ -1,4 +1,4 @@
-"""All knowledge of Thunder: what is claimed, the rules for composites, and the passes from a trace to regions."""
+"""Translates Thunder's traces to programs, and back. `fusion_pass.py` is the place to start reading."""
 
-# First of all: if this is Thunder's first import, it ends by importing the executor and so every module here.
+# This comes first. If it is Thunder's first import, it ends by importing the executor, and so every module here.
 import thunder  # noqa: F401

@@ -2,25 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-
 import torch
 from thunder.core.prims import PrimIDs
-from thunder.core.proxies import NumberProxy, TensorProxy
 from thunder.core.symbol import BoundSymbol
 
 from ... import debug_options
-from ...ir.graph import DTYPES, NARROW_FLOATS, GraphError
-from .keys import has_scalar_tensor
+from ...ir.graph import NARROW_FLOATS, GraphError
+from . import internals
+from .bindings import composite_for
 from .layouts import changes_format, lay_out
-from .proxies import device_of, dtype_of, is_cpu_scalar, is_static, tensors
-from .random import DISTRIBUTIONS
-from .rules import RULES, Rule
-from .translate import LIBRARY, TRANSLATIONS, Translator
-
-# They only give tensors new names.
-RENAMES = frozenset({"shallow_copy", "update_aliases"})
-DETACH = "torch.detach"
+from .operators import op_name
+from .prims import TRANSLATIONS, translate_prim
+from .proxies import device_of, dtype_of, is_cpu_scalar, tensor_refusal, tensors, type_refusal
+from .tracing.keys import has_scalar_tensor
+from .translator import Translator
 
 
 def _has_running_statistics(bsym: BoundSymbol) -> bool:
@@ -37,7 +32,7 @@ def _has_integer_operand(bsym: BoundSymbol) -> bool:
     return not dtype_of(bsym.args[0]).is_floating_point
 
 
-# Composites whose decomposition differs from eager's op, or is far slower. Torch runs them whole.
+# The symbols whose decomposition differs from eager's op, or is far slower. Torch runs them whole.
 _KEPT_WHOLE = {
     "to": ("its decomposition ignores memory_format", lambda bsym: changes_format(**bsym.kwargs)),
     "scaled_dot_product_attention": ("attention stays whole, on the back end that torch picks", lambda bsym: True),
@@ -54,16 +49,18 @@ _KEPT_WHOLE = {
 def refusal(bsym: BoundSymbol) -> str | None:
     """Why `bsym` cannot be fused, or None if it can."""
     symbol = bsym.sym
+    if op_name(bsym):
+        return None
     if (symbol.executor is not None and symbol.id != lay_out.id) or symbol.is_fusion:
         return f"{symbol.name} belongs to another executor"
     if not (results := tensors(bsym.flat_outs)):
         return f"{symbol.name} returns no tensor"
-    if reason := _unsupported(results) or _unsupported_operands(bsym):
+    if reason := tensor_refusal(results) or _operand_refusal(bsym):
         return f"{symbol.name}: {reason}"
-    if symbol.name in RENAMES or symbol.id in (DETACH, *DISTRIBUTIONS) or rule_for(bsym):
+    if internals.only_renames(bsym) or symbol.id == internals.DETACH or composite_for(bsym):
         return None
-    if symbol.is_prim:
-        return _prim_refusal(bsym, device_of(results[0]))
+    if symbol.is_prim or symbol.id in TRANSLATIONS:
+        return _prim_refusal(bsym)
     if symbol.name in _KEPT_WHOLE and _KEPT_WHOLE[symbol.name][1](bsym):
         return f"{symbol.name}: {_KEPT_WHOLE[symbol.name][0]}"
     if not bsym.subsymbols:
@@ -72,7 +69,7 @@ def refusal(bsym: BoundSymbol) -> str | None:
 
 
 def runs_on_host(bsym: BoundSymbol) -> bool:
-    """Arithmetic on numbers and CPU scalars. Inside a composite of ours, Python or torch does it beforehand."""
+    """Arithmetic on numbers and CPU scalars. Inside a symbol that we claim, Python or torch does it beforehand."""
     if bsym.sym.id is PrimIDs.SHAPE:
         return True
     if not all(map(is_cpu_scalar, tensors((*bsym.flat_proxy_args, *bsym.flat_proxy_outs)))):
@@ -80,60 +77,24 @@ def runs_on_host(bsym: BoundSymbol) -> bool:
     return not tensors(bsym.flat_proxy_outs) or "emulator" not in debug_options.current().enable
 
 
-def rule_for(bsym: BoundSymbol) -> Rule | None:
-    """Our own forward and gradient for this call, if it has one and the result can be fused."""
-    rule = RULES.get(bsym.sym.id)
-    if rule is None or any(isinstance(arg, NumberProxy) for arg in bsym.flat_args):
-        return None
-    everything = tensors((*bsym.flat_args, *bsym.flat_outs))
-    if _unsupported(everything) or len(set(map(device_of, everything))) > 1:
-        return None
-    return rule if rule.takes(bsym.args, bsym.kwargs) else None
-
-
-def are_ours(values: Iterable[TensorProxy], *, symbolic: bool = False) -> bool:
-    """They are plain tensors of a dtype and on a device that we claim."""
-    return _unsupported(values, symbolic) is None
-
-
-def _unsupported(values: Iterable[TensorProxy], symbolic: bool = False) -> str | None:
-    for value in values:
-        if reason := _unsupported_type(value, symbolic):
-            return reason
-        device = device_of(value)
-        if device.type == "cpu" and "emulator" not in debug_options.current().enable:
-            return "the tensors are on the CPU, and THUNDER_FUSER_ENABLE=emulator is not set"
-        if device.type not in ("cpu", "cuda"):
-            return f"the tensors are on {device.type}"
-    return None
-
-
-def _unsupported_type(value: TensorProxy, symbolic: bool = False) -> str | None:
-    if type(value) is not TensorProxy:
-        return f"{type(value).__name__.removesuffix('Proxy')} is not supported"
-    if not symbolic and not is_static(value):
-        return 'symbolic shapes (cache="symbolic values") are not supported'
-    return None if dtype_of(value) in DTYPES else f"{dtype_of(value)} is not supported"
-
-
-def _unsupported_operands(bsym: BoundSymbol) -> str | None:
+def _operand_refusal(bsym: BoundSymbol) -> str | None:
     device = device_of(tensors(bsym.flat_outs)[0])
     for operand in tensors(bsym.flat_args):
-        if reason := _unsupported_type(operand):
+        if reason := type_refusal(operand):
             return reason
         if device_of(operand) != device and not is_cpu_scalar(operand):
             return "the tensors are on different devices"
     return None
 
 
-def _prim_refusal(bsym: BoundSymbol, device: torch.device) -> str | None:
+def _prim_refusal(bsym: BoundSymbol) -> str | None:
     symbol = bsym.sym
     if symbol.id not in TRANSLATIONS:
         return f"{symbol.name} has no kernel form"
-    if symbol.id in LIBRARY and "matmul" not in debug_options.current().enable:
+    if symbol.id in (PrimIDs.MATMUL, PrimIDs.LINEAR) and "matmul" not in debug_options.current().enable:
         return f"{symbol.name} stays with torch unless THUNDER_FUSER_ENABLE=matmul is set"
     try:
-        Translator(device).add(bsym)
+        translate_prim(Translator(), bsym)
     except GraphError as error:
         return f"{symbol.name}: {error}"
     return None

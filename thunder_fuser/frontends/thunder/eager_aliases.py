@@ -9,7 +9,6 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any, NamedTuple
 
-import thunder.torch as ltorch
 import torch
 from thunder.core.prims import PrimIDs
 from thunder.core.proxies import TensorProxy
@@ -18,6 +17,7 @@ from thunder.core.symbol import BoundSymbol
 from thunder.executors.torchex import ex as torch_executor
 from torch._subclasses.fake_tensor import FakeTensorMode
 
+from .internals import TRACED_AS, fake_argument, symbol_of, torch_executors_function
 from .proxies import device_of, dtype_of, is_static, shape_of, tensors
 
 Pair = tuple[TensorProxy, TensorProxy]  # A result and an operand.
@@ -75,7 +75,7 @@ def _aliases(bsym: BoundSymbol, *, gaps: bool) -> list[_Alias] | None:
 def _try(function: Callable[..., Any], bsym: BoundSymbol, gaps: bool) -> list[_Alias] | None:
     def fake(x: object) -> object:
         if not isinstance(x, TensorProxy):
-            return ltorch._get_fake_arg(x)
+            return fake_argument(x)
         wide = torch.empty((*(size + gaps for size in shape_of(x)), 1 + gaps), dtype=dtype_of(x), device=device_of(x))
         return wide[..., 0][tuple(slice(size) for size in shape_of(x))]
 
@@ -101,15 +101,9 @@ def _torch_function(bsym: BoundSymbol) -> Callable[..., Any] | None:
     symbol = bsym.sym
     if symbol.executor is None:
         return _functions_by_id().get(symbol.id)
-    return getattr(symbol._module, symbol.name, None) if symbol.executor is torch_executor else None
+    return torch_executors_function(symbol) if symbol.executor is torch_executor else None
 
 
 @cache
 def _functions_by_id() -> dict[object, Callable[..., Any]]:
-    functions = {}
-    for function, symbol in ltorch._torch_to_thunder_function_map.items():
-        if not hasattr(symbol, "id"):  # A dispatcher for DTensors stands before some symbols, such as `reshape`.
-            symbol = getattr(ltorch, getattr(function, "__name__", ""), None)
-        if callable(function) and hasattr(symbol, "id"):
-            functions[symbol.id] = function
-    return functions
+    return {symbol.id: function for function in TRACED_AS if callable(function) and (symbol := symbol_of(function))}

@@ -4,44 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
-from weakref import WeakKeyDictionary
 
 import thunder
-from thunder.common import CompileData, CompileStats
-from thunder.core.compile_data import get_compile_data
-from thunder.core.prims import PrimIDs
+from thunder.common import CompileStats
 from thunder.core.symbol import BoundSymbol
-from thunder.core.trace import TraceCtx, get_tracectx
 
-from .claims import runs_on_host
+from . import refusals
 from .executor_list import NAME, lists_us
-from .proxies import device_of, tensors
+from .internals import callables_of
 
 if TYPE_CHECKING:
     from ...fusion import Fusion
-
-_refusals: WeakKeyDictionary[CompileData, dict[str, None]] = WeakKeyDictionary()
-
-
-def note(reason: str) -> None:
-    if (data := get_compile_data()) is not None:
-        _refusals.setdefault(data, {})[reason] = None
-
-
-def note_refusal(bsym: BoundSymbol, reason: str) -> None:
-    is_work = tensors(bsym.flat_outs) and bsym.sym.executor is None and bsym.sym.id is not PrimIDs.GET_GRAD
-    # Arithmetic on the CPU scalars of a GPU's work belongs on the host.
-    if is_work and not (runs_on_host(bsym) and _has_cuda_operands(get_tracectx())):
-        note(reason)
-
-
-def _has_cuda_operands(trace: TraceCtx | None) -> bool:
-    return trace is not None and any(device_of(x).type == "cuda" for x in tensors(trace.args or ()))
-
-
-def noted_refusals() -> list[str]:
-    data = get_compile_data()
-    return [] if data is None else list(_refusals.get(data, ()))
 
 
 def fusions(compiled: Any) -> list[Fusion]:
@@ -61,7 +34,7 @@ def why_unfused(compiled: Any) -> list[str]:
     all_data = [thunder.compile_data(piece) for piece in _pieces(compiled)]
     if not all(lists_us(data.executors_list) for data in all_data):
         return ["fuser_ex is not among the executors"]
-    return list(dict.fromkeys(reason for data in all_data for reason in _refusals.get(data, ())))
+    return list(dict.fromkeys(reason for data in all_data for reason in refusals.noted(data)))
 
 
 def _last_backward(stats: CompileStats) -> list[Any]:
@@ -73,7 +46,7 @@ def _last_backward(stats: CompileStats) -> list[Any]:
 def fusions_in(bsyms: Iterable[BoundSymbol]) -> Iterator[Fusion]:
     for bsym in bsyms:
         if getattr(bsym.sym.executor, "name", None) == NAME:
-            yield bsym._call_ctx[bsym.sym.name]
+            yield callables_of(bsym)[bsym.sym.name]
         elif bsym.sym.is_fusion:  # Such as a CUDA graph.
             yield from fusions_in(bsym.subsymbols)
 

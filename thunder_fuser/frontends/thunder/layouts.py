@@ -1,8 +1,6 @@
-"""The strides of results whose decomposition would give them others than eager does.
+"""Symbols that give a traced result eager's strides, where Thunder's decomposition would give it others.
 
-A prim's result follows its operands, as an elementwise op's does in eager. Other ops of eager's make their result
-contiguous, or lay it out after a tensor that they may not even read. Strides are not known while tracing, so such an op
-ends in `lay_out`, which the compiler resolves at the first call. It only chooses where a kernel stores.
+Strides are not known while tracing. So such a result ends in `lay_out`, which becomes the program's op of that name.
 """
 
 from __future__ import annotations
@@ -14,21 +12,17 @@ from enum import Enum, auto
 import torch
 from thunder.core import dtypes
 from thunder.core.proxies import TensorProxy
-from thunder.core.symbol import BoundSymbol
 
 from ...ir import aten
+from ...program.ops import CONTIGUOUS, SUGGESTED
 from .operators import operator
 from .proxies import numel
-
-CONTIGUOUS = "contiguous"
-PRESERVED = "preserved"  # As an elementwise op on the tensors `like` would lay it out.
-SUGGESTED = "suggested"  # Channels last if all the tensors `like` are, and else contiguous.
 
 
 def _lay_out(a: torch.Tensor, layout: str, like: Sequence[torch.Tensor]) -> torch.Tensor:
     if layout == CONTIGUOUS:
         return a.contiguous()
-    return aten.clone_like(a, *like, layout=layout) if like else a
+    return aten.clone_like(a, *like, layout=layout)
 
 
 class _PrimIDs(Enum):
@@ -59,8 +53,3 @@ def laid_out(result: TensorProxy, layout: str = CONTIGUOUS, *like: TensorProxy) 
 
 def changes_format(*args: object, memory_format: torch.memory_format | None = None, **options: object) -> bool:
     return memory_format not in (None, torch.preserve_format)
-
-
-def in_any_layout(bsym: BoundSymbol) -> BoundSymbol:
-    """For where only values count. `bsym` then needs no tensor merely for its strides."""
-    return bsym.from_bsym(args=(bsym.args[0], PRESERVED, ())) if bsym.sym.id == lay_out.id else bsym

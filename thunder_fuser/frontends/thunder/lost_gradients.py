@@ -5,51 +5,51 @@ from __future__ import annotations
 import warnings
 from collections import defaultdict
 from collections.abc import Iterable
-from itertools import takewhile
 
-from thunder.core.prims import PrimIDs
-from thunder.core.proxies import Proxy
+from ...program import Op, Program, Value
+from ...program.ops import is_op
+from ...program.passes.directions import split_directions
+from ...program.passes.functionalize import unobservable_writes
+from ...program.passes.layouts import relax_unseen_layouts
+from ...program.storage import Storage
 
-from .proxies import dtype_of, tensors
-from .steps import Joint, Step
-from .storage import Storage, is_copy
 
-
-def warn_of_lost_gradients(joint: Joint, storage: Storage, first_names: dict[str, Proxy], pure: set[Step]) -> None:
+def warn_of_lost_gradients(program: Program) -> None:
     """Thunder's autodiff carries no gradient from a tensor to a write that was made through another view of it."""
-    if not joint.backward_results or not storage.written:
+    if not program.gradients or not any(statement.written for statement in program.statements):
         return
-    wholes = {argument.name for group in joint.overlapping for argument in group}
-    tracked: set[str] = set()  # Tensors that depend on an argument that requires grad.
-    views: dict[str, set[str]] = defaultdict(set)  # The first names on each storage.
-    missed: dict[str, Step] = {}  # The write that came after such a name, through another.
+    program = relax_unseen_layouts(split_directions(program))
+    storage = Storage(program)
+    harmless = unobservable_writes(program, storage)
+    overlapping = {argument for group in program.overlapping for argument in group}
+    tracked = {argument for argument in program.arguments if argument.requires_grad}  # And all that depends on those.
+    tensors_on: dict[Value, set[Value]] = defaultdict(set)  # The first names on each root.
+    for argument in program.arguments:
+        tensors_on[storage.root(argument)].add(argument)
+    stale: dict[Value, Op] = {}  # By first name, the write that changed a tensor through another view.
 
-    def first(value: Proxy) -> str:
-        return first_names.get(value.name, value).name
-
-    def warn_of_stale(values: Iterable[Proxy]) -> None:
+    def warn_of_stale(values: Iterable[Value]) -> None:
         for value in values:
-            if first(value) in missed and value.name in tracked:
-                _warn(missed.pop(first(value)))
+            if storage.first_name(value) in stale and value in tracked:
+                _warn(stale.pop(storage.first_name(value)))
 
-    for step in takewhile(lambda step: not step.backward, joint.steps):
-        warn_of_stale(() if step.id is PrimIDs.SHALLOW_COPY else step.operands)
-        is_tracked = any(operand.name in tracked for operand in step.operands)
-        for result in tensors(step.results):
-            views[storage.root(result)].add(first(result))
-            if dtype_of(result).is_floating_point and (is_tracked or result.requires_grad):
-                tracked.add(result.name)
-        if not is_tracked or not is_copy(step.bsym) or step in pure:
-            continue
-        _, target, grad_enabled = step.bsym.flat_args
-        if grad_enabled and first(target) not in wholes | {storage.root(target)}:
-            _warn(step)
-        elif grad_enabled:
-            missed.update(dict.fromkeys(views[storage.root(target)] - {first(target)}, step))
-    warn_of_stale(joint.forward_results)
+    for statement in program.forward:
+        warn_of_stale(() if is_op(statement, "alias") else statement.inputs)
+        is_tracked = not tracked.isdisjoint(statement.inputs)
+        for result in statement.results:
+            tensors_on[storage.root(result)].add(storage.first_name(result))
+            if is_tracked and result.is_float:
+                tracked.add(result)
+        if is_op(statement, "write") and statement.attrs["differentiable"] and is_tracked and statement not in harmless:
+            target, root = storage.first_name(statement.result), storage.root(statement.result)
+            if target is root or target in overlapping:
+                stale.update(dict.fromkeys(tensors_on[root] - {target}, statement))
+            else:
+                _warn(statement)
+    warn_of_stale(program.results)
 
 
-def _warn(write: Step) -> None:
+def _warn(write: Op) -> None:
     place = " at {}:{}".format(*write.source) if write.source else ""
     warnings.warn(
         f"Thunder does not differentiate the in-place op on a view or its base{place}, so gradients may be wrong. "

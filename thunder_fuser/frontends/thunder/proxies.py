@@ -1,16 +1,21 @@
-"""Thunder's proxies in torch's terms."""
+"""Thunder's proxies in torch's terms, and as the values of a program."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 import torch
-from thunder.core import dtypes
-from thunder.core.devices import DeviceType, to_torch_device
-from thunder.core.proxies import Proxy, TensorProxy
+from thunder.core import dtypes, prims
+from thunder.core.devices import DeviceType, to_device, to_torch_device
+from thunder.core.proxies import IntegerProxy, Proxy, TensorProxy, variableify
+from thunder.core.symbol import BoundSymbol
 
-from ...ir.graph import Shape
+from ... import debug_options
+from ...ir.graph import DTYPES, NARROW_FLOATS, Shape
+from ...program.statements import UNKNOWN_SIZE, Value
+from .internals import recorded_shape
 
 
 def tensors(values: Iterable[object]) -> list[TensorProxy]:
@@ -18,8 +23,7 @@ def tensors(values: Iterable[object]) -> list[TensorProxy]:
 
 
 def shape_of(tensor: TensorProxy) -> Shape:
-    # Under symbolic values, the `shape` property would add a symbol to the trace.
-    return tuple(tensor._shape)
+    return recorded_shape(tensor)
 
 
 def dtype_of(tensor: TensorProxy) -> torch.dtype:
@@ -34,15 +38,70 @@ def is_static(tensor: TensorProxy) -> bool:
     return all(isinstance(size, int) for size in shape_of(tensor))
 
 
-def numel(value: Proxy) -> int:
-    if not isinstance(value, TensorProxy):
-        return 0
-    return math.prod(size for size in shape_of(value) if isinstance(size, int))
-
-
-def nbytes(value: Proxy) -> int:
-    return numel(value) * value.dtype.bytes if isinstance(value, TensorProxy) else 0
+def numel(tensor: TensorProxy) -> int:
+    return math.prod(size for size in shape_of(tensor) if isinstance(size, int))
 
 
 def is_cpu_scalar(tensor: TensorProxy) -> bool:
     return tensor.ndim == 0 and tensor.device.devicetype is DeviceType.CPU
+
+
+def type_refusal(tensor: TensorProxy, *, symbolic: bool = False) -> str | None:
+    if type(tensor) is not TensorProxy:
+        return f"{type(tensor).__name__.removesuffix('Proxy')} is not supported"
+    if not symbolic and not is_static(tensor):
+        return 'symbolic shapes (cache="symbolic values") are not supported'
+    return None if dtype_of(tensor) in DTYPES else f"{dtype_of(tensor)} is not supported"
+
+
+def tensor_refusal(values: Iterable[TensorProxy], *, symbolic: bool = False) -> str | None:
+    """Why our kernels cannot read and write one of these tensors, or None if they can."""
+    for tensor in values:
+        if reason := type_refusal(tensor, symbolic=symbolic):
+            return reason
+        device = device_of(tensor)
+        if device.type == "cpu" and "emulator" not in debug_options.current().enable:
+            return "the tensors are on the CPU, and THUNDER_FUSER_ENABLE=emulator is not set"
+        if device.type not in ("cpu", "cuda"):
+            return f"the tensors are on {device.type}"
+    return None
+
+
+def are_fusible(values: Iterable[TensorProxy], *, symbolic: bool = False) -> bool:
+    return tensor_refusal(values, symbolic=symbolic) is None
+
+
+def new_value(proxy: Proxy) -> Value:
+    if not isinstance(proxy, TensorProxy):
+        return Value(fusible=False)
+    shape = tuple(size if isinstance(size, int) else UNKNOWN_SIZE for size in shape_of(proxy))
+    return Value(shape, dtype_of(proxy), device_of(proxy), bool(proxy.requires_grad), are_fusible([proxy]))
+
+
+def new_proxy(value: Value) -> Proxy:
+    """It needs a trace context. The only objects other than tensors that the passes make are integers."""
+    if not value.is_tensor:
+        return IntegerProxy(value=None)
+    return TensorProxy(shape=value.shape, dtype=dtypes.to_dtype(value.dtype), device=to_device(value.device))
+
+
+def new_results(bsym: BoundSymbol) -> list[Proxy]:
+    """Its results that are not also its operands."""
+    given = {operand.name for operand in bsym.flat_proxy_args}
+    return [result for result in bsym.flat_proxy_outs if result.name not in given]
+
+
+def renamed(bsym: BoundSymbol, names: Mapping[str, Proxy], *, results_too: bool = False) -> BoundSymbol:
+    proxies = (*bsym.flat_proxy_args, *bsym.flat_proxy_outs) if results_too else bsym.flat_proxy_args
+    swaps = {variableify(old): names[old.name] for old in proxies if old.name in names}
+    swaps = {old: new for old, new in swaps.items() if new.name != old.proxy.name}
+    return bsym.from_bsym_swap_proxies(swaps, skip_output=not results_too)
+
+
+def cast(x: TensorProxy, dtype: Any) -> TensorProxy:
+    dtype = dtypes.to_strong_dtype(dtypes.to_dtype(dtype))
+    return x if x.dtype == dtype else prims.convert_element_type(x, dtype)
+
+
+def widened(x: TensorProxy) -> TensorProxy:
+    return cast(x, dtypes.float32) if dtype_of(x) in NARROW_FLOATS else x

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 
 import torch
 
-from .steps import Source
+from ...program.statements import Source
 
 _FRAME = re.compile(r'File "(.*)", line (\d+)')
 _ASSIGNMENT = re.compile(r"\s*(\w+)\b")

@@ -7,13 +7,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
 
-import thunder
 from thunder.core.trace import TraceCtx
 
+from ..aliases import viewed_by, written_by
 from ..executor_list import is_only_fuser
 from ..inspection import fusions_in
+from ..internals import cache_info
 from ..overlap import CACHE_KEY, NO_OVERLAP, is_overlap_checked, overlaps
-from ..storage import viewed_by, written_by
 from . import lookup
 from .lookup import Lookup, on_lookup
 from .registry import Hook, Patch
@@ -25,7 +25,7 @@ def _minding_overlap(look_up: Lookup) -> Lookup:
     """A trace's inputs are known only once its prologue has run. If they overlap, the call needs another trace."""
 
     def look_up_by_overlap(*args: Any, **kwargs: Any) -> Any:
-        info = thunder._get_cache_info()
+        info = cache_info()
         info[CACHE_KEY] = NO_OVERLAP
         entry, inputs, _ = found = look_up(*args, **kwargs)
         if (written := _written_inputs.get(entry.prologue_fn)) is None:

@@ -9,11 +9,11 @@ from weakref import WeakSet
 from thunder.core.prims import PrimIDs
 from thunder.core.trace import TraceCtx
 
-from ..autograd import connect, is_forward_mode, refuse_tangents
-from ..claims import DETACH
+from ..aliases import written_by
+from ..execution.autograd import connect, is_forward_mode, refuse_tangents
 from ..inspection import fusions_in
+from ..internals import DETACH
 from ..proxies import dtype_of, tensors
-from ..storage import written_by
 from . import lookup
 from .lookup import Lookup, on_lookup
 from .registry import Hook, Patch

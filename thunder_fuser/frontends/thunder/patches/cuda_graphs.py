@@ -9,9 +9,10 @@ from thunder.core.proxies import ProxyTag, TensorProxy
 from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx, TraceTag, get_tracectx
 
-from ..cuda_graphs import GraphedRegion
+from ..aliases import viewed_by, written_by
+from ..execution.cuda_graphs import GraphedRegion
+from ..internals import callables_of
 from ..proxies import device_of, tensors
-from ..storage import viewed_by, written_by
 from .registry import Hook, Patch
 
 
@@ -34,7 +35,7 @@ def _keep_effects(fuse: Callable[..., BoundSymbol], transform: Any, region: Any,
     name, runner = graphed.sym.name, transform.cuda_graph_runner
     function, are_static = runner.python_callables[name]
     inputs = [(position, x) for position, x in enumerate(graphed.args) if isinstance(x, TensorProxy)]
-    graphed._call_ctx[name] = GraphedRegion(
+    callables_of(graphed)[name] = GraphedRegion(
         function,
         runner.build_cuda_graph,
         static=[position for position, _ in inputs if are_static[position]],

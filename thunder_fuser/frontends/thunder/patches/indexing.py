@@ -9,8 +9,8 @@ import torch
 from thunder import clang
 from thunder.core.proxies import IntegerProxy, TensorProxy
 
-from ..keys import has_scalar_tensor, is_scalar_tensor, parts_of
 from ..proxies import dtype_of, is_static
+from ..tracing.keys import has_scalar_tensor, is_scalar_tensor, parts_of
 from .registry import Hook, Patch
 
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from functools import partial, reduce
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,8 +17,9 @@ from thunder.core import dtypes, utils
 from thunder.core.proxies import TensorProxy, pytype
 
 from .... import debug_options
+from ....composites.values import promoted
 from ....ir.graph import DTYPES
-from ..proxies import device_of, is_static, shape_of, tensors
+from ..proxies import device_of, dtype_of, is_static, shape_of, tensors
 from .registry import Hook, Patch
 
 _KINDS = utils.ELEMENTWISE_TYPE_PROMOTION_KIND
@@ -61,30 +62,13 @@ def _promote_as_in_eager(promote: Callable[..., Any], *args: Any, type_promotion
     are_alike = len({tensor.dtype for tensor in given}) == 1 and dtypes.is_float_dtype(given[0].dtype)
     if are_alike or any(dtypes.to_torch_dtype(tensor.dtype) not in DTYPES for tensor in given):
         return thunders
-    dtype = _result_type(args)
+    numbers = (pytype(arg)(0) for arg in args if not isinstance(arg, TensorProxy))
+    dtype = promoted([(dtype_of(tensor), tensor.ndim) for tensor in given], numbers)
     if type_promotion_kind is _KINDS.INT_TO_FLOAT and not (dtype.is_floating_point or dtype.is_complex):
         dtype = torch.get_default_dtype()
     fitting = next((tensor for tensor in given if dtypes.to_torch_dtype(tensor.dtype) == dtype), None)
     stand_in = TensorProxy(like=given[0], dtype=dtypes.to_dtype(dtype)) if fitting is None else fitting
     return promote(stand_in, type_promotion_kind=type_promotion_kind)
-
-
-def _result_type(args: tuple[Any, ...]) -> torch.dtype:
-    """Tensors with axes outrank those of rank 0, and those outrank numbers, unless they are of a lower category."""
-
-    def stand_in(dtype: torch.dtype, rank: int) -> torch.Tensor:
-        return torch.empty((1,) * rank, dtype=dtype, device="meta")
-
-    given = tensors(args)
-    operands: list[Any] = []
-    for rank in (1, 0):
-        if found := [dtypes.to_torch_dtype(t.dtype) for t in given if min(t.ndim, 1) == rank]:
-            operands.append(stand_in(reduce(torch.promote_types, found), rank))
-    operands += [pytype(arg)(0) for arg in args if not isinstance(arg, TensorProxy)]
-    result = operands[0]
-    for operand in operands[1:]:
-        result = stand_in(torch.result_type(result, operand), result.ndim)
-    return result.dtype
 
 
 PATCHES = (

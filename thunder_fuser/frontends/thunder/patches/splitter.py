@@ -8,7 +8,6 @@ from collections.abc import Callable, Hashable
 from typing import Any, cast
 from weakref import WeakKeyDictionary
 
-import thunder.torch as ltorch
 import torch
 import torch.nn.functional as F
 from thunder.core.langctxs import Languages, langctx
@@ -16,16 +15,16 @@ from thunder.core.symbol import Symbol
 from thunder.extend import Executor, resolve_executors
 from torch import Tensor, fx
 
-from .. import fx_graphs
-from ..attention_backends import ATTENDING, call_in_blocks
-from ..autograd import to_first_order
-from ..claims import are_ours
+from ....composites.table import fits
+from ..bindings import BOUND_COMPOSITES, takes
+from ..execution.attention_backends import ATTENDING, call_in_blocks
+from ..execution.autograd import to_first_order
 from ..executor_list import assuming, lists_us
-from ..lookasides import PRODUCTS, lookasides
-from ..proxies import tensors
-from ..rewrites import REWRITES
-from ..rules import RULES
-from ..rules.table import fits
+from ..internals import TRACED_AS
+from ..proxies import are_fusible, tensors
+from ..tracing import fx_graphs
+from ..tracing.lookasides import PRODUCTS, lookasides
+from ..tracing.rewrites import REWRITES
 from .registry import Hook, Patch
 
 Options = dict[str, Any]
@@ -92,7 +91,7 @@ def _keep_to_first_order(split: Split, graph: fx.GraphModule, jit: Compiler, ind
 
 def _refuse_unknown_factories(is_supported: Callable[..., Any], node: fx.Node, options: Options) -> tuple[bool, Any]:
     """Thunder's trial passes any builtin that does not raise, and one that takes no tensor just runs."""
-    is_known = node.target in ltorch._torch_to_thunder_function_map or node.target in lookasides()
+    is_known = node.target in TRACED_AS or node.target in lookasides()
     if not is_known and getattr(node.target, "__qualname__", "").startswith("_VariableFunctions"):
         return False, None
     return is_supported(node, options)
@@ -144,7 +143,7 @@ def _is_traced_by_us(node: fx.Node, target: Any) -> bool:
     if target is call_in_blocks:
         target = ATTENDING[cast(int, node.args[1])]
         return target in PRODUCTS and fits(PRODUCTS[target], node.args[2:], node.kwargs)
-    if _has_only_our_rule(node, target):
+    if _has_only_our_composite(node, target):
         return True
     if target in PRODUCTS and fits(PRODUCTS[target], node.args, node.kwargs):
         return True
@@ -158,15 +157,15 @@ def _needs_autocast(node: fx.Node) -> bool:
     return target in _AUTOCAST_PRODUCTS and len({x.dtype for x in operands if isinstance(x, Tensor)}) > 1
 
 
-def _has_only_our_rule(node: fx.Node, target: Any) -> bool:
-    """Thunder has no decomposition for the call, but a rule of ours takes it."""
-    symbol = ltorch._torch_to_thunder_function_map.get(target)
-    if not isinstance(symbol, Symbol) or not symbol.is_prim or symbol.id not in RULES:
+def _has_only_our_composite(node: fx.Node, target: Any) -> bool:
+    """Thunder has no decomposition for the call, but a composite of ours takes it."""
+    symbol = TRACED_AS.get(target)
+    if not isinstance(symbol, Symbol) or not symbol.is_prim or symbol.id not in BOUND_COMPOSITES:
         return False
     if not all(isinstance(operand.meta.get("example_value"), Tensor) for operand in node.all_input_nodes):
         return False
     args, kwargs = sys.modules["thunder.dynamo.utils"].get_proxy_inputs_from_node(node)
-    return are_ours(tensors((*args, *kwargs.values()))) and RULES[symbol.id].takes(args, kwargs)
+    return are_fusible(tensors((*args, *kwargs.values()))) and takes(BOUND_COMPOSITES[symbol.id], args, kwargs)
 
 
 def _signature(node: fx.Node) -> Hashable | None:

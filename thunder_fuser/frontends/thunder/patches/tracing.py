@@ -11,6 +11,7 @@ import torch
 from thunder.core.compile_data import get_compile_data
 from thunder.core.interpreter import InterpreterRuntimeCtx
 
+from ..internals import cache_info
 from .registry import Hook, Patch
 
 _LIBRARIES = tuple(os.path.join(package.__path__[0], "") for package in (torch, thunder))
@@ -19,7 +20,7 @@ _LIBRARIES = tuple(os.path.join(package.__path__[0], "") for package in (torch, 
 def _trace_without_stale_autocast(acquire: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Thunder pushes the autocast state at each call under it, and never pops it."""
     states = get_compile_data().autocast_stack.stack
-    while len(states) > thunder._get_cache_info().get("is_autocast_enabled", len(states)):
+    while len(states) > cache_info().get("is_autocast_enabled", len(states)):
         states.popleft()
     try:
         return acquire(*args, **kwargs)

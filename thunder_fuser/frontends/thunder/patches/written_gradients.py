@@ -5,17 +5,17 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from thunder.core import prims, update_aliases
+from thunder.core import prims
 from thunder.core.proxies import Proxy, ProxyTag, TensorProxy
 from thunder.core.pytree import tree_map
 from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx, from_trace, tracectx
 
+from ..aliases import viewed_by, written_by
 from ..eager_aliases import returned_operands
 from ..executor_list import is_only_fuser
-from ..proxies import dtype_of, tensors
-from ..steps import renamed
-from ..storage import viewed_by, written_by
+from ..internals import is_in_place
+from ..proxies import dtype_of, renamed, tensors
 from .registry import Hook, Patch
 
 
@@ -68,7 +68,7 @@ def _across_untracked_writes(bsyms: list[BoundSymbol]) -> list[BoundSymbol]:
     mended = []
     for original in bsyms:
         mended.append(bsym := renamed(original, names))
-        if not update_aliases._is_inplace_op(bsym) or not isinstance(bsym.output, TensorProxy):
+        if not is_in_place(bsym) or not isinstance(bsym.output, TensorProxy):
             continue
         target = bsym.flat_proxy_args[0]
         if _is_tracked(target) and not _is_tracked(bsym.output):

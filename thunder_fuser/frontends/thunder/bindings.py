@@ -1,0 +1,140 @@
+"""Binds our composites and gradients to Thunder's symbols, and lets Thunder's autodiff trace them."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from thunder.core import prims
+from thunder.core.compile_data import get_compile_data
+from thunder.core.proxies import NumberProxy, TensorProxy
+from thunder.core.symbol import BoundSymbol, Symbol
+from thunder.core.trace import get_tracectx
+
+from ...composites import COMPOSITES, GRADIENTS, Composite, Traced
+from ...composites.table import Gradients, fitted
+from ...program import Statement
+from .emitter import Emitter
+from .internals import symbol_of
+from .prims import number_as_tensor, sorted_axes
+from .proxies import are_fusible, device_of, dtype_of, tensors
+from .translator import Translator
+
+_differentiated_calls = itertools.count()
+
+
+def _with_thunders_signature(nll_loss: Composite) -> Composite:
+    """Thunder's `nll_loss` lacks torch's deprecated arguments, so the others have other positions."""
+
+    def define(
+        a: Any, target: Any, weight: Any = None, ignore_index: int | None = None, reduction: str = "mean"
+    ) -> Any:
+        options = {} if ignore_index is None else {"ignore_index": ignore_index}
+        return nll_loss.define(a, target, weight, reduction=reduction, **options)
+
+    return Composite(define, nll_loss.applies)
+
+
+# By the id of the symbol.
+BOUND_COMPOSITES: dict[object, Composite] = {
+    symbol.id: _with_thunders_signature(entry) if function is F.nll_loss else entry
+    for function, entry in COMPOSITES.items()
+    if (symbol := symbol_of(function))
+}
+
+
+def takes(entry: Composite, args: Iterable[Any], kwargs: dict[str, Any]) -> bool:
+    translator = Translator()
+    return entry.takes(translator.traced(tuple(args)), translator.traced(kwargs))
+
+
+def composite_for(bsym: BoundSymbol) -> Composite | None:
+    """Our own forward and gradient for this call, if there is one and all its tensors can be fused."""
+    entry = BOUND_COMPOSITES.get(bsym.sym.id)
+    if entry is None or any(isinstance(arg, NumberProxy) for arg in bsym.flat_args):
+        return None
+    everything = tensors((*bsym.flat_args, *bsym.flat_outs))
+    if not are_fusible(everything) or len(set(map(device_of, everything))) > 1:
+        return None
+    return entry if takes(entry, bsym.args, bsym.kwargs) else None
+
+
+def is_grad_enabled() -> bool:
+    data = get_compile_data()
+    return data is not None and data.is_grad_enabled
+
+
+class InTrace:
+    """Adds to the trace that Thunder is recording what a function does to `Traced` tensors."""
+
+    def __init__(self) -> None:
+        self.translator = Translator()
+        self.translator.builder.grad_enabled = is_grad_enabled()
+        # The draws' identity is written into the trace, so a checkpoint's recomputation has it too.
+        self.translator.builder.begin_draws(next(_differentiated_calls))
+        self._emitter = Emitter(self.translator.proxies)
+
+    def traced(self, argument: Any) -> Any:
+        return self.translator.traced(argument)
+
+    def proxy(self, tensor: Traced) -> TensorProxy:
+        """With it come the symbols for all that was done so far."""
+        self.flush()
+        return self._emitter.proxy(tensor.value)
+
+    def flush(self) -> list[Statement]:
+        builder = self.translator.builder
+        statements, builder.statements = builder.statements, []
+        get_tracectx().peek_scope().extend(map(self._emitter.symbol, statements))
+        return statements
+
+    def result(self, tensor: Traced) -> TensorProxy:
+        """Autodiff moves to the backward all that a result does not need, so it is made to need the writes."""
+        writes = [result for statement in self.flush() if statement.written for result in statement.results]
+        others = self._emitter.proxies(write for write in writes if write is not tensor.value)
+        return prims.update_aliases((self.proxy(tensor), *others))[0] if others else self.proxy(tensor)
+
+    def put_gradients(self, gradients: Gradients) -> None:
+        for argument, gradient in fitted(gradients):
+            if argument.value in self.translator.proxies:  # Else it stands for a number.
+                prims.put_grad(self.proxy(argument), self.proxy(gradient))
+
+
+def differentiate_composite(entry: Composite, *args: Any, **kwargs: Any) -> TensorProxy:
+    """With `entry` bound, a grad transform in Thunder's sense."""
+    trace = InTrace()
+    value, backward = entry.define(*trace.traced(args), **trace.traced(kwargs))
+    result = trace.result(value)
+    trace.put_gradients(backward(trace.traced(prims.get_grad(result))))
+    return result
+
+
+def _differentiate_prim(op: str, prim: Symbol, *args: Any, **kwargs: Any) -> Any:
+    results = prim(*args, **kwargs)
+    result = results[0] if isinstance(results, tuple) else results
+    operands, attrs = [*args, *kwargs.values()], {}
+    if prim in _TAKE_AXES:
+        attrs["axes"] = sorted_axes(args[0].ndim, operands.pop())
+    trace = InTrace()
+    trace.translator.device = device_of(result)
+    dtype = torch.promote_types(dtype_of(result), torch.float32)
+    given = (
+        number_as_tensor(trace.translator, x, dtype) if isinstance(x, NumberProxy) else trace.traced(x)
+        for x in operands
+    )
+    trace.put_gradients(GRADIENTS[op](trace.traced(prims.get_grad(result)), trace.traced(result), *given, **attrs))
+    return results
+
+
+_TAKE_AXES = (prims.flip, prims.amax, prims.amin, prims.prod)
+_PRIMS_BY_OP = {symbol.name: symbol for symbol in vars(prims).values() if isinstance(symbol, Symbol)}
+_PRIMS_BY_OP["mantissa"] = prims.frexp
+
+# Grad transforms for the prims whose op has a gradient of ours.
+PRIM_GRADIENTS: dict[Symbol, Callable[..., Any]] = {
+    _PRIMS_BY_OP[op]: partial(_differentiate_prim, op, _PRIMS_BY_OP[op]) for op in GRADIENTS if op in _PRIMS_BY_OP
+}

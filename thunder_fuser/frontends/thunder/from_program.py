@@ -1,0 +1,119 @@
+"""Translates a program with regions back to the symbols of a trace."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import thunder.torch as ltorch
+import torch
+from thunder.core import prims
+from thunder.core.proxies import Proxy, TensorProxy
+from thunder.core.symbol import BoundSymbol, BoundSymbolTag
+
+from ...ir import Graph
+from ...program import Program, Region, Statement, Value
+from ...program.dataflow import producers, tensors
+from ...program.fusion_graph import fusion_graph
+from ...program.statements import Source
+from ...program.storage import Storage
+from .emitter import Emitter
+from .to_program import Translation
+
+
+@dataclass(frozen=True)
+class FusedRegion:
+    """All that the executor needs in order to bind a region to a fusion."""
+
+    graph: Graph
+    arguments: list[Proxy]
+    results: list[Proxy]
+    symbols: list[BoundSymbol]  # They do the same, op by op.
+    device: torch.device
+    backward: bool
+    sources: list[Source]
+
+
+Part: TypeAlias = BoundSymbol | FusedRegion
+
+
+def from_program(program: Program, translation: Translation) -> list[Part]:
+    """`program` is what the passes made of the translation's. New names need a trace context."""
+    t, ending = translation.translator, translation.ending
+    emitter = Emitter(t.proxies)
+    emitter.proxies((*program.arguments, *program.cotangents))  # They keep their names.
+    program, pinned = _with_pinned_forward(program)
+    made_by = producers(program.flattened())
+
+    def part(statement: Statement) -> Part:
+        if isinstance(statement, Region):
+            return _fused(statement, emitter, made_by)
+        bsym = emitter.symbol(statement)
+        if statement.backward:
+            bsym.tags.add(BoundSymbolTag.BACKWARD)
+        return bsym
+
+    parts: list[Part] = [*translation.unpacking, *map(part, program.forward)]
+    results = _distinct_results(ending.results, emitter.proxies(program.results), parts)
+    parts += (bsym.from_bsym(args=(results[bsym.args[0].name],)) for bsym in translation.get_grads)
+    parts += map(part, program.backward)
+
+    storage, pins = Storage(program), []
+    for value in pinned if ending.is_joint else ():
+        pins.append(proxy := emitter.proxy(value))
+        if storage.first_name(value) is not storage.root(value):
+            # Autograd is given these, and refuses a view of a parameter that was written under no_grad.
+            pins[-1] = TensorProxy(like=proxy)
+            parts.append(ltorch.detach.bind(proxy, output=pins[-1]))
+    first_name = Storage(translation.program).first_name
+    arguments = [t.proxies.get(first_name(t.value(proxy))) for proxy in ending.arguments]
+    returned = [results[proxy.name] for proxy in ending.results]
+    return [*parts, ending.bind(returned, emitter.proxies(program.gradients), arguments, pins)]
+
+
+def _fused(region: Region, emitter: Emitter, made_by: dict[Value, Statement]) -> FusedRegion:
+    graph, arguments = fusion_graph(region)
+    symbols = [emitter.symbol(op) for op in region.ops]
+    # The ops of a backward have no line of their own, but the values that they read from the forward have.
+    origins = [*region.ops, *(made_by[value] for value in region.inputs if region.backward and value in made_by)]
+    sources = sorted({statement.source for statement in origins if statement.source})
+    inputs, results = emitter.proxies(arguments), emitter.proxies(region.results)
+    return FusedRegion(graph, inputs, results, symbols, region.device, region.backward, sources)
+
+
+def _distinct_results(old: Iterable[Proxy], new: Iterable[Proxy], parts: list[Part]) -> dict[str, Proxy]:
+    """The new proxy for each old name. Thunder matches cotangents to results by name, so distinct names stay so."""
+    results: dict[str, Proxy] = {}
+    taken: set[str] = set()
+    for before, after in zip(old, new, strict=True):
+        if before.name in results:
+            continue
+        if after.name in taken and isinstance(after, TensorProxy):
+            parts.append(prims.shallow_copy.bind(after, output=(after := TensorProxy(like=after))))
+        results[before.name] = after
+        taken.add(after.name)
+    return results
+
+
+def _with_pinned_forward(program: Program) -> tuple[Program, list[Value]]:
+    """Thunder's split moves to the backward whatever the forward's results do not depend on.
+
+    So this finds one result of each such statement that has to stay. A region that only writes gains a result for that.
+    """
+    read = {*program.returned, *(value for statement in program.statements for value in statement.inputs)}
+    in_forward = set(program.results)
+    statements, pinned = [], []
+    for statement in reversed(program.statements):
+        stays = not in_forward.isdisjoint(statement.results)
+        if isinstance(statement, Region) and statement.written and not stays:
+            last_write = [op.result for op in statement.ops if op.written][-1]
+            statement = Region.of(statement.ops, dict.fromkeys((*statement.results, last_write)))
+        must_stay = isinstance(statement, Region) or statement.written or not statement.repeatable
+        if must_stay and not stays and not statement.backward:
+            pinned += tensors(result for result in statement.results if result in read or statement.written)[-1:]
+            stays = True
+        if stays:
+            in_forward.update(statement.inputs)
+        statements.append(statement)
+    return program.with_statements(reversed(statements)), pinned

@@ -1,0 +1,25 @@
+"""From a trace, by way of a program and its passes, to symbols with regions in place of those that we claim."""
+
+from __future__ import annotations
+
+from thunder.core.trace import TraceCtx
+
+from ... import debug_options
+from ...diagnostics.program_dump import ProgramDump
+from ...program.ops import is_op
+from ...program.passes import run_passes
+from .from_program import Part, from_program
+from .lost_gradients import warn_of_lost_gradients
+from .operators import is_own_symbol
+from .to_program import to_program
+
+
+def fused_parts(trace: TraceCtx) -> list[Part]:
+    """New names need a trace context."""
+    translation = to_program(trace)
+    has_ops = any(statement.fusible and not is_op(statement, "alias") for statement in translation.program.statements)
+    if not has_ops and not any(map(is_own_symbol, trace.bound_symbols)):
+        return list(trace.bound_symbols)
+    warn_of_lost_gradients(translation.program)
+    dump = ProgramDump(translation.program) if "program" in debug_options.current().dump else None
+    return from_program(run_passes(translation.program, dump), translation)

@@ -1,0 +1,136 @@
+"""Thunder's private names and its habits of naming. Outside `patches/`, no other file relies on either."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import thunder
+import thunder.torch as ltorch
+import torch
+from thunder.core import update_aliases
+from thunder.core.codeutils import SigInfo
+from thunder.core.prims import OpTags, PrimIDs
+from thunder.core.proxies import FutureTensorProxy, Proxy, ProxyTag, TensorProxy
+from thunder.core.symbol import BoundSymbol, BoundSymbolTag, Symbol, has_tags
+from thunder.core.trace import TraceCtx
+from thunder.executors import passes
+from thunder.extend import Executor, get_always_executors
+
+# Private names.
+
+# What Thunder traces for each torch function. It is a symbol, or a function that calls one.
+TRACED_AS: Mapping[Callable[..., Any], Any] = ltorch._torch_to_thunder_function_map
+
+# The symbols that `TRACED_AS` does not lead to.
+_INNER_SYMBOLS: Mapping[Callable[..., Any], Symbol] = {
+    torch.softmax: ltorch._softmax,
+    torch.ops.aten.exponential.default: ltorch.exponential,
+}
+
+
+def symbol_of(function: Callable[..., Any]) -> Symbol | None:
+    symbol = _INNER_SYMBOLS.get(function) or TRACED_AS.get(function)
+    if not isinstance(symbol, Symbol):  # A dispatcher for DTensors stands before some symbols, such as `reshape`.
+        symbol = getattr(ltorch, getattr(function, "__name__", ""), None)
+    return symbol if isinstance(symbol, Symbol) else None
+
+
+def recorded_shape(tensor: TensorProxy) -> tuple[Any, ...]:
+    """Under symbolic values, the `shape` property would add a symbol to the trace."""
+    return tuple(tensor._shape)
+
+
+def lookasides_of(executor: Executor) -> dict[Callable[..., Any], Callable[..., Any]]:
+    return executor._lookasides
+
+
+def callables_of(bsym: BoundSymbol) -> dict[str, Any]:
+    """By name, what a fusion's line in the trace calls."""
+    return bsym._call_ctx
+
+
+def torch_executors_function(symbol: Symbol) -> Callable[..., Any] | None:
+    return getattr(symbol._module, symbol.name, None)
+
+
+def fake_argument(value: object) -> Any:
+    """An argument of a symbol that is no tensor, as torch takes it."""
+    return ltorch._get_fake_arg(value)
+
+
+def cache_info() -> dict[str, Any]:
+    """What Thunder compares, beside the arguments, to choose a trace for the running call. It is empty outside one."""
+    return thunder._cache_info_ctx.get({})
+
+
+def is_in_place(bsym: BoundSymbol) -> bool:
+    return update_aliases._is_inplace_op(bsym)
+
+
+def run_by_torch(bsyms: list[BoundSymbol], arguments: Sequence[Proxy]) -> Callable[..., Any]:
+    """A function of `arguments` that runs the symbols, of which the last returns."""
+    trace = TraceCtx()
+    trace._siginfo = SigInfo.from_name_and_args("run_by_torch", arguments)
+    trace.args, trace.kwargs, trace.bound_symbols = tuple(arguments), {}, bsyms
+    trace.names.update(proxy.name for bsym in bsyms for proxy in (*bsym.flat_proxy_args, *bsym.flat_proxy_outs))
+    return passes._transform_for_operator_executor_execution(trace, get_always_executors()).python_callable()
+
+
+# Habits of naming. Once a symbol has an executor it has another id, so only its name tells what it is.
+
+DETACH = "torch.detach"
+_RENAMES = ("shallow_copy", "update_aliases")
+_CONVOLUTIONS = ("convolution", "conv2d", "conv3d")
+_VIEW_NAMES = frozenset(
+    {symbol.name for symbol in (*ltorch._syms_returning_views, *ltorch._syms_that_may_return_views)}
+    | {"broadcast_in_dim", "shallow_copy", "slice", "squeeze", "transpose", "stride_order", "reshape", "slice_prim"}
+    | {"torch_slice_prim_impl", "torch_stride_order_prim_impl", "bitcast", "bitcast_impl", "device_put"}
+    | {"thunder_fuser_lay_out"}
+)
+_IN_PLACE_COLLECTIVES = ("all_reduce", "broadcast")
+_IMPURE = ("unpack", "empty", "rand", "uniform", "normal", "bernoulli", "dropout", "multinomial", "exponential")
+_RECOMPUTED = "bw_"
+
+
+def only_renames(bsym: BoundSymbol) -> bool:
+    """Each result is a new name of the operand at its position."""
+    return bsym.sym.name in _RENAMES
+
+
+def unpacks_arguments(bsym: BoundSymbol) -> bool:
+    return bsym.sym.name.startswith("unpack")
+
+
+def is_copy(bsym: BoundSymbol) -> bool:
+    """`copy_(source, target)`, as the prim or as the torch executor's operator."""
+    return bsym.sym.id in (PrimIDs.COPY_, "copy_")
+
+
+def is_convolution(bsym: BoundSymbol) -> bool:
+    return bsym.sym.name in _CONVOLUTIONS and len(bsym.args) > 1
+
+
+def may_return_view(bsym: BoundSymbol) -> bool:
+    return bsym.sym.name in _VIEW_NAMES
+
+
+def is_in_place_collective(bsym: BoundSymbol) -> bool:
+    is_collective = any(word in bsym.sym.name for word in _IN_PLACE_COLLECTIVES)
+    return is_collective and any(isinstance(result, FutureTensorProxy) for result in bsym.flat_outs)
+
+
+def is_pure(bsym: BoundSymbol) -> bool:
+    """Equal operands give equal results. Thunder tags only some of the ops that draw random numbers."""
+    return not has_tags(bsym, {OpTags.RANDOM_OP}) and not any(word in bsym.sym.name for word in _IMPURE)
+
+
+def original_name(bsym: BoundSymbol) -> str:
+    """The name of its first result, or of the forward's if `bsym` is a checkpoint's recomputation.
+
+    Thunder gives recomputed results a prefix, which a user's variable may have too.
+    """
+    result = bsym.flat_proxy_outs[0]
+    is_checkpointed = BoundSymbolTag.RECOMPUTE_IN_BACKWARD in bsym.tags or ProxyTag.RECOMPUTE_IN_BACKWARD in result.tags
+    is_recomputed = is_checkpointed and BoundSymbolTag.BACKWARD in bsym.tags
+    return result.name.removeprefix(_RECOMPUTED) if is_recomputed else result.name

@@ -1,0 +1,1 @@
+"""What Thunder records when the user calls a torch function, where by itself it would differ from eager."""

@@ -1,0 +1,130 @@
+"""Builds a program, statement by statement."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from ..ir import GraphError
+from ..ir.builder import convert_number, frozen, number_dtype
+from ..ir.graph import Number, Shape
+from .ops import type_rule
+from .statements import Call, Op, Operand, Program, Scalar, Source, Statement, Value
+
+
+class ProgramBuilder:
+    """Has a method for each op, as `GraphBuilder` has: operands by position, attributes by name.
+
+    A frontend sets the attributes `backward`, `source` and `grad_enabled` as it goes, and new statements take them.
+    """
+
+    def __init__(self) -> None:
+        self.statements: list[Statement] = []
+        self.arguments: list[Value] = []
+        self.cotangents: list[Value] = []
+        self.backward = False
+        self.source: Source | None = None
+        self.grad_enabled = False
+        self._draw_scope: Hashable = None
+        self._draws_in_scope = 0
+
+    def argument(self, value: Value) -> Value:
+        self.arguments.append(value)
+        return value
+
+    def cotangent(self, value: Value) -> Value:
+        self.cotangents.append(value)
+        return value
+
+    def build(
+        self, results: Iterable[Value], gradients: Iterable[Value] = (), overlapping: Iterable[Iterable[Value]] = ()
+    ) -> Program:
+        return Program(
+            tuple(self.arguments),
+            tuple(self.statements),
+            tuple(results),
+            tuple(self.cotangents),
+            tuple(gradients),
+            tuple(map(tuple, overlapping)),
+        )
+
+    def apply(self, name: str, *operands: Operand | Number, device: torch.device | None = None, **attrs: Any) -> Value:
+        """A Python number takes the other operands' dtype. `device` is needed only if no operand is on it."""
+        attrs = {key: frozen(value) for key, value in attrs.items()}
+        try:
+            args = tuple(x if isinstance(x, Value | Scalar) else _literal(x, name, operands) for x in operands)
+            shape, dtype = type_rule(name)(*args, **attrs)
+        except (GraphError, TypeError) as error:
+            raise GraphError(f"{name}: {error}") from None
+        return self._add_op(name, args, Value(shape, dtype, device or device_among(args)), attrs)
+
+    def __getattr__(self, name: str) -> Callable[..., Value]:
+        try:
+            type_rule(name)
+        except GraphError as error:
+            raise AttributeError(str(error)) from None
+        return partial(self.apply, name)
+
+    def alias(self, value: Value) -> Value:
+        """It takes any value, also one that our kernels cannot read."""
+        return self._add_op("alias", (value,), replace(value), {}, value.fusible)
+
+    def write(self, source: Value, target: Value, *, differentiable: bool, fusible: bool = True) -> Value:
+        """Autograd has to see a differentiable write to a leaf, so that one is left to torch."""
+        fusible = fusible and target.fusible and not (differentiable and target.requires_grad)
+        attrs = {"differentiable": differentiable}
+        if fusible:
+            type_rule("write")(source, target, **attrs)
+        return self._add_op("write", (source, target), replace(target), attrs, fusible)
+
+    def begin_draws(self, scope: Hashable) -> None:
+        """The n-th draw from here on has the identity `(scope, n)`. A recomputation repeats its original's scope."""
+        self._draw_scope, self._draws_in_scope = scope, 0
+
+    def next_draw(self, shape: Shape, device: torch.device) -> Value:
+        self._draws_in_scope += 1
+        return self.apply("draw", shape=shape, identity=(self._draw_scope, self._draws_in_scope), device=device)
+
+    def call(
+        self, function: Callable[..., tuple[Any, ...]], *operands: Value, results: Sequence[Value], **attrs: Any
+    ) -> tuple[Value, ...]:
+        """A call of a pure function that returns new tensors."""
+        name = function.__name__.strip("_")
+        return self.add(Call(name=name, function=function, operands=operands, results=tuple(results), attrs=attrs))
+
+    def add(self, statement: Statement) -> tuple[Value, ...]:
+        self.statements.append(replace(statement, backward=self.backward, source=self.source))
+        return statement.results
+
+    def _add_op(
+        self, name: str, operands: tuple[Operand, ...], result: Value, attrs: dict[str, Any], fusible: bool = True
+    ) -> Value:
+        self.statements.append(
+            Op(
+                name=name,
+                operands=operands,
+                results=(result,),
+                attrs=attrs,
+                fusible=fusible,
+                backward=self.backward,
+                source=self.source,
+            )
+        )
+        return result
+
+
+def device_among(operands: Iterable[Operand]) -> torch.device | None:
+    """That of the tensors. A CPU tensor of rank 0 may stand beside those of a GPU."""
+    devices = [x.device for x in operands if isinstance(x, Value) and x.device is not None]
+    return next((device for device in devices if device.type != "cpu"), devices[0] if devices else None)
+
+
+def _literal(number: Number, name: str, operands: tuple[Operand | Number, ...]) -> Scalar:
+    dtype = number_dtype(name, operands)
+    if dtype is None:
+        raise GraphError("no operand tells the number's dtype; use Scalar(value, dtype)")
+    return Scalar(convert_number(number, dtype), dtype)

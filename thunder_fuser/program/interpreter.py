@@ -1,0 +1,47 @@
+"""Runs statements with ATen, in order. It folds constants, and says what a program means."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from ..ir import interpreter
+from .fusion_graph import fusion_graph
+from .ops import CONTIGUOUS, is_op
+from .statements import Call, Op, Region, Statement, Value
+
+
+def run(statements: Iterable[Statement], given: Mapping[Value, Any]) -> dict[Value, Any]:
+    """All the values afterwards. Writes really change the given tensors. A `draw` needs its seed first."""
+    values = dict(given)
+    for statement in statements:
+        values.update(zip(statement.results, _results(statement, values), strict=True))
+    return values
+
+
+def _results(statement: Statement, values: Mapping[Value, Any]) -> Iterable[Any]:
+    if isinstance(statement, Region):
+        return _run_region(statement, values)
+    inputs = [values[value] for value in statement.inputs]
+    if isinstance(statement, Call):
+        assert statement.function is not None
+        return statement.function(*inputs, **statement.attrs)
+    if is_op(statement, "write"):
+        return [inputs[1].copy_(inputs[0])]
+    assert isinstance(statement, Op)
+    if statement.name == "alias":
+        return inputs
+    if statement.name == "lay_out" and statement.attrs["layout"] == CONTIGUOUS:
+        return [inputs[0].contiguous()]
+    return _run_region(Region.of([statement], statement.results), values)
+
+
+def _run_region(region: Region, values: Mapping[Value, Any]) -> list[Any]:
+    """As a fusion does, it reads all its inputs before it writes any."""
+    graph, arguments = fusion_graph(region)
+    args = [values[argument] for argument in arguments]
+    outputs, new_values = interpreter.evaluate(graph, args, region.device)
+    new_values = [value.clone() for value in new_values]  # One may be a view of an input that another overwrites.
+    for (target, _), new in zip(graph.updates, new_values, strict=True):
+        args[graph.inputs.index(target)].copy_(new)
+    return outputs

@@ -1,0 +1,50 @@
+"""The passes, each a function from a program to a program, and their order."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from ..statements import Program
+from .aliases import resolve_aliases
+from .attention import drop_unread_attention_gradients, fold_constant_masks, reuse_attention_with_dropout
+from .cse import eliminate_common_subexpressions
+from .dead_code import remove_dead_code
+from .directions import split_directions
+from .draws import seed_draws
+from .functionalize import functionalize_writes
+from .layouts import relax_unseen_layouts
+from .partition import form_regions
+from .rematerialize import rematerialize
+from .snapshots import snapshot_buffers, snapshot_overwritten_values
+from .write_order import order_writes
+
+Pass = Callable[[Program], Program]
+
+PASSES: tuple[Pass, ...] = (
+    split_directions,
+    seed_draws,
+    reuse_attention_with_dropout,
+    relax_unseen_layouts,  # It leaves aliases, and spares the next three the reads that were only for strides.
+    functionalize_writes,
+    snapshot_overwritten_values,
+    resolve_aliases,  # From here on, a value's name no longer tells which write the backward wants.
+    remove_dead_code,
+    eliminate_common_subexpressions,
+    drop_unread_attention_gradients,
+    fold_constant_masks,
+    remove_dead_code,
+    snapshot_buffers,
+    order_writes,  # The passes after it move statements, and keep to this order.
+    form_regions,
+    rematerialize,
+    remove_dead_code,
+)
+
+
+def run_passes(program: Program, observe: Callable[[str, Program], None] | None = None) -> Program:
+    """From a frontend's program to one with regions. `observe` gets the name and the result of each pass."""
+    for transform in PASSES:
+        program = transform(program)
+        if observe is not None:
+            observe(transform.__name__, program)
+    return program

@@ -1,0 +1,122 @@
+"""Simplifies the calls of attention, once the whole program is known."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from dataclasses import replace
+from enum import Enum, auto
+
+import torch
+from torch._guards import active_fake_mode
+
+from .. import interpreter
+from ..dataflow import needed
+from ..statements import UNKNOWN_SIZE, Attention, AttentionBackward, Call, Program, Statement, Value
+from ..storage import Storage
+
+_MASK = 3  # Its position among the operands of attention, and among the results of the backward.
+
+
+def reuse_attention_with_dropout(program: Program) -> Program:
+    """A checkpoint runs attention again in the backward, where its dropout would draw other numbers.
+
+    y, tape = attention(q, k, v)                y, tape = attention(q, k, v)
+    y2, tape2 = attention(q2, k2, v2)    ->
+    attention_backward(grad, tape2)             attention_backward(grad, tape)
+    """
+    originals: dict[Hashable, Attention] = {}
+    replacements: dict[Value, Value] = {}
+    statements = []
+    for statement in program.statements:
+        if isinstance(statement, Attention) and statement.draw is not None:
+            original = originals.setdefault(statement.draw, statement)
+            if original is not statement:
+                replacements.update(zip(statement.results, original.results, strict=True))
+                continue
+        statements.append(statement.reading(replacements))
+    return program.with_statements(statements, replacements)
+
+
+def drop_unread_attention_gradients(program: Program) -> Program:
+    """Attention keeps no tape if it has no backward, and gives its mask a gradient only if that is read.
+
+    y, tape = attention(q, k, v, mask)    ->    y = attention(q, k, v, mask)
+    """
+    read = {*program.returned, *(value for statement in program.statements for value in statement.inputs)}
+    backwards = {call.inputs[1]: call for call in program.statements if isinstance(call, AttentionBackward)}
+
+    def trimmed(call: Attention) -> Attention:
+        if (backward := backwards.get(call.results[-1])) is None:
+            return replace(call, results=call.results[:1], mask_gradient=False)
+        return replace(call, mask_gradient=not read.isdisjoint(backward.results[_MASK:]))
+
+    return program.with_statements(trimmed(s) if isinstance(s, Attention) else s for s in program.statements)
+
+
+class _Pattern(Enum):
+    HIDES_NOTHING = auto()
+    CAUSAL = auto()
+    OTHER = auto()
+
+
+def fold_constant_masks(program: Program) -> Program:
+    """Drops each mask that hides nothing, or only the future. Without a mask, torch can choose its fastest back end.
+
+    mask = le(columns, rows)
+    y = attention(q, k, v, mask)    ->    y = attention(q, k, v, is_causal=True)
+
+    Hugging Face's models build such a mask whenever they are traced.
+    """
+    storage = Storage(program)
+    patterns: dict[tuple[Value, tuple[int, int]], _Pattern] = {}
+
+    def folded(call: Attention) -> Attention:
+        is_static = all(UNKNOWN_SIZE not in value.shape for value in call.inputs)
+        if not call.has_mask or call.mask_gradient or call.is_causal or not is_static:
+            return call
+        query, key, _, mask = call.inputs[: _MASK + 1]
+        scores = query.shape[-2], key.shape[-2]
+        if (mask, scores) not in patterns:
+            patterns[mask, scores] = _pattern(_constant(mask, program, storage), scores)
+        if (pattern := patterns[mask, scores]) is _Pattern.OTHER:
+            return call
+        operands = (*call.operands[:_MASK], *call.operands[_MASK + 1 :])
+        return replace(call, operands=operands, has_mask=False, is_causal=pattern is _Pattern.CAUSAL)
+
+    return program.with_statements(folded(s) if isinstance(s, Attention) else s for s in program.statements)
+
+
+def _constant(value: Value, program: Program, storage: Storage) -> torch.Tensor | None:
+    """The tensor, if it is the same in every call and can be computed now."""
+    statements = needed(program.statements, [value])
+    made = {result for statement in statements for result in statement.results}
+    if value not in made or any(map(storage.is_written, made)):
+        return None
+    if not all(_is_computable(statement) and made.issuperset(statement.inputs) for statement in statements):
+        return None
+    is_cuda = value.device is not None and value.device.type == "cuda"
+    if active_fake_mode() or (is_cuda and (not torch.cuda.is_available() or torch.cuda.is_current_stream_capturing())):
+        return None
+    return interpreter.run(statements, {})[value]
+
+
+def _is_computable(statement: Statement) -> bool:
+    if isinstance(statement, Call):
+        return statement.is_pure and statement.function is not None
+    return statement.fusible
+
+
+def _pattern(mask: torch.Tensor | None, scores: tuple[int, int]) -> _Pattern:
+    if mask is None or mask.numel() == 0:
+        return _Pattern.OTHER
+    mask = mask[tuple(slice(None) if stride else slice(1) for stride in mask.stride())]
+    is_bool = mask.dtype == torch.bool
+    shown = mask if is_bool else mask == 0
+    if shown.all():
+        return _Pattern.HIDES_NOTHING
+    # float16's lowest value is not low enough to hide every score.
+    lowest = -torch.inf if is_bool or mask.dtype == torch.float16 else torch.finfo(mask.dtype).min
+    if scores[0] != scores[1] or not (is_bool or (shown | (mask <= lowest)).all()):
+        return _Pattern.OTHER
+    causal = torch.ones(scores, dtype=torch.bool, device=mask.device).tril()
+    return _Pattern.CAUSAL if (shown == causal).all() else _Pattern.OTHER

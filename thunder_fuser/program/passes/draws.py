@@ -1,0 +1,57 @@
+"""Makes random numbers a pure function of a seed and an offset, so that any kernel can draw them again.
+
+a = draw(identity=A)            seed, first, second = call draw_seed(count=2)
+b = draw(identity=B)     ->     a = uniform(seed, first)
+c = draw(identity=A)            b = uniform(seed, second)
+                                c = uniform(seed, first)
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Hashable
+from dataclasses import replace
+
+import torch
+
+from ..ops import is_op
+from ..seeds import next_key
+from ..statements import Call, Program, Scalar, Statement, Value
+
+
+def draw_seed(*, device: torch.device, count: int) -> tuple[torch.Tensor | int, ...]:
+    """A new seed, and `count` offsets. The offsets are not literals, so that different draws can share a kernel."""
+    return (next_key(device), *range(count))
+
+
+def seed_draws(program: Program) -> Program:
+    offsets: dict[torch.device, dict[Hashable, Value]] = defaultdict(dict)
+    for statement in program.statements:
+        if is_op(statement, "draw"):
+            offsets[statement.device].setdefault(statement.attrs["identity"], Value())
+
+    seeds: dict[torch.device, Value] = {}
+    statements: list[Statement] = []
+    for statement in program.statements:
+        if is_op(statement, "draw"):
+            device = statement.device
+            if device not in seeds:
+                seeds[device] = Value()
+                statements.append(_seed_call(device, (seeds[device], *offsets[device].values()), statement.backward))
+            numbers = seeds[device], offsets[device][statement.attrs["identity"]]
+            operands = tuple(Scalar(number, torch.int64) for number in numbers)
+            statement = replace(statement, name="uniform", operands=operands, attrs={"shape": statement.result.shape})
+        statements.append(statement)
+    return program.with_statements(statements)
+
+
+def _seed_call(device: torch.device, results: tuple[Value, ...], backward: bool) -> Call:
+    return Call(
+        name="draw_seed",
+        function=draw_seed,
+        operands=(),
+        results=results,
+        attrs={"device": device, "count": len(results) - 1},
+        is_pure=False,
+        backward=backward,
+    )
