@@ -66,13 +66,13 @@ class Planned:
     def add(self, graph, args):
         """Stands in for a call of the fusion."""
         with _disable_current_modes(), torch.no_grad():
-            program = plan_for_h100(graph, argument_layouts(graph, args, torch.device("cpu")))
-            for segment in program.segments:
+            kernel_plan = plan_for_h100(graph, argument_layouts(graph, args, torch.device("cpu")))
+            for segment in kernel_plan.segments:
                 if segment.cuda_source is not None:
                     self.segments.append(segment)
                 elif segment.steps:
                     self.foreign.append(segment.description)
-            tensors = dict(zip(program.arguments, args, strict=True))
+            tensors = dict(zip(kernel_plan.arguments, args, strict=True))
 
             def tensor(output):
                 if isinstance(output, View):
@@ -82,7 +82,7 @@ class Planned:
                     tensors[output] = torch.empty_strided(output.shape, output.strides, dtype=output.dtype)
                 return tensors[output]
 
-            return [tensor(output) for output in program.outputs]
+            return [tensor(output) for output in kernel_plan.outputs]
 
 
 class _NoteAten(TorchDispatchMode):

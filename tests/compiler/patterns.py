@@ -15,7 +15,9 @@ def bias_backward(g, x, grad):
 def rms_norm(g, x, weight):
     h, last = g.wide(x), [len(x.shape) - 1]
     scale = g.rsqrt(g.add(g.div(g.sum(g.mul(h, h), axes=last), x.shape[-1]), 1e-6))
-    return g.cast(g.mul(g.mul(h, g.spread(scale, x, last)), g.wide(g.trailing(weight, x))), dtype=x.dtype), scale
+    return g.cast(
+        g.mul(g.mul(h, g.broadcast_along(scale, x, last)), g.wide(g.trailing(weight, x))), dtype=x.dtype
+    ), scale
 
 
 def add_rms_norm(g, x, residual, weight):
@@ -27,7 +29,11 @@ def standardize(axes):
     def build(g, x):
         h = g.wide(x)
         mean, scale = g.mean(h, axes=axes), g.rsqrt(g.add(g.var(h, axes=axes, correction=0), 1e-5))
-        return g.cast(g.mul(g.sub(h, g.spread(mean, x, axes)), g.spread(scale, x, axes)), dtype=x.dtype), mean, scale
+        return (
+            g.cast(g.mul(g.sub(h, g.broadcast_along(mean, x, axes)), g.broadcast_along(scale, x, axes)), dtype=x.dtype),
+            mean,
+            scale,
+        )
 
     return build
 
@@ -35,24 +41,24 @@ def standardize(axes):
 def softmax(axis):
     def build(g, x):
         h = g.wide(x)
-        e = g.exp(g.sub(h, g.spread(g.amax(h, axes=[axis]), x, [axis])))
-        return g.cast(g.div(e, g.spread(g.sum(e, axes=[axis]), x, [axis])), dtype=x.dtype)
+        e = g.exp(g.sub(h, g.broadcast_along(g.amax(h, axes=[axis]), x, [axis])))
+        return g.cast(g.div(e, g.broadcast_along(g.sum(e, axes=[axis]), x, [axis])), dtype=x.dtype)
 
     return build
 
 
 def three_passes(g, x):
-    centred = g.sub(x, g.spread(g.amax(x, axes=[1]), x, [1]))
-    return g.div(centred, g.spread(g.sum(g.abs(centred), axes=[1]), x, [1]))
+    centred = g.sub(x, g.broadcast_along(g.amax(x, axes=[1]), x, [1]))
+    return g.div(centred, g.broadcast_along(g.sum(g.abs(centred), axes=[1]), x, [1]))
 
 
 def layer_norm_backward(g, grad, x, mean, scale, weight):
     last, rows = [len(x.shape) - 1], list(range(len(x.shape) - 1))
-    dy, scale = g.wide(grad), g.spread(scale, x, last)
-    normed = g.mul(g.sub(g.wide(x), g.spread(mean, x, last)), scale)
+    dy, scale = g.wide(grad), g.broadcast_along(scale, x, last)
+    normed = g.mul(g.sub(g.wide(x), g.broadcast_along(mean, x, last)), scale)
     scaled = g.mul(dy, g.wide(g.trailing(weight, x)))
     first, second = (
-        g.spread(g.div(g.sum(t, axes=last), x.shape[-1]), x, last) for t in (scaled, g.mul(scaled, normed))
+        g.broadcast_along(g.div(g.sum(t, axes=last), x.shape[-1]), x, last) for t in (scaled, g.mul(scaled, normed))
     )
     dx = g.mul(g.sub(g.sub(scaled, first), g.mul(normed, second)), scale)
     return [g.cast(t, dtype=x.dtype) for t in (dx, g.sum(g.mul(dy, normed), axes=rows), g.sum(dy, axes=rows))]
@@ -70,11 +76,11 @@ def batch_norm_with_running_mean(g, x, running):
     return normed
 
 
-def _rotated(g, x, turned, cos, sin):
+def _rotated(g, x, swapped, cos, sin):
     def table(t):
         return g.wide(g.broadcast(t, shape=x.shape, axes=[1, 3]))
 
-    return g.cast(g.add(g.mul(g.wide(x), table(cos)), g.mul(g.wide(turned), table(sin))), dtype=x.dtype)
+    return g.cast(g.add(g.mul(g.wide(x), table(cos)), g.mul(g.wide(swapped), table(sin))), dtype=x.dtype)
 
 
 def rope(g, x, cos, sin):
@@ -123,8 +129,10 @@ def cross_entropy(g, logits, target):
 
 def cross_entropy_backward(g, logits, total, target):
     classes = g.trailing(g.iota(length=logits.shape[1], start=0, step=1, dtype=target.dtype), logits)
-    chance = g.exp(g.sub(g.wide(logits), g.spread(total, logits, [1])))
-    return g.cast(g.where(g.eq(classes, g.spread(target, logits, [1])), g.sub(chance, 1), chance), dtype=logits.dtype)
+    chance = g.exp(g.sub(g.wide(logits), g.broadcast_along(total, logits, [1])))
+    return g.cast(
+        g.where(g.eq(classes, g.broadcast_along(target, logits, [1])), g.sub(chance, 1), chance), dtype=logits.dtype
+    )
 
 
 def dropout_add_norm(g, x, residual, weight, seed, offset):

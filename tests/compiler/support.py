@@ -21,7 +21,7 @@ class Builder(GraphBuilder):
     def wide(self, x):
         return self.cast(x, dtype=f32) if x.dtype in (bf16, f16) else x
 
-    def spread(self, reduced, like, axes):
+    def broadcast_along(self, reduced, like, axes):
         kept = [axis for axis in range(len(like.shape)) if axis not in axes]
         return self.broadcast(reduced, shape=like.shape, axes=kept)
 
@@ -50,7 +50,7 @@ def graph_of(build, args):
 
 
 def run(build, args, device, *, target=H100, overrides=None, both_orders=False):
-    """Returns the program and its outputs, which have been validated."""
+    """Returns the kernel plan and its outputs, which have been validated."""
     graph = graph_of(build, args)
     executable = Executable(graph, device, target=target, overrides=overrides)
     for reverse in (False, True) if both_orders and device == "cpu" else (False,):
@@ -66,15 +66,15 @@ def plan(build, *shapes, dtype=bf16, target=H100, **settings):
     return compile_graph(graph_of(build, args), layouts, target, Settings(**settings))
 
 
-def launches(program):
-    return sum(len(segment.launches) for segment in program.segments if segment.cuda_source)
+def launches(kernel_plan):
+    return sum(len(segment.launches) for segment in kernel_plan.segments if segment.cuda_source)
 
 
-def schedulers(program):
-    return [segment.scheduler for segment in program.segments]
+def schedulers(kernel_plan):
+    return [segment.scheduler for segment in kernel_plan.segments]
 
 
-def compile_for(program, arch):
+def compile_for(kernel_plan, arch):
     """Real NVRTC; returns the resources of every kernel."""
-    sources = [segment.cuda_source for segment in program.segments if segment.cuda_source]
+    sources = [segment.cuda_source for segment in kernel_plan.segments if segment.cuda_source]
     return [kernel for source in sources for kernel in nvrtc.compile_source(source, arch).kernels.values()]

@@ -16,8 +16,8 @@ from .support import f32, plan, run, schedulers
 @pytest.mark.parametrize(("vectors", "threads", "unroll"), [(6143, 256, 4), (6144, 512, 8)])
 def test_a_long_row_gets_twice_the_threads_and_bytes_in_flight(vectors, threads, unroll, device):
     x = torch.randn(2, vectors * 4, device=device)
-    program, _ = run(p.reduce("sum", [1]), [x], device, target=replace(H100, sms=2))
-    (segment,) = program.segments
+    kernel_plan, _ = run(p.reduce("sum", [1]), [x], device, target=replace(H100, sms=2))
+    (segment,) = kernel_plan.segments
     assert (segment.schedule["row_threads"], segment.schedule["unroll"]) == (threads, unroll)
     assert ("is long" in segment.reasons[0]) == (threads == 512)
 
@@ -77,7 +77,7 @@ def test_a_kernel_starts_where_the_last_one_left_a_large_tensor(elements, backwa
 def test_a_row_is_updated_in_place_only_if_no_other_thread_needs_its_old_value(old_value_is_shared):
     def build(g, x, total):
         g.update(total, g.add(total, g.sum(x, axes=[1])))
-        return g.sub(x, g.spread(total, x, [1])) if old_value_is_shared else g.neg(x)
+        return g.sub(x, g.broadcast_along(total, x, [1])) if old_value_is_shared else g.neg(x)
 
-    program = plan(build, (512, 4096), (512,), dtype=f32)
-    assert schedulers(program) == (["reduction", "aten"] if old_value_is_shared else ["reduction"])
+    kernel_plan = plan(build, (512, 4096), (512,), dtype=f32)
+    assert schedulers(kernel_plan) == (["reduction", "aten"] if old_value_is_shared else ["reduction"])

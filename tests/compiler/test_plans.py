@@ -20,16 +20,16 @@ def test_views_compile_nothing_and_alias_their_base(device):
     def views(g, x):
         return g.permute(x, order=[1, 0]), g.broadcast(g.narrow(x, 0, 1, 2), shape=(3, 5, 6), axes=[1, 2])
 
-    program, (turned, repeated) = run(views, [x], device)
-    assert schedulers(program) == ["aten"] and program.segments[0].cuda_source is None
-    assert (turned.data_ptr(), turned.stride()) == (x.data_ptr(), (1, 6))
+    kernel_plan, (transposed, repeated) = run(views, [x], device)
+    assert schedulers(kernel_plan) == ["aten"] and kernel_plan.segments[0].cuda_source is None
+    assert (transposed.data_ptr(), transposed.stride()) == (x.data_ptr(), (1, 6))
     assert (repeated.data_ptr(), repeated.stride()) == (x[1].data_ptr(), (0, 0, 1))
 
 
 def test_equal_results_are_separate_tensors(device):
     x = torch.randn(8, device=device)
-    program, outputs = run(lambda g, x: (g.neg(x), g.neg(x), g.clone(x)), [x], device)
-    assert launches(program) == 1
+    kernel_plan, outputs = run(lambda g, x: (g.neg(x), g.neg(x), g.clone(x)), [x], device)
+    assert launches(kernel_plan) == 1
     assert len({tensor.data_ptr() for tensor in (x, *outputs)}) == 4
 
 
@@ -43,8 +43,8 @@ def test_results_follow_the_stride_order_of_the_first_operand_that_has_one(devic
 
 
 def test_a_cheap_producer_is_copied_into_each_kernel():
-    program = plan(lambda g, x: (g.sum(y := g.wide(x), axes=[0]), g.sum(y, axes=[1])), (64, 64, 4096))
-    assert [segment.bytes_moved for segment in program.segments] == [2 * 64 * 64 * 4096 + 4 * 64 * 4096] * 2
+    kernel_plan = plan(lambda g, x: (g.sum(y := g.wide(x), axes=[0]), g.sum(y, axes=[1])), (64, 64, 4096))
+    assert [segment.bytes_moved for segment in kernel_plan.segments] == [2 * 64 * 64 * 4096 + 4 * 64 * 4096] * 2
 
 
 def test_a_producer_of_many_operands_is_stored_once_in_its_narrow_dtype():
@@ -55,15 +55,15 @@ def test_a_producer_of_many_operands_is_stored_once_in_its_narrow_dtype():
         shared = g.wide(g.cast(total, dtype=bf16))
         return g.sum(shared, axes=[0]), g.sum(shared, axes=[1])
 
-    program = plan(build, *[(64, 64, 4096)] * 5)
-    large = [b for segment in program.segments for b in segment.allocations if b.shape == (64, 64, 4096)]
-    assert [buffer.dtype for buffer in large] == [bf16] and launches(program) == 2
+    kernel_plan = plan(build, *[(64, 64, 4096)] * 5)
+    large = [b for segment in kernel_plan.segments for b in segment.allocations if b.shape == (64, 64, 4096)]
+    assert [buffer.dtype for buffer in large] == [bf16] and launches(kernel_plan) == 2
 
 
 def test_a_merge_that_would_idle_the_card_is_refused_with_its_reason():
-    program = plan(p.softmax(0), (2**26,))
-    assert schedulers(program) == ["reduction", "pointwise"]
-    assert any("slower" in refusal for refusal in program.segments[1].refusals)
+    kernel_plan = plan(p.softmax(0), (2**26,))
+    assert schedulers(kernel_plan) == ["reduction", "pointwise"]
+    assert any("slower" in refusal for refusal in kernel_plan.segments[1].refusals)
 
 
 def test_cards_without_clusters_get_none():
@@ -74,8 +74,8 @@ def test_cards_without_clusters_get_none():
 
 @pytest.mark.parametrize("limit", [1, 2, 4, 8])
 def test_clusters_keep_within_the_cards_limit(limit):
-    programs = [plan(p.softmax(1), (64, 2**n), target=replace(H100, cluster_limit=limit)) for n in (15, 17, 20, 22)]
-    kernels = [segment for program in programs for segment in program.segments]
+    plans = [plan(p.softmax(1), (64, 2**n), target=replace(H100, cluster_limit=limit)) for n in (15, 17, 20, 22)]
+    kernels = [segment for kernel_plan in plans for segment in kernel_plan.segments]
     assert max(launch.cluster for segment in kernels for launch in segment.launches) == limit
 
 
@@ -96,8 +96,8 @@ def test_an_update_that_reads_other_positions_goes_through_a_copy(device):
         return ()
 
     x = torch.arange(1000.0, device=device)
-    program, _ = run(reverse, [x], device)
-    assert schedulers(program) == ["pointwise", "aten"]
+    kernel_plan, _ = run(reverse, [x], device)
+    assert schedulers(kernel_plan) == ["pointwise", "aten"]
     assert x.tolist() == list(range(999, -1, -1))
 
 
@@ -106,18 +106,18 @@ def test_an_update_waits_for_the_other_readers(device):
         g.update(state, g.mul(state, 0.5))
         return g.mul(x, g.trailing(state, x))
 
-    program, _ = run(build, [torch.randn(48, device=device), torch.randn(300, 48, device=device)], device)
-    assert schedulers(program) == ["pointwise", "pointwise"]
-    assert not program.segments[1].allocations
+    kernel_plan, _ = run(build, [torch.randn(48, device=device), torch.randn(300, 48, device=device)], device)
+    assert schedulers(kernel_plan) == ["pointwise", "pointwise"]
+    assert not kernel_plan.segments[1].allocations
 
 
 def test_matmuls_are_aten_segments_that_count_their_bytes(device):
     def build(g, a, b):
         return g.tanh(g.matmul(g.neg(a), g.permute(b, order=[1, 0])))
 
-    program, _ = run(build, [torch.randn(6, 8, device=device), torch.randn(5, 8, device=device)], device)
-    assert schedulers(program) == ["pointwise", "aten", "pointwise"]
-    assert program.segments[1].bytes_moved == 4 * (6 * 8 + 5 * 8 + 6 * 5)
+    kernel_plan, _ = run(build, [torch.randn(6, 8, device=device), torch.randn(5, 8, device=device)], device)
+    assert schedulers(kernel_plan) == ["pointwise", "aten", "pointwise"]
+    assert kernel_plan.segments[1].bytes_moved == 4 * (6 * 8 + 5 * 8 + 6 * 5)
 
 
 def test_a_shared_product_is_not_contracted():
@@ -142,8 +142,8 @@ def test_math_is_approximate_only_on_a_smooth_way_to_16_bits(build, approximate)
 @pytest.mark.parametrize("op", ["exp", "tanh", "erf"])
 def test_approximations_are_within_one_rounding_for_every_bfloat16(op, device):
     x = torch.arange(-(2**15), 2**15, dtype=torch.int16, device=device).view(bf16)
-    program, (out,) = run(lambda g, x: g.cast(g.apply(op, g.wide(x)), dtype=bf16), [x], device)
-    assert f"approx_{op}" in program.segments[0].cuda_source
+    kernel_plan, (out,) = run(lambda g, x: g.cast(g.apply(op, g.wide(x)), dtype=bf16), [x], device)
+    assert f"approx_{op}" in kernel_plan.segments[0].cuda_source
     exact = getattr(torch, op)(x.double())
     torch.testing.assert_close(out.double(), exact.to(bf16).double(), rtol=2**-7, atol=1e-40, equal_nan=True)
     assert (out != exact.to(bf16)).logical_and(~x.isnan()).float().mean() < 1e-3
@@ -193,8 +193,8 @@ def test_a_resident_schedule_with_more_registers_gives_the_same_sums(columns, de
     (before,) = plan(p.layer_norm_backward, *args, target=target).segments
     launch = before.launches[0]
     step = with_more_registers(before.schedule, launch.block, launch.shared_bytes, 128, target)
-    program, _ = run(p.layer_norm_backward, args, device, target=target, overrides={0: step})
-    (after,) = program.segments
+    kernel_plan, _ = run(p.layer_norm_backward, args, device, target=target, overrides={0: step})
+    (after,) = kernel_plan.segments
     assert (launch.grid, launch.block) == (2, 256) and (after.launches[0].grid, after.launches[0].block) == (3, 128)
 
 

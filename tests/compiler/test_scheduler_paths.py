@@ -66,7 +66,7 @@ def noise_for_each_channel(g, x, seed, offset):
     """The second pass uses the kept random numbers in a value that is the same in all lanes."""
     noise = g.uniform(seed, offset, shape=x.shape[:2])
     before, after = (g.broadcast(each, shape=x.shape, axes=[0, 1]) for each in (noise, g.exp(noise)))
-    return g.add(g.mul(x, g.spread(g.sum(g.mul(x, before), axes=[1, 2]), x, [1, 2])), after)
+    return g.add(g.mul(x, g.broadcast_along(g.sum(g.mul(x, before), axes=[1, 2]), x, [1, 2])), after)
 
 
 TABLES = [(5, 32), (5, 32)]
@@ -193,15 +193,15 @@ PATHS = {
 @pytest.mark.parametrize("name", PATHS)
 def test_path(name, device):
     path = PATHS[name]
-    program, _ = run(path.build, path.args(device), device, target=path.target, both_orders=True)
-    first = program.segments[0]
-    assert (schedulers(program), launches(program)) == (path.schedulers.split(), path.launches), first.refusals
+    kernel_plan, _ = run(path.build, path.args(device), device, target=path.target, both_orders=True)
+    first = kernel_plan.segments[0]
+    assert (schedulers(kernel_plan), launches(kernel_plan)) == (path.schedulers.split(), path.launches), first.refusals
     assert {key: first.schedule.get(key) for key in path.schedule} == path.schedule, first.schedule
     assert path.source in first.cuda_source
     assert "grid" in first.kernel_ir() and "axes" in first.fusion_ir()
     if device == "cpu":
         for arch in (90,) if "__cluster_dims__" in first.cuda_source else (80, 90):
-            assert not any(kernel.spill_bytes for kernel in compile_for(program, arch))
+            assert not any(kernel.spill_bytes for kernel in compile_for(kernel_plan, arch))
 
 
 FEW = ["map with a tail", "rope", "odd rows", "outer variance, split", "norm backward, short rows", "tile"]
@@ -212,8 +212,8 @@ FEW = ["map with a tail", "rope", "odd rows", "outer variance, split", "norm bac
 def test_results_stay_right_with_an_optimisation_off(name, option, device):
     path = PATHS[name]
     with options(disable=option):
-        program, _ = run(path.build, path.args(device), device, target=path.target)
-    source = program.segments[0].cuda_source
+        kernel_plan, _ = run(path.build, path.args(device), device, target=path.target)
+    source = kernel_plan.segments[0].cuda_source
     gone = {"vectorize": "load<", "expr_simplify": "load<", "approx_math": "approx_", "resize_scheduler": " resize_"}
     assert gone[option] not in source.replace("load<1>", "")
     assert option != "expr_simplify" or "axis0" in source
@@ -250,8 +250,8 @@ def test_blocks_that_end_at_different_times_still_exchange_their_states(length):
 def test_alternative_and_reversed_schedules_are_right(name, device):
     path = PATHS[name]
     args = path.args(device)
-    program, _ = run(path.build, args, device, target=path.target)
-    alternatives = program.segments[0].alternatives()
+    kernel_plan, _ = run(path.build, args, device, target=path.target)
+    alternatives = kernel_plan.segments[0].alternatives()
     assert alternatives
     for override in [*alternatives[:: max(len(alternatives) // 2, 1)], {"backwards": True}]:
         other, _ = run(path.build, args, device, target=path.target, overrides={0: override})

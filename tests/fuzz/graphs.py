@@ -108,7 +108,7 @@ class RandomGraph:
     def wide(self, x):
         return x if x.dtype == torch.float64 else self.converted(x, f32)
 
-    def spread(self, x, shape, axes):
+    def broadcast_along(self, x, shape, axes):
         return self.g.broadcast(x, shape=shape, axes=[axis for axis in range(len(shape)) if axis not in axes])
 
     def partner(self, shape, dtype):
@@ -125,7 +125,7 @@ class RandomGraph:
             axes = some_axes(rng, len(shape))
             kept = tuple(size for axis, size in enumerate(shape) if axis not in axes)
             fitting = [node for node in self.pool if node.shape == kept] or [self.input(kept, dtype)]
-            return self.spread(self.converted(rng.choice(fitting), dtype), shape, axes)
+            return self.broadcast_along(self.converted(rng.choice(fitting), dtype), shape, axes)
         if kind == "input":
             return self.input(shape, dtype)
         if shape and rng.random() < 0.4:
@@ -170,7 +170,7 @@ class RandomGraph:
 
     def broadcast(self, rng, x):
         shape, at = [rng.choice((1, 2, 5)) if size == 1 else size for size in x.shape], rng.randint(0, len(x.shape))
-        return self.spread(x, (*shape[:at], rng.choice((1, 2, 3, 8, 33)), *shape[at:]), [at])
+        return self.broadcast_along(x, (*shape[:at], rng.choice((1, 2, 3, 8, 33)), *shape[at:]), [at])
 
     def flip(self, rng, x):
         return self.g.flip(x, axes=some_axes(rng, len(x.shape)))
@@ -234,7 +234,7 @@ class RandomGraph:
             return None
         axis = rng.choice(some_axes(rng, len(x.shape)))
         shape = (*x.shape[:axis], rng.choice((1, x.shape[axis])), *x.shape[axis + 1 :])
-        index = self.spread(self.g.argmax(x, axes=[axis]), shape, [axis])
+        index = self.broadcast_along(self.g.argmax(x, axes=[axis]), shape, [axis])
         return self.g.gather(self.partner(x.shape, x.dtype), index, axis=axis)
 
     def reduced(self, rng, x, axes):
@@ -254,16 +254,16 @@ class RandomGraph:
         g, wide, axes = self.g, self.wide(x), some_axes(rng, len(x.shape))
         kind = rng.choice(("softmax", "standardize", "any", "any")) if x.numel else "any"
         if kind == "softmax":
-            powers = g.exp(g.sub(wide, self.spread(g.amax(wide, axes=axes), x.shape, axes)))
-            wide = g.div(powers, self.spread(g.sum(powers, axes=axes), x.shape, axes))
+            powers = g.exp(g.sub(wide, self.broadcast_along(g.amax(wide, axes=axes), x.shape, axes)))
+            wide = g.div(powers, self.broadcast_along(g.sum(powers, axes=axes), x.shape, axes))
         elif kind == "standardize":
             self.pool.append(scale := g.rsqrt(g.add(g.var(wide, axes=axes, correction=0), 0.1)))
-            centred = g.sub(wide, self.spread(g.mean(wide, axes=axes), x.shape, axes))
-            wide = g.mul(centred, self.spread(scale, x.shape, axes))
+            centred = g.sub(wide, self.broadcast_along(g.mean(wide, axes=axes), x.shape, axes))
+            wide = g.mul(centred, self.broadcast_along(scale, x.shape, axes))
         else:
             for _ in range(rng.randint(1, 2)):
                 self.pool.append(statistic := self.converted(self.reduced(rng, wide, axes), wide.dtype))
-                wide = g.apply(rng.choice(("sub", "mul")), wide, self.spread(g.tanh(statistic), x.shape, axes))
+                wide = g.apply(rng.choice(("sub", "mul")), wide, self.broadcast_along(g.tanh(statistic), x.shape, axes))
         return self.converted(wide, x.dtype) if x.dtype in FLOATS else wide
 
     def norm_backward(self, rng, x):
@@ -275,7 +275,7 @@ class RandomGraph:
         product = g.mul(wide, self.wide(self.partner(x.shape, x.dtype)))
         for operand in rng.sample([wide, product], rng.randint(1, 2)):
             self.pool.append(self.reduced(rng, operand, tuple(axis for axis in range(rank) if axis not in along)))
-        return g.sub(wide, self.spread(g.sum(product, axes=along), x.shape, along))
+        return g.sub(wide, self.broadcast_along(g.sum(product, axes=along), x.shape, along))
 
     def matmul(self, rng, x):
         if x.dtype not in FLOATS or not x.shape:

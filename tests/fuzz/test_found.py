@@ -23,15 +23,15 @@ def test_a_reduction_that_only_a_cropped_piece_reads(device):
 
 def test_a_kernel_that_needs_more_shared_memory_than_estimated_is_cut(device):
     def build(g, x, index):
-        centred = g.sub(x, g.spread(g.mean(x, axes=[1]), x, [1]))
+        centred = g.sub(x, g.broadcast_along(g.mean(x, axes=[1]), x, [1]))
         filler = [g.full(g.constant(n, x.dtype), shape=(65, n)) for n in (3, 7)]
         row = g.cat(g.gather(centred, index, axis=1), filler[0], g.exp(x), filler[1], axis=1)
-        row = g.mul(row, g.spread(g.var(row, axes=[1], correction=0), row, [1]))
+        row = g.mul(row, g.broadcast_along(g.var(row, axes=[1], correction=0), row, [1]))
         return g.amax(row, axes=[0])
 
     args = [torch.randn(65 * 7 + 2, device=device)[2:].view(65, 7), torch.randint(7, (65, 7), device=device)]
-    program, _ = run(build, args, device, target=replace(TINY, arch=80, shared_per_block=6144))
-    assert any("too large" in refusal for segment in program.segments for refusal in segment.refusals)
+    kernel_plan, _ = run(build, args, device, target=replace(TINY, arch=80, shared_per_block=6144))
+    assert any("too large" in refusal for segment in kernel_plan.segments for refusal in segment.refusals)
 
 
 def assert_matches_eager(function, *args):

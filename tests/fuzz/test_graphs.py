@@ -33,8 +33,8 @@ def check_values(seeds, device, note):
     graph, args, target = made.graph, made.arguments(device), rng.choice(TARGETS)
     disabled, overrides = [name for name in SWITCHES if rng.random() < 0.08], {}
     if rng.random() < 0.3:
-        program = compile_graph(graph, made.layouts(), target, Settings(**dict.fromkeys(disabled, False)))
-        for at, segment in enumerate(program.segments):
+        kernel_plan = compile_graph(graph, made.layouts(), target, Settings(**dict.fromkeys(disabled, False)))
+        for at, segment in enumerate(kernel_plan.segments):
             if segment.cuda_source:
                 override = rng.choice([*segment.alternatives(), segment.schedule])
                 overrides[at] = override | ({"backwards": rng.random() < 0.5} if "backwards" in override else {})

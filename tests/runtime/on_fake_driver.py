@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from thunder_fuser.codegen.kernel_plan import Buffer, ByValue, Constant, Launch, Pointer
+from thunder_fuser.codegen.kernel_plan import Buffer, ByAddress, ByValue, Constant, Launch
 from thunder_fuser.debug_options import current, options
 from thunder_fuser.runtime import devices, kernels, plan_cache
 from thunder_fuser.runtime.cuda import cards, driver, nvrtc
@@ -19,7 +19,7 @@ from thunder_fuser.scheduling.target import H100
 
 from ..compiler import patterns
 from ..compiler.support import graph_of
-from .programs import B200, pretend_card
+from .support import B200, pretend_card
 
 CUBIN = b"\x7fELF\0"
 ADDRESS, STREAM = 0x7F12_3456_7800, 0x5555_1234_5670
@@ -29,7 +29,7 @@ fake.fake_last_launch.restype = ctypes.POINTER(ctypes.c_double)
 
 def bound(module, shared=0, name="k", cluster=1):
     real, whole = Buffer("a", (), (), torch.float16), Buffer("b", (), (), torch.int8)
-    parameters = (Pointer(real, True), Constant(-7, torch.int32), ByValue(real), ByValue(whole))
+    parameters = (ByAddress(real, True), Constant(-7, torch.int32), ByValue(real), ByValue(whole))
     return module.bind(Launch(name, 2**31 - 1, 128, shared, cluster, parameters))
 
 

@@ -12,13 +12,13 @@ import warnings
 import pytest
 import torch
 
-from thunder_fuser.codegen.kernel_plan import KernelPlan, Launch, Pointer
+from thunder_fuser.codegen.kernel_plan import ByAddress, KernelPlan, Launch
 from thunder_fuser.debug_options import options
 from thunder_fuser.runtime import disk_cache, emulator, kernels, prelude
 from thunder_fuser.runtime.cuda import nvrtc
 from thunder_fuser.runtime.emulator import host_compiler
 
-from .programs import HELPERS, buffer_like, kernel, launch, plan_of, segment
+from .support import HELPERS, buffer_like, kernel, launch, plan_of, segment
 
 
 def filling(value):
@@ -211,7 +211,7 @@ def test_segments_compile_in_parallel_and_equal_ones_once(disabled, compiles, de
     x, values = torch.zeros(64, device=device), [1, 2, 1]
     in0, *outputs = (buffer_like(f"t{position}", x) for position in range(4))
     segments = [
-        segment(filling(value), [Launch("fill", 1, 64, 0, 1, (Pointer(in0, False), Pointer(out, True)))], [out])
+        segment(filling(value), [Launch("fill", 1, 64, 0, 1, (ByAddress(in0, False), ByAddress(out, True)))], [out])
         for value, out in zip(values, outputs, strict=True)
     ]
     with options(disable=disabled):

@@ -9,14 +9,14 @@ from pathlib import Path
 import pytest
 import torch
 
-from thunder_fuser.codegen.kernel_plan import Launch, Pointer
+from thunder_fuser.codegen.kernel_plan import ByAddress, Launch
 from thunder_fuser.runtime import devices, launcher, torch_calls
 from thunder_fuser.runtime.cuda import cards, driver, nvrtc
 from thunder_fuser.runtime.emulator import host_compiler
 from thunder_fuser.runtime.errors import FusionError
 from thunder_fuser.scheduling.target import H100
 
-from .programs import HELPERS, adding, buffer_like, kernel, launch, pretend_card, segment
+from .support import HELPERS, adding, buffer_like, kernel, launch, pretend_card, segment
 
 HERE = Path(__file__).parent
 without_driver = pytest.mark.skipif(driver.version() is not None, reason="needs a machine with no NVIDIA driver")
@@ -50,7 +50,7 @@ def test_a_launcher_enters_its_device_and_takes_that_stream(monkeypatch):
     monkeypatch.setattr(torch_calls, "stream_getter", lambda: lambda index: 70 + index)
     monkeypatch.setattr(torch_calls, "allocator", lambda device: lambda *sizes: seen.append(active[-1]) or x)
     out = buffer_like("out", x)
-    work = segment("", [Launch("k", 1, 1, 0, 1, (Pointer(out, True),))], [out])
+    work = segment("", [Launch("k", 1, 1, 0, 1, (ByAddress(out, True),))], [out])
     run = launcher.build_segment_launcher(work, [lambda *values: seen.append(values)], torch.device("cuda", 1))
     assert run(({}, {}))[out] is x
     assert seen == [1, (71, x.data_ptr())] and active == [0]

@@ -11,7 +11,7 @@ from thunder_fuser.runtime import emulator, prelude
 from thunder_fuser.runtime.cuda import nvrtc
 from thunder_fuser.runtime.errors import FusionError
 
-from .programs import HELPERS, kernel, launch
+from .support import HELPERS, kernel, launch
 
 START = "const int t = threadIdx.x, i = blockIdx.x * 64 + t; float* tile = (float*)shared_memory();\n"
 CLUSTER = "__cluster_dims__(4, 1, 1)"

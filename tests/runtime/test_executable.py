@@ -10,7 +10,7 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 
-from thunder_fuser.codegen.kernel_plan import AtenSegment, CopyBack, KernelPlan, Launch, LibraryCall, Pointer, View
+from thunder_fuser.codegen.kernel_plan import AtenSegment, ByAddress, CopyBack, KernelPlan, Launch, LibraryCall, View
 from thunder_fuser.debug_options import options
 from thunder_fuser.ir.builder import GraphBuilder
 from thunder_fuser.runtime import planner, torch_calls
@@ -18,7 +18,7 @@ from thunder_fuser.runtime.errors import FusionError
 from thunder_fuser.runtime.executable import Executable
 from thunder_fuser.runtime.named_plan import NamedPlan
 
-from .programs import HELPERS, accumulating, adding, buffer_like, kernel, plan_of, scaling, segment
+from .support import HELPERS, accumulating, adding, buffer_like, kernel, plan_of, scaling, segment
 
 
 @pytest.fixture(autouse=True, params=["private", "public"])
@@ -243,7 +243,7 @@ def test_a_buffer_is_freed_after_its_last_use(device, monkeypatch):
     source = HELPERS + kernel("step", "put(out0 + threadIdx.x, get(in0 + threadIdx.x) + 1);")
     chain = [buffer_like(f"t{position}", x) for position in range(6)]
     segments = [
-        segment(source, [Launch("step", 1, 64, 0, 1, (Pointer(a, False), Pointer(b, True)))], [b])
+        segment(source, [Launch("step", 1, 64, 0, 1, (ByAddress(a, False), ByAddress(b, True)))], [b])
         for a, b in itertools.pairwise(chain)
     ]
     early, last = plan_of(KernelPlan((chain[0],), tuple(segments), (View(chain[1], (4,), (2,), 1), chain[5])), [x]).run(

@@ -13,7 +13,7 @@ from thunder_fuser.runtime.cuda import cards, driver, nvrtc
 from thunder_fuser.runtime.errors import FusionError
 from thunder_fuser.scheduling.target import H100
 
-from .programs import HELPERS, accumulating, adding, kernel, launch
+from .support import HELPERS, accumulating, adding, kernel, launch
 
 pytestmark = pytest.mark.gpu
 

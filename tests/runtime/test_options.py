@@ -9,13 +9,13 @@ import pytest
 import torch
 
 from thunder_fuser import debug_options
-from thunder_fuser.codegen.kernel_plan import Buffer, KernelPlan, Launch, Pointer
+from thunder_fuser.codegen.kernel_plan import Buffer, ByAddress, KernelPlan, Launch
 from thunder_fuser.debug_options import options
 from thunder_fuser.ir.builder import GraphBuilder
 from thunder_fuser.runtime import debugger, executable, kernels, plan_cache, planner, timing
 from thunder_fuser.runtime.cuda import nvrtc
 
-from .programs import HELPERS, accumulating, adding, kernel, launch, segment
+from .support import HELPERS, accumulating, adding, kernel, launch, segment
 
 MULTIPLY_ADD = HELPERS + kernel("k", "const float x = get(in0 + threadIdx.x); put(out0 + threadIdx.x, x * x + 1);")
 
@@ -138,12 +138,12 @@ def test_nvtx_ranges_only_under_a_profiler(profiler, disabled, marks, x, monkeyp
     assert seen == ["it's segment 0 pointwise", "end"] * marks
 
 
-def increment_program(graph, layouts, target, settings):
+def increment_plan(graph, layouts, target, settings):
     """`x += 1`, with a choice of block sizes, of which the last cannot be launched."""
     block = settings.overrides.get(0, {}).get("block", 64)
     body = f"float* p = x + blockIdx.x * {block} + threadIdx.x; put(p, get(p) + 1);"
     buffers = tuple(Buffer(name, (8, 8), (8, 1), torch.float32) for name in "xy")
-    launches = [Launch("k", 64 // block, block, 0, 1, (Pointer(buffers[0], True),))]
+    launches = [Launch("k", 64 // block, block, 0, 1, (ByAddress(buffers[0], True),))]
     others = [{"block": size} for size in (32, 16, 8, 4096)]
     work = segment(
         HELPERS + kernel("k", body, "float* x"), launches, schedule={"block": block}, alternatives=others.copy
@@ -160,7 +160,7 @@ def test_autotune_keeps_the_fastest_and_repeats_no_update(x, monkeypatch, tmp_pa
         return 1 + abs(timed[-1] - 16)
 
     monkeypatch.setenv("THUNDER_FUSER_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(planner, "compile_graph", increment_program)
+    monkeypatch.setattr(planner, "compile_graph", increment_plan)
     monkeypatch.setattr(timing.Bench, "time", time)
     with options(enable="autotune"):
         for expected in (2, 3):
@@ -183,7 +183,7 @@ def set_deterministic():
 def test_deterministic_mode_takes_no_schedule_that_timing_chose(x, monkeypatch, tmp_path, set_deterministic):
     timed = []
     monkeypatch.setenv("THUNDER_FUSER_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(planner, "compile_graph", increment_program)
+    monkeypatch.setattr(planner, "compile_graph", increment_plan)
     monkeypatch.setattr(timing.Bench, "time", lambda _, work, __: timed.append(work) or work.schedule["block"])
 
     def block_of(increment, *, deterministic):

@@ -25,7 +25,7 @@ from thunder_fuser.scheduling import schedulers
 from thunder_fuser.scheduling.target import A100, TINY
 
 from ..frontend.support import fx, jit
-from .programs import adding
+from .support import adding
 
 
 @pytest.fixture

@@ -31,7 +31,7 @@ def norms(g, ops):
     x = g.input((16, 32), f32)
     for level in range(ops // 4):
         axes = [level // 3 % 2]
-        x = g.tanh(g.sub(x, g.spread(g.mean(x, axes=axes), x, axes)))
+        x = g.tanh(g.sub(x, g.broadcast_along(g.mean(x, axes=axes), x, axes)))
     return [x]
 
 

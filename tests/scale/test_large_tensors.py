@@ -23,7 +23,7 @@ def total(*axes):
 
 
 def less_maximum(axis):
-    return lambda g, x: g.sub(x, g.spread(g.amax(x, axes=[axis]), x, [axis]))
+    return lambda g, x: g.sub(x, g.broadcast_along(g.amax(x, axes=[axis]), x, [axis]))
 
 
 def halves_swapped(g, x):
@@ -56,16 +56,16 @@ def planned(name, shape, strides=None):
     return plan(graph_of(KERNELS[name][0], [torch.empty(shape, dtype=u8, device="meta")]), strides)
 
 
-def index_types(program):
-    return set(re.findall(r"const (\w+) thread =", program.segments[0].cuda_source.split("_finish")[0]))
+def index_types(kernel_plan):
+    return set(re.findall(r"const (\w+) thread =", kernel_plan.segments[0].cuda_source.split("_finish")[0]))
 
 
 @each_kernel
 def test_indices_have_64_bits_only_where_they_must(name):
     assert index_types(planned(name, (ROWS // 8, COLUMNS))) == {"int"}
     assert index_types(planned(name, (128, 256), [(2**25, 1)])) == {"int64"}
-    assert index_types(program := planned(name, (ROWS, COLUMNS))) == {"int64"}
-    assert compile_for(program, 90)
+    assert index_types(kernel_plan := planned(name, (ROWS, COLUMNS))) == {"int64"}
+    assert compile_for(kernel_plan, 90)
 
 
 @each_kernel
@@ -131,9 +131,9 @@ LONG_AXES = {
 def test_grids_have_one_dimension_and_so_no_limit_at_65535(name, device):
     build, shape = LONG_AXES[name]
     x = torch.empty(shape, dtype=u8, device="meta" if device == "cpu" else device)
-    program = plan(graph_of(build, [x]))
-    assert program.segments[0].launches[0].grid > 65_535
-    assert not re.search(r"(blockIdx|gridDim)\.[yz]", program.segments[0].cuda_source)
+    kernel_plan = plan(graph_of(build, [x]))
+    assert kernel_plan.segments[0].launches[0].grid > 65_535
+    assert not re.search(r"(blockIdx|gridDim)\.[yz]", kernel_plan.segments[0].cuda_source)
     if device == "cuda":
         eager = {"map": lambda: x.flip(1), "tile": lambda: x, "norm": lambda: x - x.amax(1, keepdim=True)}
         (result,) = Executable(graph_of(build, [x.random_(200)]), device)(x)
@@ -143,8 +143,8 @@ def test_grids_have_one_dimension_and_so_no_limit_at_65535(name, device):
 def test_more_than_65535_blocks_all_run(device):
     x = torch.randn(66_000, 2, device=device)
     one_row_each = {0: {"row_threads": 32, "rows": 1}}
-    program, _ = run(patterns.reduce("amax", [1]), [x], device, target=TINY, overrides=one_row_each)
-    assert program.segments[0].launches[0].grid == 66_000
+    kernel_plan, _ = run(patterns.reduce("amax", [1]), [x], device, target=TINY, overrides=one_row_each)
+    assert kernel_plan.segments[0].launches[0].grid == 66_000
 
 
 def test_a_grid_past_the_limit_is_a_clear_error(device):

@@ -19,8 +19,8 @@ MAX_PARAMETER_BYTES = 4096  # What every card and driver takes.
 MAX_SOURCE_CHARACTERS = 100_000
 
 
-def source_lengths(program):
-    return [len(segment.cuda_source) for segment in program.segments]
+def source_lengths(kernel_plan):
+    return [len(segment.cuda_source) for segment in kernel_plan.segments]
 
 
 @pytest.mark.parametrize(
@@ -40,10 +40,10 @@ def test_a_large_region_is_cut_into_kernels_of_bounded_size(family, ops, device)
     graph = graph_of_size(family, ops)
     executable = Executable(graph, device)
     validate(graph, [torch.randn(node.shape).to(device) for node in graph.inputs], device, executable)
-    program = executable.last_plan.kernel_plan
-    assert 1 < len(program.segments) < ops / 4
-    assert max(source_lengths(program)) < MAX_SOURCE_CHARACTERS
-    launches = [launch for segment in program.segments for launch in segment.launches]
+    kernel_plan = executable.last_plan.kernel_plan
+    assert 1 < len(kernel_plan.segments) < ops / 4
+    assert max(source_lengths(kernel_plan)) < MAX_SOURCE_CHARACTERS
+    launches = [launch for segment in kernel_plan.segments for launch in segment.launches]
     assert max(struct.calcsize(signature(launch)) for launch in launches) <= MAX_PARAMETER_BYTES
 
 

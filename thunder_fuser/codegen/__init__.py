@@ -8,7 +8,7 @@ through `intrinsics.py`. The lowerings share these parts, from the outermost loo
     row_passes.py   the passes over a row
     holding.py      the operands that a thread keeps in registers or shared memory meanwhile
     row_cover.py    a row as whole vectors and single elements at its edges
-    sweep.py        the loop over one thread's positions
+    thread_loop.py  the loop over one thread's positions
     work.py         the stores and the reductions at one position
     emitter.py      the values that these need, and the loop over a vector's lanes
 """

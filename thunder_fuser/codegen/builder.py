@@ -13,7 +13,7 @@ from ..indexing.integers import ceil_div
 from ..ir import Node
 from ..scheduling.analysis import demand
 from ..scheduling.target import Target
-from .indices import at_least_zero, index_expression
+from .indices import comparison_with_zero, index_expression
 from .kernel_ir.expressions import Call, Expression, Operand, Variable, all_of, as_expression, substitute
 from .kernel_ir.names import Names
 from .kernel_ir.statements import (
@@ -240,7 +240,7 @@ class KernelBuilder:
         """None if it always holds."""
         for condition in conditions:
             self.widen_index(condition.magnitude + 1)
-        return all_of(*(at_least_zero(condition, self.value_of) for condition in conditions))
+        return all_of(*(comparison_with_zero(condition, self.value_of) for condition in conditions))
 
     def axis_values(self, flat: Expr, axes: Sequence[Var]) -> dict[Var, Expr]:
         """The axes as expressions of their flat position. Without simplification `define_axes` takes its place."""

@@ -14,7 +14,7 @@ from ..ir.graph import Number
 from ..scheduling.loops.terms import Rounding, Term
 from . import intrinsics
 from .kernel_ir.expressions import Cast, Expression, Literal, Unary, binary
-from .kernel_ir.types import BOOL, DOUBLE, FLOAT, INT32, INT64, Kind, computed_type, stored_type
+from .kernel_ir.types import BOOL, DOUBLE, FLOAT, INT32, INT64, ScalarKind, computed_type, stored_type
 from .op_templates import instantiate
 
 _FLOAT16_OVERFLOW = 65520  # The least number that rounds to infinity.
@@ -39,7 +39,7 @@ def literal(value: Number, dtype: torch.dtype) -> Expression:
     type = computed_type(dtype)
     if type is BOOL:
         return Literal(BOOL, bool(value))
-    if type.kind is Kind.INTEGER:
+    if type.kind is ScalarKind.INTEGER:
         if value and value == torch.iinfo(dtype).min:
             return intrinsics.lowest(type)  # C++ has no literal for it, since the minus sign is an operator.
         return Literal(type, value) if type in (INT32, INT64) else Cast(type, Literal(INT32, value))
@@ -104,4 +104,4 @@ def _division_by_literal(
 
 def _rounded_to(dtype: torch.dtype, value: Expression) -> Expression:
     stored = stored_type(dtype)
-    return intrinsics.round_to(stored, value) if stored.kind is Kind.STORAGE else value
+    return intrinsics.round_to(stored, value) if stored.kind is ScalarKind.STORAGE else value

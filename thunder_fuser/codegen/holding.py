@@ -1,4 +1,4 @@
-"""Holds a sweep's operands in registers or in shared memory, so that all loads start early and none is repeated.
+"""Holds a thread's operands in registers or in shared memory, so that all loads start early and none is repeated.
 
 for u: use(load(x, i))             for u: held0[u] = load(x, i)
 for u: use_again(load(x, i))   ->  for u: use(held0[u])
@@ -19,7 +19,7 @@ from .emitter import depends_on_reductions, emit_values, load_vector, packed_typ
 from .indices import index_expression
 from .kernel_ir.expressions import THREAD_INDEX, Expression
 from .kernel_ir.types import Packed, stored_type
-from .sweep import Sweep
+from .thread_loop import ThreadLoop
 from .work import Keep, Work, emit_work
 
 
@@ -32,23 +32,27 @@ class Held:
     in_shared_memory: bool = False
 
 
-def emit_streamed(sweep: Sweep, work: Work, active: Expression | None = None) -> None:
+def emit_streamed(loop: ThreadLoop, work: Work, active: Expression | None = None) -> None:
     """Does `work` at every position. The thread loads a whole batch of operands before it uses any."""
-    builder, walk = sweep.builder, sweep.walk
+    builder, positions = loop.builder, loop.positions
 
-    def emit_batch(batch: Sweep) -> None:
-        emit_held(batch, work, load_into_registers(batch, [work]) if walk.count > 1 else [], active)
+    def emit_batch(batch: ThreadLoop) -> None:
+        emit_held(batch, work, load_into_registers(batch, [work]) if positions.count > 1 else [], active)
 
-    if walk.stride is None:
-        emit_batch(sweep)
+    if positions.stride is None:
+        emit_batch(loop)
         return
-    with builder.strided_loop("start", builder.resolve(walk.first), builder.resolve(walk.limit), walk.stride) as start:
+    with builder.strided_loop(
+        "start", builder.resolve(positions.first), builder.resolve(positions.limit), positions.stride
+    ) as start:
         # The loop itself tests the first position of a batch.
-        emit_batch(replace(sweep, walk=replace(walk, first=start, ragged=walk.ragged and walk.count > 1)))
+        emit_batch(
+            replace(loop, positions=replace(positions, first=start, ragged=positions.ragged and positions.count > 1))
+        )
 
 
 def emit_held(
-    sweep: Sweep, work: Work, held: Sequence[Held], active: Expression | None, *, unpacked_before: bool = False
+    loop: ThreadLoop, work: Work, held: Sequence[Held], active: Expression | None, *, unpacked_before: bool = False
 ) -> None:
     """Does `work` at every position, with operands from `held`. An earlier pass may have unpacked them before."""
     if not work.terms:
@@ -57,65 +61,65 @@ def emit_held(
     available = {term for each in held for term in each.places} - {keep.value for keep in work.keeps}
     computed = topological_order(work.terms, available.__contains__)
     needed = available & {*work.terms, *(arg for term in computed for arg in term.args)}
-    with sweep.each_position():
+    with loop.each_position():
         for each in held:
             if not needed.isdisjoint(each.places):
-                _provide(sweep, each, unpacked_before=unpacked_before)
-        emit_work(sweep.builder, sweep.lanes, work, active)
+                _provide(loop, each, unpacked_before=unpacked_before)
+        emit_work(loop.builder, loop.lanes, work, active)
 
 
-def _provide(sweep: Sweep, held: Held, *, unpacked_before: bool) -> None:
-    builder = sweep.builder
+def _provide(loop: ThreadLoop, held: Held, *, unpacked_before: bool) -> None:
+    builder = loop.builder
     vector = builder.resolve(held.vector)
     if held.in_shared_memory:
         vector = builder.temporary("v", vector, mutable=True)
     assert isinstance(vector.type, Packed)
     if unpacked_before and vector.type.element.nbytes < REGISTER_BYTES:
         # The compiler would otherwise keep the unpacked values from the last pass, in twice the registers.
-        is_large = sweep.walk.count * sweep.lanes.vector > builder.target.tuning.lowering.max_unpacked
+        is_large = loop.positions.count * loop.lanes.vector > builder.target.tuning.lowering.max_unpacked
         builder.run(intrinsics.forget_origin(vector, from_ptxas=is_large and not held.in_shared_memory))
     for term, place in held.places.items():
         builder.scope.known[term] = vector[index_expression(place)]
 
 
-def _early_loads(sweep: Sweep, works: Sequence[Work], *, cached: bool) -> dict[VectorAccess, dict[Term, Expr]]:
+def _early_loads(loop: ThreadLoop, works: Sequence[Work], *, cached: bool) -> dict[VectorAccess, dict[Term, Expr]]:
     """The streamed loads that can be made ahead of all the work, and with `cached` the other varying ones too."""
     loads: dict[VectorAccess, dict[Term, Expr]] = defaultdict(dict)
     for term in topological_order(term for work in works for term in work.terms):
-        is_wanted = sweep.varies(term) if cached else sweep.is_streamed(term)
-        if is_wanted and (found := vector_access_of(sweep.lanes, term)) and not depends_on_reductions(term.args):
+        is_wanted = loop.varies(term) if cached else loop.is_streamed(term)
+        if is_wanted and (found := vector_access_of(loop.lanes, term)) and not depends_on_reductions(term.args):
             access, place = found
             loads[access][term] = place
     return loads
 
 
-def _emit_checked_indices(sweep: Sweep, held: Held) -> None:
+def _emit_checked_indices(loop: ThreadLoop, held: Held) -> None:
     """An indirect load's address needs the checked indices that are its term's operands."""
-    emit_values(sweep.builder, next(iter(held.places)).args)
+    emit_values(loop.builder, next(iter(held.places)).args)
 
 
 # ---- Registers
 
 
-def _declare_registers(sweep: Sweep, type: Packed) -> Expression:
-    return sweep.in_slot(sweep.builder.declare("held", sweep.type_for_slots(type)))
+def _declare_registers(loop: ThreadLoop, type: Packed) -> Expression:
+    return loop.in_slot(loop.builder.declare("held", loop.type_for_slots(type)))
 
 
-def load_into_registers(sweep: Sweep, works: Sequence[Work], *, cached: bool = False) -> list[Held]:
-    builder = sweep.builder
+def load_into_registers(loop: ThreadLoop, works: Sequence[Work], *, cached: bool = False) -> list[Held]:
+    builder = loop.builder
     loads = {
-        access: Held(_declare_registers(sweep, packed_type_of(access)), places)
-        for access, places in _early_loads(sweep, works, cached=cached).items()
+        access: Held(_declare_registers(loop, packed_type_of(access)), places)
+        for access, places in _early_loads(loop, works, cached=cached).items()
     }
     if loads:
-        with sweep.each_position():
+        with loop.each_position():
             for access, held in loads.items():
-                _emit_checked_indices(sweep, held)
+                _emit_checked_indices(loop, held)
                 builder.assign(builder.resolve(held.vector), load_vector(builder, access))
     return list(loads.values())
 
 
-def keep_between_passes(sweep: Sweep, works: Sequence[Work], loaded: Sequence[Held]) -> list[Held]:
+def keep_between_passes(loop: ThreadLoop, works: Sequence[Work], loaded: Sequence[Held]) -> list[Held]:
     """Has each pass keep what later ones need in its smallest form, by adding to the `keeps` of `works`.
 
     That form is a value itself if it is narrower than the loads that it comes from, such as the bfloat16 sum of two
@@ -126,26 +130,26 @@ def keep_between_passes(sweep: Sweep, works: Sequence[Work], loaded: Sequence[He
     already_held = {term for held in loaded for term in held.places}
     kept = []
     for work in works:
-        new_terms = topological_order(work.terms, lambda term: term in computed_by or not sweep.varies(term))
+        new_terms = topological_order(work.terms, lambda term: term in computed_by or not loop.varies(term))
         used = (*work.terms, *(arg for term in new_terms for arg in term.args))
         for term in (source for reused in used if reused in computed_by for source in smallest_form[reused]):
             if term not in already_held:
                 already_held.add(term)
-                kept.append(_keep(sweep, term, computed_by[term]))
+                kept.append(_keep(loop, term, computed_by[term]))
         for term in new_terms:
             computed_by[term] = work
             sources = tuple(dict.fromkeys(source for arg in term.args for source in smallest_form.get(arg, ())))
-            is_source = sweep.is_streamed(term) or term.op == "uniform"
+            is_source = loop.is_streamed(term) or term.op == "uniform"
             is_narrower = term.op != "checked" and term.dtype.itemsize < sum(each.dtype.itemsize for each in sources)
             smallest_form[term] = (term,) if is_source or is_narrower else sources
     return kept
 
 
-def _keep(sweep: Sweep, term: Term, work: Work) -> Held:
-    registers = _declare_registers(sweep, Packed(stored_type(term.dtype), sweep.lanes.vector))
+def _keep(loop: ThreadLoop, term: Term, work: Work) -> Held:
+    registers = _declare_registers(loop, Packed(stored_type(term.dtype), loop.lanes.vector))
     work.keeps.append(Keep(registers, term))
     # A term that is the same in all lanes may be used outside the lane loop, so it is read from the first.
-    lane = sweep.lanes.lane
+    lane = loop.lanes.lane
     return Held(registers, {term: lane.expr if lane and lane in term.variables else Expr()})
 
 
@@ -156,29 +160,29 @@ def _keep(sweep: Sweep, term: Term, work: Work) -> Held:
 class SharedSlots:
     """Each thread has slots of its own, so it needs no barrier between filling them and reading them."""
 
-    sweep: Sweep
+    loop: ThreadLoop
     loads: dict[VectorAccess, Held]
     stages: int  # The slots hold so many rows.
 
     @staticmethod
-    def allocate(sweep: Sweep, works: Sequence[Work], threads: int, stage: Var | None) -> SharedSlots:
+    def allocate(loop: ThreadLoop, works: Sequence[Work], threads: int, stage: Var | None) -> SharedSlots:
         """If there is a `stage`, it selects one of several sets of slots."""
-        builder, count, stages = sweep.builder, sweep.walk.count, stage.extent if stage else 1
+        builder, count, stages = loop.builder, loop.positions.count, stage.extent if stage else 1
         # Neighbouring threads have neighbouring slots, which avoids bank conflicts.
-        slot = Expr([(stage, count * threads)] if stage else []) + Expr([(sweep.slot, threads)] if sweep.slot else [])
+        slot = Expr([(stage, count * threads)] if stage else []) + Expr([(loop.slot, threads)] if loop.slot else [])
         loads = {}
-        for access, places in _early_loads(sweep, works, cached=False).items():
+        for access, places in _early_loads(loop, works, cached=False).items():
             offset = builder.allocate_shared(max(access.nbytes, REGISTER_BYTES) * threads * count * stages)
             first = builder.temporary("staged", intrinsics.shared_array(packed_type_of(access), offset) + THREAD_INDEX)
             loads[access] = Held(first[index_expression(slot)], places, in_shared_memory=True)
-        return SharedSlots(sweep, loads, stages)
+        return SharedSlots(loop, loads, stages)
 
     def start_copies(self) -> None:
         """The caller commits them."""
-        builder = self.sweep.builder
-        with self.sweep.each_position():
+        builder = self.loop.builder
+        with self.loop.each_position():
             for access, held in self.loads.items():
-                _emit_checked_indices(self.sweep, held)
+                _emit_checked_indices(self.loop, held)
                 pointer, offset = builder.parameters.input(access.node), builder.index(access.base)
                 with builder.when(builder.predicate(access.predicate)):
                     builder.run(intrinsics.load_async(builder.resolve(held.vector), pointer, offset, shape_of(access)))

@@ -31,7 +31,7 @@ def index_expression(expr: Expr, value_of: ValueOf = placeholder) -> Expression:
     return total
 
 
-def at_least_zero(expr: Expr, value_of: ValueOf) -> Expression:
+def comparison_with_zero(expr: Expr, value_of: ValueOf) -> Expression:
     """`expr >= 0` with the constant on the right: `i - 8` becomes `i >= 8`, and `7 - i` becomes `i < 8`."""
     varying = Expr(expr.terms)
     if all(step < 0 for _, step in expr.terms):

@@ -35,7 +35,7 @@ class View:
 
 
 @dataclass(frozen=True)
-class Pointer:
+class ByAddress:
     """A kernel parameter: the address of the buffer's first element."""
 
     buffer: Buffer
@@ -60,7 +60,7 @@ class Constant:
     dtype: torch.dtype  # int32, int64, float32 or float64.
 
 
-Parameter = Pointer | ByValue | Constant
+Parameter = ByAddress | ByValue | Constant
 
 
 @dataclass(frozen=True)

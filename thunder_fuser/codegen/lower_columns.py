@@ -24,7 +24,7 @@ from .lower_finish import allocate_column_scratch, lower_finish
 from .row_kernel import define_with_spares
 from .row_passes import RowPasses
 from .states import State, states_of
-from .sweep import Sweep, Walk
+from .thread_loop import Positions, ThreadLoop
 from .work import Work, emit_work, stores_of
 
 
@@ -53,10 +53,10 @@ def lower_columns(analysis: Analysis, schedule: ColumnSchedule, builder: KernelB
 
     stride = builder.size("stride", per_trip, dynamic=splits > 1) if per_trip < step.extent else None
     reverse = (lambda counted: steps - 1 - counted) if schedule.backwards else None
-    walk = Walk(step, along, first_step, depth, count, steps, ragged=True, stride=stride, relocate=reverse)
+    positions = Positions(step, along, first_step, depth, count, steps, ragged=True, stride=stride, relocate=reverse)
     axis_values = builder.axis_values(lanes.element, across) | builder.axis_values(step.expr, along)
-    sweep = Sweep.over(builder, analysis, lanes, walk, axis_values)
-    accumulators = _emit_passes(analysis, schedule, sweep, active)
+    loop = ThreadLoop.over(builder, analysis, lanes, positions, axis_values)
+    accumulators = _emit_passes(analysis, schedule, loop, active)
 
     # The first threads of the block's depth now have the results of their columns.
     partials: dict[State, Buffer] = {}
@@ -67,7 +67,7 @@ def lower_columns(analysis: Analysis, schedule: ColumnSchedule, builder: KernelB
                 partials[state] = builder.memory.workspace(splits * lanes.extent * state.nbytes)
                 pointer = builder.parameters.workspace(partials[state], written=True)
                 builder.run(intrinsics.store_partial(pointer, at, accumulator))
-    elif stores := stores_of(analysis, Level.ROW, sweep.pieces[:1]):
+    elif stores := stores_of(analysis, Level.ROW, loop.pieces[:1]):
         with builder.when(thread < width, active, sealed=True):
             emit_work(builder, lanes, Work(stores))
     kernels = [builder.finish(groups * splits, width * depth)]
@@ -77,13 +77,13 @@ def lower_columns(analysis: Analysis, schedule: ColumnSchedule, builder: KernelB
 
 
 def _emit_passes(
-    analysis: Analysis, schedule: ColumnSchedule, sweep: Sweep, active: Expression
+    analysis: Analysis, schedule: ColumnSchedule, loop: ThreadLoop, active: Expression
 ) -> dict[State, Variable]:
-    builder, lane = sweep.builder, sweep.lanes.lane
+    builder, lane = loop.builder, loop.lanes.lane
     accumulators = {s: builder.reserve(s.name, s.type_for(schedule.vector)) for s in states_of(analysis)}
-    passes = RowPasses(analysis, [sweep], accumulators)
+    passes = RowPasses(analysis, [loop], accumulators)
     if schedule.hold:
-        passes.hold_in_registers(sweep)
+        passes.hold_in_registers(loop)
     passes.declare_accumulators()
     depth_join = _DepthJoin(builder, schedule, to_everyone=analysis.passes > 1)
     for phase in range(analysis.passes):

@@ -36,7 +36,7 @@ def lower_map(maps: Sequence[tuple[Analysis, MapSchedule]], builder: KernelBuild
         with builder.when(None if start is None else block >= start, None if end is None else block < end, sealed=True):
             builder.define_index(part, block if start is None else block - start)
             cover = RowCover(builder, analysis, lanes, {}, RowThreads(first.threads, thread, part), schedule.unroll)
-            for sweep in cover.sweeps:
-                emit_streamed(sweep, Work(stores_of(analysis, Level.FULL, sweep.pieces)))
+            for loop in cover.loops:
+                emit_streamed(loop, Work(stores_of(analysis, Level.FULL, loop.pieces)))
         start = end
     return [builder.finish(grid, first.threads)]

@@ -6,11 +6,10 @@ import torch
 
 from ..ir import Node
 from ..ir.graph import Number
-from . import kernel_plan
 from .kernel_ir.expressions import Variable
 from .kernel_ir.names import Names
 from .kernel_ir.types import DOUBLE, INDEX, INT64, Pointer, stored_type
-from .kernel_plan import Buffer, ByValue, Constant, Parameter
+from .kernel_plan import Buffer, ByAddress, ByValue, Constant, Parameter
 from .memory import Memory
 
 
@@ -67,7 +66,7 @@ class Parameters:
         for buffer in sorted(self._buffers, key=self._written.__contains__):
             variable = self._buffers[buffer]
             if isinstance(variable.type, Pointer):
-                passed[variable] = kernel_plan.Pointer(buffer, buffer in self._written)
+                passed[variable] = ByAddress(buffer, buffer in self._written)
             else:
                 passed[variable] = ByValue(buffer)
         for variable, (value, dtype) in self._constants.items():

@@ -1,4 +1,4 @@
-"""How threads cover one row: a sweep of whole vectors, and one of single elements for the edges beside them.
+"""How threads cover one row: a loop over whole vectors, and one over the single elements at its edges.
 
     elements:  | head | vector 0 | vector 1 | ... | tail |
 
@@ -17,7 +17,7 @@ from ..scheduling.loops.lanes import Lanes
 from .builder import KernelBuilder
 from .indices import index_expression, placeholder
 from .kernel_ir.expressions import Expression, select
-from .sweep import Sweep, Walk
+from .thread_loop import Positions, ThreadLoop
 
 _ALWAYS_UNROLLED = 8  # A loop of at most this many positions is unrolled whole.
 
@@ -41,7 +41,7 @@ class RowThreads:
 class RowCover:
     """A thread takes `batch` vectors at a time. With None it takes its whole share at once, which it can then hold.
 
-    `outer` has the values of the axes that select the row. `max_unroll` limits how far a long main sweep is unrolled.
+    `outer` has the values of the axes that select the row. `max_unroll` limits how far a long main loop is unrolled.
     """
 
     def __init__(
@@ -66,12 +66,12 @@ class RowCover:
             self._vectors = builder.size("vectors", lanes.count, dynamic=self._is_dynamic)
 
         axis_values = {**outer, **builder.axis_values(lanes.element, lanes.axes)}
-        self.main = Sweep.over(builder, analysis, lanes, self._vector_walk(batch, max_unroll), axis_values)
-        self.sweeps = [self.main]
+        self.main = ThreadLoop.over(builder, analysis, lanes, self._vector_positions(batch, max_unroll), axis_values)
+        self.loops = [self.main]
         if lanes.edge_count:
             single = Lanes(analysis, lanes.axes, 1)
-            walk = self._edge_walk(single)
-            self.sweeps.append(Sweep.over(builder, analysis, single, walk, {**outer, **single.values}))
+            positions = self._edge_positions(single)
+            self.loops.append(ThreadLoop.over(builder, analysis, single, positions, {**outer, **single.values}))
 
     def define_bounds(self) -> None:
         """To be called wherever a row begins."""
@@ -81,7 +81,7 @@ class RowCover:
             head = builder.define_index(variable, builder.index(value))
             builder.define_index(self._vectors_in_row, (self._length - head) // lanes.vector)
 
-    def _vector_walk(self, batch: int | None, max_unroll: int | None) -> Walk:
+    def _vector_positions(self, batch: int | None, max_unroll: int | None) -> Positions:
         builder, lanes, threads = self._builder, self._lanes, self._threads
         count = batch or ceil_div(lanes.count, threads.count * threads.blocks)
         per_block = count * threads.count
@@ -92,7 +92,7 @@ class RowCover:
             stride = builder.size("stride", per_trip, dynamic=self._is_dynamic and threads.blocks > 1)
         has_fixed_length = not self._is_dynamic and not lanes.head_variable
         divides_evenly = lanes.count % (per_trip if stride is None else per_block) == 0
-        return Walk(
+        return Positions(
             lanes.position,
             lanes.axes,
             first=threads.first_position(per_block),
@@ -104,7 +104,7 @@ class RowCover:
             unroll=max_unroll if count > _ALWAYS_UNROLLED else None,
         )
 
-    def _edge_walk(self, single: Lanes) -> Walk:
+    def _edge_positions(self, single: Lanes) -> Positions:
         """Counts through the head and then the tail, each of which is shorter than a vector."""
         lanes, threads = self._lanes, self._threads
         count = ceil_div(2 * (lanes.vector - 1), threads.count)
@@ -120,4 +120,6 @@ class RowCover:
             return select(counted < index_expression(lanes.head), counted, counted + in_vectors)
 
         first = threads.first_position(count * threads.count)
-        return Walk(single.position, lanes.axes, first, threads.count, count, limit, ragged=True, relocate=skip_vectors)
+        return Positions(
+            single.position, lanes.axes, first, threads.count, count, limit, ragged=True, relocate=skip_vectors
+        )

@@ -53,7 +53,7 @@ class RowKernel:
         self.cover = self._cover(RowThreads(schedule.row_threads, self.thread, part))
         self.states = states_of(analysis)
         accumulators = {s: builder.reserve(s.name, s.type) for s in self.states if s.level is Level.ROW}
-        self.passes = RowPasses(analysis, self.cover.sweeps, accumulators)
+        self.passes = RowPasses(analysis, self.cover.loops, accumulators)
 
     def _cover(self, threads: RowThreads) -> RowCover:
         builder, analysis, schedule = self.builder, self.analysis, self.schedule
@@ -94,10 +94,10 @@ class RowKernel:
             slots.start_copies()
             builder.run(intrinsics.commit_copies())
         if schedule.hold != "none":
-            for sweep in self.cover.sweeps:
+            for loop in self.cover.loops:
                 # The few elements at the edges stay in registers even if the vectors are in shared memory.
-                if not (slots and sweep is slots.sweep):
-                    self.passes.hold_in_registers(sweep, cached=schedule.hold_cached)
+                if not (slots and loop is slots.loop):
+                    self.passes.hold_in_registers(loop, cached=schedule.hold_cached)
         self.passes.load_row_operands()
         if slots:
             builder.run(intrinsics.wait_for_copies(pending=slots.stages - 1))

@@ -16,39 +16,39 @@ from .holding import Held, emit_held, emit_streamed, keep_between_passes, load_i
 from .kernel_ir.expressions import Expression, Variable
 from .kernel_ir.statements import Comment, Declare
 from .states import State
-from .sweep import Sweep
+from .thread_loop import ThreadLoop
 from .work import Feed, Work, stores_of
 
 
 class RowPasses:
-    """`sweeps` cover the row together, and the first is the main one. `accumulators` hold the row's reductions."""
+    """`loops` cover the row together, and the first is the main one. `accumulators` hold the row's reductions."""
 
-    def __init__(self, analysis: Analysis, sweeps: Sequence[Sweep], accumulators: Mapping[State, Variable]) -> None:
-        self._analysis, self._main, self._builder = analysis, sweeps[0], sweeps[0].builder
+    def __init__(self, analysis: Analysis, loops: Sequence[ThreadLoop], accumulators: Mapping[State, Variable]) -> None:
+        self._analysis, self._main, self._builder = analysis, loops[0], loops[0].builder
         self.accumulators = accumulators
-        self.works = {sweep: [self._work(sweep, phase) for phase in range(analysis.passes)] for sweep in sweeps}
-        self.held: dict[Sweep, list[Held]] = {}  # A sweep that is not here loads its operands in every pass.
+        self.works = {loop: [self._work(loop, phase) for phase in range(analysis.passes)] for loop in loops}
+        self.held: dict[ThreadLoop, list[Held]] = {}  # A loop that is not here loads its operands in every pass.
 
-    def _work(self, sweep: Sweep, phase: int) -> Work:
+    def _work(self, loop: ThreadLoop, phase: int) -> Work:
         feeds = [
             Feed(accumulator, tuple(map(piece, state.operands)))
             for state, accumulator in self.fed_in(phase).items()
-            for piece in sweep.pieces
+            for piece in loop.pieces
         ]
-        return Work(stores_of(self._analysis, Level.FULL, sweep.pieces, phase), feeds)
+        return Work(stores_of(self._analysis, Level.FULL, loop.pieces, phase), feeds)
 
     def fed_in(self, phase: int) -> dict[State, Variable]:
         return {state: accumulator for state, accumulator in self.accumulators.items() if state.phase == phase}
 
-    def hold_in_registers(self, sweep: Sweep, *, cached: bool = False) -> None:
+    def hold_in_registers(self, loop: ThreadLoop, *, cached: bool = False) -> None:
         """With `cached`, the operands that the caches would serve are held too."""
-        loaded = load_into_registers(sweep, self.works[sweep], cached=cached)
-        self.held[sweep] = [*loaded, *keep_between_passes(sweep, self.works[sweep], loaded)]
+        loaded = load_into_registers(loop, self.works[loop], cached=cached)
+        self.held[loop] = [*loaded, *keep_between_passes(loop, self.works[loop], loaded)]
 
     def load_row_operands(self) -> None:
         """Loads the operands that are constant along the row now, so that no later pass waits for memory."""
         main = self._main
-        varying = {main.walk.position, main.lanes.lane, *main.walk.axes}
+        varying = {main.positions.variable, main.lanes.lane, *main.positions.axes}
         loads = [
             term
             for term in topological_order(root for work in self.works[main] for root in work.terms)
@@ -66,9 +66,9 @@ class RowPasses:
         if self._analysis.passes > 1:
             subject = ", ".join(accumulator.name for accumulator in fed.values()) or "the results"
             self._builder.add(Comment(f"Pass {phase + 1}: {subject}"))
-        for sweep, works in self.works.items():
-            if sweep in self.held:
-                emit_held(sweep, works[phase], self.held[sweep], active, unpacked_before=phase > 0)
+        for loop, works in self.works.items():
+            if loop in self.held:
+                emit_held(loop, works[phase], self.held[loop], active, unpacked_before=phase > 0)
             else:
-                emit_streamed(sweep, works[phase], active)
+                emit_streamed(loop, works[phase], active)
         return fed

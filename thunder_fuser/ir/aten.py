@@ -82,10 +82,10 @@ def pad(x: Tensor, value: Tensor, *, widths: tuple[tuple[int, int, int], ...]) -
     """Pads first and crops after, since a negative width may reach into the other side's padding."""
     grown, placed, kept = [], [], []
     for size, (before, after, between) in zip(x.shape, widths, strict=True):
-        start, spread = max(before, 0), size + max(size - 1, 0) * between
-        grown.append(start + spread + max(after, 0))
-        placed.append(slice(start, start + spread, between + 1))
-        kept.append(slice(max(-before, 0), max(-before, 0) + before + spread + after))
+        start, dilated = max(before, 0), size + max(size - 1, 0) * between
+        grown.append(start + dilated + max(after, 0))
+        placed.append(slice(start, start + dilated, between + 1))
+        kept.append(slice(max(-before, 0), max(-before, 0) + before + dilated + after))
     result = full(value, shape=tuple(grown))
     result[tuple(placed)] = x
     return result[tuple(kept)].contiguous()

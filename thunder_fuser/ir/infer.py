@@ -165,19 +165,27 @@ def gather(x: Node, index: Node, *, axis: int) -> Type:
     return index.shape, x.dtype
 
 
-def reduction(dtypes: Dtypes, result: torch.dtype | None, of_nothing: bool, x: Node, *, axes: tuple[int, ...]) -> Type:
+def reduction(
+    dtypes: Dtypes, result: torch.dtype | None, allows_empty: bool, x: Node, *, axes: tuple[int, ...]
+) -> Type:
     _axes(len(x.shape), axes)
     _supported(x.dtype, dtypes)
     require(list(axes) == sorted(axes), "the axes must rise")
-    require(of_nothing or all(x.shape[axis] for axis in axes), "cannot reduce an empty axis")
+    require(allows_empty or all(x.shape[axis] for axis in axes), "cannot reduce an empty axis")
     return tuple(size for axis, size in enumerate(x.shape) if axis not in axes), result or x.dtype
 
 
 def variance(
-    dtypes: Dtypes, result: torch.dtype | None, of_nothing: bool, x: Node, *, axes: tuple[int, ...], correction: Number
+    dtypes: Dtypes,
+    result: torch.dtype | None,
+    allows_empty: bool,
+    x: Node,
+    *,
+    axes: tuple[int, ...],
+    correction: Number,
 ) -> Type:
     require(isinstance(correction, int | float), "the correction must be a number")
-    return reduction(dtypes, result, of_nothing, x, axes=axes)
+    return reduction(dtypes, result, allows_empty, x, axes=axes)
 
 
 def _as_aten_types(function: Callable[..., torch.Tensor], args: tuple[Node, ...]) -> Type:

@@ -77,11 +77,11 @@ def reduction(
     dtypes: tuple[torch.dtype, ...] = DTYPES,
     result: torch.dtype | None = None,
     *,
-    of_nothing: bool = True,
+    allows_empty: bool = True,
     **traits: Any,
 ) -> Op:
     rule = infer.variance if meaning is aten.var else infer.reduction
-    return Op(Kind.REDUCTION, partial(rule, dtypes, result, of_nothing), meaning, cuda, **traits)
+    return Op(Kind.REDUCTION, partial(rule, dtypes, result, allows_empty), meaning, cuda, **traits)
 
 
 OPS: dict[str, Op] = {
@@ -177,13 +177,13 @@ OPS: dict[str, Op] = {
     "gather": Op(Kind.INDIRECT, infer.gather, aten.gather),
     "sum": reduction(aten.sum_, "Sum.value"),
     "prod": reduction(aten.prod, "Product.value"),
-    "amax": reduction(aten.amax, "Max.value", of_nothing=False, exact=True),
-    "amin": reduction(aten.amin, "Min.value", of_nothing=False, exact=True),
-    "argmax": reduction(aten.argmax, "ArgMax.position", NUMBERS, torch.int64, of_nothing=False, smooth=False),
-    "argmin": reduction(aten.argmin, "ArgMin.position", NUMBERS, torch.int64, of_nothing=False, smooth=False),
+    "amax": reduction(aten.amax, "Max.value", allows_empty=False, exact=True),
+    "amin": reduction(aten.amin, "Min.value", allows_empty=False, exact=True),
+    "argmax": reduction(aten.argmax, "ArgMax.position", NUMBERS, torch.int64, allows_empty=False, smooth=False),
+    "argmin": reduction(aten.argmin, "ArgMin.position", NUMBERS, torch.int64, allows_empty=False, smooth=False),
     "mean": reduction(aten.mean, "Moments.mean", FLOATS),
     "var": reduction(aten.var, "Moments.variance", FLOATS),
-    "sum_exp": reduction(aten.sum_exp, "MaxSum.sum", WIDE_FLOATS, of_nothing=False),
+    "sum_exp": reduction(aten.sum_exp, "MaxSum.sum", WIDE_FLOATS, allows_empty=False),
     "matmul": Op(Kind.LIBRARY, infer.matmul, torch.matmul),
     "linear": Op(Kind.LIBRARY, infer.linear, torch.nn.functional.linear),
 }  # fmt: skip

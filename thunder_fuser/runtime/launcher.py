@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..codegen.kernel_plan import AtenSegment, Buffer, ByValue, Constant, CopyBack, KernelPlan, Pointer, Segment, View
+from ..codegen.kernel_plan import AtenSegment, Buffer, ByAddress, ByValue, Constant, CopyBack, KernelPlan, Segment, View
 from ..indexing.strides import may_overlap_itself, meeting_distances, overlapping, overlapping_runs
 from ..scheduling.arguments import VECTOR_BYTES
 from . import torch_calls
@@ -100,7 +100,7 @@ def tensors_of(segment: Segment) -> list[Buffer]:
         for step in segment.steps:
             used += (step.target, step.source) if isinstance(step, CopyBack) else map(_base, step.operands)
     else:
-        used += [p.buffer for launch in segment.launches for p in launch.parameters if isinstance(p, Pointer)]
+        used += [p.buffer for launch in segment.launches for p in launch.parameters if isinstance(p, ByAddress)]
     return list(dict.fromkeys(used))
 
 
@@ -253,7 +253,7 @@ class _Writer:
         self._has_address.add(buffer)
         return f"address_{buffer.name}"
 
-    def _parameter(self, parameter: Pointer | ByValue) -> str:
+    def _parameter(self, parameter: ByAddress | ByValue) -> str:
         buffer = parameter.buffer
         if isinstance(parameter, ByValue):
             return _value(buffer)

@@ -29,8 +29,8 @@ def argument_layouts(graph: Graph, args: Sequence[Any], device: torch.device) ->
     for position, (node, arg) in enumerate(zip(graph.inputs, plain_arguments(args), strict=True)):
         if node.op == "scalar" and scalar_value(arg, node.dtype, device) is not None:
             continue
-        if problem := _problem(node, arg, device):
-            raise FusionError(f"argument {position} {problem}")
+        if complaint := _complaint(node, arg, device):
+            raise FusionError(f"argument {position} {complaint}")
         tensors[position] = arg
     updated = updated_positions(graph)
     aliased = set()
@@ -71,7 +71,7 @@ def updated_positions(graph: Graph) -> list[int]:
     return [position for position, node in enumerate(graph.inputs) if node in targets]
 
 
-def _problem(node: Node, arg: Any, device: torch.device) -> str | None:
+def _complaint(node: Node, arg: Any, device: torch.device) -> str | None:
     if not isinstance(arg, Tensor):
         expected = "a real number or a tensor" if node.op == "scalar" else "a tensor"
         return f"must be {expected}, not a {type(arg).__name__}"

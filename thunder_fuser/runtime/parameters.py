@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 import torch
 
-from ..codegen.kernel_plan import Buffer, ByValue, Constant, Launch, Parameter, Pointer
+from ..codegen.kernel_plan import Buffer, ByAddress, ByValue, Constant, Launch, Parameter
 from ..indexing.strides import span
 from ..ir.graph import Number
 
@@ -55,7 +55,7 @@ class ParameterBlock:
 
 
 def _letter(parameter: Parameter) -> str:
-    if isinstance(parameter, Pointer):
+    if isinstance(parameter, ByAddress):
         return "Q"
     if isinstance(parameter, ByValue):
         return "d" if parameter.buffer.dtype.is_floating_point else "q"

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from ..codegen.kernel_plan import AtenSegment, Buffer, CopyBack, KernelPlan, Pointer, Segment
+from ..codegen.kernel_plan import AtenSegment, Buffer, ByAddress, CopyBack, KernelPlan, Segment
 from ..indexing.strides import span
 from . import torch_calls
 from .launcher import build_segment_launcher, tensors_of
@@ -87,7 +87,9 @@ def format_times(times: Sequence[SegmentTime]) -> str:
 def _written(segment: Segment) -> set[Buffer]:
     if isinstance(segment, AtenSegment):
         return {step.target for step in segment.steps if isinstance(step, CopyBack)}
-    return {p.buffer for launch in segment.launches for p in launch.parameters if isinstance(p, Pointer) and p.written}
+    return {
+        p.buffer for launch in segment.launches for p in launch.parameters if isinstance(p, ByAddress) and p.written
+    }
 
 
 def _memory(tensor: torch.Tensor) -> torch.Tensor:

@@ -47,10 +47,10 @@ from .types import (
     Accumulator,
     Array,
     Each,
-    Kind,
     Packed,
     Pointer,
     Scalar,
+    ScalarKind,
     Signature,
     Tile,
     Type,
@@ -254,8 +254,12 @@ def _precedence(node: Expression) -> int:
 def _is_index_arithmetic(node: Expression) -> bool:
     """Comparisons of indices count too, and so do their conjunctions."""
     if isinstance(node, Binary):
-        return _is_index_arithmetic(node.left) if node.operator in LOGICAL else kind_of(node.right.type) is Kind.INDEX
-    return kind_of(node.type) is Kind.INDEX
+        return (
+            _is_index_arithmetic(node.left)
+            if node.operator in LOGICAL
+            else kind_of(node.right.type) is ScalarKind.INDEX
+        )
+    return kind_of(node.type) is ScalarKind.INDEX
 
 
 def _literal(node: Literal) -> str:

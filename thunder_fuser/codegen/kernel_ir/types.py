@@ -8,7 +8,7 @@ from enum import Enum, auto
 import torch
 
 
-class Kind(Enum):
+class ScalarKind(Enum):
     BOOL = auto()
     INTEGER = auto()
     FLOAT = auto()
@@ -21,37 +21,37 @@ class Kind(Enum):
 @dataclass(frozen=True, eq=False)
 class Scalar:
     name: str
-    kind: Kind
+    kind: ScalarKind
     nbytes: int = 0  # Zero where only the C++ compiler knows it.
 
 
-BOOL = Scalar("bool", Kind.BOOL, 1)
-UINT8 = Scalar("uint8", Kind.INTEGER, 1)
-INT32 = Scalar("int", Kind.INTEGER, 4)
-INT64 = Scalar("int64", Kind.INTEGER, 8)
-FLOAT = Scalar("float", Kind.FLOAT, 4)
-DOUBLE = Scalar("double", Kind.FLOAT, 8)
-DEDUCED = Scalar("auto", Kind.DEDUCED)
-VOID = Scalar("void", Kind.VOID)
+BOOL = Scalar("bool", ScalarKind.BOOL, 1)
+UINT8 = Scalar("uint8", ScalarKind.INTEGER, 1)
+INT32 = Scalar("int", ScalarKind.INTEGER, 4)
+INT64 = Scalar("int64", ScalarKind.INTEGER, 8)
+FLOAT = Scalar("float", ScalarKind.FLOAT, 4)
+DOUBLE = Scalar("double", ScalarKind.FLOAT, 8)
+DEDUCED = Scalar("auto", ScalarKind.DEDUCED)
+VOID = Scalar("void", ScalarKind.VOID)
 
 # INDEX is printed as int or int64, whichever holds the kernel's largest offset.
-INDEX = Scalar("index", Kind.INDEX)
-COUNTER = Scalar("int", Kind.INDEX, 4)  # A small count, such as the variable of an unrolled loop.
-UNSIGNED = Scalar("unsigned", Kind.INDEX, 4)  # CUDA's built-in variables, and the words of shared scratch memory.
+INDEX = Scalar("index", ScalarKind.INDEX)
+COUNTER = Scalar("int", ScalarKind.INDEX, 4)  # A small count, such as the variable of an unrolled loop.
+UNSIGNED = Scalar("unsigned", ScalarKind.INDEX, 4)  # CUDA's built-in variables, and the words of shared scratch memory.
 
 _STORED = {
     torch.bool: BOOL,
     torch.uint8: UINT8,
-    torch.int8: Scalar("int8", Kind.INTEGER, 1),
-    torch.int16: Scalar("int16", Kind.INTEGER, 2),
+    torch.int8: Scalar("int8", ScalarKind.INTEGER, 1),
+    torch.int16: Scalar("int16", ScalarKind.INTEGER, 2),
     torch.int32: INT32,
     torch.int64: INT64,
-    torch.float16: Scalar("f16", Kind.STORAGE, 2),
-    torch.bfloat16: Scalar("bf16", Kind.STORAGE, 2),
+    torch.float16: Scalar("f16", ScalarKind.STORAGE, 2),
+    torch.bfloat16: Scalar("bf16", ScalarKind.STORAGE, 2),
     torch.float32: FLOAT,
     torch.float64: DOUBLE,
 }
-DATA_TYPES = {scalar.name: scalar for scalar in _STORED.values() if scalar.kind is not Kind.STORAGE}
+DATA_TYPES = {scalar.name: scalar for scalar in _STORED.values() if scalar.kind is not ScalarKind.STORAGE}
 
 
 def stored_type(dtype: torch.dtype) -> Scalar:
@@ -65,7 +65,7 @@ def computed_type(dtype: torch.dtype) -> Scalar:
 
 
 def unpacked(stored: Scalar) -> Scalar:
-    return FLOAT if stored.kind is Kind.STORAGE else stored
+    return FLOAT if stored.kind is ScalarKind.STORAGE else stored
 
 
 @dataclass(frozen=True)
@@ -135,7 +135,7 @@ class Signature:
 Type = Scalar | Pointer | Array | Vec | Packed | Tile | Accumulator | Each | Signature
 
 
-def kind_of(type: Type) -> Kind | None:
+def kind_of(type: Type) -> ScalarKind | None:
     return type.kind if isinstance(type, Scalar) else None
 
 

@@ -46,10 +46,10 @@ from .types import (
     VOID,
     Array,
     Each,
-    Kind,
     Packed,
     Pointer,
     Scalar,
+    ScalarKind,
     Signature,
     Type,
     Vec,
@@ -57,8 +57,8 @@ from .types import (
     kind_of,
 )
 
-_DATA = frozenset({Kind.BOOL, Kind.INTEGER, Kind.FLOAT, Kind.DEDUCED})
-_NUMBERS = _DATA | {Kind.INDEX}
+_DATA = frozenset({ScalarKind.BOOL, ScalarKind.INTEGER, ScalarKind.FLOAT, ScalarKind.DEDUCED})
+_NUMBERS = _DATA | {ScalarKind.INDEX}
 _INTEGER_OPERATORS = frozenset({"%", "&", "|", "^", "<<", ">>", "~"})
 
 
@@ -176,9 +176,9 @@ def _converts(source: Type, target: Type) -> bool:
         return False
     if DEDUCED in (source, target):
         return source.kind in _DATA and target.kind in _DATA
-    if source.kind is target.kind is Kind.INDEX:
+    if source.kind is target.kind is ScalarKind.INDEX:
         return not (source is INDEX and target is COUNTER)
-    return source.kind is target.kind is Kind.INTEGER and source.nbytes < target.nbytes
+    return source.kind is target.kind is ScalarKind.INTEGER and source.nbytes < target.nbytes
 
 
 def _operands_fit(node: Expression) -> bool:
@@ -210,16 +210,16 @@ def _takes(operator: str, type: Type) -> bool:
     if operator in LOGICAL or operator == "!":
         return _converts(type, BOOL)
     kind = kind_of(type)
-    return kind in _NUMBERS and not (kind is Kind.FLOAT and operator in _INTEGER_OPERATORS)
+    return kind in _NUMBERS and not (kind is ScalarKind.FLOAT and operator in _INTEGER_OPERATORS)
 
 
 def _binary_fits(node: Binary) -> bool:
     left, right = node.left.type, node.right.type
     if isinstance(left, Pointer):
-        return node.operator == "+" and kind_of(right) is Kind.INDEX
+        return node.operator == "+" and kind_of(right) is ScalarKind.INDEX
     if not (_takes(node.operator, left) and _takes(node.operator, right)):
         return False
-    if Kind.INDEX in (kind_of(left), kind_of(right)):
+    if ScalarKind.INDEX in (kind_of(left), kind_of(right)):
         return kind_of(left) is kind_of(right)
     # A literal adapts to the other operand, as in `1 / x`.
     return left == right or DEDUCED in (left, right) or Literal in (type(node.left), type(node.right))
@@ -227,7 +227,7 @@ def _binary_fits(node: Binary) -> bool:
 
 def _subscript_fits(node: Subscript) -> bool:
     container, index = node.container.type, node.index
-    if node.type is VOID or node.type != element_of(container) or kind_of(index.type) is not Kind.INDEX:
+    if node.type is VOID or node.type != element_of(container) or kind_of(index.type) is not ScalarKind.INDEX:
         return False
     if isinstance(index, Literal) and isinstance(container, Array | Vec | Packed | Each):
         return 0 <= index.value < (container.length if isinstance(container, Array) else container.width)

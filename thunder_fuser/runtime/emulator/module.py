@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from ...codegen.kernel_plan import Launch, Pointer
+from ...codegen.kernel_plan import ByAddress, Launch
 from ...ir.graph import Number
 from ...scheduling.target import H100, Target
 from .. import prelude
@@ -88,7 +88,7 @@ class Module:
         self._check(launch)
         entry = ctypes.cast(self._library[f"{launch.kernel}_entry"], ctypes.c_void_p)
         parameters = ParameterBlock(launch)
-        pointers = {slot: given for slot, given in enumerate(parameters.varying) if isinstance(given, Pointer)}
+        pointers = {slot: given for slot, given in enumerate(parameters.varying) if isinstance(given, ByAddress)}
         extents = (_Extent * len(pointers))(
             *(_Extent(p.buffer.name.encode(), None, span_bytes(p.buffer), p.written) for p in pointers.values())
         )

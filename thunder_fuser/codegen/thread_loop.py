@@ -1,4 +1,4 @@
-"""A sweep: the loop in which one thread visits its share of a run of positions.
+"""The loop in which one thread visits its share of the positions along some axes.
 
 for (int u = 0; u < count; ++u) {       // `u` is the slot.
   const int i = first + u * step;       // `i` is the position.
@@ -24,56 +24,60 @@ from .kernel_ir.types import Array, Type
 
 
 @dataclass(frozen=True)
-class Walk:
-    """A thread visits `count` positions `first`, `first + step`, and so on. The expressions may hold placeholders."""
+class Positions:
+    """The `count` positions of one thread: `first`, `first + step`, and so on. Expressions may hold placeholders."""
 
-    position: Var
-    axes: tuple[Var, ...]  # The loop axes that `position` runs over.
+    variable: Var  # It holds the current position.
+    axes: tuple[Var, ...]  # The loop axes that `variable` runs over.
     first: Expression
     step: int
     count: int
     limit: Expression  # Positions from here on do not exist.
     ragged: bool  # Whether a thread can reach the limit, and so has to test for it.
-    stride: Expression | None = None  # If given, the thread repeats its walk this much further on, up to the limit.
+    stride: Expression | None = None  # If given, the thread does the same again this much further on, up to the limit.
     relocate: Callable[[Expression], Expression] | None = None  # Maps the number that is counted to the position.
     unroll: int | None = None  # If given, the loop is unrolled only this far.
 
 
 @dataclass(frozen=True, eq=False)
-class Sweep:
+class ThreadLoop:
+    """`Positions` with the lanes and the terms at each. A kernel opens it once for its loads and once for each pass."""
+
     builder: KernelBuilder
     lanes: Lanes
-    walk: Walk
+    positions: Positions
     slot: Var | None  # It numbers the thread's positions, if there are several.
-    pieces: Sequence[Substitution]  # For each piece, this rewrites the analysis's terms to the sweep's variables.
+    pieces: Sequence[Substitution]  # For each piece, this rewrites the analysis's terms to the loop's variables.
     streamed: frozenset[Node]
 
     @staticmethod
     def over(
-        builder: KernelBuilder, analysis: Analysis, lanes: Lanes, walk: Walk, axis_values: Mapping[Var, Expr]
-    ) -> Sweep:
-        slot = Var("u", walk.count) if walk.count > 1 else None
+        builder: KernelBuilder, analysis: Analysis, lanes: Lanes, positions: Positions, axis_values: Mapping[Var, Expr]
+    ) -> ThreadLoop:
+        slot = Var("u", positions.count) if positions.count > 1 else None
         pieces = [Substitution(analysis.body.terms, {**axis_values, **piece}) for piece in analysis.piece_values]
-        return Sweep(builder, lanes, walk, slot, pieces, frozenset(access.node for access in analysis.streams))
+        return ThreadLoop(
+            builder, lanes, positions, slot, pieces, frozenset(access.node for access in analysis.streams)
+        )
 
     @contextmanager
     def each_position(self, *, predicated: bool = True) -> Iterator[Expression]:
         """Opens the loop, and gives the position. Unless `predicated`, it visits those beyond the limit too."""
-        builder, walk = self.builder, self.walk
-        with builder.unrolled_loop(self.slot, walk.unroll) if self.slot else builder.block():
-            value = walk.first + placeholder(self.slot) * walk.step if self.slot else walk.first
-            counted = builder.define("n" if walk.relocate else walk.position.name, builder.resolve(value))
+        builder, positions = self.builder, self.positions
+        with builder.unrolled_loop(self.slot, positions.unroll) if self.slot else builder.block():
+            value = positions.first + placeholder(self.slot) * positions.step if self.slot else positions.first
+            counted = builder.define("n" if positions.relocate else positions.variable.name, builder.resolve(value))
             with builder.when(self.is_within_limit(counted) if predicated else None):
                 position = counted
-                if walk.relocate:
-                    position = builder.define(walk.position.name, builder.resolve(walk.relocate(counted)))
-                builder.bind(walk.position, position)
-                builder.define_axes(walk.position, walk.axes)
+                if positions.relocate:
+                    position = builder.define(positions.variable.name, builder.resolve(positions.relocate(counted)))
+                builder.bind(positions.variable, position)
+                builder.define_axes(positions.variable, positions.axes)
                 yield position
 
     def is_within_limit(self, counted: Expression) -> Expression | None:
         """None if every position is."""
-        return counted < self.builder.resolve(self.walk.limit) if self.walk.ragged else None
+        return counted < self.builder.resolve(self.positions.limit) if self.positions.ragged else None
 
     def type_for_slots(self, type: Type) -> Type:
         """The type of a variable that has a `type` for each of the thread's positions."""
@@ -85,7 +89,7 @@ class Sweep:
 
     def varies(self, term: Term) -> bool:
         """Whether `term` depends on the position."""
-        return self.walk.position in term.variables or not term.variables.isdisjoint(self.walk.axes)
+        return self.positions.variable in term.variables or not term.variables.isdisjoint(self.positions.axes)
 
     def is_streamed(self, term: Term) -> bool:
         """Whether `term` loads new memory at each position."""

@@ -1,11 +1,11 @@
-"""Small fusions, and programs with kernels written out here for the faults that the compiler never makes."""
+"""Small fusions, and plans with kernels written out here for the faults that the compiler never makes."""
 
 from types import SimpleNamespace
 
 import torch
 
 from thunder_fuser import debug_options
-from thunder_fuser.codegen.kernel_plan import Buffer, KernelPlan, KernelSegment, Launch, Pointer
+from thunder_fuser.codegen.kernel_plan import Buffer, ByAddress, KernelPlan, KernelSegment, Launch
 from thunder_fuser.ir.builder import GraphBuilder
 from thunder_fuser.runtime import devices, dumps
 from thunder_fuser.runtime.executable import Executable
@@ -36,24 +36,24 @@ def buffer_like(name, tensor):
     return Buffer(name, tuple(tensor.shape), tensor.stride(), tensor.dtype)
 
 
-def plan_of(program, args):
+def plan_of(kernel_plan, args):
     g = GraphBuilder()
-    for arg, buffer in zip(args, program.arguments, strict=True):
+    for arg, buffer in zip(args, kernel_plan.arguments, strict=True):
         g.input(buffer.shape, buffer.dtype) if isinstance(arg, torch.Tensor) else g.scalar(buffer.dtype)
     graph, device = g.build(), args[0].device
     layouts = argument_layouts(graph, args, device)
     options = debug_options.current()
     request = PlanRequest(graph, layouts, device, devices.describe(device), options, {}, autotunes=False)
-    dumps.before_compiling("test", program, options)
-    plan = Plan(request, program, {})
-    dumps.after_compiling("test", program, request.target.arch, options)
+    dumps.before_compiling("test", kernel_plan, options)
+    plan = Plan(request, kernel_plan, {})
+    dumps.after_compiling("test", kernel_plan, request.target.arch, options)
     return NamedPlan("test", plan)
 
 
 def launch(source, name, x, *, grid=1, block=64, shared=0, cluster=1, shape=None, constants=()):
     """Runs the kernel `name(x, out, *constants)` and returns `out`."""
     in0, out0 = buffer_like("in0", x), buffer_like("out0", torch.empty(shape or x.shape, dtype=x.dtype, device="meta"))
-    parameters = (Pointer(in0, False), Pointer(out0, True), *constants)
+    parameters = (ByAddress(in0, False), ByAddress(out0, True), *constants)
     work = segment(source, [Launch(name, grid, block, shared, cluster, parameters)], [out0])
     return plan_of(KernelPlan((in0,), (work,), (out0,)), [x]).run([x])[0]
 
