@@ -105,8 +105,9 @@ class _DepthJoin:
     def emit(self, fed: Mapping[State, Variable]) -> None:
         builder, width, depth = self._builder, self._schedule.width, self._schedule.depth
         sizes = [state.nbytes * self._schedule.vector for state in fed]
-        # All states share one barrier, unless that would take more than a quarter of the block's shared memory.
-        if sum(sizes) * width * depth <= builder.target.shared_per_block // 4:
+        # All states share one barrier, unless that would take too much of the block's shared memory.
+        most_bytes = builder.target.shared_per_block // builder.target.tuning.lowering.column_scratches_per_block
+        if sum(sizes) * width * depth <= most_bytes:
             batches, nbytes = [list(fed.values())], sum(sizes)
         else:
             batches, nbytes = [[accumulator] for accumulator in fed.values()], max(sizes)

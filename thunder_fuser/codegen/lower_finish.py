@@ -75,7 +75,7 @@ def lower_finish(
 def _block_shape(rows: int, columns: int, target: Target) -> tuple[int, int]:
     """The width and the depth of a block."""
     tuning = target.tuning.finish
-    fills_the_card = columns >= 2 * WARP * target.sms
+    fills_the_card = columns >= tuning.wide_blocks_per_sm * WARP * target.sms
     width = min(next_power_of_two(columns), WARP if fills_the_card else tuning.narrow_width)
     leaves_sms_idle = ceil_div(columns, width) < target.sms
     has_long_columns = rows * width > tuning.threads * tuning.loads_per_thread

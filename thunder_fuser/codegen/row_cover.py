@@ -19,8 +19,6 @@ from .indices import index_expression, placeholder
 from .kernel_ir.expressions import Expression, select
 from .thread_loop import Positions, ThreadLoop
 
-_ALWAYS_UNROLLED = 8  # A loop of at most this many positions is unrolled whole.
-
 
 @dataclass(frozen=True)
 class RowThreads:
@@ -101,7 +99,7 @@ class RowCover:
             limit=self._vectors,
             ragged=not (has_fixed_length and divides_evenly),
             stride=stride,
-            unroll=max_unroll if count > _ALWAYS_UNROLLED else None,
+            unroll=max_unroll if count > builder.target.tuning.lowering.always_unrolled else None,
         )
 
     def _edge_positions(self, single: Lanes) -> Positions:

@@ -26,6 +26,20 @@ class CostTuning:
 
 
 @dataclass(frozen=True)
+class VectorTuning:
+    """For ranking vector widths by their memory instructions. An instruction that hits the cache counts as 1."""
+
+    # A load of a stream counts this many times.
+    streamed_load_weight: int = 2
+    # A store counts this many times, since a narrow one writes only part of a sector.
+    store_weight: int = 3
+    # A gather or scatter costs this many times what a contiguous scalar access does.
+    gather_weight: float = 1.5
+    # A run needs this many vectors before single elements at its edges are worth their code.
+    min_vectors_with_edges: int = 4
+
+
+@dataclass(frozen=True)
 class PointwiseTuning:
     # A block has this many threads.
     threads: int = 128
@@ -141,6 +155,8 @@ class NormalizationTuning:
     cluster_block_bytes: int = 32 * 1024
     # A block's share of a long row is brought down to this many bytes if the card would otherwise be mostly idle.
     idle_card_block_bytes: int = 8 * 1024
+    # For a row of more than this many vectors, autotuning also tries a cluster of two blocks.
+    cluster_trial_vectors: int = 2048
 
 
 @dataclass(frozen=True)
@@ -171,6 +187,8 @@ class ResidentTuning:
     prefetch_bytes: int = 48 * 1024
     # A block has at most this many rows in flight.
     max_stages: int = 8
+    # Rows count as few if there is less than one for this many SMs.
+    few_rows_sms: int = 4
     # With few rows, the cost model counts each byte of the partial sums this many times.
     few_rows_partial_weight: int = 4
 
@@ -181,6 +199,8 @@ class FinishTuning:
 
     # A block takes this many columns where there are few: eight floats fill a 32-byte sector, and leave many blocks.
     narrow_width: int = 8
+    # A block is a warp wide once that still leaves this many blocks for each SM.
+    wide_blocks_per_sm: int = 2
     # A block normally has this many threads.
     threads: int = 256
     # A grid that leaves SMs idle gets the largest blocks once a thread would load more partial results than this.
@@ -189,16 +209,21 @@ class FinishTuning:
 
 @dataclass(frozen=True)
 class LoweringTuning:
-    # A long loop over a row in shared memory is unrolled only this far, since shared memory takes any index.
+    # A loop over at most this many vectors is always unrolled whole.
+    always_unrolled: int = 8
+    # A longer loop over a row in shared memory is unrolled only this far, since shared memory takes any index.
     max_unroll_from_shared: int = 4
     # ptxas may keep this many values unpacked between passes; more would cost resident threads.
     max_unpacked: int = 32
+    # Column states share one barrier if their scratch memory would fit this many times in a block's shared memory.
+    column_scratches_per_block: int = 4
 
 
 @dataclass(frozen=True)
 class Tuning:
     tuned_on: str  # The card on which the kernels were timed.
     cost: CostTuning = CostTuning()
+    vectors: VectorTuning = VectorTuning()
     pointwise: PointwiseTuning = PointwiseTuning()
     transpose: TransposeTuning = TransposeTuning()
     rows: RowTuning = RowTuning()

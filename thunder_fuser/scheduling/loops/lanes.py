@@ -16,21 +16,12 @@ from ...indexing.strides import span
 from ...ir import Node
 from ..analysis import Analysis
 from ..arguments import VECTOR_BYTES
+from ..target import Target
 from .terms import Access
 
 REGISTER_BYTES = 4
 # A strided access loads its gaps too, and may grow to this many bytes that way.
 MAX_STRIDED_BYTES = 4 * VECTOR_BYTES
-# A run needs this many vectors before single elements at its edges are worth their code.
-MIN_VECTORS_WITH_EDGES = 4
-
-# These weights rank vector widths against each other, and were chosen on an H100. An instruction that hits the cache
-# counts as 1.
-STREAMED_LOAD_WEIGHT = 2
-# A narrow store costs most, since it writes part of a sector.
-STORE_WEIGHT = 3
-# A gather or scatter costs this many times what a contiguous scalar access does.
-GATHER_WEIGHT = 1.5
 
 
 @dataclass(frozen=True)
@@ -149,13 +140,15 @@ class Lanes:
         accesses = (*self.analysis.loads, *self.analysis.stores)
         return [access for access in accesses if not access.offset.variables.isdisjoint(axes)]
 
-    def instructions_per_element(self) -> float:
+    def instructions_per_element(self, target: Target) -> float:
         """The memory instructions for each element, weighted by what each kind costs."""
-        weights = {access.node: STREAMED_LOAD_WEIGHT for access in self.analysis.streams}
-        weights |= {store.node: STORE_WEIGHT for store in self.analysis.stores}
+        tuning = target.tuning.vectors
+        weights = {access.node: tuning.streamed_load_weight for access in self.analysis.streams}
+        weights |= {store.node: tuning.store_weight for store in self.analysis.stores}
         vectors, gathers = self._classify(self._accesses_along(self.axes))
         per_vector = sum(weights.get(access.node, 1) * access.instructions for access in vectors)
-        return per_vector / self.vector + sum(GATHER_WEIGHT * weights.get(gather.node, 1) for gather in gathers)
+        per_gather = (tuning.gather_weight * weights.get(gather.node, 1) for gather in gathers)
+        return per_vector / self.vector + sum(per_gather)
 
     def instructions_along(self, axes: Sequence[Var]) -> float:
         """The memory instructions for each element that a thread repeats at every step along `axes`."""
@@ -178,15 +171,15 @@ def widest_vector(analysis: Analysis) -> int:
     return VECTOR_BYTES // max((access.node.dtype.itemsize for access in analysis.streams), default=4)
 
 
-def best_lanes(analysis: Analysis, axes: Sequence[Var], *, edges: bool) -> tuple[Lanes, bool]:
+def best_lanes(analysis: Analysis, axes: Sequence[Var], target: Target, *, edges: bool) -> tuple[Lanes, bool]:
     """The lanes with the fewest memory instructions, and whether they peel. Without `edges`, vectors fit exactly."""
     extent = extent_of(axes)
     best, best_peels = Lanes(analysis, axes, 1), False
-    fewest = scalar_instructions = best.instructions_per_element()
-    for vector, peel in _candidates(extent, widest_vector(analysis), edges=edges):
+    fewest = scalar_instructions = best.instructions_per_element(target)
+    for vector, peel in _candidates(extent, widest_vector(analysis), target, edges=edges):
         lanes = Lanes(analysis, axes, vector, peel)
         # The edges run one element at a time, which makes them costly in a short row.
-        instructions = lanes.instructions_per_element() + lanes.edge_count * len(analysis.streams) / extent
+        instructions = lanes.instructions_per_element(target) + lanes.edge_count * len(analysis.streams) / extent
         # With no streams to tell the candidates apart, any vector beats none.
         if instructions < fewest or (not analysis.streams and best.vector == 1):
             best, best_peels, fewest = lanes, peel, instructions
@@ -195,11 +188,11 @@ def best_lanes(analysis: Analysis, axes: Sequence[Var], *, edges: bool) -> tuple
     return best, best_peels
 
 
-def _candidates(extent: int, widest: int, *, edges: bool) -> Iterator[tuple[int, bool]]:
+def _candidates(extent: int, widest: int, target: Target, *, edges: bool) -> Iterator[tuple[int, bool]]:
     """Each vector width above 1 that can cover `extent` elements, the widest first, and whether to peel."""
     vector = widest
     while vector > 1:
-        if edges and extent >= MIN_VECTORS_WITH_EDGES * vector:
+        if edges and extent >= target.tuning.vectors.min_vectors_with_edges * vector:
             yield vector, False
             yield vector, True
         elif extent % vector == 0:

@@ -44,7 +44,7 @@ class _HeldRows:
 
     def __init__(self, analysis: Analysis, target: Target) -> None:
         self.analysis, self.target, self.tuning = analysis, target, target.tuning.normalization
-        self.lanes, self.peel = best_lanes(analysis, analysis.reduction_axes, edges=True)
+        self.lanes, self.peel = best_lanes(analysis, analysis.reduction_axes, target, edges=True)
         self.rows = extent_of(analysis.kept_axes)
         self.has_few_rows = self.rows < self.tuning.few_rows_per_sm * target.sms
         self.vector_bytes = self.lanes.loaded_bytes()
@@ -154,7 +154,7 @@ class _HeldRows:
     def _alternatives(self, chosen: RowSchedule) -> tuple[RowSchedule, ...]:
         """For autotuning: other cluster sizes, other shares for a thread, and both places to hold them."""
         cluster_sizes = {1, max(chosen.blocks // 2, 1), chosen.blocks}
-        if self.lanes.count > 2048:
+        if self.lanes.count > self.tuning.cluster_trial_vectors:
             cluster_sizes.add(2)
         others = []
         for blocks in sorted(cluster_sizes):

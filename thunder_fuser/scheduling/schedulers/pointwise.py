@@ -23,7 +23,7 @@ def schedule(analysis: Analysis, target: Target) -> Choice:
     demand(not analysis.reductions(), "it has a reduction")
     demand(analysis.stores_agree, "its results disagree on the innermost axis")
     tuning = target.tuning.pointwise
-    lanes, peel = best_lanes(analysis, analysis.axes, edges=True)
+    lanes, peel = best_lanes(analysis, analysis.axes, target, edges=True)
     threads = min(tuning.threads, target.max_threads)
     fills_the_card = lanes.count >= tuning.full_waves * target.sms * target.threads_per_sm
 
@@ -54,15 +54,15 @@ def _unroll(lanes: Lanes, target: Target) -> int:
 def _by_rows(analysis: Analysis, flat: Lanes, threads: int, target: Target) -> RowSchedule | None:
     """Tries the innermost one, two or more axes as a row, and takes the row that saves the most memory instructions."""
     tuning = target.tuning.pointwise
-    best, fewest_instructions = None, tuning.row_instruction_share * flat.instructions_per_element()
+    best, fewest_instructions = None, tuning.row_instruction_share * flat.instructions_per_element(target)
     for inner_axes in range(1, len(analysis.axes)):
         axes = analysis.axes[-inner_axes:]
         if extent_of(axes) % widest_vector(analysis) == 0 or extent_of(axes) < tuning.min_row_elements:
             continue
-        lanes, peel = best_lanes(analysis, axes, edges=True)
-        if lanes.instructions_per_element() >= fewest_instructions:
+        lanes, peel = best_lanes(analysis, axes, target, edges=True)
+        if lanes.instructions_per_element(target) >= fewest_instructions:
             continue
-        fewest_instructions = lanes.instructions_per_element()
+        fewest_instructions = lanes.instructions_per_element(target)
         unroll = tuning.row_unroll_factor * _unroll(lanes, target)
         row_threads = clamp(next_power_of_two(ceil_div(lanes.count, unroll)), WARP, threads)
         blocks = ceil_div(lanes.count, row_threads * unroll)
@@ -88,7 +88,7 @@ def _by_columns(analysis: Analysis, target: Target) -> ColumnSchedule | None:
     streamed_bytes = sum(access.node.dtype.itemsize for access in analysis.streams)
     if broadcast_bytes <= streamed_bytes or analysis.piece_axes or rows < tuning.min_column_rows:
         return None
-    lanes, _ = best_lanes(analysis, column_axes, edges=False)
+    lanes, _ = best_lanes(analysis, column_axes, target, edges=False)
     width = min(next_power_of_two(lanes.count), WARP)
     depth = min(tuning.column_threads, target.max_threads) // width
     splits = ceil_div(rows, depth * tuning.column_unroll)

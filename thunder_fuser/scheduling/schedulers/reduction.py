@@ -35,7 +35,7 @@ def schedule(analysis: Analysis, target: Target) -> Choice:
 def along_rows(analysis: Analysis, target: Target, *, splittable: bool) -> Choice:
     """Threads loop along contiguous rows. Unless `splittable` allows a second kernel, only a cluster shares a row."""
     tuning = target.tuning.reduction
-    lanes, peel = best_lanes(analysis, analysis.reduction_axes, edges=True)
+    lanes, peel = best_lanes(analysis, analysis.reduction_axes, target, edges=True)
     rows = extent_of(analysis.kept_axes)
 
     most_threads, unroll, why = _row_limits(lanes, rows, target)
@@ -91,7 +91,7 @@ def _row_limits(lanes: Lanes, rows: int, target: Target) -> tuple[int, int, str]
 def across_rows(analysis: Analysis, target: Target, *, splittable: bool) -> Choice:
     """Vectors run across rows that are not contiguous. `splittable` allows a second kernel."""
     tuning = target.tuning.reduction
-    lanes, _ = best_lanes(analysis, analysis.kept_axes, edges=False)
+    lanes, _ = best_lanes(analysis, analysis.kept_axes, target, edges=False)
     length, unroll = extent_of(analysis.reduction_axes), _unroll(lanes, target)
     threads = min(tuning.threads, target.max_threads)
 

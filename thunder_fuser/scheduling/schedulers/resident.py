@@ -1,4 +1,10 @@
-"""The normalization scheduler's form for a norm's backward: rows that are reduced both along and across."""
+"""The normalization scheduler's form for a norm's backward: rows that are reduced both along and across.
+
+    dx = f(row sums of dy * x),  dweight = sum(dy * x, axis=0)
+    ->  only as many blocks as fit on the card at once, each of which strides over the rows
+
+A thread has the same columns in every row, so it sums them in registers. A second kernel joins the blocks' sums.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +15,6 @@ from ...indexing.integers import ceil_div
 from ..analysis import Analysis, Level, demand
 from ..cost import Choice, cost
 from ..loops.lanes import REGISTER_BYTES, Lanes, best_lanes
-from ..loops.terms import Access
 from ..reducers import state_words
 from ..schedules import ResidentRowSchedule
 from ..target import RESERVED_SHARED_BYTES, WARP, WARP_SCHEDULERS, Target
@@ -21,7 +26,7 @@ _NARROWEST_ASYNC_COPY = 4  # In bytes.
 
 def resident_rows(analysis: Analysis, target: Target) -> Choice:
     """Each thread keeps the same columns for all its rows, and sums them in registers."""
-    lanes, _ = best_lanes(analysis, analysis.reduction_axes, edges=False)
+    lanes, _ = best_lanes(analysis, analysis.reduction_axes, target, edges=False)
     words = state_words(analysis.reductions(Level.COLUMN))
     prefetches, why_prefetching = _prefetches(lanes)
     wanted_columns, why_columns = _wanted_columns(lanes, target, prefetches=prefetches)
@@ -55,14 +60,10 @@ def shared_bytes_per_block(resident: int, target: Target) -> int:
     return min(target.shared_per_sm // resident - RESERVED_SHARED_BYTES, target.shared_per_block)
 
 
-def _streamed_loads(analysis: Analysis) -> list[Access]:
-    return [load for load in analysis.loads if load in analysis.streams]
-
-
 def _prefetches(lanes: Lanes) -> tuple[bool, str]:
     """Whether later rows are copied to shared memory while this one is computed, and why."""
     analysis = lanes.analysis
-    if any(load.node.dtype.itemsize * lanes.vector < _NARROWEST_ASYNC_COPY for load in _streamed_loads(analysis)):
+    if any(load.node.dtype.itemsize * lanes.vector < _NARROWEST_ASYNC_COPY for load in analysis.streamed_loads):
         return False, "rows are not prefetched, since some loads are too narrow to be asynchronous"
     if analysis.has_row_dependent_broadcast:
         return False, "rows are not prefetched, since each would still wait for its row of a broadcast operand"
@@ -86,7 +87,7 @@ def _wanted_columns(lanes: Lanes, target: Target, *, prefetches: bool) -> tuple[
 
 def _operand_registers(analysis: Analysis, *, prefetches: bool) -> int:
     """An estimate of the registers for each column, beside its sums."""
-    packed = ceil_div(len(_streamed_loads(analysis)), 2 * extent_of(analysis.piece_axes))
+    packed = ceil_div(len(analysis.streamed_loads), 2 * extent_of(analysis.piece_axes))
     between_passes = max(analysis.passes - 2, 0)
     return (packed if prefetches else 2 * packed) + between_passes
 
@@ -109,7 +110,14 @@ def _candidate(
     resident = max(min(fitting, _useful_threads_per_sm(row_threads, columns, target) // threads), 1)
     # Starting at the last row finds in L2 what the kernel before left there.
     return ResidentRowSchedule(
-        0, lanes.vector, False, row_threads, rows, hold="registers", backwards=True, resident=resident
+        inner_axes=0,
+        vector=lanes.vector,
+        peel=False,
+        row_threads=row_threads,
+        rows=rows,
+        hold="registers",
+        backwards=True,
+        resident=resident,
     )
 
 
@@ -146,12 +154,14 @@ def _with_prefetching(schedule: ResidentRowSchedule, lanes: Lanes, words: int, t
 
 
 def _cost(analysis: Analysis, schedule: ResidentRowSchedule, words: int, target: Target) -> float:
+    tuning = target.tuning.resident
     groups = ceil_div(extent_of(analysis.kept_axes), schedule.rows)
     grid = min(groups, schedule.resident * target.sms)
     partial_bytes = grid * extent_of(analysis.reduction_axes) * words * REGISTER_BYTES
-    # Partial sums mostly stay in L2. But so would few rows, and to read those again beats writing and reading the sums.
-    if schedule.rows == 1 and groups < target.sms // 4:
-        partial_traffic = partial_bytes * target.tuning.resident.few_rows_partial_weight
+    # Partial sums mostly stay in L2, so they count half. Few rows would stay there too, and a separate reduction that
+    # reads them again is then cheaper than the partial sums.
+    if schedule.rows == 1 and groups < target.sms // tuning.few_rows_sms:
+        partial_traffic = partial_bytes * tuning.few_rows_partial_weight
     else:
         partial_traffic = partial_bytes // 2
     return cost(target, analysis.bytes_moved + partial_traffic, grid, launches=2)
