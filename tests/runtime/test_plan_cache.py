@@ -185,7 +185,8 @@ def test_the_cache_keeps_no_tensor_and_no_fusion(enable, planned, device):
     assert len(planned) == 1
 
 
-@pytest.mark.parametrize("kind", sorted(set(COMPILER_OPTIONS[DUMP]) - {"sass", "perf"}))
+# The program is printed for a traced function, not for a fusion. Times vary, and machine code needs nvdisasm.
+@pytest.mark.parametrize("kind", sorted(set(COMPILER_OPTIONS[DUMP]) - {"program", "perf", "sass"}))
 def test_each_fusion_prints_every_dump_under_its_own_name(kind, planned, x, capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     texts = []
