@@ -82,33 +82,35 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"thunder_fuser {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    def command(function: Any, *, takes_repro: bool = False, epilog: str | None = None) -> argparse.ArgumentParser:
-        name, summary = function.__name__[1:], function.__doc__
+    def command(
+        name: str, function: Any, *, takes_repro: bool = False, epilog: str | None = None
+    ) -> argparse.ArgumentParser:
+        summary = function.__doc__
         added = commands.add_parser(name, help=summary, description=summary, epilog=epilog)
         added.set_defaults(command=function)
         if takes_repro:
             added.add_argument("repro", metavar="REPRO", type=Path, help="a script with one repro; it is run as Python")
         return added
 
-    command(_demo)
-    add = command(_extract).add_argument
+    command("demo", _demo)
+    add = command("extract", _extract).add_argument
     add("log", metavar="LOG", help="a log file, or - for standard input; either may be gzipped")
     add("--all", metavar="DIR", type=Path, help="write every distinct repro into DIR instead; edited files stay")
 
-    add = command(_run, takes_repro=True, epilog=_RUN_STATUS).add_argument
+    add = command("run", _run, takes_repro=True, epilog=_RUN_STATUS).add_argument
     add("--sanitize", action="store_true", help="run it under compute-sanitizer")
     add("--tool", choices=("memcheck", "racecheck", "initcheck", "synccheck"), help="the sanitizer's tool (memcheck)")
     add("--bench", action="store_true", help="time it too")
     add("--timeout", metavar="SECONDS", type=_seconds, default=600, help="when to call it a hang (600)")
 
-    add = command(_minify, takes_repro=True).add_argument
+    add = command("minify", _minify, takes_repro=True).add_argument
     add("-o", "--output", metavar="SMALL", type=Path, required=True, help=_OUTPUT_HELP)
     add("--while", dest="condition", metavar="'COMMAND {}'", help="keep a candidate if this exits 0; {} is its file")
     add("--timeout", metavar="SECONDS", type=_seconds, default=300, help="when to call a trial a hang (300)")
 
-    command(_explain, takes_repro=True)
-    command(_doctor)
-    command(_options).add_argument("--markdown", action="store_true", help="as the page docs/options.md")
+    command("explain", _explain, takes_repro=True)
+    command("doctor", _doctor)
+    command("options", _options).add_argument("--markdown", action="store_true", help="as the page docs/options.md")
     return parser
 
 
@@ -211,7 +213,7 @@ def _minify(arguments: argparse.Namespace) -> bool:
 
 
 def _explain(arguments: argparse.Namespace) -> bool:
-    """show a repro's segments, schedules, refusals, bytes and CUDA; needs no GPU"""
+    """show a repro's segments, schedules with their reasons, bytes and CUDA; needs no GPU"""
     from .triage import explain, trials
 
     explain.explain(trials.load(arguments.repro))

@@ -215,6 +215,7 @@ def test_explain_allocates_nothing_and_shows_the_plan(tmp_path, capsys):
     assert main(["explain", str(path)]) == 0
     out = capsys.readouterr().out
     assert all(part in out for part in ("H100", "pointwise", f"{2**39:,}", "schedule", "grid", "sinf(", "__global__"))
+    assert re.search(r"why +the vectors fill the card", out)
 
 
 def test_doctor(capsys, monkeypatch):

@@ -237,7 +237,7 @@ class KernelBuilder:
         return index_expression(expr, self.value_of)
 
     def predicate(self, conditions: Predicate) -> Expression | None:
-        """None if it always holds."""
+        """The test that all `conditions` are at least zero, or None if there are none."""
         for condition in conditions:
             self.widen_index(condition.magnitude + 1)
         return all_of(*(comparison_with_zero(condition, self.value_of) for condition in conditions))

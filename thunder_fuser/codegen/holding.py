@@ -27,7 +27,7 @@ from .work import Keep, Work, emit_work
 class Held:
     """A packed vector for each of a thread's positions."""
 
-    vector: Expression  # That of the current position, by way of placeholders.
+    vector: Expression  # The current position's vector. It holds placeholders, so it must be resolved.
     places: dict[Term, Expr]  # The terms that it holds, each with a lane's place in the vector.
     in_shared_memory: bool = False
 
@@ -54,7 +54,7 @@ def emit_streamed(loop: ThreadLoop, work: Work, active: Expression | None = None
 def emit_held(
     loop: ThreadLoop, work: Work, held: Sequence[Held], active: Expression | None, *, unpacked_before: bool = False
 ) -> None:
-    """Does `work` at every position, with operands from `held`. An earlier pass may have unpacked them before."""
+    """Does `work` at every position, with operands from `held`. `unpacked_before` says that a pass has used them."""
     if not work.terms:
         return
     # What this work keeps is available only to later passes.
@@ -69,6 +69,7 @@ def emit_held(
 
 
 def _provide(loop: ThreadLoop, held: Held, *, unpacked_before: bool) -> None:
+    """Tells the emitter to read the held terms from their vector, where it would otherwise load or compute them."""
     builder = loop.builder
     vector = builder.resolve(held.vector)
     if held.in_shared_memory:
@@ -178,7 +179,7 @@ class SharedSlots:
         return SharedSlots(loop, loads, stages)
 
     def start_copies(self) -> None:
-        """The caller commits them."""
+        """Starts the asynchronous copies of one row into the slots. The caller commits them as a batch."""
         builder = self.loop.builder
         with self.loop.each_position():
             for access, held in self.loads.items():

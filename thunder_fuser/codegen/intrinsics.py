@@ -30,7 +30,7 @@ from .kernel_ir.types import (
 
 # An access has no shape for one element, (width,) for an aligned vector, and else (width, alignment in elements).
 AccessShape = tuple[int, ...]
-# An argument, after the type that the function takes for it.
+# The type of a parameter, and the argument that is passed for it.
 _Argument = tuple[Type, Operand]
 
 _SCRATCH = Pointer(UNSIGNED)

@@ -94,7 +94,7 @@ class KernelSegment:
 
 @dataclass(frozen=True)
 class LibraryCall:
-    """`result = OPS[op].aten(*operands)`, which must be made contiguous if it is not."""
+    """`result = OPS[op].aten(*operands)`, which is copied if ATen gives it other strides than those of `result`."""
 
     op: str
     operands: tuple[Buffer | View, ...]

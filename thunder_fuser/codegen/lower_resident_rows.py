@@ -93,7 +93,7 @@ def _define_prefetch(rows: RowKernel, slots: SharedSlots, stage: Var, groups: Ex
 
 
 def _declare_column_sums(rows: RowKernel) -> _ColumnSums:
-    """Declares them, and has the last pass add to them."""
+    """Declares the accumulators of this thread's columns, and has the last pass add to them."""
     builder, main = rows.builder, rows.cover.main
     last_pass = rows.passes.works[main][-1]
     sums: _ColumnSums = [{} for _ in main.pieces]

@@ -59,7 +59,7 @@ def _define_group(rows: RowKernel, part: Var | None, *, is_split: bool) -> Expre
     if not rows.kept_axes:
         builder.define_index(part, block)
         return as_expression(0)
-    # How far a row is split depends on the number of rows, which is to stay out of the source.
+    # How far a row is split depends on the number of rows, and that must stay out of the source.
     parts = builder.size("parts", part.extent, dynamic=is_split)
     builder.define_index(part, block % parts)
     return block // parts

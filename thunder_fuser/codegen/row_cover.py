@@ -72,7 +72,7 @@ class RowCover:
             self.loops.append(ThreadLoop.over(builder, analysis, single, positions, {**outer, **single.values}))
 
     def define_bounds(self) -> None:
-        """To be called wherever a row begins."""
+        """Defines the head and the number of whole vectors, if they differ by row. Call it wherever a row begins."""
         builder, lanes = self._builder, self._lanes
         if lanes.head_variable:
             variable, value = lanes.head_variable

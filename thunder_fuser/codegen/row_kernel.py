@@ -35,6 +35,7 @@ class RowKernel:
     """The steps of a row, for a lowering to call in this order: `begin_row`, `load_row`, `emit_pass`, `store_results`.
 
     Making one defines the thread's number in its row. `part` numbers the blocks that share a row, if several do.
+    `needs_count` says that the lowering reads `row_count` itself.
     """
 
     def __init__(

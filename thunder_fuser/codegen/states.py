@@ -17,13 +17,13 @@ from .kernel_ir.types import INT64, Accumulator, Each, computed_type
 
 @dataclass(frozen=True, eq=False)
 class State:
-    """It may serve several reductions: a mean and a variance, or a maximum and a sum of exponentials."""
+    """One running reduction. A mean and a variance share one, as do a maximum and a sum of exponentials."""
 
     name: str  # The same in a kernel and in the one that finishes it.
     reducer: Reducer
     type: Accumulator
     level: Level
-    phase: int
+    phase: int  # The pass over a row, from 0, that feeds it.
     operands: tuple[Term, ...]  # The value, and its position if the reducer takes that.
     reductions: tuple[Node, ...]
 

@@ -76,7 +76,7 @@ class ThreadLoop:
                 yield position
 
     def is_within_limit(self, counted: Expression) -> Expression | None:
-        """None if every position is."""
+        """The predicate that a position exists, or None if all of them do."""
         return counted < self.builder.resolve(self.positions.limit) if self.positions.ragged else None
 
     def type_for_slots(self, type: Type) -> Type:

@@ -197,7 +197,7 @@ class Expr:
         return max([own, *(max(a.operand.magnitude, a.divisor) for a, _ in self.terms if isinstance(a, Division))])
 
     def format(self, name: Callable[[Var], str] = repr) -> str:
-        """C source, with the largest steps first."""
+        """Text for dumps, in C's notation and with the largest steps first."""
         text = ""
         for atom, c in sorted(self.terms, key=lambda term: (term[1] < 0, -abs(term[1]))):
             text += (" - " if c < 0 else " + ") + _format(atom, name) + (f" * {abs(c)}" if abs(c) != 1 else "")

@@ -15,7 +15,7 @@ from .graph import DTYPES, FLOATS, INTEGERS, Shape
 
 
 class Kind(Enum):
-    SOURCE = auto()  # Reads no tensor.
+    SOURCE = auto()  # It reads no tensor, except of rank 0.
     ELEMENTWISE = auto()  # Operands have the result's shape, or rank 0.
     REINDEX = auto()  # Each element is one element of the operand.
     SELECT = auto()  # Each element comes from one of several operands.
@@ -36,8 +36,8 @@ class Op:
     infer: Callable[..., tuple[Shape, torch.dtype]]
     aten: Callable[..., Any] | None = None
     cuda: str = ""
-    cuda_integer: str = ""  # For integers and bool, where it differs.
-    cuda_approx: str = ""  # For float32 results that end up in 16 bits.
+    cuda_integer: str = ""  # The form for integers and bool, where it differs.
+    cuda_approx: str = ""  # A faster form, for float32 results that are then rounded to 16 bits.
     exact: bool = False  # The result needs no rounding to 16 bits if the operands need none.
     smooth: bool = True  # A tiny error in an operand stays tiny in the result.
     cost: int = 1  # Rough count of SASS instructions.

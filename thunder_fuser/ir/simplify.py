@@ -1,4 +1,10 @@
-"""A builder that simplifies as it goes. It keeps values, but not aliasing, strides or the order of a sum."""
+"""A builder that simplifies as it goes. It keeps values, but not aliasing, strides or the order of a sum.
+
+    before:  a = cast(cast(x, float32), bfloat16);  y = pow(z, 2);  s = sum(exp(z - broadcast(amax(z))))
+    after:   a = x, if x is bfloat16;               y = z * z;      s = sum_exp(z)
+
+Equal nodes are made only once, and chains of shape ops are composed.
+"""
 
 from __future__ import annotations
 
@@ -17,12 +23,13 @@ MAX_CAT_PIECES = 16  # A kernel tests every piece for every element, so longer c
 
 
 class SimplifyingBuilder(GraphBuilder):
-    """After it, no nonempty node reads an empty one, and every reduction covers at least two elements."""
+    """In the graphs that it builds, no nonempty node reads an empty one, and no reduction has under two elements."""
 
     def __init__(self) -> None:
         super().__init__()
         self._numbering: ValueNumbering[Node] = ValueNumbering()
-        self._latest_reduction: dict[Node, Node] = {}  # Of those that a node is computed from.
+        # For each node, the newest of the reductions that it is computed from.
+        self._latest_reduction: dict[Node, Node] = {}
 
     def apply(self, op: str, *operands: Node | Number, **attrs: Any) -> Node:
         node = super().apply(op, *operands, **attrs)
@@ -30,10 +37,10 @@ class SimplifyingBuilder(GraphBuilder):
             return node
         known, key = self._numbering.values, self._numbering.key(op, node.args, node.attrs)
         if key not in known:
-            known[key] = self._rewrite(node) or self._noted(node)
+            known[key] = self._rewrite(node) or self._track_reductions(node)
         return known[key]
 
-    def _noted(self, node: Node) -> Node:
+    def _track_reductions(self, node: Node) -> Node:
         earlier = [self._latest_reduction[arg] for arg in node.args if arg in self._latest_reduction]
         if OPS[node.op].kind is Kind.REDUCTION:
             self._latest_reduction[node] = node
@@ -69,7 +76,7 @@ class SimplifyingBuilder(GraphBuilder):
         return None
 
     def _pow(self, node: Node, x: Node, exponent: Node) -> Node | None:
-        """The exponents that eager, too, does not send to pow()."""
+        """Eager replaces pow() for these same exponents, so the results round alike."""
         exponent = exponent.args[0] if exponent.op == "broadcast" else exponent
         if exponent.op != "constant" or x.shape != node.shape or x.dtype not in WIDE_FLOATS:
             return None
@@ -138,7 +145,7 @@ class SimplifyingBuilder(GraphBuilder):
         return self._row_by_row(node, x) if node.op == "sum" and x.dtype in WIDE_FLOATS else None
 
     def _row_by_row(self, node: Node, x: Node) -> Node | None:
-        """A sum over many rows of a softmax or a norm begins with each row's sum, which that kernel can take."""
+        """Splits a total over many rows of a softmax or a norm, so that each row's sum can join that row's kernel."""
         earlier, axes = self._latest_reduction.get(x), node.attrs["axes"]
         if earlier is None or earlier.args[0].shape != x.shape or earlier.numel == node.numel:
             return None
@@ -149,6 +156,7 @@ class SimplifyingBuilder(GraphBuilder):
         return self.sum(self.sum(x, axes=along), axes=[left.index(axis) for axis in axes if axis in left])
 
     def _of_one_element(self, node: Node, x: Node) -> Node:
+        """A reduction over a single element. `x - x` stands for zero, since an infinity or a NaN must give NaN."""
         if node.dtype == torch.int64 and node.op in ("argmax", "argmin"):
             return self._filled(node, 0)
         if node.op == "var":

@@ -32,7 +32,7 @@ def show(subject: str, kind: str, text: str) -> None:
 
 
 def before_compiling(name: str, kernel_plan: KernelPlan, options: Options) -> None:
-    """The dumps that need no machine code. They matter most when NVRTC then fails, so they come before it runs."""
+    """The dumps that need no machine code. They matter most if NVRTC fails, so they come before its error."""
     if "segments" in options.dump:
         show(name, "segments", format_segments(kernel_plan))
     for subject, segment in _kernel_segments(name, kernel_plan):

@@ -27,7 +27,7 @@ _RECENT_PLANS = 4  # Trying the guards of this many plans is quicker than workin
 
 
 class Executable:
-    """It is cheap to make, since it plans at the first call. On a CPU device it runs in the emulator.
+    """One graph on one device, which for the CPU means the emulator. Nothing is planned until the first call.
 
     `unfused` says why neighbouring ops stayed outside the graph. It is shown once, with the dump of the segments.
     """

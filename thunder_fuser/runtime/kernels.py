@@ -101,7 +101,7 @@ def load(
 def register_usage(
     segments: Sequence[KernelSegment], device: torch.device, target: Target, options: Options
 ) -> list[nvrtc.RegisterUsage]:
-    """What ptxas reports for each segment's main kernel on a GPU. `load` reuses what this compiles."""
+    """What ptxas reports for each segment's main kernel on a GPU. `load` then finds them compiled, if it may."""
     arch = devices.machine(device, target).arch
     builds = [Build.of(segment.cuda_source, arch, options) for segment in segments]
     modules = _modules_for(list(dict.fromkeys(builds)), device, options)

@@ -144,7 +144,10 @@ class _Writer:
         return name
 
     def compile(self) -> Callable[[str], Any]:
-        """Each fusion gets its own `known` tensors, since equal layers may differ in `requires_grad`, for example."""
+        """Returns `launcher_for(name)`.
+
+        Each launcher has its own TensorMatcher, since equal layers may differ in `requires_grad`, for example.
+        """
         body = [f"        {line}" for line in self.lines]
         head = ["def launcher_for(name):", "    known = TensorMatcher()", "    def launch(args):"]
         exec(compile("\n".join([*head, *body, "    return launch"]), "<thunder_fuser launcher>", "exec"), self._names)

@@ -17,7 +17,7 @@ from .unwrapping import needs_copy, plain_arguments
 
 
 class NamedPlan:
-    """`launch` is the fast way to call it, and `run` the way that accepts every valid argument."""
+    """A plan under a fusion's name. `launch` is the fast way to call it, and `run` accepts every valid argument."""
 
     def __init__(self, name: str, plan: Plan) -> None:
         self.name, self.plan = name, plan

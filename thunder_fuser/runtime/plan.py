@@ -36,8 +36,9 @@ class PlanRequest:
 
 
 class Plan:
-    """It has no name, holds no tensor and never changes, so any fusion, thread or stream may use it at any time.
+    """A kernel plan with its kernels loaded and its launcher generated.
 
+    It has no name, holds no tensor and never changes, so any fusion, thread or stream may use it at any time.
     Each call allocates its own outputs and workspaces, and each thread has its own kernel parameters.
     """
 

@@ -1,5 +1,8 @@
 """Gives more registers to the kernels that ptxas reports as spilling.
 
+    before:  __launch_bounds__(256)       32 registers and a spill, with 8 blocks on an SM
+    after:   __launch_bounds__(256, 6)    40 registers and no spill, by the override {"blocks_per_sm": 6}
+
 The schedulers only estimate registers, and without a launch bound ptxas may spill just to fit more threads on an SM.
 """
 
@@ -38,7 +41,7 @@ def remedies(
     if device.type != "cuda" or "kernel_debug" in options.enable:
         return {}
     if target.arch != devices.machine(device, target).arch:
-        return {}  # A repro from another card is to keep that card's kernels.
+        return {}  # This is a repro from another card, which must run the kernels that it recorded.
 
     def report(segments: Sequence[KernelSegment]) -> list[RegisterUsage]:
         return kernels.register_usage(segments, device, target, options)

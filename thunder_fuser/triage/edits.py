@@ -13,6 +13,7 @@ from torch import Tensor
 from ..diagnostics.arguments import Argument, Input, Values, bounds, read_values
 from ..diagnostics.make_inputs import make_arguments
 from ..diagnostics.reference import Reference
+from ..indexing.strides import dense_strides
 from ..ir import Graph, GraphBuilder, GraphError, Node
 from ..ir.graph import Shape, ancestors
 from ..repro import Repro
@@ -71,7 +72,7 @@ def cut(case: Case, nodes: Collection[Node]) -> Case:
     for node in frontier:
         value = values[node].contiguous() if node in values else None
         described = Input(
-            node.shape, _dense(node.shape), node.dtype, values=None if value is None else read_values(value)
+            node.shape, dense_strides(node.shape), node.dtype, values=None if value is None else read_values(value)
         )
         sources[node] = described, value
     return _rebuild(case, results, sources=sources)
@@ -122,7 +123,7 @@ def resize(case: Case, old: int, new: int, *, keep_strides: bool = False) -> Cas
     for node, (arg, value) in sources.items():
         if isinstance(arg, Input):
             shape = mapped(arg.shape)
-            strides = arg.strides if keep_strides or shape == arg.shape else _dense(shape, like=arg.strides)
+            strides = arg.strides if keep_strides or shape == arg.shape else _dense_like(shape, arg.strides)
             value = None if value is None else value[tuple(map(slice, shape))]
             values = arg.values
             if values and new <= bounds(values)[-1][1] < old:  # They may be indices into a shortened axis.
@@ -137,19 +138,16 @@ def plain_layout(case: Case, nodes: Collection[Node]) -> Case:
     for node in nodes:
         arg, value = sources[node]
         if isinstance(arg, Input):
-            plain = replace(arg, strides=_dense(arg.shape), offset=0, storage=None)
+            plain = replace(arg, strides=dense_strides(arg.shape), offset=0, storage=None)
             sources[node] = plain, None if value is None else value.expand(arg.shape).contiguous()
     return _rebuild(case, case.results, sources=sources)
 
 
-def _dense(shape: Shape, like: Shape | None = None) -> Shape:
+def _dense_like(shape: Shape, like: Shape) -> Shape:
     """Strides without gaps, with the order and the expanded axes of `like`."""
-    like = like or (1,) * len(shape)
-    strides, step = [0] * len(shape), 1
-    for axis in sorted(range(len(shape)), key=lambda axis: (like[axis], -axis)):
-        if like[axis]:
-            strides[axis], step = step, step * max(shape[axis], 1)
-    return tuple(strides)
+    order = sorted(range(len(shape)), key=lambda axis: -like[axis])
+    strides = dense_strides([size if step else 1 for size, step in zip(shape, like, strict=True)], order)
+    return tuple(stride if step else 0 for stride, step in zip(strides, like, strict=True))
 
 
 def _refitted(shape: Shape, numel: int) -> Shape:

@@ -36,6 +36,7 @@ def _show(segment: Segment) -> None:
         display.say(segment.description)
         return
     rows = [("schedule", ", ".join(f"{name}={value}" for name, value in segment.schedule.items()))]
+    rows += [("why", reason) for reason in segment.reasons]
     for launch in segment.launches:
         shape = f"grid {launch.grid}, block {launch.block}, cluster {launch.cluster}"
         rows.append(("launch", f"{launch.kernel}: {shape}, {launch.shared_bytes:,} bytes of shared memory"))

@@ -90,6 +90,6 @@ class Function:
     written: frozenset[Variable]  # The pointers among the parameters that are stored through.
     body: list[Statement]
     index_type: Scalar  # What INDEX is in this function.
-    threads: int  # In a block.
-    cluster: int = 1  # Blocks in a cluster.
+    threads: int  # The threads of a block.
+    cluster: int = 1  # The blocks of a cluster.
     blocks_per_sm: int | None = None  # So many blocks must fit on an SM at once, which limits the registers.

@@ -43,7 +43,7 @@ class Library:
 
 @dataclass
 class Problem:
-    """All of its nodes belong to the simplified graph."""
+    """A graph with the strides of one call's arguments. All of its nodes belong to the simplified graph."""
 
     settings: Settings
     nodes: list[Node] = field(default_factory=list)  # In topological order.

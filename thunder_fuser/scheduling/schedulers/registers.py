@@ -17,7 +17,7 @@ def with_more_registers(
     """The smallest step from `schedule` that leaves a thread more than `registers`, or None if there is none."""
     if registers >= MAX_REGISTERS:
         return None
-    if "resident" in schedule:
+    if "resident" in schedule:  # Only a ResidentRowSchedule has this field.
         return _fewer_resident_threads(schedule, block, shared_bytes, registers + 1, target)
     blocks = min(blocks_that_fit(block, registers + 1, target), MAX_BLOCKS_PER_SM)
     return {**schedule, BLOCKS_PER_SM: blocks} if blocks else None
