@@ -134,7 +134,7 @@ def test_a_program_that_is_mostly_declined_is_no_pass(monkeypatch, device):
     program = program_of("(x.tanh().sin().cos() + 1).exp()", x=((8,), f32))
     assert judge(program, device) == PASSED
     monkeypatch.setattr(type(fuser_ex), "can_fuse", lambda self, bsym: False)
-    monkeypatch.setattr("thunder_fuser.executor.cluster", lambda trace: trace.bound_symbols)
+    monkeypatch.setattr("thunder_fuser.executor.fused_parts", lambda trace: trace.bound_symbols)
     with pytest.raises(AssertionError, match="nothing was fused"):
         judge(program, device)
     monkeypatch.undo()

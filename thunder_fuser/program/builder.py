@@ -12,6 +12,7 @@ import torch
 from ..ir import GraphError
 from ..ir.builder import convert_number, frozen, number_dtype
 from ..ir.graph import Number, Shape
+from ..ir.infer import require
 from .ops import type_rule
 from .statements import Call, Op, Operand, Program, Scalar, Source, Statement, Value
 
@@ -58,9 +59,11 @@ class ProgramBuilder:
         try:
             args = tuple(x if isinstance(x, Value | Scalar) else _literal(x, name, operands) for x in operands)
             shape, dtype = type_rule(name)(*args, **attrs)
+            device = device or device_among(args)
+            require(device, "no operand tells the device; pass `device`")
         except (GraphError, TypeError) as error:
             raise GraphError(f"{name}: {error}") from None
-        return self._add_op(name, args, Value(shape, dtype, device or device_among(args)), attrs)
+        return self._add_op(name, args, Value(shape, dtype, device), attrs)
 
     def __getattr__(self, name: str) -> Callable[..., Value]:
         try:
@@ -94,9 +97,10 @@ class ProgramBuilder:
     ) -> tuple[Value, ...]:
         """A call of a pure function that returns new tensors."""
         name = function.__name__.strip("_")
-        return self.add(Call(name=name, function=function, operands=operands, results=tuple(results), attrs=attrs))
+        call = Call(name=name, function=function, operands=operands, results=tuple(results), attrs=attrs)
+        return self.append(call)
 
-    def add(self, statement: Statement) -> tuple[Value, ...]:
+    def append(self, statement: Statement) -> tuple[Value, ...]:
         self.statements.append(replace(statement, backward=self.backward, source=self.source))
         return statement.results
 

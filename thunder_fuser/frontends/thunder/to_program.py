@@ -133,7 +133,7 @@ class _Reader:
             t.define(bsym.output, t.builder.write(*operands, differentiable=grad_enabled, fusible=False))
             return
         results = tuple(t.define(proxy, new_value(proxy)) for proxy in new_results(bsym))
-        self._builder.add(_call(bsym, operands, results))
+        self._builder.append(_call(bsym, operands, results))
 
 
 def _call(bsym: BoundSymbol, operands: tuple[Value, ...], results: tuple[Value, ...]) -> Call:

@@ -14,7 +14,7 @@ from collections import Counter, defaultdict
 from dataclasses import replace
 
 from ..dataflow import producers
-from ..ops import alias_in_place_of, clone_in_place_of, is_op, is_view
+from ..ops import PRESERVED, alias_in_place_of, clone_in_place_of, is_op, is_view
 from ..statements import Call, Op, Program, Statement, Value
 from ..storage import Storage
 
@@ -26,21 +26,30 @@ def functionalize_writes(program: Program) -> Program:
     removable = unobservable_writes(program, storage)
     if not removable:
         return program
-    reads = Counter([*(value for statement in program.forward for value in statement.inputs), *program.results])
+    made_by = producers(program.forward)
+    operands = (value for statement in program.forward if not is_op(statement, "alias") for value in statement.inputs)
+    reads = Counter(map(storage.first_name, (*operands, *program.results)))
     newest: dict[Value, Value] = {}  # By first name, for the tensors that have lost a write.
 
     def newest_names(values: tuple[Value, ...]) -> dict[Value, Value]:
         return {value: newest.get(storage.first_name(value), value) for value in values}
+
+    def stand_in(original: Op, renamed: Op) -> Op:
+        source, target = original.inputs
+        has_strides = len(target.shape) < 2 or _is_derived(source, target, storage, made_by, by_first_operands=True)
+        if target.fusible and not has_strides:
+            return replace(renamed, name="clone_like", attrs={"layout": PRESERVED}, fusible=True)
+        # If something else reads the source, under any name, it must not see later writes to the result.
+        in_place_of = alias_in_place_of if reads[storage.first_name(source)] == 1 else clone_in_place_of
+        return in_place_of(renamed, renamed.inputs[0])
 
     statements = []
     for original in program.forward:
         statement = original.reading(newest_names(original.inputs))
         if is_op(statement, "write"):
             tensor = storage.first_name(statement.result)
-            if original in removable:
-                # If something else reads the source, it must not see later writes to the result.
-                in_place_of = alias_in_place_of if reads[original.inputs[0]] == 1 else clone_in_place_of
-                statement = in_place_of(statement, statement.inputs[0])
+            if is_op(original, "write") and original in removable:
+                statement = stand_in(original, statement)
             if original in removable or tensor in newest:
                 newest[tensor] = statement.result
         statements.append(statement)
@@ -69,6 +78,8 @@ def unobservable_writes(program: Program, storage: Storage) -> set[Op]:
         root = storage.root(target)
         if root not in made_by or (source.shape, source.dtype) != (target.shape, target.dtype):
             return False
+        if target.numel != root.numel:  # A new tensor would not have the strides of a slice.
+            return False
         read_later = (tensor for tensor, last in last_reads[root].items() if last > position)
         are_newer = all(tensor is storage.first_name(target) or born[tensor] > position for tensor in read_later)
         return are_newer and _is_derived(source, target, storage, made_by)
@@ -76,8 +87,13 @@ def unobservable_writes(program: Program, storage: Storage) -> set[Op]:
     return {op for position, op in enumerate(forward) if is_op(op, "write") and is_unobservable(op, position)}
 
 
-def _is_derived(source: Value, target: Value, storage: Storage, made_by: dict[Value, Statement]) -> bool:
-    """Whether `source` is arithmetic on `target`. It then is a new tensor with the same strides, and can stand in."""
+def _is_derived(
+    source: Value, target: Value, storage: Storage, made_by: dict[Value, Statement], *, by_first_operands: bool = False
+) -> bool:
+    """Whether `source` is a new tensor computed from `target`.
+
+    An op's first operand decides its result's strides. So by first operands, `source` has those of `target` too.
+    """
     if storage.root(source) is not storage.first_name(source):
         return False
     pending = [source]
@@ -88,6 +104,8 @@ def _is_derived(source: Value, target: Value, storage: Storage, made_by: dict[Va
         if maker is None or _may_change_strides(maker):
             continue
         operands = [operand for operand in maker.inputs if operand.is_tensor and operand.shape == target.shape]
+        if by_first_operands:
+            del operands[1:]
         if any(storage.first_name(operand) is storage.first_name(target) for operand in operands):
             return True
         pending += operands
@@ -97,4 +115,4 @@ def _is_derived(source: Value, target: Value, storage: Storage, made_by: dict[Va
 def _may_change_strides(statement: Statement) -> bool:
     if isinstance(statement, Call):
         return bool(statement.aliases)
-    return is_view(statement) and statement.name != "alias"
+    return is_op(statement, "write") or (is_view(statement) and statement.name != "alias")

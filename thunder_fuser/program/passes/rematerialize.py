@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import heapq
 import itertools
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import TypeGuard
@@ -22,6 +23,7 @@ from ...ir import Kind
 from ..dataflow import producers, tensors
 from ..ops import alias_in_place_of, has_kind, is_free, is_op, is_view
 from ..statements import Op, Program, Region, Statement, Value
+from ..storage import Storage
 
 # The relative costs of a byte.
 _READ = 2
@@ -55,6 +57,7 @@ class _Planner:
         self._stored = {*program.arguments, *program.cotangents}
         self._stored.update(result for call in statements if not call.fusible for result in call.results)
         self._saved: set[Value] = set()
+        self._shared_by_results = _shared_by_results(program)
         self._note_loaded(program.results, backward=False)
         self._note_loaded(program.gradients, backward=True)
         for statement in program.statements:
@@ -114,7 +117,8 @@ class _Planner:
             *_, value = heapq.heappop(queue)
             maker = self._made_by.get(value)
             passed = depth[value] + 1 if value in self._stored and not is_free(maker) else depth[value]
-            if passed > _MAX_STORED_DEPTH or not _can_repeat(maker, region, value in under_broadcast):
+            must_load = passed > _MAX_STORED_DEPTH or (value in self._shared_by_results and not region.backward)
+            if must_load or not _can_repeat(maker, region, value in under_broadcast):
                 leaves.append(value)
                 continue
             candidates.append(maker)
@@ -155,6 +159,14 @@ class _Planner:
         if _moves_innermost_axis(self._made_by.get(value)):
             per_byte += _READ_TRANSPOSED
         return per_byte * value.nbytes + 1
+
+
+def _shared_by_results(program: Program) -> set[Value]:
+    """The values whose memory two results show. Were one computed again, a write to a result would miss the other."""
+    storage = Storage(program)
+    results_by_root = Counter(map(storage.root, set(program.results)))
+    values = (result for statement in program.flattened() for result in statement.results)
+    return {value for value in values if results_by_root[storage.root(value)] > 1}
 
 
 def _with_copies(region: Region, ops: list[Op]) -> Region:
