@@ -1,11 +1,14 @@
 """How compiled calls meet torch's autograd."""
 
 import gc
+import math
 import weakref
 from contextlib import nullcontext
 
 import pytest
 import torch
+import torch.nn.functional as F
+from thunder.core.transforms import grad
 from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
@@ -256,3 +259,26 @@ def test_a_grad_mode_that_the_function_leaves_behind_holds_at_every_call(device)
     for _ in range(2):
         with torch.enable_grad():
             assert compiled(x).requires_grad and not torch.is_grad_enabled()
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: F.layer_norm(F.elu(x), (8,), bias=x[0]).softmax(-1),
+        lambda x: x.flip(0).amax(1),
+        lambda x: x.max(1)[0],
+        lambda x: F.scaled_dot_product_attention(*[x[None, None]] * 3),
+    ],
+    ids=["composites", "prims", "correction", "attention"],
+)
+def test_thunders_grad_transform_takes_our_gradients(fn, device):
+    x = randn(device, 4, 8)
+    (actual,) = grad(jit(lambda x: fn(x).sin()))(x)
+    torch.testing.assert_close(actual, torch.autograd.grad(fn(x).sin().sum(), x)[0])
+
+
+def test_thunders_grad_transform_gives_each_dropout_one_mask_of_its_own(device):
+    x, y = (torch.ones(256, device=device, requires_grad=True) for _ in range(2))
+    dx, dy = grad(jit(lambda x, y: F.dropout(x, 0.5).exp() + F.dropout(y, 0.5).exp()))(x, y)
+    assert not torch.equal(dx, dy)
+    torch.testing.assert_close(dx.unique().cpu(), torch.tensor([0.0, 2 * math.exp(2)]))

@@ -20,7 +20,7 @@ from ...composites.indexing import sorted_scatter
 from ...composites.values import one_hot, where
 from .bindings import BOUND_COMPOSITES, PRIM_GRADIENTS, InTrace, composite_for, differentiate_composite
 from .execution import attention
-from .internals import TRACED_AS
+from .internals import TRACED_AS, as_grad_transform
 from .layouts import changes_format, empty_like, lay_out
 from .operators import operator
 from .proxies import are_fusible, cast, device_of, dtype_of, numel, shape_of, tensors, widened
@@ -52,12 +52,12 @@ def has_gradient(bsym: BoundSymbol) -> bool:
 def grad_transform(symbol: Symbol) -> GradTransform | None:
     """For the calls of `symbol` for which `has_gradient` holds."""
     if symbol.id in BOUND_COMPOSITES:
-        return partial(differentiate_composite, BOUND_COMPOSITES[symbol.id])
+        return as_grad_transform(partial(differentiate_composite, BOUND_COMPOSITES[symbol.id]))
     if symbol.id == ltorch.scaled_dot_product_attention.id:
-        return attention.differentiate_sdpa
+        return as_grad_transform(attention.differentiate_sdpa)
     correction, _ = _CORRECTIONS.get(symbol.id, (None, None))
     transform = PRIM_GRADIENTS.get(symbol) or _OF_OWN_SYMBOLS.get(symbol.id) or correction
-    return transform and langctx(Languages.TORCH)(transform)
+    return transform and as_grad_transform(langctx(Languages.TORCH)(transform))
 
 
 def _is_ordinary_power(bsym: BoundSymbol) -> bool:

@@ -11,7 +11,8 @@ import torch
 from thunder.core import update_aliases
 from thunder.core.codeutils import SigInfo
 from thunder.core.prims import OpTags, PrimIDs
-from thunder.core.proxies import FutureTensorProxy, Proxy, ProxyTag, TensorProxy
+from thunder.core.proxies import FutureTensorProxy, NumberProxy, Proxy, ProxyTag, TensorProxy
+from thunder.core.pytree import tree_map
 from thunder.core.symbol import BoundSymbol, BoundSymbolTag, Symbol, has_tags
 from thunder.core.trace import TraceCtx
 from thunder.executors import passes
@@ -66,6 +67,20 @@ def cache_info() -> dict[str, Any]:
 
 def is_in_place(bsym: BoundSymbol) -> bool:
     return update_aliases._is_inplace_op(bsym)
+
+
+def as_grad_transform(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Wraps `function` for Thunder's `grad` and `vjp`, which reject partials and pass constants as proxies."""
+
+    def constant(x: Any) -> Any:
+        return x.value if isinstance(x, NumberProxy) and x.is_static_constrained() and x.value is not None else x
+
+    def transform(*args: Any, **kwargs: Any) -> Any:
+        return function(*tree_map(constant, args), **tree_map(constant, kwargs))
+
+    # One cached trace for all calls with equal types would give two dropouts the same mask.
+    vars(transform)["_disable_caching"] = True
+    return transform
 
 
 def run_by_torch(bsyms: list[BoundSymbol], arguments: Sequence[Proxy]) -> Callable[..., Any]:

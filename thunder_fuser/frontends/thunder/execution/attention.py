@@ -74,8 +74,18 @@ def _backward(gradient: Tensor, tape: Tape, likes: Sequence[Any]) -> tuple[Tenso
     return (*gradients, *[None] * (len(likes) - len(gradients)))
 
 
-def _result(query: TensorProxy, key: TensorProxy, value: TensorProxy, *options: Any) -> TensorProxy:
-    *_, grouped, _ = options
+def _result(
+    query: TensorProxy,
+    key: TensorProxy,
+    value: TensorProxy,
+    mask: TensorProxy | None,
+    dropout_p: float,
+    is_causal: bool,
+    scale: float | None,
+    grouped: bool,
+    blocks: Blocks,
+) -> TensorProxy:
+    """Thunder's `grad` needs a named parameter for each argument."""
     inner = 3 if grouped else 2
     batch = clang.compute_broadcast_shape(*(tuple(x.shape[:-inner]) for x in (query, key, value)))
     return TensorProxy(like=query, shape=(*batch, *query.shape[-inner:-1], value.shape[-1]))
