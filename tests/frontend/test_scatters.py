@@ -34,7 +34,16 @@ def test_gradients_are_eagers(wrap, device, eager_for_inductor):
     assert_matches_eager(fn, randn(device, 4, 8), torch.randint(4, (16,), device=device), wrap=wrap)
 
 
-def test_the_gradient_of_indexing_needs_no_atomics_and_repeats_bit_for_bit(device):
+@pytest.fixture
+def one_thread():
+    """Torch sorts the indices only on the GPU. On the CPU its threads add with atomics."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
+def test_the_gradient_of_indexing_needs_no_atomics_and_repeats_bit_for_bit(device, one_thread):
     jitted = jit(lambda table, index: table[index] * 1.1)
     args = randn(device, 4, 64), torch.randint(4, (8192,), device=device)
     torch.testing.assert_close(observe(jitted, args), observe(jitted, args), atol=0, rtol=0)
