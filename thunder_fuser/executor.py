@@ -56,10 +56,10 @@ class Fuser(FusionExecutor):
         reason = refusal(bsym)
         if reason is not None:
             refusals.note_refusal(bsym, reason)
-        return reason is None or attention.is_thunders(bsym)
+        return reason is None or attention.is_replaceable_sdpa(bsym)
 
     def get_execution_transform(self, bsym: BoundSymbol) -> Callable[..., Any] | None:
-        return attention.execute_sdpa if attention.is_thunders(bsym) else None
+        return attention.execute_sdpa if attention.is_replaceable_sdpa(bsym) else None
 
     def can_execute_or_fuse(self, bsym: BoundSymbol) -> bool:
         """Autodiff asks this before it takes our gradient for the symbol."""
@@ -76,7 +76,7 @@ class Fuser(FusionExecutor):
         compile_data = get_compile_data()
         source_lines = SourceLines(getattr(compile_data, "fn", None))
         if compile_data is not None and any(map(written_by, trace.bound_symbols)):
-            # Thunder's other grouping, which a later executor or transform may use, moves writes across reads.
+            # A later executor or transform may group by data flow, which moves writes across reads.
             compile_data.compile_options["fusion_type"] = "consecutive"
         with tracectx(fused):
             for part in fused_parts(trace):

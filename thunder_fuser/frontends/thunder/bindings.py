@@ -82,7 +82,7 @@ class InTrace:
         return self.translator.traced(argument)
 
     def proxy(self, tensor: Traced) -> TensorProxy:
-        """With it come the symbols for all that was done so far."""
+        """First adds the symbols for all pending statements to the trace."""
         self.flush()
         return self._emitter.proxy(tensor.value)
 
@@ -105,7 +105,7 @@ class InTrace:
 
 
 def differentiate_composite(entry: Composite, *args: Any, **kwargs: Any) -> TensorProxy:
-    """With `entry` bound, a grad transform in Thunder's sense."""
+    """Records the composite's forward and its gradient, between Thunder's `get_grad` and `put_grad`."""
     trace = InTrace()
     value, backward = entry.define(*trace.traced(args), **trace.traced(kwargs))
     result = trace.result(value)
@@ -117,7 +117,7 @@ def _differentiate_prim(op: str, prim: Symbol, *args: Any, **kwargs: Any) -> Any
     results = prim(*args, **kwargs)
     result = results[0] if isinstance(results, tuple) else results
     operands, attrs = [*args, *kwargs.values()], {}
-    if prim in _TAKE_AXES:
+    if prim in _PRIMS_WITH_AXES:
         attrs["axes"] = sorted_axes(args[0].ndim, operands.pop())
     trace = InTrace()
     trace.translator.device = device_of(result)
@@ -130,7 +130,7 @@ def _differentiate_prim(op: str, prim: Symbol, *args: Any, **kwargs: Any) -> Any
     return results
 
 
-_TAKE_AXES = (prims.flip, prims.amax, prims.amin, prims.prod)
+_PRIMS_WITH_AXES = (prims.flip, prims.amax, prims.amin, prims.prod)
 _PRIMS_BY_OP = {symbol.name: symbol for symbol in vars(prims).values() if isinstance(symbol, Symbol)}
 _PRIMS_BY_OP["mantissa"] = prims.frexp
 

@@ -42,17 +42,18 @@ def returned_operands(bsym: BoundSymbol) -> list[Pair]:
     if bsym.sym.id is PrimIDs.SHALLOW_COPY:
         return [(bsym.output, bsym.args[0])]
     aliases = _aliases(bsym, gaps=False)
-    if aliases != [] and bsym.sym.id in _functions_by_id() and _only_renames(bsym):
+    if aliases != [] and bsym.sym.id in _functions_by_id() and _decomposes_to_shallow_copy(bsym):
         return [(bsym.output, bsym.args[0])]
     same = [alias for alias in aliases or () if alias.is_same_tensor]
     return _pairs(bsym, [alias for alias in same if alias in (_aliases(bsym, gaps=True) or ())])
 
 
-def _only_renames(bsym: BoundSymbol) -> bool:
-    """By its decomposition, which is not enough alone: eager's `ceil` of an integer tensor is a copy."""
+def _decomposes_to_shallow_copy(bsym: BoundSymbol) -> bool:
+    """This alone does not make the result an alias: eager's `ceil` of an integer tensor is a copy."""
     is_unary = bool(bsym.args) and isinstance(bsym.args[0], TensorProxy) and isinstance(bsym.output, TensorProxy)
     parts = [part for part in bsym.subsymbols if tensors(part.flat_outs)]
-    return is_unary and (bsym.sym.id is PrimIDs.SHALLOW_COPY or (bool(parts) and all(map(_only_renames, parts))))
+    has_only_such_parts = bool(parts) and all(map(_decomposes_to_shallow_copy, parts))
+    return is_unary and (bsym.sym.id is PrimIDs.SHALLOW_COPY or has_only_such_parts)
 
 
 def _pairs(bsym: BoundSymbol, aliases: list[_Alias]) -> list[Pair]:
@@ -61,7 +62,7 @@ def _pairs(bsym: BoundSymbol, aliases: list[_Alias]) -> list[Pair]:
 
 
 def _aliases(bsym: BoundSymbol, *, gaps: bool) -> list[_Alias] | None:
-    """None if torch cannot be asked."""
+    """None if torch cannot be asked. With `gaps` the operands are slices of larger tensors, and not contiguous."""
     function, operands = _torch_function(bsym), tensors(bsym.flat_args)
     if function is None or not operands or not all(type(x) is TensorProxy and is_static(x) for x in operands):
         return None

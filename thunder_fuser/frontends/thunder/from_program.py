@@ -59,13 +59,7 @@ def from_program(program: Program, translation: Translation) -> list[Part]:
     parts += (bsym.from_bsym(args=(results[bsym.args[0].name],)) for bsym in translation.get_grads)
     parts += map(part, program.backward)
 
-    storage, pins = Storage(program), []
-    for value in pinned if ending.is_joint else ():
-        pins.append(proxy := emitter.proxy(value))
-        if storage.first_name(value) is not storage.root(value):
-            # Autograd is given these, and refuses a view of a parameter that was written under no_grad.
-            pins[-1] = TensorProxy(like=proxy)
-            parts.append(ltorch.detach.bind(proxy, output=pins[-1]))
+    pins = _detached_if_views(pinned, Storage(program), emitter, parts) if ending.is_joint else []
     first_name = Storage(translation.program).first_name
     arguments = [t.proxies.get(first_name(t.value(proxy))) for proxy in ending.arguments]
     returned = [results[proxy.name] for proxy in ending.results]
@@ -90,16 +84,30 @@ def _distinct_results(old: Iterable[Proxy], new: Iterable[Proxy], parts: list[Pa
         if before.name in results:
             continue
         if after.name in taken and isinstance(after, TensorProxy):
-            parts.append(prims.shallow_copy.bind(after, output=(after := TensorProxy(like=after))))
+            original, after = after, TensorProxy(like=after)
+            parts.append(prims.shallow_copy.bind(original, output=after))
         results[before.name] = after
         taken.add(after.name)
     return results
 
 
+def _detached_if_views(values: list[Value], storage: Storage, emitter: Emitter, parts: list[Part]) -> list[Proxy]:
+    """Autograd is given the pinned values, and refuses a view of a parameter that was written under no_grad."""
+    proxies = []
+    for value in values:
+        proxy = emitter.proxy(value)
+        if storage.first_name(value) is not storage.root(value):
+            view, proxy = proxy, TensorProxy(like=proxy)
+            parts.append(ltorch.detach.bind(view, output=proxy))
+        proxies.append(proxy)
+    return proxies
+
+
 def _with_pinned_forward(program: Program) -> tuple[Program, list[Value]]:
     """Thunder's split moves to the backward whatever the forward's results do not depend on.
 
-    So this finds one result of each such statement that has to stay. A region that only writes gains a result for that.
+    To keep a statement in the forward, one of its results is pinned: the forward returns it beside the arguments.
+    A region that only writes gains a result for that.
     """
     read = {*program.returned, *(value for statement in program.statements for value in statement.inputs)}
     in_forward = set(program.results)

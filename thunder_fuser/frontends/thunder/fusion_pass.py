@@ -15,7 +15,7 @@ from .to_program import to_program
 
 
 def fused_parts(trace: TraceCtx) -> list[Part]:
-    """New names need a trace context."""
+    """The trace's symbols and regions, in order. It makes new proxies, so call it inside a trace context."""
     translation = to_program(trace)
     has_ops = any(statement.fusible and not is_op(statement, "alias") for statement in translation.program.statements)
     if not has_ops and not any(map(is_own_symbol, trace.bound_symbols)):

@@ -39,7 +39,7 @@ _OF_OWN_SYMBOLS: dict[object, GradTransform] = {
 
 
 def has_gradient(bsym: BoundSymbol) -> bool:
-    if bsym.sym.id in _OF_OWN_SYMBOLS or attention.is_thunders(bsym) or composite_for(bsym):
+    if bsym.sym.id in _OF_OWN_SYMBOLS or attention.is_replaceable_sdpa(bsym) or composite_for(bsym):
         return True
     operands = tensors(bsym.flat_args)
     if bsym.sym in PRIM_GRADIENTS:

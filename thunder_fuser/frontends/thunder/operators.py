@@ -47,7 +47,7 @@ def op_symbol(name: str) -> Symbol:
 
 
 def op_name(bsym: BoundSymbol) -> str | None:
-    """That of the op, if `bsym` has a symbol from `op_symbol`."""
+    """The name of the program's op, if `bsym` has a symbol from `op_symbol`."""
     return _op_names.get(bsym.sym.id)
 
 

@@ -21,7 +21,7 @@ from .proxies import device_of, dtype_of, is_cpu_scalar, shape_of, tensors
 from .translator import Translator
 
 # It takes the translator, the prim's first result, and the prim's arguments.
-Translation = Callable[..., Value | tuple[Value, ...]]
+PrimTranslation = Callable[..., Value | tuple[Value, ...]]
 
 
 def translate_prim(t: Translator, bsym: BoundSymbol) -> None:
@@ -57,7 +57,7 @@ def _elementwise(op: str) -> Callable[..., Value]:
     return translate
 
 
-def _torch_function(op: str) -> Translation:
+def _torch_function(op: str) -> PrimTranslation:
     """For an op that Thunder has no prim for. Its operands may still have to be promoted and broadcast."""
 
     def translate(t: Translator, out: TensorProxy, *operands: Any, **options: Any) -> Value:
@@ -73,7 +73,7 @@ def _trailing_broadcast(t: Translator, x: Any, shape: Shape) -> Value:
     return t.op("broadcast", x, shape=shape, axes=tuple(range(len(shape) - len(x.shape), len(shape))))
 
 
-def _same_name(op: str) -> tuple[object, Translation]:
+def _same_name(op: str) -> tuple[object, PrimTranslation]:
     prim = PrimIDs.__members__.get(op.upper())
     return (f"torch.{op}", _torch_function(op)) if prim is None else (prim, _elementwise(op))
 
@@ -160,14 +160,14 @@ def _widened(t: Translator, a: TensorProxy) -> Value:
     return t.cast(t.tensor(a), torch.float32 if dtype_of(a) in NARROW_FLOATS else dtype_of(a))
 
 
-def _reduction(op: str) -> Translation:
+def _reduction(op: str) -> PrimTranslation:
     def translate(t: Translator, out: TensorProxy, a: TensorProxy, dims: Shape) -> Value:
         return t.cast(t.op(op, _widened(t, a), axes=sorted_axes(a.ndim, dims)), dtype_of(out))
 
     return translate
 
 
-def _position(op: str) -> Translation:
+def _position(op: str) -> PrimTranslation:
     def translate(t: Translator, out: TensorProxy, a: TensorProxy, dim: int | None) -> Value:
         return t.op(op, t.tensor(a), axes=sorted_axes(a.ndim, range(a.ndim) if dim is None else (dim,)))
 
@@ -212,7 +212,7 @@ def number_as_tensor(t: Translator, number: NumberProxy, dtype: torch.dtype) -> 
     return Traced(t.builder, t.op("full", t.operand(number, dtype), shape=()))
 
 
-TRANSLATIONS: dict[object, Translation] = {
+TRANSLATIONS: dict[object, PrimTranslation] = {
     **dict(_same_name(name) for name, op in OPS.items() if op.kind is Kind.ELEMENTWISE),
     **{PrimIDs[op.upper()]: _reduction(op) for op in ("sum", "prod", "amax", "amin")},
     PrimIDs.POW: _pow,

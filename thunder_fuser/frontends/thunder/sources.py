@@ -22,10 +22,10 @@ class SourceLines:
         self._stacks = {node.name: node.meta.get("stack_trace") or "" for node in nodes}
 
     def __call__(self, sources: Iterable[Source]) -> list[tuple[str, int, str]]:
-        lines = dict.fromkeys(map(self._users, sources))
+        lines = dict.fromkeys(map(self._user_source, sources))
         return [(file, line, linecache.getline(file, line).strip()) for file, line in lines]
 
-    def _users(self, source: Source) -> Source:
+    def _user_source(self, source: Source) -> Source:
         assigned = _ASSIGNMENT.match(linecache.getline(*source)) if self._stacks else None
         frames = _FRAME.findall(self._stacks.get(assigned[1], "")) if assigned else ()
         return (frames[-1][0], int(frames[-1][1])) if frames else source

@@ -66,7 +66,7 @@ def to_program(trace: TraceCtx) -> Translation:
 
 
 class _Reader:
-    """`escaping` names the tensors whose memory is returned or written."""
+    """Adds symbols to a program, one by one. `escaping` names the tensors whose memory is returned or written."""
 
     def __init__(self, escaping: set[str]) -> None:
         self.translator = Translator()

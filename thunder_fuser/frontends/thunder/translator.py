@@ -21,17 +21,14 @@ class Translator:
 
     def __init__(self) -> None:
         self.builder = ProgramBuilder()
-        self.proxies: dict[Value, Proxy] = {}  # The first that each value stood for.
-        self.device: torch.device | None = None  # That of the prim being translated.
+        self.proxies: dict[Value, Proxy] = {}  # For each value, the first proxy that it stood for.
+        self.device: torch.device | None = None  # The device of the prim that is being translated.
         self._values: dict[str, Value] = {}
 
     def define(self, proxy: Proxy, value: Value) -> Value:
         self._values[proxy.name] = value
         self.proxies.setdefault(value, proxy)
         return value
-
-    def is_defined(self, proxy: Proxy) -> bool:
-        return proxy.name in self._values
 
     def value(self, proxy: Proxy) -> Value:
         return self._values.get(proxy.name) or self.define(proxy, self.builder.argument(new_value(proxy)))
@@ -60,10 +57,10 @@ class Translator:
         """An argument of a symbol as a composite takes it: with a `Traced` for each tensor, and torch's dtypes."""
         if isinstance(argument, TensorProxy):
             return Traced(self.builder, self.value(argument))
-        if isinstance(argument, list | tuple):
-            return (
-                tuple(map(self.traced, argument)) if isinstance(argument, tuple) else list(map(self.traced, argument))
-            )
+        if isinstance(argument, tuple):
+            return tuple(map(self.traced, argument))
+        if isinstance(argument, list):
+            return list(map(self.traced, argument))
         if isinstance(argument, dict):
             return {name: self.traced(value) for name, value in argument.items()}
         return dtypes.to_torch_dtype(argument) if isinstance(argument, dtypes.dtype) else argument

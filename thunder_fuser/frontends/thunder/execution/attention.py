@@ -106,7 +106,7 @@ attention_forward = operator("attention_forward", _forward_meta, _forward)
 attention_backward = operator("attention_backward", _backward_meta, _backward)
 
 
-def is_thunders(bsym: BoundSymbol) -> bool:
+def is_replaceable_sdpa(bsym: BoundSymbol) -> bool:
     """Whether it is Thunder's own symbol for attention, on tensors for which ours takes its place."""
     is_attention = bsym.sym.id == ltorch.scaled_dot_product_attention.id
     return is_attention and are_fusible(tensors(bsym.flat_args), symbolic=True)
