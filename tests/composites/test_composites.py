@@ -255,6 +255,12 @@ def test_calls_that_a_composite_would_get_wrong_are_declined():
         (F.l1_loss, call(t(4), t(4).float())),
         (F.l1_loss, call(t(4), t(4), weight=t(4))),
         (F.cross_entropy, call(t(4, 5), t(4, 5))),
+        (F.cross_entropy, call(t(4, 5), labels(4), size_average=False)),
+        (F.nll_loss, call(t(4, 5), labels(4), reduction="elementwise_mean")),
+        (torch.bernoulli, call(t(4), generator=torch.Generator())),
+        (torch.norm, call(t(4), out=t())),
+        (torch.norm, call(t(4), t())),
+        (torch.softmax, call(t(4, 4), 7)),
         (F.dropout, call(t(4), 1.0)),
         (F.dropout, call(t(4), training=False)),
         (torch.linalg.norm, call(t(4, 4), 2)),
@@ -273,6 +279,12 @@ def test_nextafter(dtype):
     result, _, (to_a, to_b) = by_program(COMPOSITES[torch.nextafter].define, (a, b), {})
     assert torch.equal(result, a.nextafter(b))
     assert torch.equal(to_a, cotangent_for((3,), dtype) * (a != b)) and not to_b.any()
+
+
+@pytest.mark.parametrize("formula", [lambda x: x * (x == 1), lambda x: x * (x != 1), lambda x: 2 / x])
+def test_operators_are_a_tensors(formula):
+    x = torch.tensor([1.0, 4.0])
+    assert torch.equal(by_program(lambda x: (formula(x), lambda g: []), (x,), {})[0], formula(x))
 
 
 COUNT = 20_000

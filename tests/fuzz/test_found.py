@@ -21,6 +21,14 @@ def test_a_reduction_that_only_a_cropped_piece_reads(device):
     run(build, [torch.randn(8, device=device), torch.randn(8, device=device)], device)
 
 
+@pytest.mark.parametrize("exponent", [0.5, -0.5])
+def test_a_tensor_of_halves_as_an_exponent_is_no_square_root(exponent, device):
+    x = torch.tensor([-torch.inf, -0.0, 4.0], device=device)
+    jitted = thunder.jit(lambda x: x.pow(torch.full_like(x, exponent)), executors=[fuser_ex])
+    assert jitted(x).tolist() == ([torch.inf, 0, 2] if exponent > 0 else [0, torch.inf, 0.5])
+    assert fusions(jitted)
+
+
 def test_a_kernel_that_needs_more_shared_memory_than_estimated_is_cut(device):
     def build(g, x, index):
         centred = g.sub(x, g.broadcast_along(g.mean(x, axes=[1]), x, [1]))

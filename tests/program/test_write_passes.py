@@ -43,7 +43,7 @@ def test_a_source_that_another_operand_lays_out_is_given_the_targets_strides():
         forward(in0, in1):
           t0 = exp(in0)
           t1 = add(in1, t0)
-          t2 = clone_like(t1, t0, layout='preserved')
+          t2 = lay_out(t1, t0, layout='preserved')
           return t2
     """
     assert_prints(passes.functionalize_writes(b.build([write(b, b.add(other, h), h)])), expected)

@@ -64,5 +64,5 @@ def _scheduled(analysis: Analysis, schedule: Schedule, memory: Memory) -> str:
             index = ", ".join(at.format(axis_names.__getitem__) for at in placement.index)
             home = f", stored in {memory.buffers[node].name}" if node in analysis.stored else ""
             level = analysis.levels[node].name.lower()
-            lines[-1] += f"  # over [{index}], {level}, pass {analysis.phases[node] + 1}{home}"
+            lines[-1] += f"  # over [{index}], {level}, pass {analysis.pass_of[node] + 1}{home}"
     return "\n".join(lines)

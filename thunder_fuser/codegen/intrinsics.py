@@ -20,7 +20,7 @@ from .kernel_ir.types import (
     Each,
     Packed,
     Pointer,
-    Scalar,
+    ScalarType,
     Signature,
     Tile,
     Type,
@@ -58,11 +58,11 @@ def not_a_number() -> Call:
     return _function("not_a_number", FLOAT)
 
 
-def lowest(type: Scalar) -> Call:
+def lowest(type: ScalarType) -> Call:
     return _function("lowest", type, template=[type])
 
 
-def round_to(storage: Scalar, value: Expression) -> Call:
+def round_to(storage: ScalarType, value: Expression) -> Call:
     return _function(f"round_{storage.name}", FLOAT, (FLOAT, value))
 
 
@@ -84,8 +84,8 @@ def uniform(seed: Expression, offset: Expression, element: Expression, width: in
 # ---- vectors.cuh
 
 
-def _element(pointer: Expression) -> Scalar:
-    assert isinstance(pointer.type, Pointer) and isinstance(pointer.type.element, Scalar)
+def _element(pointer: Expression) -> ScalarType:
+    assert isinstance(pointer.type, Pointer) and isinstance(pointer.type.element, ScalarType)
     return pointer.type.element
 
 
@@ -139,14 +139,14 @@ def accumulate(accumulator: Expression, value: Expression, position: Expression 
     """Adds one value or a vector of them. ArgMax and ArgMin take the positions too."""
     assert isinstance(accumulator.type, Accumulator)
 
-    def per_lane(element: Scalar) -> Type:
+    def per_lane(element: ScalarType) -> Type:
         return Vec(element, value.type.width) if isinstance(value.type, Vec) else element
 
     positions = [] if position is None else [(per_lane(INT64), position)]
     return _method(accumulator, "add", VOID, (per_lane(accumulator.type.element), value), *positions)
 
 
-def read_result(accumulator: Expression, method: str, result: Scalar, *arguments: Expression) -> Call:
+def read_result(accumulator: Expression, method: str, result: ScalarType, *arguments: Expression) -> Call:
     assert isinstance(accumulator.type, Accumulator)
     element = accumulator.type.element
     return _method(accumulator, method, result, *((element, argument) for argument in arguments))

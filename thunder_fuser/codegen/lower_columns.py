@@ -86,8 +86,8 @@ def _emit_passes(
         passes.hold_in_registers(loop)
     passes.declare_accumulators()
     depth_join = _DepthJoin(builder, schedule, to_everyone=analysis.passes > 1)
-    for phase in range(analysis.passes):
-        fed = passes.emit(phase, active)
+    for pass_index in range(analysis.passes):
+        fed = passes.emit(pass_index, active)
         if fed and schedule.depth > 1:
             depth_join.emit(fed)
         for state, accumulator in fed.items():

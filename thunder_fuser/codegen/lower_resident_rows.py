@@ -72,8 +72,8 @@ def _stride_over_groups(rows: RowKernel, block: Expression, stages: int) -> None
             builder.run(call(prefetch, group + ahead * blocks, (trip + ahead) % stages))
         active = rows.begin_row(group)
         rows.load_row(slots)
-        for phase in range(rows.analysis.passes):
-            rows.emit_pass(phase, active, trip)
+        for pass_index in range(rows.analysis.passes):
+            rows.emit_pass(pass_index, active, trip)
         rows.store_results(active)
         builder.add(Increment(trip))
 

@@ -34,10 +34,10 @@ def lower_rows(analysis: Analysis, schedule: RowSchedule, builder: KernelBuilder
     slots = rows.allocate_slots()
     active = rows.begin_row(group)
     rows.load_row(slots)
-    for phase in range(analysis.passes):
-        rows.emit_pass(phase, active)
+    for pass_index in range(analysis.passes):
+        rows.emit_pass(pass_index, active)
         if cluster:
-            cluster.join_blocks(phase)
+            cluster.join_blocks(pass_index)
 
     # Without a bound, ptxas may delay the early loads that `hold_cached` asks for, to fit more blocks on an SM.
     blocks_per_sm = 1 if schedule.hold_cached else None
@@ -74,22 +74,22 @@ class _Cluster:
         self._mailboxes: dict[int, Expression] = {}
         self.is_first_block = builder.value_of(part).equals(0)
         with builder.when(rows.thread.equals(0)):
-            for phase in range(rows.analysis.passes):
-                if fed := rows.passes.fed_in(phase):
+            for pass_index in range(rows.analysis.passes):
+                if fed := rows.passes.fed_in(pass_index):
                     nbytes = _MAILBOX_HEADER_BYTES + blocks * sum(state.nbytes for state in fed)
-                    self._mailboxes[phase] = intrinsics.scratch(builder.allocate_shared(nbytes))
-                    builder.run(intrinsics.open_mailbox(self._mailboxes[phase]))
+                    self._mailboxes[pass_index] = intrinsics.scratch(builder.allocate_shared(nbytes))
+                    builder.run(intrinsics.open_mailbox(self._mailboxes[pass_index]))
         builder.run(intrinsics.cluster_arrive())
 
-    def join_blocks(self, phase: int) -> None:
-        if phase not in self._mailboxes:
+    def join_blocks(self, pass_index: int) -> None:
+        if pass_index not in self._mailboxes:
             return
         builder = self._rows.builder
         # No block may send before every mailbox is open. Waiting only now hides that behind the first pass.
-        if phase == min(self._mailboxes):
+        if pass_index == min(self._mailboxes):
             builder.run(intrinsics.cluster_wait())
-        accumulators = list(self._rows.passes.fed_in(phase).values())
-        builder.run(intrinsics.reduce_in_cluster(self._blocks, self._mailboxes[phase], accumulators))
+        accumulators = list(self._rows.passes.fed_in(pass_index).values())
+        builder.run(intrinsics.reduce_in_cluster(self._blocks, self._mailboxes[pass_index], accumulators))
 
 
 def _store_partials(rows: RowKernel, part: Var) -> dict[State, Buffer]:

@@ -104,12 +104,12 @@ class RowKernel:
             builder.run(intrinsics.wait_for_copies(pending=slots.stages - 1))
         self.passes.declare_accumulators()
 
-    def emit_pass(self, phase: int, active: Expression | None, trip: Expression | None = None) -> None:
+    def emit_pass(self, pass_index: int, active: Expression | None, trip: Expression | None = None) -> None:
         """Emits one pass, and joins what it fed among the row's threads in this block.
 
         `trip` counts the groups that the block has done, if it does several.
         """
-        if fed := self.passes.emit(phase, active):
+        if fed := self.passes.emit(pass_index, active):
             self._join_threads(fed, trip)
         for state, accumulator in fed.items():
             self.builder.results |= state.results(accumulator)

@@ -26,19 +26,21 @@ class RowPasses:
     def __init__(self, analysis: Analysis, loops: Sequence[ThreadLoop], accumulators: Mapping[State, Variable]) -> None:
         self._analysis, self._main, self._builder = analysis, loops[0], loops[0].builder
         self.accumulators = accumulators
-        self.works = {loop: [self._work(loop, phase) for phase in range(analysis.passes)] for loop in loops}
+        self.works = {loop: [self._work(loop, pass_index) for pass_index in range(analysis.passes)] for loop in loops}
         self.held: dict[ThreadLoop, list[Held]] = {}  # A loop that is not here loads its operands in every pass.
 
-    def _work(self, loop: ThreadLoop, phase: int) -> Work:
+    def _work(self, loop: ThreadLoop, pass_index: int) -> Work:
         feeds = [
             Feed(accumulator, tuple(map(piece, state.operands)))
-            for state, accumulator in self.fed_in(phase).items()
+            for state, accumulator in self.fed_in(pass_index).items()
             for piece in loop.pieces
         ]
-        return Work(stores_of(self._analysis, Level.FULL, loop.pieces, phase), feeds)
+        return Work(stores_of(self._analysis, Level.FULL, loop.pieces, pass_index), feeds)
 
-    def fed_in(self, phase: int) -> dict[State, Variable]:
-        return {state: accumulator for state, accumulator in self.accumulators.items() if state.phase == phase}
+    def fed_in(self, pass_index: int) -> dict[State, Variable]:
+        return {
+            state: accumulator for state, accumulator in self.accumulators.items() if state.pass_index == pass_index
+        }
 
     def hold_in_registers(self, loop: ThreadLoop, *, cached: bool = False) -> None:
         """With `cached`, the operands that the caches would serve are held too."""
@@ -60,15 +62,15 @@ class RowPasses:
         for accumulator in self.accumulators.values():
             self._builder.add(Declare(accumulator))
 
-    def emit(self, phase: int, active: Expression | None) -> dict[State, Variable]:
+    def emit(self, pass_index: int, active: Expression | None) -> dict[State, Variable]:
         """Emits one pass. Returns the accumulators that it fed, which the caller has to join across threads."""
-        fed = self.fed_in(phase)
+        fed = self.fed_in(pass_index)
         if self._analysis.passes > 1:
             subject = ", ".join(accumulator.name for accumulator in fed.values()) or "the results"
-            self._builder.add(Comment(f"Pass {phase + 1}: {subject}"))
+            self._builder.add(Comment(f"Pass {pass_index + 1}: {subject}"))
         for loop, works in self.works.items():
             if loop in self.held:
-                emit_held(loop, works[phase], self.held[loop], active, unpacked_before=phase > 0)
+                emit_held(loop, works[pass_index], self.held[loop], active, unpacked_before=pass_index > 0)
             else:
-                emit_streamed(loop, works[phase], active)
+                emit_streamed(loop, works[pass_index], active)
         return fed

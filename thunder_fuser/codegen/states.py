@@ -23,7 +23,7 @@ class State:
     reducer: Reducer
     type: Accumulator
     level: Level
-    phase: int  # The pass over a row, from 0, that feeds it.
+    pass_index: int  # The pass over a row, from 0, that feeds it.
     operands: tuple[Term, ...]  # The value, and its position if the reducer takes that.
     reductions: tuple[Node, ...]
 
@@ -64,7 +64,7 @@ def states_of(analysis: Analysis) -> list[State]:
         type = Accumulator(reducer.name, computed_type(reducer.dtype), flags, reducer.nbytes)
         name = f"{reducer.name.lower()}{counts[reducer.name]}"
         counts[reducer.name] += 1
-        states.append(State(name, reducer, type, level, analysis.phases[units[0]], operands, tuple(units)))
+        states.append(State(name, reducer, type, level, analysis.pass_of[units[0]], operands, tuple(units)))
     return states
 
 

@@ -62,14 +62,16 @@ def _before_rounding(term: Term) -> Term:
 
 
 def stores_of(
-    analysis: Analysis, level: Level, pieces: Iterable[Substitution], phase: int | None = None
+    analysis: Analysis, level: Level, pieces: Iterable[Substitution], pass_index: int | None = None
 ) -> list[Store]:
-    """The stores of the results at `level`, for each piece. With `phase`, only those of that pass."""
+    """The stores of the results at `level`, for each piece. With `pass_index`, only those of that pass."""
     units = [unit for unit in analysis.stored if analysis.levels[unit] is level]
-    if phase is not None:
+    if pass_index is not None:
         # An argument is overwritten only in the last pass, since the earlier ones may read it again.
         last = analysis.passes - 1
-        units = [unit for unit in units if phase == (last if unit in analysis.in_place else analysis.phases[unit])]
+        units = [
+            unit for unit in units if pass_index == (last if unit in analysis.in_place else analysis.pass_of[unit])
+        ]
     return [
         Store(
             analysis.domain.units[unit].write.substitute(piece.values),

@@ -1,6 +1,6 @@
-"""The torch functions that eager runs as one kernel, each with its gradient, in terms of IR ops.
+"""Torch functions defined by IR ops, each with its gradient.
 
-A composite computes in float32 and rounds once, as eager's kernel does. It knows nothing of any frontend.
+A composite computes in float32 and rounds once, as eager's kernels do. It knows nothing of any frontend.
 """
 
 from . import (  # noqa: F401 (they fill the table)

@@ -64,7 +64,7 @@ def _repeat_interleave(
 
 @composite(torch.flip, applies=lambda a, /, *dims: a.ndim == 0 or not from_varargs(dims))
 def _flip_of_no_axis(a: Traced, /, *dims: Any) -> Differentiable:
-    """It is still a copy."""
+    """Flipping no axis returns a copy, as in eager."""
     return a.clone(), lambda g: [(a, g)]
 
 

@@ -21,7 +21,7 @@ def _axes(a: Traced, dim: Axes) -> tuple[int, ...]:
     return tuple(sorted(axis % a.ndim for axis in dims)) or tuple(range(a.ndim))
 
 
-def _length(x: Traced, axes: Sequence[int]) -> Traced:
+def _l2_norm(x: Traced, axes: Sequence[int]) -> Traced:
     return (x * x).sum(axes).sqrt()
 
 
@@ -31,7 +31,7 @@ def _per_length(rows: Traced, length: Traced) -> Traced:
 
 
 def _is_vector_norm(a: Traced, ord: Any = 2, *rest: Any, **options: Any) -> bool:
-    return are_alike(a) and ord in (1, 2)
+    return are_alike(a) and not isinstance(ord, Traced) and ord in (1, 2)
 
 
 @composite(torch.linalg.vector_norm, applies=_is_vector_norm)
@@ -40,7 +40,7 @@ def _vector_norm(
 ) -> Differentiable:
     operand = a if dtype is None else a.to(dtype)
     x, axes = operand.widened(), _axes(a, dim)
-    norm = _length(x, axes) if ord == 2 else x.abs().sum(axes)
+    norm = _l2_norm(x, axes) if ord == 2 else x.abs().sum(axes)
 
     def backward(g: Traced) -> Gradients:
         rows = g.widened().reshape(norm.shape)
@@ -53,7 +53,7 @@ def _vector_norm(
 
 
 def _is_norm(a: Traced, p: Any = "fro", *rest: Any, **options: Any) -> bool:
-    return are_alike(a) and p in (1, 2, "fro", None)
+    return are_alike(a) and not isinstance(p, Traced) and p in (1, 2, "fro", None)
 
 
 @composite(torch.norm, applies=_is_norm)
@@ -65,7 +65,7 @@ def _norm(
 
 def _is_linalg_norm(a: Traced, ord: Any = None, dim: Axes = None, *rest: Any, **options: Any) -> bool:
     """Over two axes, the orders 1 and 2 are those of a matrix."""
-    return are_alike(a) and (ord in (None, "fro") or (ord in (1, 2) and len(_axes(a, dim)) == 1))
+    return _is_norm(a, ord) and (ord in (None, "fro") or len(_axes(a, dim)) == 1)
 
 
 @composite(torch.linalg.norm, applies=_is_linalg_norm)
@@ -83,7 +83,7 @@ def _broadcast(*operands: Traced) -> Sequence[Traced]:
 def _cosine_similarity(x1: Traced, x2: Traced, dim: int = 1, eps: float = 1e-8) -> Differentiable:
     a, b = _broadcast(x1, x2)
     axes = _axes(a, dim)
-    a_length, b_length = _length(a, axes), _length(b, axes)
+    a_length, b_length = _l2_norm(a, axes), _l2_norm(b, axes)
     a_scale, b_scale = (length.maximum(float(eps)).reciprocal() for length in (a_length, b_length))
     cosine = (a * b).sum(axes) * a_scale * b_scale
 
@@ -169,7 +169,7 @@ def _binary_cross_entropy_with_logits(
     return _reduced(input, weighed(losses), reduction, slopes)
 
 
-def _rounded_corner(input: Traced, target: Traced, reduction: str, width: float, scale: float) -> Differentiable:
+def _huber_like(input: Traced, target: Traced, reduction: str, width: float, scale: float) -> Differentiable:
     """`scale` times the absolute difference, with a parabola where that is under `width`."""
     x, t = _broadcast(input, target)
     difference = x - t
@@ -191,19 +191,19 @@ def _is_unweighted(*operands: Any, **options: Any) -> bool:
 
 @composite(F.l1_loss, applies=_is_unweighted)
 def _l1_loss(input: Traced, target: Traced, *, reduction: str = "mean", **unused: None) -> Differentiable:
-    return _rounded_corner(input, target, reduction, 0.0, 1.0)
+    return _huber_like(input, target, reduction, 0.0, 1.0)
 
 
 @composite(F.smooth_l1_loss, applies=_is_unweighted)
 def _smooth_l1_loss(
     input: Traced, target: Traced, *, reduction: str = "mean", beta: float = 1.0, **unused: None
 ) -> Differentiable:
-    return _rounded_corner(input, target, reduction, beta, 1.0)
+    return _huber_like(input, target, reduction, beta, 1.0)
 
 
 @composite(F.huber_loss, applies=_is_unweighted)
 def _huber_loss(
     input: Traced, target: Traced, *, reduction: str = "mean", delta: float = 1.0, **unused: None
 ) -> Differentiable:
-    result, backward = _rounded_corner(input, target, reduction, delta, delta)
+    result, backward = _huber_like(input, target, reduction, delta, delta)
     return (result.laid_out(PRESERVED, input) if result.shape == input.shape else result), backward

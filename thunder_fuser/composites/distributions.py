@@ -7,13 +7,13 @@ import math
 import torch
 import torch.nn.functional as F
 
-from .activations import Curve, activation, stored
+from .activations import ValueAndSlope, activation, activation_result
 from .table import Differentiable, composite, is_float
 from .values import Traced, where
 
 
 def unit_uniform(like: Traced) -> Traced:
-    """In [0, 1) and of the shape of `like`. It is float32 with 24 random bits, or for float64 that with 48."""
+    """Uniforms in [0, 1) shaped like `like`: float32 with 24 random bits, or float64 with 48."""
     if like.dtype != torch.float64:
         return like.draw()
     return like.draw().to(torch.float64) + like.draw().to(torch.float64) * 2.0**-24
@@ -47,7 +47,7 @@ def _with_no_gradient(a: Traced, value: Traced) -> Differentiable:
 @composite(torch.bernoulli)
 def _bernoulli(a: Traced, *, generator: None = None) -> Differentiable:
     p = a.widened()
-    # Measured from the middle of its step, a uniform of 0 does not fire for every tiny probability.
+    # Half a step is added, so that a uniform of exactly 0 is not below every tiny `p`.
     return _with_no_gradient(a, unit_uniform(p) + _spacing(p) / 2 <= p)
 
 
@@ -58,7 +58,7 @@ def _exponential(a: Traced, rate: float = 1, *, generator: None = None) -> Diffe
 
 
 @activation(F.rrelu, inplace_at=3)
-def _rrelu(x: Traced, lower: float = 1 / 8, upper: float = 1 / 3, training: bool = False) -> Curve:
+def _rrelu(x: Traced, lower: float = 1 / 8, upper: float = 1 / 3, training: bool = False) -> ValueAndSlope:
     slope = where(x > 0, 1.0, uniform(x, lower, upper) if training else (lower + upper) / 2, x.dtype)
     return x * slope, lambda: slope
 
@@ -71,4 +71,4 @@ def _drops(a: Traced, p: float = 0.5, training: bool = True, inplace: bool = Fal
 def _dropout(a: Traced, p: float = 0.5, training: bool = True, inplace: bool = False) -> Differentiable:
     x = a.widened()
     factor = where(a.draw() < 1.0 - p, 1 / (1 - p), 0.0, x.dtype)
-    return stored(a, x * factor, inplace), lambda g: [(a, g.widened() * factor)]
+    return activation_result(a, x * factor, inplace), lambda g: [(a, g.widened() * factor)]

@@ -78,7 +78,10 @@ def _basic_index(a: Traced, entries: Sequence[Any]) -> tuple[Traced, dict[int, T
 
 
 def _advanced_index(a: Traced, indices: Mapping[int, Traced]) -> Traced:
-    """Merges the indexed axes into one, and takes from that. Their place is the first one's, if they are neighbours."""
+    """Flattens the indexed axes and takes from them.
+
+    If they are adjacent, the index's axes take their place in the result. Otherwise those come first.
+    """
     axes = list(indices)
     others = [axis for axis in range(a.ndim) if axis not in indices]
     place = axes[0] if axes[-1] - axes[0] < len(axes) else 0

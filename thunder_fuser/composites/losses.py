@@ -61,7 +61,8 @@ class _Labels:
 
 
 def _has_classes(a: Traced, target: Traced, *args: Any, **kwargs: Any) -> bool:
-    return is_float(a) and a.ndim > 0 and not target.dtype.is_floating_point
+    is_deprecated = "elementwise_mean" in (arg for arg in (*args, *kwargs.values()) if isinstance(arg, str))
+    return is_float(a) and a.ndim > 0 and not target.dtype.is_floating_point and not is_deprecated
 
 
 @composite(F.cross_entropy, applies=_has_classes)

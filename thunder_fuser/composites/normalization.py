@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,7 +19,7 @@ _MAX_CUDNN_BATCH = {True: 880801, False: 65535}  # In training, and otherwise.
 
 
 def _has_axis(a: Traced, dim: object, *, dtype: object = None) -> bool:
-    return is_float(a) and a.ndim > 0 and isinstance(dim, int)
+    return is_float(a) and isinstance(dim, int) and -a.ndim <= dim < a.ndim
 
 
 def shifted_exponentials(x: Traced, axis: int) -> tuple[Traced, Traced, Traced, Traced]:
@@ -54,82 +54,89 @@ def _log_softmax(a: Traced, dim: int, *, dtype: Any = None) -> Differentiable:
 
 
 @dataclass(frozen=True)
+class _Statistics:
+    variance: Traced
+    mean: Traced | None  # An RMS norm has none.
+    are_constant: bool = False  # They do not depend on the input.
+
+
 class _Norm:
-    """A norm over `axes` of its input seen as `shape`, whose weight and bias are the same along `shared`."""
+    """A norm over `axes` of `a` seen as `shape`. Its weight and bias are broadcast along `broadcast_axes`."""
 
-    shape: Shape
-    axes: Shape
-    shared: Shape
-    layout: str
-    centred: bool = True
+    def __init__(self, a: Traced, shape: Shape, axes: Shape, broadcast_axes: Shape, layout: str) -> None:
+        self.a, self.shape, self.axes, self._broadcast_axes, self._layout = a, shape, axes, broadcast_axes, layout
+        self.x = a.reshape(shape).widened()
+        self.count = math.prod(shape[axis] for axis in axes)
 
-    @property
-    def count(self) -> int:
-        return math.prod(self.shape[axis] for axis in self.axes)
+    def moments(self) -> _Statistics:
+        return _Statistics(self.x.apply("var", axes=self.axes, correction=0), self.x.apply("mean", axes=self.axes))
 
-    def statistics(self, x: Traced) -> tuple[Traced, Traced | None]:
-        if self.centred:
-            return x.apply("var", axes=self.axes, correction=0), x.apply("mean", axes=self.axes)
-        return (x * x).sum(self.axes) * (1 / self.count), None
+    def mean_square(self) -> _Statistics:
+        return _Statistics((self.x * self.x).sum(self.axes) * (1 / self.count), None)
 
-    def _parameter(self, parameter: Traced, like: Traced, without: Shape = ()) -> Traced:
-        """Broadcast to `shape`, less the axes `without`."""
-        kept = [axis for axis in range(len(self.shape)) if axis not in without]
-        own = parameter.to(like.dtype).reshape([self.shape[axis] for axis in kept if axis not in self.shared])
-        return own.broadcast_along([place for place, axis in enumerate(kept) if axis in self.shared], like.shape)
-
-    def define(
-        self,
-        a: Traced,
-        weight: Traced | None,
-        bias: Traced | None,
-        eps: float,
-        statistics: Callable[[Traced], tuple[Traced, Traced | None]] | None = None,
-        *,
-        constant_statistics: bool = False,
-    ) -> Differentiable:
-        x = a.reshape(self.shape).widened()
-        variance, mean = (statistics or self.statistics)(x)
-        scale = (variance + eps).rsqrt().broadcast_along(self.axes, self.shape)
+    def define(self, statistics: _Statistics, weight: Traced | None, bias: Traced | None, eps: float) -> Differentiable:
+        a, x, mean = self.a, self.x, statistics.mean
+        scale = (statistics.variance + eps).rsqrt().broadcast_along(self.axes, self.shape)
         normed = (x if mean is None else x - mean.broadcast_along(self.axes, self.shape)) * scale
-        value = normed if weight is None else normed * self._parameter(weight, x)
-        value = value if bias is None else value + self._parameter(bias, x)
-        result = value.to(a.dtype).reshape(a.shape).laid_out(self.layout, a)
+        value = normed if weight is None else normed * self._broadcast(weight, x)
+        value = value if bias is None else value + self._broadcast(bias, x)
+        result = value.to(a.dtype).reshape(a.shape).laid_out(self._layout, a)
         if value is normed and a.dtype == x.dtype:  # Then the backward reads the result, and no second layout of it.
             normed = result.reshape(self.shape)
+        return result, lambda g: self._gradients(g, statistics, normed, scale, weight, bias)
 
-        def backward(g: Traced) -> Gradients:
-            dy = g.reshape(self.shape).widened()
-            # Every sum starts with the axes that the statistics and the parameters have in common.
-            common = tuple(axis for axis in self.axes if axis in self.shared)
-            left = [axis for axis in range(len(self.shape)) if axis not in common]
-            sums, products = dy.sum(common), (dy * normed).sum(common)
-            weighted = dy if weight is None else dy * self._parameter(weight, x)
+    def _gradients(
+        self,
+        g: Traced,
+        statistics: _Statistics,
+        normed: Traced,
+        scale: Traced,
+        weight: Traced | None,
+        bias: Traced | None,
+    ) -> Gradients:
+        """With means over `axes`, and sums over `broadcast_axes`:
 
-            def average(partial: Traced, whole: Callable[[], Traced]) -> Traced:
-                if not common:
-                    partial = whole()
-                elif weight is not None:
-                    partial = partial * self._parameter(weight, partial, common)
-                row_sums = partial.sum([left.index(axis) for axis in self.axes if axis in left])
-                return (row_sums * (1 / self.count)).broadcast_along(self.axes, self.shape)
+        dx = scale * (dy * weight - normed * mean(dy * weight * normed) - mean(dy * weight))
+        dweight = sum(dy * normed)
+        dbias = sum(dy)
 
-            dx = weighted
-            if not constant_statistics:
-                dx = dx - normed * average(products, lambda: weighted * normed)
-                dx = dx - average(sums, lambda: weighted) if self.centred else dx
-            yield a, (dx * scale).to(a.dtype).reshape(a.shape)
-            across = [left.index(axis) for axis in self.shared if axis in left]
-            for parameter, partial in ((weight, products), (bias, sums)):
-                if parameter is not None:
-                    yield parameter, partial.sum(across).reshape(parameter.shape)
+        All four reductions start from the same two partial sums, over the axes that are of both kinds.
+        """
+        dy = g.reshape(self.shape).widened()
+        summed_first = tuple(axis for axis in self.axes if axis in self._broadcast_axes)
+        remaining = [axis for axis in range(len(self.shape)) if axis not in summed_first]
+        sums, products = dy.sum(summed_first), (dy * normed).sum(summed_first)
+        weighted = dy if weight is None else dy * self._broadcast(weight, self.x)
 
-        return result, backward
+        def finish_sum(partial: Traced, axes: Shape) -> Traced:
+            return partial.sum(remaining.index(axis) for axis in axes if axis in remaining)
+
+        def mean(partial: Traced) -> Traced:
+            if summed_first and weight is not None:
+                partial = partial * self._broadcast(weight, partial, summed_first)
+            return (finish_sum(partial, self.axes) * (1 / self.count)).broadcast_along(self.axes, self.shape)
+
+        dx = weighted
+        if not statistics.are_constant:
+            dx = dx - normed * mean(products if summed_first else weighted * normed)
+            if statistics.mean is not None:
+                dx = dx - mean(sums if summed_first else weighted)
+        yield self.a, (dx * scale).to(self.a.dtype).reshape(self.a.shape)
+        for parameter, partial in ((weight, products), (bias, sums)):
+            if parameter is not None:
+                yield parameter, finish_sum(partial, self._broadcast_axes).reshape(parameter.shape)
+
+    def _broadcast(self, parameter: Traced, like: Traced, without: Shape = ()) -> Traced:
+        """The weight or the bias, broadcast to `shape` less the axes `without`."""
+        kept = [axis for axis in range(len(self.shape)) if axis not in without]
+        own_shape = [self.shape[axis] for axis in kept if axis not in self._broadcast_axes]
+        new_axes = [place for place, axis in enumerate(kept) if axis in self._broadcast_axes]
+        return parameter.to(like.dtype).reshape(own_shape).broadcast_along(new_axes, like.shape)
 
 
-def _trailing(a: Traced, normalized_shape: Sequence[int], layout: str, *, centred: bool) -> _Norm:
+def _trailing(a: Traced, normalized_shape: Sequence[int], layout: str) -> _Norm:
     split = a.ndim - len(normalized_shape)
-    return _Norm(a.shape, tuple(range(split, a.ndim)), tuple(range(split)), layout, centred)
+    return _Norm(a, a.shape, tuple(range(split, a.ndim)), tuple(range(split)), layout)
 
 
 @composite(F.layer_norm)
@@ -140,7 +147,8 @@ def _layer_norm(
     bias: Traced | None = None,
     eps: float = 1e-5,
 ) -> Differentiable:
-    return _trailing(a, normalized_shape, CONTIGUOUS, centred=True).define(a, weight, bias, eps)
+    norm = _trailing(a, normalized_shape, CONTIGUOUS)
+    return norm.define(norm.moments(), weight, bias, eps)
 
 
 @composite(F.rms_norm)
@@ -148,7 +156,8 @@ def _rms_norm(
     a: Traced, normalized_shape: Sequence[int], weight: Traced | None = None, eps: float | None = None
 ) -> Differentiable:
     eps = torch.finfo(torch.promote_types(a.dtype, torch.float32)).eps if eps is None else eps
-    return _trailing(a, normalized_shape, SUGGESTED, centred=False).define(a, weight, None, eps)
+    norm = _trailing(a, normalized_shape, SUGGESTED)
+    return norm.define(norm.mean_square(), weight, None, eps)
 
 
 @composite(F.group_norm)
@@ -163,7 +172,8 @@ def _group_norm(
     shape = (batch, num_groups, channels // num_groups, *positions)
     inner = tuple(range(3, len(shape)))
     layout = SUGGESTED if a.device.type == "cpu" else CONTIGUOUS
-    return _Norm(shape, (2, *inner), (0, *inner), layout).define(a, weight, bias, eps)
+    norm = _Norm(a, shape, (2, *inner), (0, *inner), layout)
+    return norm.define(norm.moments(), weight, bias, eps)
 
 
 def _is_for_cudnn(a: Traced, weight: Traced | None, bias: Traced | None, training: bool) -> bool:
@@ -185,10 +195,10 @@ def _batch_norm(
     momentum: float = 0.1,
     eps: float = 1e-5,
 ) -> Differentiable:
-    shared = (0, *range(2, a.ndim))
+    others = (0, *range(2, a.ndim))  # All axes but that of the channels.
     keeps_strides = a.device.type == "cuda" and not _is_for_cudnn(a, weight, bias, training)
-    norm = _Norm(a.shape, shared, shared, PRESERVED if keeps_strides else SUGGESTED)
-    return _tracking(norm, a, running_mean, running_var, weight, bias, training, momentum, eps)
+    norm = _Norm(a, a.shape, others, others, PRESERVED if keeps_strides else SUGGESTED)
+    return _with_running_statistics(norm, running_mean, running_var, weight, bias, training, momentum, eps)
 
 
 @composite(F.instance_norm)
@@ -202,14 +212,13 @@ def _instance_norm(
     momentum: float = 0.1,
     eps: float = 1e-5,
 ) -> Differentiable:
-    shared = (0, *range(2, a.ndim))
-    norm = _Norm(a.shape, shared[1:] if use_input_stats else shared, shared, CONTIGUOUS)
-    return _tracking(norm, a, running_mean, running_var, weight, bias, use_input_stats, momentum, eps)
+    others = (0, *range(2, a.ndim))  # All axes but that of the channels.
+    norm = _Norm(a, a.shape, others[1:] if use_input_stats else others, others, CONTIGUOUS)
+    return _with_running_statistics(norm, running_mean, running_var, weight, bias, use_input_stats, momentum, eps)
 
 
-def _tracking(
+def _with_running_statistics(
     norm: _Norm,
-    a: Traced,
     running_mean: Traced | None,
     running_var: Traced | None,
     weight: Traced | None,
@@ -219,23 +228,17 @@ def _tracking(
     eps: float,
 ) -> Differentiable:
     """A norm that updates its running statistics while training, and otherwise uses them."""
-    updates = []
-
-    def own_statistics(x: Traced) -> tuple[Traced, Traced | None]:
-        variance, mean = norm.statistics(x)
-        unbiased = norm.count / (norm.count - 1)
-        for running, own, factor in ((running_mean, mean, 1.0), (running_var, variance, unbiased)):
-            if running is not None and own is not None:
-                batch = own if 0 in norm.axes else own.sum((0,)) * (1 / norm.shape[0])
-                updates.append((running, running.widened() * (1.0 - momentum) + batch * (momentum * factor)))
-        return variance, mean
-
-    def running_statistics(x: Traced) -> tuple[Traced, Traced]:
+    if not training:
         assert running_var is not None and running_mean is not None
-        return running_var.to(x.dtype), running_mean.to(x.dtype)
-
-    statistics = own_statistics if training else running_statistics
-    result, backward = norm.define(a, weight, bias, eps, statistics, constant_statistics=not training)
-    for running, value in updates:
-        running.copy_(value, differentiable=False)
+        running = _Statistics(running_var.to(norm.x.dtype), running_mean.to(norm.x.dtype), are_constant=True)
+        return norm.define(running, weight, bias, eps)
+    moments, updates = norm.moments(), []
+    unbiased = norm.count / (norm.count - 1)
+    for buffer, own, factor in ((running_mean, moments.mean, 1.0), (running_var, moments.variance, unbiased)):
+        if buffer is not None and own is not None:
+            batch = own if 0 in norm.axes else own.sum((0,)) * (1 / norm.shape[0])
+            updates.append((buffer, buffer.widened() * (1.0 - momentum) + batch * (momentum * factor)))
+    result, backward = norm.define(moments, weight, bias, eps)
+    for buffer, value in updates:
+        buffer.copy_(value, differentiable=False)
     return result, backward

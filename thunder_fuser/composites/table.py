@@ -33,12 +33,13 @@ _signature = cache(inspect.signature)
 
 
 def fits(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
-    """Whether the function's signature takes these arguments."""
+    """Whether the function's signature takes these arguments. A parameter annotated as `None` takes nothing else."""
+    signature = _signature(function)
     try:
-        _signature(function).bind(*args, **kwargs)
+        given = signature.bind(*args, **kwargs).arguments
     except TypeError:
         return False
-    return True
+    return all(x is None for name, x in given.items() if signature.parameters[name].annotation in (None, "None"))
 
 
 def is_float(a: object, *args: Any, **kwargs: Any) -> bool:

@@ -151,11 +151,20 @@ class Traced:
     def __truediv__(self, other: Traced | Number) -> Traced:
         return _arithmetic("div", self, other)
 
+    def __rtruediv__(self, other: Number) -> Traced:
+        return _arithmetic("div", other, self)
+
     def __and__(self, other: Traced) -> Traced:
         return self.bitwise_and(other)
 
     def __or__(self, other: Traced) -> Traced:
         return self.bitwise_or(other)
+
+    def __eq__(self, other: object) -> Traced:  # type: ignore[override]
+        return self.eq(other) if isinstance(other, Traced | Number) else NotImplemented
+
+    def __ne__(self, other: object) -> Traced:  # type: ignore[override]
+        return self.ne(other) if isinstance(other, Traced | Number) else NotImplemented
 
     def __lt__(self, other: Traced | Number) -> Traced:
         return self.lt(other)
@@ -170,6 +179,7 @@ class Traced:
         return self.ge(other)
 
     __radd__, __rmul__ = __add__, __mul__
+    __hash__ = object.__hash__
 
     def _traced(self, value: Value) -> Traced:
         return Traced(self.builder, value)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch._prims_common import suggest_memory_format
 
-from .graph import Number, Shape
+from .graph import PRESERVED, Number, Shape
 
 Axes = tuple[int, ...]
 _WORD = 0xFFFFFFFF
@@ -60,7 +60,7 @@ def contiguous(x: Tensor, *, order: Axes) -> Tensor:
 
 
 def clone_like(x: Tensor, *like: Tensor, layout: str) -> Tensor:
-    if layout == "preserved":
+    if layout == PRESERVED:
         return torch.empty_like(reduce(torch.logical_and, like), dtype=x.dtype).copy_(x)
     formats = set(map(suggest_memory_format, like))
     return x.clone(memory_format=formats.pop() if len(formats) == 1 else torch.contiguous_format)

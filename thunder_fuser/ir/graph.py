@@ -13,9 +13,16 @@ Shape = tuple[int, ...]
 Number = bool | int | float
 
 NARROW_FLOATS = (torch.float16, torch.bfloat16)
-FLOATS = (*NARROW_FLOATS, torch.float32, torch.float64)
+WIDE_FLOATS = (torch.float32, torch.float64)
+FLOATS = (*NARROW_FLOATS, *WIDE_FLOATS)
 INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
-DTYPES = (torch.bool, *INTEGERS, *FLOATS)
+BITS = (torch.bool, *INTEGERS)
+NUMBERS = (*INTEGERS, *FLOATS)
+DTYPES = (torch.bool, *NUMBERS)
+
+# The layouts of `clone_like`.
+PRESERVED = "preserved"  # As an elementwise op on the tensors `like` would lay it out.
+SUGGESTED = "suggested"  # Channels last if all the tensors `like` are, and else contiguous.
 
 
 class GraphError(ValueError):

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import torch
 
-from .graph import DTYPES, FLOATS, INTEGERS, GraphError, Node, Number, Shape
+from .graph import DTYPES, FLOATS, INTEGERS, PRESERVED, SUGGESTED, GraphError, Node, Number, Shape
 
 Type = tuple[Shape, torch.dtype]
 Dtypes = tuple[torch.dtype, ...]
@@ -111,9 +111,9 @@ def contiguous(x: Node, *, order: tuple[int, ...]) -> Type:
 
 def clone_like(x: Node, *like: Node, layout: str) -> Type:
     """The tensors `like` count only for their strides."""
-    require(layout in ("preserved", "suggested"), f"{layout!r} is neither 'preserved' nor 'suggested'")
+    require(layout in (PRESERVED, SUGGESTED), f"{layout!r} is neither 'preserved' nor 'suggested'")
     require(like and all(len(other.shape) == len(x.shape) for other in like), "needs tensors of the operand's rank")
-    require(layout == "suggested" or all(other.shape == x.shape for other in like), "the shapes differ")
+    require(layout == SUGGESTED or all(other.shape == x.shape for other in like), "the shapes differ")
     return x.shape, x.dtype
 
 

@@ -7,8 +7,7 @@ from typing import Any, Generic, Protocol, TypeVar
 
 import torch
 
-from .graph import NARROW_FLOATS
-from .ops import WIDE_FLOATS
+from .graph import NARROW_FLOATS, WIDE_FLOATS
 
 
 class Typed(Protocol):

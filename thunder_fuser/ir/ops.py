@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from . import aten, infer
-from .graph import DTYPES, FLOATS, INTEGERS, Shape
+from .graph import BITS, DTYPES, FLOATS, INTEGERS, NUMBERS, WIDE_FLOATS, Shape
 
 
 class Kind(Enum):
@@ -25,7 +25,7 @@ class Kind(Enum):
 
 
 @dataclass(frozen=True)
-class Op:
+class OpDefinition:
     """`infer(*nodes, **attrs)` is the type rule, and `aten(*tensors, **attrs)` the meaning.
 
     An elementwise op's `cuda` is a C++ expression of `{0}`, `{1}`, ..., where `{f}` is the suffix of a float math
@@ -43,11 +43,6 @@ class Op:
     cost: int = 1  # Rough count of SASS instructions.
 
 
-NUMBERS = (*INTEGERS, *FLOATS)
-BITS = (torch.bool, *INTEGERS)
-WIDE_FLOATS = (torch.float32, torch.float64)
-
-
 def elementwise(
     arity: int,
     meaning: Callable[..., Any],
@@ -55,19 +50,19 @@ def elementwise(
     dtypes: tuple[torch.dtype, ...] = FLOATS,
     result: torch.dtype | None = None,
     **traits: Any,
-) -> Op:
-    return Op(Kind.ELEMENTWISE, partial(infer.elementwise, arity, dtypes, result), meaning, cuda, **traits)
+) -> OpDefinition:
+    return OpDefinition(Kind.ELEMENTWISE, partial(infer.elementwise, arity, dtypes, result), meaning, cuda, **traits)
 
 
-def libm(name: str, meaning: Callable[..., Any], cost: int = 20, **traits: Any) -> Op:
+def libm(name: str, meaning: Callable[..., Any], cost: int = 20, **traits: Any) -> OpDefinition:
     return elementwise(1, meaning, name + "{f}({0})", cost=cost, **traits)
 
 
-def rounding(name: str, meaning: Callable[..., Any]) -> Op:
+def rounding(name: str, meaning: Callable[..., Any]) -> OpDefinition:
     return libm(name, meaning, 1, dtypes=NUMBERS, cuda_integer="{0}", exact=True, smooth=False)
 
 
-def comparison(sign: str, meaning: Callable[..., Any]) -> Op:
+def comparison(sign: str, meaning: Callable[..., Any]) -> OpDefinition:
     return elementwise(2, meaning, "{0} " + sign + " {1}", DTYPES, torch.bool, smooth=False)
 
 
@@ -79,21 +74,21 @@ def reduction(
     *,
     allows_empty: bool = True,
     **traits: Any,
-) -> Op:
+) -> OpDefinition:
     rule = infer.variance if meaning is aten.var else infer.reduction
-    return Op(Kind.REDUCTION, partial(rule, dtypes, result, allows_empty), meaning, cuda, **traits)
+    return OpDefinition(Kind.REDUCTION, partial(rule, dtypes, result, allows_empty), meaning, cuda, **traits)
 
 
-OPS: dict[str, Op] = {
-    "input": Op(Kind.SOURCE, infer.tensor),
-    "scalar": Op(Kind.SOURCE, infer.scalar),
-    "constant": Op(Kind.SOURCE, infer.constant),
-    "iota": Op(Kind.SOURCE, infer.iota),
-    "uniform": Op(Kind.SOURCE, infer.uniform, aten.uniform, cost=14),
-    "full": Op(Kind.SOURCE, infer.full, aten.full, cost=0),
-    "cast": Op(Kind.ELEMENTWISE, infer.cast, aten.cast),
+OPS: dict[str, OpDefinition] = {
+    "input": OpDefinition(Kind.SOURCE, infer.tensor),
+    "scalar": OpDefinition(Kind.SOURCE, infer.scalar),
+    "constant": OpDefinition(Kind.SOURCE, infer.constant),
+    "iota": OpDefinition(Kind.SOURCE, infer.iota),
+    "uniform": OpDefinition(Kind.SOURCE, infer.uniform, aten.uniform, cost=14),
+    "full": OpDefinition(Kind.SOURCE, infer.full, aten.full, cost=0),
+    "cast": OpDefinition(Kind.ELEMENTWISE, infer.cast, aten.cast),
     "clone": elementwise(1, torch.clone, "{0}", DTYPES, exact=True, cost=0),
-    "where": Op(Kind.ELEMENTWISE, infer.where, torch.where, "{0} ? {1} : {2}", exact=True),
+    "where": OpDefinition(Kind.ELEMENTWISE, infer.where, torch.where, "{0} ? {1} : {2}", exact=True),
     "abs": elementwise(1, aten.absolute, "fabs{f}({0})", DTYPES, cuda_integer="wrapping_abs({0})", exact=True),
     "neg": elementwise(1, torch.neg, "-{0}", NUMBERS, cuda_integer="wrapping_neg({0})", exact=True),
     "sign": elementwise(1, torch.sign, "sign({0})", DTYPES, exact=True, smooth=False),
@@ -164,17 +159,17 @@ OPS: dict[str, Op] = {
     "gt": comparison(">", torch.gt),
     "ge": comparison(">=", torch.ge),
     "lerp": elementwise(3, torch.lerp, "interpolate({0}, {1}, {2})", cost=5),
-    "broadcast": Op(Kind.REINDEX, infer.broadcast, aten.broadcast, cost=0),
-    "reshape": Op(Kind.REINDEX, infer.reshape, torch.reshape, cost=0),
-    "permute": Op(Kind.REINDEX, infer.permute, aten.permute, cost=0),
-    "slice": Op(Kind.REINDEX, infer.slice_, aten.slice_, cost=0),
-    "flip": Op(Kind.REINDEX, infer.flip, aten.flip, cost=0),
-    "contiguous": Op(Kind.REINDEX, infer.contiguous, aten.contiguous, cost=0),
-    "clone_like": Op(Kind.REINDEX, infer.clone_like, aten.clone_like, cost=0),
-    "cat": Op(Kind.SELECT, infer.cat, aten.cat),
-    "pad": Op(Kind.SELECT, infer.pad, aten.pad),
-    "take": Op(Kind.INDIRECT, infer.take, aten.take),
-    "gather": Op(Kind.INDIRECT, infer.gather, aten.gather),
+    "broadcast": OpDefinition(Kind.REINDEX, infer.broadcast, aten.broadcast, cost=0),
+    "reshape": OpDefinition(Kind.REINDEX, infer.reshape, torch.reshape, cost=0),
+    "permute": OpDefinition(Kind.REINDEX, infer.permute, aten.permute, cost=0),
+    "slice": OpDefinition(Kind.REINDEX, infer.slice_, aten.slice_, cost=0),
+    "flip": OpDefinition(Kind.REINDEX, infer.flip, aten.flip, cost=0),
+    "contiguous": OpDefinition(Kind.REINDEX, infer.contiguous, aten.contiguous, cost=0),
+    "clone_like": OpDefinition(Kind.REINDEX, infer.clone_like, aten.clone_like, cost=0),
+    "cat": OpDefinition(Kind.SELECT, infer.cat, aten.cat),
+    "pad": OpDefinition(Kind.SELECT, infer.pad, aten.pad),
+    "take": OpDefinition(Kind.INDIRECT, infer.take, aten.take),
+    "gather": OpDefinition(Kind.INDIRECT, infer.gather, aten.gather),
     "sum": reduction(aten.sum_, "Sum.value"),
     "prod": reduction(aten.prod, "Product.value"),
     "amax": reduction(aten.amax, "Max.value", allows_empty=False, exact=True),
@@ -184,6 +179,6 @@ OPS: dict[str, Op] = {
     "mean": reduction(aten.mean, "Moments.mean", FLOATS),
     "var": reduction(aten.var, "Moments.variance", FLOATS),
     "sum_exp": reduction(aten.sum_exp, "MaxSum.sum", WIDE_FLOATS, allows_empty=False),
-    "matmul": Op(Kind.LIBRARY, infer.matmul, torch.matmul),
-    "linear": Op(Kind.LIBRARY, infer.linear, torch.nn.functional.linear),
+    "matmul": OpDefinition(Kind.LIBRARY, infer.matmul, torch.matmul),
+    "linear": OpDefinition(Kind.LIBRARY, infer.linear, torch.nn.functional.linear),
 }  # fmt: skip

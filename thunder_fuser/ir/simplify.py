@@ -15,15 +15,15 @@ from typing import Any
 import torch
 
 from .builder import GraphBuilder
-from .graph import Node, Number
+from .graph import WIDE_FLOATS, Node, Number
 from .numbering import ValueNumbering
-from .ops import OPS, WIDE_FLOATS, Kind
+from .ops import OPS, Kind
 
 MAX_CAT_PIECES = 16  # A kernel tests every piece for every element, so longer cats become trees.
 
 
 class SimplifyingBuilder(GraphBuilder):
-    """In the graphs that it builds, no nonempty node reads an empty one, and no reduction has under two elements."""
+    """In its graphs, only a library call makes something of an empty node, and a reduction has two elements or more."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -77,8 +77,11 @@ class SimplifyingBuilder(GraphBuilder):
 
     def _pow(self, node: Node, x: Node, exponent: Node) -> Node | None:
         """Eager replaces pow() for these same exponents, so the results round alike."""
-        exponent = exponent.args[0] if exponent.op == "broadcast" else exponent
+        is_tensor = exponent.op == "broadcast"
+        exponent = exponent.args[0] if is_tensor else exponent
         if exponent.op != "constant" or x.shape != node.shape or x.dtype not in WIDE_FLOATS:
+            return None
+        if is_tensor and abs(exponent.attrs["value"]) == 0.5:  # Eager keeps pow(), which differs at -inf and -0.
             return None
         forms = {
             1: lambda: x,

@@ -30,7 +30,7 @@ class ProgramBuilder:
         self.backward = False
         self.source: Source | None = None
         self.grad_enabled = False
-        self._draw_scope: Hashable = None
+        self._draw_scope: Hashable = object()  # Until `begin_draws`, no other builder has the same identities.
         self._draws_in_scope = 0
 
     def argument(self, value: Value) -> Value:
@@ -73,7 +73,7 @@ class ProgramBuilder:
         return partial(self.apply, name)
 
     def alias(self, value: Value) -> Value:
-        """It takes any value, also one that our kernels cannot read."""
+        """Unlike `apply`, this accepts non-tensors and unsupported dtypes."""
         return self._add_op("alias", (value,), replace(value), {}, value.fusible)
 
     def write(self, source: Value, target: Value, *, differentiable: bool, fusible: bool = True) -> Value:

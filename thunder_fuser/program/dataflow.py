@@ -4,11 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
-from .statements import AnyStatement, Value
+from .ops import is_free
+from .statements import AnyStatement, Statement, Value
 
 
 def producers(statements: Iterable[AnyStatement]) -> dict[Value, AnyStatement]:
     return {result: statement for statement in statements for result in statement.results}
+
+
+def loaded_tensors(statements: Iterable[Statement]) -> dict[Value, Value]:
+    """For each result of views and widening casts, the tensor behind them, which a kernel really loads."""
+    loaded: dict[Value, Value] = {}
+    for statement in statements:
+        if is_free(statement) and statement.inputs:
+            loaded[statement.result] = loaded.get(statement.inputs[0], statement.inputs[0])
+    return loaded
 
 
 def needed(

@@ -15,14 +15,13 @@ from typing import Any, TypeGuard
 import torch
 
 from ..ir import OPS, Kind, infer
+from ..ir.graph import PRESERVED as PRESERVED
+from ..ir.graph import SUGGESTED as SUGGESTED
 from ..ir.graph import Shape
 from ..ir.infer import Type, require
 from .statements import Op, Statement, Value
 
-# The layouts of `lay_out`.
-CONTIGUOUS = "contiguous"
-PRESERVED = "preserved"  # As an elementwise op on the tensors `like` would lay it out.
-SUGGESTED = "suggested"  # Channels last if all the tensors `like` are, and else contiguous.
+CONTIGUOUS = "contiguous"  # A layout of `lay_out`, beside those of `clone_like`.
 
 
 def _alias(x: Any) -> Type:

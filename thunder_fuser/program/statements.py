@@ -52,7 +52,7 @@ class Value:
         return 0 if self.dtype is None else self.numel * self.dtype.itemsize
 
     def like(self) -> Value:
-        """Another value of the same type."""
+        """A new value with the same shape, dtype and device. It does not require a gradient."""
         return replace(self, requires_grad=False)
 
     def __repr__(self) -> str:
@@ -172,15 +172,46 @@ class Attention(Call):
     mask_gradient: bool = False  # Whether the backward has to give the mask a gradient.
     draw: Hashable = None  # With dropout: the identity of its random numbers, which a recomputation shares.
 
+    @property
+    def query_key_value(self) -> tuple[Value, ...]:
+        return self.inputs[:3]
+
+    @property
+    def mask(self) -> Value | None:
+        return self.inputs[3] if self.has_mask else None
+
+    @property
+    def tape(self) -> Value | None:
+        return self.results[1] if len(self.results) > 1 else None
+
+    def without_mask(self, *, is_causal: bool) -> Attention:
+        return replace(self, operands=(*self.operands[:3], *self.operands[4:]), has_mask=False, is_causal=is_causal)
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class AttentionBackward(Call):
     """From a cotangent and a tape to the gradients of the query, the key, the value and any floating-point mask."""
 
+    @property
+    def tape(self) -> Value:
+        return self.inputs[1]
+
+    @property
+    def mask_gradient(self) -> Value | None:
+        return self.results[3] if len(self.results) > 3 else None
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Convolution(Call):
     """Its operands begin with the input and the weight."""
+
+    @property
+    def image(self) -> Value:
+        return self.inputs[0]
+
+    @property
+    def weight(self) -> Value:
+        return self.inputs[1]
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

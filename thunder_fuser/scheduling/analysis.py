@@ -64,7 +64,7 @@ class Analysis:
     axes: tuple[Var, ...]  # All other axes, from the outermost in memory to the innermost.
     reduction_axes: tuple[Var, ...]  # Those of `axes` along which a row runs. Empty if nothing is reduced.
     levels: Mapping[Node, Level]
-    phases: Mapping[Node, int]  # The pass over a row, from 0, in which each unit is computed or each reduction is fed.
+    pass_of: Mapping[Node, int]  # The pass over a row, from 0, in which each unit is computed or each reduction is fed.
     loads: tuple[Access, ...]  # Each piece has its own loads.
     stores: tuple[Access, ...]  # Each piece has its own stores.
     in_place: Mapping[Node, Node] = field(default_factory=dict)  # From a stored unit to the argument it overwrites.
@@ -81,7 +81,7 @@ class Analysis:
     def passes(self) -> int:
         """How many passes over each row the kernel makes."""
         per_element = (u for u in self.domain.units if is_reduction(u) or self.levels[u] is Level.FULL)
-        return 1 + max(self.phases[unit] for unit in per_element)
+        return 1 + max(self.pass_of[unit] for unit in per_element)
 
     @property
     def rows_are_contiguous(self) -> bool:
@@ -186,7 +186,16 @@ def analyse(problem: Problem, domain: Domain, is_needed_outside: Callable[[Node]
     reduction_axes = tuple(axis for axis in axes if axis not in kept) if reduces else ()
     levels = _levels(domain, kept)
     return Analysis(
-        problem, domain, stored, piece_axes, axes, reduction_axes, levels, _phases(domain, levels), loads, stores
+        problem,
+        domain,
+        stored,
+        piece_axes,
+        axes,
+        reduction_axes,
+        levels,
+        _pass_of_each_unit(domain, levels),
+        loads,
+        stores,
     )
 
 
@@ -267,15 +276,15 @@ def _levels(domain: Domain, kept: frozenset[Var]) -> dict[Node, Level]:
     return levels
 
 
-def _phases(domain: Domain, levels: Mapping[Node, Level]) -> dict[Node, int]:
+def _pass_of_each_unit(domain: Domain, levels: Mapping[Node, Level]) -> dict[Node, int]:
     """A unit can run in the same pass as its producers, but only in the pass after a reduction that it reads."""
-    phases: dict[Node, int] = {}
+    pass_of: dict[Node, int] = {}
     for unit, placement in domain.units.items():
         producers = [read.node for read in placement.reads if read.node in domain.units]
         # Column results exist only in the second kernel. Its units can read nothing else, and no other can read them.
         is_in_second_kernel = levels[unit] is Level.COLUMN and not is_reduction(unit)
         if any((levels[producer] is Level.COLUMN) != is_in_second_kernel for producer in producers):
             raise Refused("a reduction across rows is complete only after every row has been read")
-        ready = [phases[producer] + 1 if is_reduction(producer) else phases[producer] for producer in producers]
-        phases[unit] = max(ready, default=0)
-    return phases
+        ready = [pass_of[producer] + 1 if is_reduction(producer) else pass_of[producer] for producer in producers]
+        pass_of[unit] = max(ready, default=0)
+    return pass_of

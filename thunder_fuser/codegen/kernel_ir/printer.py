@@ -49,8 +49,8 @@ from .types import (
     Each,
     Packed,
     Pointer,
-    Scalar,
     ScalarKind,
+    ScalarType,
     Signature,
     Tile,
     Type,
@@ -90,14 +90,14 @@ def format_type(type: Type) -> str:
 
 
 class _Printer:
-    def __init__(self, index_type: Scalar) -> None:
+    def __init__(self, index_type: ScalarType) -> None:
         self._index_type = index_type
 
     # ---- Types
 
     def type(self, type: Type) -> str:
         match type:
-            case Scalar():
+            case ScalarType():
                 return self._index_type.name if type is INDEX else type.name
             case Pointer(element):
                 return f"{self.type(element)}*"

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from .expressions import Call, Expression, Variable
-from .types import Scalar
+from .types import ScalarType
 
 
 @dataclass(frozen=True)
@@ -89,7 +89,7 @@ class Function:
     parameters: tuple[Variable, ...]
     written: frozenset[Variable]  # The pointers among the parameters that are stored through.
     body: list[Statement]
-    index_type: Scalar  # What INDEX is in this function.
+    index_type: ScalarType  # What INDEX is in this function.
     threads: int  # The threads of a block.
     cluster: int = 1  # The blocks of a cluster.
     blocks_per_sm: int | None = None  # So many blocks must fit on an SM at once, which limits the registers.

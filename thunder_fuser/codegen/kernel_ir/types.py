@@ -19,52 +19,54 @@ class ScalarKind(Enum):
 
 
 @dataclass(frozen=True, eq=False)
-class Scalar:
+class ScalarType:
     name: str
     kind: ScalarKind
     nbytes: int = 0  # Zero where only the C++ compiler knows it.
 
 
-BOOL = Scalar("bool", ScalarKind.BOOL, 1)
-UINT8 = Scalar("uint8", ScalarKind.INTEGER, 1)
-INT32 = Scalar("int", ScalarKind.INTEGER, 4)
-INT64 = Scalar("int64", ScalarKind.INTEGER, 8)
-FLOAT = Scalar("float", ScalarKind.FLOAT, 4)
-DOUBLE = Scalar("double", ScalarKind.FLOAT, 8)
-DEDUCED = Scalar("auto", ScalarKind.DEDUCED)
-VOID = Scalar("void", ScalarKind.VOID)
+BOOL = ScalarType("bool", ScalarKind.BOOL, 1)
+UINT8 = ScalarType("uint8", ScalarKind.INTEGER, 1)
+INT32 = ScalarType("int", ScalarKind.INTEGER, 4)
+INT64 = ScalarType("int64", ScalarKind.INTEGER, 8)
+FLOAT = ScalarType("float", ScalarKind.FLOAT, 4)
+DOUBLE = ScalarType("double", ScalarKind.FLOAT, 8)
+DEDUCED = ScalarType("auto", ScalarKind.DEDUCED)
+VOID = ScalarType("void", ScalarKind.VOID)
 
 # INDEX is printed as int or int64, whichever holds the kernel's largest offset.
-INDEX = Scalar("index", ScalarKind.INDEX)
-COUNTER = Scalar("int", ScalarKind.INDEX, 4)  # A small count, such as the variable of an unrolled loop.
-UNSIGNED = Scalar("unsigned", ScalarKind.INDEX, 4)  # CUDA's built-in variables, and the words of shared scratch memory.
+INDEX = ScalarType("index", ScalarKind.INDEX)
+COUNTER = ScalarType("int", ScalarKind.INDEX, 4)  # A small count, such as the variable of an unrolled loop.
+UNSIGNED = ScalarType(
+    "unsigned", ScalarKind.INDEX, 4
+)  # CUDA's built-in variables, and the words of shared scratch memory.
 
 _STORED = {
     torch.bool: BOOL,
     torch.uint8: UINT8,
-    torch.int8: Scalar("int8", ScalarKind.INTEGER, 1),
-    torch.int16: Scalar("int16", ScalarKind.INTEGER, 2),
+    torch.int8: ScalarType("int8", ScalarKind.INTEGER, 1),
+    torch.int16: ScalarType("int16", ScalarKind.INTEGER, 2),
     torch.int32: INT32,
     torch.int64: INT64,
-    torch.float16: Scalar("f16", ScalarKind.STORAGE, 2),
-    torch.bfloat16: Scalar("bf16", ScalarKind.STORAGE, 2),
+    torch.float16: ScalarType("f16", ScalarKind.STORAGE, 2),
+    torch.bfloat16: ScalarType("bf16", ScalarKind.STORAGE, 2),
     torch.float32: FLOAT,
     torch.float64: DOUBLE,
 }
 DATA_TYPES = {scalar.name: scalar for scalar in _STORED.values() if scalar.kind is not ScalarKind.STORAGE}
 
 
-def stored_type(dtype: torch.dtype) -> Scalar:
+def stored_type(dtype: torch.dtype) -> ScalarType:
     """The type of a tensor's elements in memory."""
     return _STORED[dtype]
 
 
-def computed_type(dtype: torch.dtype) -> Scalar:
+def computed_type(dtype: torch.dtype) -> ScalarType:
     """The type of a tensor's elements in registers."""
     return unpacked(_STORED[dtype])
 
 
-def unpacked(stored: Scalar) -> Scalar:
+def unpacked(stored: ScalarType) -> ScalarType:
     return FLOAT if stored.kind is ScalarKind.STORAGE else stored
 
 
@@ -83,7 +85,7 @@ class Array:
 class Vec:
     """A value for each lane, as a kernel computes with them."""
 
-    element: Scalar
+    element: ScalarType
     width: int
 
 
@@ -91,7 +93,7 @@ class Vec:
 class Packed:
     """Neighbouring elements in registers, with the bits that they have in memory. Reading a lane unpacks it."""
 
-    element: Scalar
+    element: ScalarType
     width: int
 
 
@@ -99,7 +101,7 @@ class Packed:
 class Tile:
     """A square in shared memory, which is written by vectors along its lines and read across them."""
 
-    element: Scalar
+    element: ScalarType
     edge: int
     width: int
 
@@ -109,7 +111,7 @@ class Accumulator:
     """The state of a reduction. The printer has the C++ compiler check `nbytes`, which sizes scratch memory."""
 
     name: str
-    element: Scalar
+    element: ScalarType
     flags: tuple[bool, ...]  # The template arguments that follow `element`.
     nbytes: int
 
@@ -132,11 +134,11 @@ class Signature:
     result: Type
 
 
-Type = Scalar | Pointer | Array | Vec | Packed | Tile | Accumulator | Each | Signature
+Type = ScalarType | Pointer | Array | Vec | Packed | Tile | Accumulator | Each | Signature
 
 
 def kind_of(type: Type) -> ScalarKind | None:
-    return type.kind if isinstance(type, Scalar) else None
+    return type.kind if isinstance(type, ScalarType) else None
 
 
 def element_of(container: Type) -> Type:
@@ -148,7 +150,7 @@ def element_of(container: Type) -> Type:
 
 def common_type(left: Type, right: Type) -> Type:
     """The type in which C++ computes an arithmetic operator on these two."""
-    if not (isinstance(left, Scalar) and isinstance(right, Scalar)):
+    if not (isinstance(left, ScalarType) and isinstance(right, ScalarType)):
         return left  # A pointer plus an offset.
     for dominant in (DEDUCED, DOUBLE, FLOAT, INT64, INDEX, UNSIGNED, COUNTER):
         if left is dominant or right is dominant:

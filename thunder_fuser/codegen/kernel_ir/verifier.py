@@ -48,8 +48,8 @@ from .types import (
     Each,
     Packed,
     Pointer,
-    Scalar,
     ScalarKind,
+    ScalarType,
     Signature,
     Type,
     Vec,
@@ -172,7 +172,7 @@ def _converts(source: Type, target: Type) -> bool:
     """Whether a value may be converted without a cast, which is only where nothing can be lost."""
     if source == target:
         return True
-    if not (isinstance(source, Scalar) and isinstance(target, Scalar)):
+    if not (isinstance(source, ScalarType) and isinstance(target, ScalarType)):
         return False
     if DEDUCED in (source, target):
         return source.kind in _DATA and target.kind in _DATA
@@ -202,7 +202,7 @@ def _operands_fit(node: Expression) -> bool:
         case Cast():
             return kind_of(node.type) in _NUMBERS and kind_of(node.operand.type) in _NUMBERS
         case Aggregate():
-            return not isinstance(node.type, Scalar)
+            return not isinstance(node.type, ScalarType)
     return True
 
 

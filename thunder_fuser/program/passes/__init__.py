@@ -7,6 +7,7 @@ from collections.abc import Callable
 from ..statements import Program
 from .aliases import resolve_aliases
 from .attention import drop_unread_attention_gradients, fold_constant_masks, reuse_attention_with_dropout
+from .buffers import snapshot_buffers
 from .cse import eliminate_common_subexpressions
 from .dead_code import remove_dead_code
 from .directions import split_directions
@@ -15,7 +16,7 @@ from .functionalize import functionalize_writes
 from .layouts import relax_unseen_layouts
 from .partition import form_regions
 from .rematerialize import rematerialize
-from .snapshots import snapshot_buffers, snapshot_overwritten_values
+from .snapshots import snapshot_overwritten_values
 from .write_order import order_writes
 
 Pass = Callable[[Program], Program]
@@ -24,10 +25,10 @@ PASSES: tuple[Pass, ...] = (
     split_directions,
     seed_draws,
     reuse_attention_with_dropout,
-    relax_unseen_layouts,  # It leaves aliases, and spares the next three the reads that were only for strides.
+    relax_unseen_layouts,  # Before the writes, so that a read only for strides does not keep one.
     functionalize_writes,
     snapshot_overwritten_values,
-    resolve_aliases,  # From here on, a value's name no longer tells which write the backward wants.
+    resolve_aliases,  # After the snapshots, which tell a tensor's versions apart by the aliases.
     remove_dead_code,
     eliminate_common_subexpressions,
     drop_unread_attention_gradients,

@@ -14,8 +14,6 @@ from ..dataflow import needed
 from ..statements import UNKNOWN_SIZE, Attention, AttentionBackward, Call, Program, Statement, Value
 from ..storage import Storage
 
-_MASK = 3  # Its position among the operands of attention, and among the results of the backward.
-
 
 def reuse_attention_with_dropout(program: Program) -> Program:
     """A checkpoint runs attention again in the backward, where its dropout would draw other numbers.
@@ -43,12 +41,12 @@ def drop_unread_attention_gradients(program: Program) -> Program:
     y, tape = attention(q, k, v, mask)    ->    y = attention(q, k, v, mask)
     """
     read = {*program.returned, *(value for statement in program.statements for value in statement.inputs)}
-    backwards = {call.inputs[1]: call for call in program.statements if isinstance(call, AttentionBackward)}
+    backwards = {call.tape: call for call in program.statements if isinstance(call, AttentionBackward)}
 
     def trimmed(call: Attention) -> Attention:
-        if (backward := backwards.get(call.results[-1])) is None:
+        if call.tape is None or call.tape not in backwards:
             return replace(call, results=call.results[:1], mask_gradient=False)
-        return replace(call, mask_gradient=not read.isdisjoint(backward.results[_MASK:]))
+        return replace(call, mask_gradient=backwards[call.tape].mask_gradient in read)
 
     return program.with_statements(trimmed(s) if isinstance(s, Attention) else s for s in program.statements)
 
@@ -72,16 +70,15 @@ def fold_constant_masks(program: Program) -> Program:
 
     def folded(call: Attention) -> Attention:
         is_static = all(UNKNOWN_SIZE not in value.shape for value in call.inputs)
-        if not call.has_mask or call.mask_gradient or call.is_causal or not is_static:
+        if (mask := call.mask) is None or call.mask_gradient or call.is_causal or not is_static:
             return call
-        query, key, _, mask = call.inputs[: _MASK + 1]
+        query, key, _ = call.query_key_value
         scores = query.shape[-2], key.shape[-2]
         if (mask, scores) not in patterns:
             patterns[mask, scores] = _pattern(_constant(mask, program, storage), scores)
         if (pattern := patterns[mask, scores]) is _Pattern.OTHER:
             return call
-        operands = (*call.operands[:_MASK], *call.operands[_MASK + 1 :])
-        return replace(call, operands=operands, has_mask=False, is_causal=pattern is _Pattern.CAUSAL)
+        return call.without_mask(is_causal=pattern is _Pattern.CAUSAL)
 
     return program.with_statements(folded(s) if isinstance(s, Attention) else s for s in program.statements)
 

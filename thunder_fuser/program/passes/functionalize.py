@@ -10,11 +10,13 @@ The backward is left as it is, so there `h` now still has its old value.
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter, defaultdict
 from dataclasses import replace
 
+from ...ir import Kind
 from ..dataflow import producers
-from ..ops import PRESERVED, alias_in_place_of, clone_in_place_of, is_op, is_view
+from ..ops import PRESERVED, alias_in_place_of, clone_in_place_of, has_kind, is_op, is_view
 from ..statements import Call, Op, Program, Statement, Value
 from ..storage import Storage
 
@@ -36,12 +38,14 @@ def functionalize_writes(program: Program) -> Program:
 
     def stand_in(original: Op, renamed: Op) -> Op:
         source, target = original.inputs
-        has_strides = len(target.shape) < 2 or _is_derived(source, target, storage, made_by, by_first_operands=True)
-        if target.fusible and not has_strides:
-            return replace(renamed, name="clone_like", attrs={"layout": PRESERVED}, fusible=True)
         # If something else reads the source, under any name, it must not see later writes to the result.
-        in_place_of = alias_in_place_of if reads[storage.first_name(source)] == 1 else clone_in_place_of
-        return in_place_of(renamed, renamed.inputs[0])
+        needs_copy = reads[storage.first_name(source)] > 1
+        if len(target.shape) < 2 or _has_strides_of(source, target, storage, made_by):
+            return (clone_in_place_of if needs_copy else alias_in_place_of)(renamed, renamed.inputs[0])
+        # The result of a call is in memory already. Outside a kernel, `lay_out` copies it only if the strides differ.
+        fusible = target.fusible and (needs_copy or made_by[storage.first_name(source)].fusible)
+        name = "clone_like" if needs_copy else "lay_out"
+        return replace(renamed, name=name, attrs={"layout": PRESERVED}, fusible=fusible)
 
     statements = []
     for original in program.forward:
@@ -82,37 +86,41 @@ def unobservable_writes(program: Program, storage: Storage) -> set[Op]:
             return False
         read_later = (tensor for tensor, last in last_reads[root].items() if last > position)
         are_newer = all(tensor is storage.first_name(target) or born[tensor] > position for tensor in read_later)
-        return are_newer and _is_derived(source, target, storage, made_by)
+        return are_newer and _is_computed_from(source, target, storage, made_by)
 
     return {op for position, op in enumerate(forward) if is_op(op, "write") and is_unobservable(op, position)}
 
 
-def _is_derived(
-    source: Value, target: Value, storage: Storage, made_by: dict[Value, Statement], *, by_first_operands: bool = False
-) -> bool:
-    """Whether `source` is a new tensor computed from `target`.
-
-    An op's first operand decides its result's strides. So by first operands, `source` has those of `target` too.
-    """
+def _is_computed_from(source: Value, target: Value, storage: Storage, made_by: dict[Value, Statement]) -> bool:
+    """Whether `source` is a new tensor that is computed from `target`, as that of an in-place op is."""
     if storage.root(source) is not storage.first_name(source):
         return False
     pending = [source]
-    for steps, value in enumerate(pending):
-        if steps == _MAX_DERIVATION_STEPS:
-            break
-        maker = made_by.get(value)
-        if maker is None or _may_change_strides(maker):
+    for value in itertools.islice(pending, _MAX_DERIVATION_STEPS):
+        if (maker := made_by.get(value)) is None or _returns_view(maker):
             continue
-        operands = [operand for operand in maker.inputs if operand.is_tensor and operand.shape == target.shape]
-        if by_first_operands:
-            del operands[1:]
+        operands = _of_shape(maker, target)
         if any(storage.first_name(operand) is storage.first_name(target) for operand in operands):
             return True
         pending += operands
     return False
 
 
-def _may_change_strides(statement: Statement) -> bool:
+def _has_strides_of(source: Value, target: Value, storage: Storage, made_by: dict[Value, Statement]) -> bool:
+    """The first operand of an elementwise op decides the strides of its result."""
+    while storage.first_name(source) is not storage.first_name(target):
+        maker = made_by.get(source)
+        if not (has_kind(maker, Kind.ELEMENTWISE) or is_op(maker, "alias")) or not _of_shape(maker, target):
+            return False
+        source = _of_shape(maker, target)[0]
+    return True
+
+
+def _of_shape(statement: Statement, like: Value) -> list[Value]:
+    return [operand for operand in statement.inputs if operand.is_tensor and operand.shape == like.shape]
+
+
+def _returns_view(statement: Statement) -> bool:
     if isinstance(statement, Call):
         return bool(statement.aliases)
     return is_op(statement, "write") or (is_view(statement) and statement.name != "alias")

@@ -13,54 +13,70 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
 from ...ir import Kind
 from ..dataflow import producers, tensors
 from ..ops import CONTIGUOUS, SUGGESTED, alias_in_place_of, has_kind, is_op
 from ..statements import Attention, Call, Convolution, Op, Program, Statement, Value
 
-# Who sees a tensor's strides: a convolution, given by its weight, or anyone.
-Viewers = dict[Value, None]  # An ordered set.
-_ANYONE = Value()
+
+@dataclass
+class _StrideReaders:
+    """What a tensor's strides can affect."""
+
+    weights: dict[Value, None] = field(default_factory=dict)  # An ordered set: the convolutions with these weights.
+    others: bool = False  # The caller, or any other call.
+
+    def add(self, more: _StrideReaders) -> None:
+        self.weights.update(more.weights)
+        self.others |= more.others
 
 
 def relax_unseen_layouts(program: Program) -> Program:
     made_by = producers(program.statements)
     born = {result: position for position, statement in enumerate(program.statements) for result in statement.results}
-    viewers: dict[Value, Viewers] = defaultdict(dict, {result: {_ANYONE: None} for result in program.results})
-
-    def relaxed(op: Op, seen_by: Viewers) -> Op:
-        is_contiguous = op.attrs["layout"] == CONTIGUOUS
-        if op.backward or not (seen_by or is_contiguous):
-            return alias_in_place_of(op, op.inputs[0])
-        if not is_contiguous or not seen_by or _ANYONE in seen_by:
-            return op
-        if all(born.get(w, -1) < born[op.result] and len(w.shape) == len(op.result.shape) for w in seen_by):
-            return replace(op, operands=(op.inputs[0], *seen_by), attrs={"layout": SUGGESTED})
-        return op
-
-    def stored_weight(weight: Value) -> Value:
-        while is_op(maker := made_by.get(weight), "cast", "alias"):
-            weight = maker.inputs[0]
-        return weight
-
+    readers: dict[Value, _StrideReaders] = defaultdict(_StrideReaders)
+    for result in program.results:
+        readers[result].others = True
     statements = []
+    # One walk does both, since a `lay_out` that is dropped no longer reads the strides of its other operands.
     for statement in reversed(program.statements):
-        seen_by = {viewer: None for result in statement.results for viewer in viewers[result]}
         if is_op(statement, "lay_out"):
-            statement = relaxed(statement, seen_by)
+            statement = _relaxed(statement, readers[statement.result], born)
+        if not statement.backward:
+            _note_stride_readers(statement, readers, made_by)
         statements.append(statement)
-        if statement.backward:
-            continue
-        if isinstance(statement, Convolution):
-            image, weight = statement.inputs[:2]
-            viewers[weight][_ANYONE] = None
-            viewers[image][stored_weight(weight)] = None
-            continue
-        for operand in _deciding_operands(statement):
-            viewers[operand].update(seen_by if statement.fusible and not statement.written else {_ANYONE: None})
     return program.with_statements(reversed(statements))
+
+
+def _relaxed(op: Op, readers: _StrideReaders, born: dict[Value, int]) -> Op:
+    is_contiguous = op.attrs["layout"] == CONTIGUOUS
+    if op.backward or not (is_contiguous or readers.others or readers.weights):
+        return alias_in_place_of(op, op.inputs[0])
+    only_for_convolutions = is_contiguous and readers.weights and not readers.others
+    rank, position = len(op.result.shape), born[op.result]
+    if only_for_convolutions and all(born.get(w, -1) < position and len(w.shape) == rank for w in readers.weights):
+        return replace(op, operands=(op.inputs[0], *readers.weights), attrs={"layout": SUGGESTED})
+    return op
+
+
+def _note_stride_readers(
+    statement: Statement, readers: dict[Value, _StrideReaders], made_by: dict[Value, Statement]
+) -> None:
+    """For the operands of `statement`, given those of its results."""
+    if isinstance(statement, Convolution):
+        stored_weight = statement.weight
+        while is_op(maker := made_by.get(stored_weight), "cast", "alias"):
+            stored_weight = maker.inputs[0]
+        readers[statement.weight].others = True
+        readers[statement.image].weights[stored_weight] = None
+        return
+    for operand in _deciding_operands(statement):
+        if statement.fusible and not statement.written:
+            readers[operand].add(readers[statement.results[0]])
+        else:
+            readers[operand].others = True
 
 
 def _deciding_operands(statement: Statement) -> Iterable[Value]:
@@ -68,7 +84,7 @@ def _deciding_operands(statement: Statement) -> Iterable[Value]:
     if is_op(statement, "lay_out"):
         return statement.inputs[1:]
     if isinstance(statement, Attention):
-        return statement.inputs[:3]
+        return statement.query_key_value
     if isinstance(statement, Call) and not statement.sees_strides:
         return ()
     if has_kind(statement, Kind.REDUCTION, Kind.INDIRECT) or is_op(statement, "contiguous"):

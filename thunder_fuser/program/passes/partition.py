@@ -19,7 +19,7 @@ from collections.abc import Iterable, Sequence
 import torch
 
 from ...ir import Kind
-from ..dataflow import producers
+from ..dataflow import loaded_tensors, producers
 from ..ops import has_kind, is_always_view, is_free, is_op, is_view
 from ..statements import Op, Program, Region, Statement, Value
 
@@ -29,31 +29,23 @@ _MAX_WAIT = 8  # The calls during which ready work waits for a region to join, b
 
 def form_regions(program: Program) -> Program:
     """Each region lists all its ops' results, until dead code is removed."""
-    made_by = producers(program.statements)
-    forward = _Partitioner(program.forward, program.results, program.arguments, made_by).run()
-    backward = _Partitioner(program.backward, program.gradients, program.arguments, made_by).run()
+    forward = _Partitioner(program, program.forward, program.results).run()
+    backward = _Partitioner(program, program.backward, program.gradients).run()
     return program.with_statements([*forward, *backward])
 
 
 class _Partitioner:
     """For one direction. An op is pending until it has been placed."""
 
-    def __init__(
-        self,
-        statements: list[Statement],
-        returned: Sequence[Value],
-        arguments: Iterable[Value],
-        made_by: dict[Value, Statement],
-    ) -> None:
-        self._statements, self._returned, self._made_by = statements, returned, made_by
-        self._arguments = set(arguments)
+    def __init__(self, program: Program, statements: list[Statement], returned: Sequence[Value]) -> None:
+        self._statements, self._returned, self._arguments = statements, returned, set(program.arguments)
+        self._made_by, self._loaded = producers(program.statements), loaded_tensors(program.statements)
         self._position = {statement: position for position, statement in enumerate(statements)}
         self._by_id = {statement.id: statement for statement in statements}
         self._needs = {statement: self._predecessors(statement) for statement in statements}
         self._companions = _reductions_with_one_state(statements)
         self._pending = {statement for statement in statements if statement.fusible}
         self._has_calls = len(self._pending) < len(statements)
-        self._bases: dict[Value, Value] = {}
         self._readers_left = Counter(base for statement in statements for base in self._loads(statement))
         self._readers_left.update(map(self._base, returned))
 
@@ -95,17 +87,7 @@ class _Partitioner:
         return candidates
 
     def _base(self, value: Value) -> Value:
-        """The tensor that is really loaded, behind the views and widening casts that lead to `value`."""
-        chain = []
-        while value not in self._bases:
-            chain.append(value)
-            maker = self._made_by.get(value)
-            if not is_free(maker) or not maker.inputs:
-                break
-            value = maker.inputs[0]
-        base = self._bases.get(value, value)
-        self._bases.update(dict.fromkeys(chain, base))
-        return base
+        return self._loaded.get(value, value)
 
     def _loads(self, statement: Statement) -> list[Value]:
         return [] if is_free(statement) else [self._base(value) for value in statement.inputs]

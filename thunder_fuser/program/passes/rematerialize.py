@@ -40,10 +40,8 @@ _SOURCE, _SINK = "source", "sink"
 def rematerialize(program: Program) -> Program:
     """It leaves dead code in the regions whose results are no longer loaded."""
     planner = _Planner(program)
-    forward = [planner.with_repeated_ops(s) if isinstance(s, Region) else s for s in program.forward]
-    planner.ignore_forward_layouts()
-    backward = [planner.with_repeated_ops(s) if isinstance(s, Region) else s for s in program.backward]
-    return program.with_statements([*forward, *backward])
+    statements = (*program.forward, *program.backward)
+    return program.with_statements(planner.with_recomputed_ops(s) if isinstance(s, Region) else s for s in statements)
 
 
 class _Planner:
@@ -64,26 +62,27 @@ class _Planner:
             if not isinstance(statement, Region):
                 self._note_loaded(statement.inputs, statement.backward)
 
-    def ignore_forward_layouts(self) -> None:
-        """Nobody sees the strides of what the backward computes again, so no tensor is saved for their sake."""
-        for value, op in self._made_by.items():
-            if is_op(op, "lay_out"):
-                self._made_by[value] = replace(alias_in_place_of(op, op.inputs[0]), repeatable=op.repeatable)
+    def _maker(self, value: Value, region: Region) -> Statement | None:
+        """Nobody sees the strides of what the backward recomputes, so no tensor is saved for their sake."""
+        maker = self._made_by.get(value)
+        if region.backward and is_op(maker, "lay_out"):
+            return replace(alias_in_place_of(maker, maker.inputs[0]), repeatable=maker.repeatable)
+        return maker
 
-    def with_repeated_ops(self, region: Region) -> Region:
+    def with_recomputed_ops(self, region: Region) -> Region:
         needs = tensors(region.inputs)
         candidates, leaves = self._explore(region, needs)
-        cheaper_to_repeat = self._cut(region, needs, candidates, leaves) if candidates else {}
+        to_recompute = self._cut(region, needs, candidates, leaves) if candidates else {}
         reached = list(needs)
         seen = set(needs)
         for value in reached:
-            for operand in tensors(cheaper_to_repeat[value].inputs) if value in cheaper_to_repeat else ():
+            for operand in tensors(to_recompute[value].inputs) if value in to_recompute else ():
                 if operand not in seen:
                     seen.add(operand)
                     reached.append(operand)
-        self._note_loaded((value for value in reached if value not in cheaper_to_repeat), region.backward)
-        repeated = sorted((value for value in reached if value in cheaper_to_repeat), key=self._position.__getitem__)
-        return _with_copies(region, [cheaper_to_repeat[value] for value in repeated])
+        self._note_loaded((value for value in reached if value not in to_recompute), region.backward)
+        recomputed = sorted((value for value in reached if value in to_recompute), key=self._position.__getitem__)
+        return _with_copies(region, [to_recompute[value] for value in recomputed])
 
     def _note_loaded(self, values: Iterable[Value], backward: bool) -> None:
         """Notes that `values` are in memory, and so are the tensors that they merely rearrange."""
@@ -98,7 +97,7 @@ class _Planner:
                 value = maker.inputs[0]
 
     def _explore(self, region: Region, needs: list[Value]) -> tuple[list[Op], list[Value]]:
-        """The ops that `region` could repeat, and the tensors that it can only load."""
+        """The ops that `region` could recompute, and the tensors that it can only load."""
         under_broadcast: set[Value] = set()
         for op in reversed(region.ops):
             _note_broadcast(op, under_broadcast)
@@ -115,10 +114,10 @@ class _Planner:
         candidates, leaves = [], []
         while queue:
             *_, value = heapq.heappop(queue)
-            maker = self._made_by.get(value)
+            maker = self._maker(value, region)
             passed = depth[value] + 1 if value in self._stored and not is_free(maker) else depth[value]
             must_load = passed > _MAX_STORED_DEPTH or (value in self._shared_by_results and not region.backward)
-            if must_load or not _can_repeat(maker, region, value in under_broadcast):
+            if must_load or not _can_recompute(maker, region, value in under_broadcast):
                 leaves.append(value)
                 continue
             candidates.append(maker)
@@ -130,7 +129,7 @@ class _Planner:
         return candidates, leaves
 
     def _cut(self, region: Region, needs: list[Value], candidates: list[Op], leaves: list[Value]) -> dict[Value, Op]:
-        """The ops to repeat, by result. Of the cuts that cost the same, networkx gives the one that repeats least.
+        """The ops to recompute, by result. Of equally cheap cuts, networkx gives the one that recomputes least.
 
         Each value is an edge from "made" to "loaded", and to cut that edge is to load the value. An edge without a
         capacity cannot be cut.
@@ -192,7 +191,7 @@ def _is_costly(op: Op) -> bool:
     return has_kind(op, Kind.REDUCTION, Kind.INDIRECT, Kind.LIBRARY)
 
 
-def _can_repeat(op: Statement | None, region: Region, is_under_broadcast: bool) -> TypeGuard[Op]:
+def _can_recompute(op: Statement | None, region: Region, is_under_broadcast: bool) -> TypeGuard[Op]:
     """Work under a broadcast would be done again for each element that it is broadcast to."""
     if not isinstance(op, Op) or not (op.fusible and op.repeatable) or op.device != region.device:
         return False

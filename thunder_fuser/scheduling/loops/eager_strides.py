@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 
 from ...indexing.strides import dense_strides, same_layout
 from ...ir import OPS, Kind, Node
-from ...ir.graph import Shape
+from ...ir.graph import PRESERVED, SUGGESTED, Shape
 
 
 def view_strides(node: Node, strides: Shape) -> tuple[Shape, int] | None:
@@ -62,11 +62,11 @@ def fresh_strides(node: Node, strides: Mapping[Node, Shape]) -> Shape:
     # The operands whose layout the result may follow. With a `layout`, the first operand only supplies the values.
     layout = node.attrs.get("layout")
     deciding = [arg for arg in (node.args[1:] if layout else node.args) if arg.shape]
-    if kind is Kind.ELEMENTWISE or node.op == "flip" or layout == "preserved":
+    if kind is Kind.ELEMENTWISE or node.op == "flip" or layout == PRESERVED:
         # Eager promotes an operand within the op, so a cast in between does not make a broadcast dense.
         operands = [strides[_before_casts(arg)] for arg in deciding]
         return dense_strides(node.shape, _shared_format(node, operands) or axis_order(node.shape, operands))
-    may_be_channels_last = (kind is Kind.SELECT or layout == "suggested") and rank in (4, 5)
+    may_be_channels_last = (kind is Kind.SELECT or layout == SUGGESTED) and rank in (4, 5)
     if may_be_channels_last and all(_is_channels_last(arg.shape, strides[arg]) for arg in deciding):
         return dense_strides(node.shape, _channels_last_order(rank))
     return dense_strides(node.shape)
