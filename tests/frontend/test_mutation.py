@@ -68,6 +68,49 @@ def test_writes_follow_eager(fn, device):
     assert_matches_eager(fn, randn(device, 4, 4, grad=False), randn(device, 4, 4, grad=False))
 
 
+VIEWS = {
+    "T": lambda x, row: x.T,
+    "mT": lambda x, row: x.mT,
+    "narrow": lambda x, row: x.narrow(0, 1, 2),
+    "diagonal": lambda x, row: x.diagonal(),
+    "rank_0_index": lambda x, row: x[row, :],
+}
+
+
+@pytest.mark.parametrize("view", VIEWS.values(), ids=VIEWS)
+def test_the_backward_sees_a_write_through_or_under_any_view(view, device):
+    def fn(x, w, row):
+        under, through = x * 2, x * 3
+        older = view(under, row)
+        under.add_(1)
+        view(through, row).add_(1)
+        return older * w, through * w, view(x * w, row).sin()
+
+    assert_matches_eager(fn, randn(device, 4, 4, grad=False), randn(device, 4), torch.tensor(1, device=device))
+
+
+@pytest.mark.parametrize(
+    "update",
+    [
+        lambda h, y: h.cumsum_(0),
+        lambda h, y: h.copy_(y + h),
+        lambda h, y: h.copy_(h @ y),
+        lambda h, y: h.masked_fill_(y > 0, 1),
+        lambda h, y: h.copy_(h.gather(0, (y > 0).long())),
+    ],
+    ids=["call", "second_operand", "matmul", "mask", "gather"],
+)
+def test_a_write_to_an_intermediate_keeps_its_strides(update, device):
+    def fn(x, y):
+        h = x.t() * 2
+        update(h, y)
+        h.t().view(-1).add_(1)
+        return h
+
+    args = randn(device, 4, 4, grad=False), randn(device, 4, 4, grad=False)
+    assert assert_matches_eager(fn, *args)(*args).stride() == (1, 4)
+
+
 def test_a_write_stays_after_a_read_under_thunderfx(device):
     def fn(x, y):
         read = x + (y @ y).sin() @ y

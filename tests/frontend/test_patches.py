@@ -14,6 +14,7 @@ import pytest
 import thunder
 import torch
 import torch.nn.functional as F
+from thunder.core.transforms import grad
 from thunder.dynamo import ThunderCompiler, thunderfx
 from thunder.transforms.cudagraph import CUDAGraphTransform
 from torch.autograd import forward_ad
@@ -120,6 +121,23 @@ def source_lines(device):
 def overlapping_inputs(device):
     p = torch.nn.Parameter(torch.ones(2, device=device), requires_grad=False)
     assert jit(lambda a, b: (a.mul_(2), b + 1)[1])(p.data, p).tolist() == [3, 3]
+
+
+@needs_its_patch
+def unlisted_views(device):
+    def fn(cache, key, w):
+        cache.narrow(0, 1, 1).copy_(key)
+        return cache @ w
+
+    w = randn(device, 3, 3)
+    out = jit(fn)(torch.zeros(3, 3, device=device), torch.ones(1, 3, device=device), w)
+    assert torch.autograd.grad(out.sum(), w)[0].eq(1).all()
+
+
+@needs_its_patch
+def grad_of_varargs(device):
+    (gradient,) = grad(jit(lambda x: x.repeat(3, 1) * 2))(randn(device, 2, 2))
+    assert gradient.eq(6).all()
 
 
 @needs_its_patch

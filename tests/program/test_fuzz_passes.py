@@ -77,7 +77,7 @@ FAULTS = {
     "no order of writes": _instead(passes.order_writes, lambda program: program),
     "no after": _ordered_without(after=()),
     "no apart": _ordered_without(apart=()),
-    "all is repeatable": _ordered_without(repeatable=True),
+    "all is recomputable": _ordered_without(recomputable=True),
     "no snapshots": _instead(passes.snapshot_overwritten_values, lambda program: program),
     "no copies of buffers": _instead(passes.snapshot_buffers, lambda program: program),
     "overlap is ignored": _instead(

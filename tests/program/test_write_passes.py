@@ -172,7 +172,7 @@ def test_a_broadcast_buffer_is_offered_as_a_copy():
           return t3
     """
     assert_prints(program, expected)
-    assert not program.statements[0].repeatable
+    assert not program.statements[0].recomputable
 
 
 @pytest.mark.parametrize(
@@ -210,12 +210,12 @@ def test_a_write_follows_the_old_readers_and_is_apart_from_readers_of_older_view
           return t1, t3, t5, t6
     """
     assert_prints(program, expected)
-    assert [statement.repeatable for statement in program.statements] == [False] * 3 + [True] * 4
+    assert [statement.recomputable for statement in program.statements] == [False] * 3 + [True] * 4
 
 
 def test_a_write_is_apart_from_what_makes_its_target():
     b, x, other = start((4,), tensor((4,), torch.bfloat16))
     program = passes.order_writes(b.build([write(b, x, b.exp(x)), b.neg(other)]))
     maker, writer, unrelated = program.statements
-    assert set(writer.apart) == {maker.id} and not maker.repeatable
+    assert set(writer.apart) == {maker.id} and not maker.recomputable
     assert unrelated is b.statements[-1]

@@ -68,7 +68,7 @@ def _squeezed(value: Value) -> list[int]:
     return [size for size in value.shape if size != 1]
 
 
-def is_view(statement: Statement | None) -> TypeGuard[Op]:
+def may_be_view(statement: Statement | None) -> TypeGuard[Op]:
     """Its result shares its operand's memory if the strides allow that, and is else a copy."""
     return is_op(statement, "alias", "broadcast", "permute", "slice", "reshape", "contiguous", "lay_out")
 
@@ -77,7 +77,7 @@ def is_free(statement: Statement | None) -> TypeGuard[Op]:
     """It costs nothing inside a kernel, and its result is not worth storing."""
     if is_op(statement, "cast"):
         return statement.result.nbytes >= statement.inputs[0].nbytes
-    return is_view(statement) or is_op(statement, "iota", "full")
+    return may_be_view(statement) or is_op(statement, "iota", "full")
 
 
 def alias_in_place_of(op: Op, value: Value) -> Op:

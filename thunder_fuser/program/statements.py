@@ -79,7 +79,7 @@ class Statement:
     backward: bool = False
     source: Source | None = None
     fusible: bool = False
-    repeatable: bool = True  # Running it again later would give the same results.
+    recomputable: bool = True  # Running it again later would give the same results.
     # What writes add to the data flow: the ids of statements that must run first, and of those that it must not share
     # a region with.
     after: tuple[int, ...] = ()
@@ -230,7 +230,7 @@ class Region(Statement):
             operands=tuple(operands),
             results=tuple(results),
             backward=ops[-1].backward,
-            repeatable=all(op.repeatable for op in ops),
+            recomputable=all(op.recomputable for op in ops),
         )
 
     @property

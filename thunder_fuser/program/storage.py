@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from .ops import is_op, is_view
+from .ops import is_op, may_be_view
 from .statements import Call, Program, Statement, Value
 
 
@@ -43,4 +43,4 @@ def _shared(statement: Statement) -> list[tuple[Value, Value]]:
         return [(statement.results[result], statement.inputs[operand]) for result, operand in statement.aliases]
     if is_op(statement, "write"):
         return [(statement.result, statement.inputs[1])]
-    return [(statement.result, statement.inputs[0])] if is_view(statement) else []
+    return [(statement.result, statement.inputs[0])] if may_be_view(statement) else []

@@ -6,8 +6,9 @@ from thunder.core.trace import TraceCtx
 
 from ... import debug_options
 from ...diagnostics.program_dump import ProgramDump
+from ...program import Program
 from ...program.ops import is_op
-from ...program.passes import run_passes
+from ...program.passes import relax_unseen_layouts, run_passes
 from .from_program import Part, from_program
 from .lost_gradients import warn_of_lost_gradients
 from .operators import is_own_symbol
@@ -20,6 +21,12 @@ def fused_parts(trace: TraceCtx) -> list[Part]:
     has_ops = any(statement.fusible and not is_op(statement, "alias") for statement in translation.program.statements)
     if not has_ops and not any(map(is_own_symbol, trace.bound_symbols)):
         return list(trace.bound_symbols)
-    warn_of_lost_gradients(translation.program)
     dump = ProgramDump(translation.program) if "program" in debug_options.current().dump else None
-    return from_program(run_passes(translation.program, dump), translation)
+
+    def observe(pass_name: str, program: Program) -> None:
+        if dump is not None:
+            dump(pass_name, program)
+        if pass_name == relax_unseen_layouts.__name__:
+            warn_of_lost_gradients(program)
+
+    return from_program(run_passes(translation.program, observe), translation)

@@ -25,6 +25,7 @@ from .layouts import changes_format, empty_like, lay_out
 from .operators import operator
 from .proxies import are_fusible, cast, device_of, dtype_of, numel, shape_of, tensors, widened
 from .tracing import interpolation
+from .tracing.keys import is_view_by_scalar_tensors
 
 GradTransform = Callable[..., Any]  # It takes a symbol's arguments, and calls `get_grad` and `put_grad`.
 
@@ -52,12 +53,21 @@ def has_gradient(bsym: BoundSymbol) -> bool:
 def grad_transform(symbol: Symbol) -> GradTransform | None:
     """For the calls of `symbol` for which `has_gradient` holds."""
     if symbol.id in BOUND_COMPOSITES:
-        return as_grad_transform(partial(differentiate_composite, BOUND_COMPOSITES[symbol.id]))
+        return as_grad_transform(partial(_differentiate_composite_or_correct, symbol))
     if symbol.id == ltorch.scaled_dot_product_attention.id:
         return as_grad_transform(attention.differentiate_sdpa)
     correction, _ = _CORRECTIONS.get(symbol.id, (None, None))
     transform = PRIM_GRADIENTS.get(symbol) or _OF_OWN_SYMBOLS.get(symbol.id) or correction
     return transform and as_grad_transform(langctx(Languages.TORCH)(transform))
+
+
+def _differentiate_composite_or_correct(symbol: Symbol, /, *args: Any, **kwargs: Any) -> Any:
+    """A symbol may have a composite for some arguments and a correction for others, as `getitem` has."""
+    if symbol.id in _CORRECTIONS:
+        correction, applies = _CORRECTIONS[symbol.id]
+        if applies(*args, **kwargs):
+            return correction(*args, **kwargs)
+    return differentiate_composite(BOUND_COMPOSITES[symbol.id], *args, **kwargs)
 
 
 def _is_ordinary_power(bsym: BoundSymbol) -> bool:
@@ -123,6 +133,39 @@ def _view(view: Symbol, a: TensorProxy, *args: Any, **kwargs: Any) -> TensorProx
     """For a view that keeps each element once, in order. Thunder would sum or pad the gradient, and so copy it."""
     result = view(a, *args, **kwargs)
     prims.put_grad(a, prims.reshape(prims.get_grad(result), shape_of(a)))
+    return result
+
+
+def _diagonal_gradient(g: torch.Tensor, shape: Sequence[int], offset: int, axes: Sequence[int]) -> tuple[torch.Tensor]:
+    return (torch.ops.aten.diagonal_backward.default(g, shape, offset, *axes),)
+
+
+@_corrects(ltorch.diagonal)
+def _diagonal(diagonal: Symbol, a: TensorProxy, /, offset: int = 0, dim1: int = 0, dim2: int = 1) -> TensorProxy:
+    """The op stays whole, since its decomposition is a copy, which a write to either tensor would miss."""
+    result, shape, trace = diagonal(a, offset, dim1, dim2), shape_of(a), InTrace()
+    g = trace.traced(prims.get_grad(result))
+    padded = g.call(_diagonal_gradient, result_shape=shape, shape=shape, offset=offset, axes=(dim1, dim2))
+    prims.put_grad(a, trace.proxy(padded))
+    return result
+
+
+def _selection_gradient(g: torch.Tensor, shape: Sequence[int], key: Any) -> torch.Tensor:
+    gradient = g.new_zeros(shape)
+    gradient[key] = g
+    return gradient
+
+
+selection_gradient = operator(
+    "selection_gradient", lambda g, shape, key: TensorProxy(like=g, shape=shape), _selection_gradient
+)
+
+
+@_corrects(ltorch.getitem, applies=lambda a, key: is_view_by_scalar_tensors(key))
+def _select(getitem: Symbol, a: TensorProxy, key: Any) -> TensorProxy:
+    """It stays whole for the same reason as `diagonal`."""
+    result = getitem(a, key)
+    prims.put_grad(a, selection_gradient(prims.get_grad(result), shape_of(a), key))
     return result
 
 

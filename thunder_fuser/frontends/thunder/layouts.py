@@ -14,7 +14,7 @@ from thunder.core import dtypes
 from thunder.core.proxies import TensorProxy
 
 from ...ir import aten
-from ...program.ops import CONTIGUOUS, SUGGESTED
+from ...program.ops import CONTIGUOUS, PRESERVED, SUGGESTED
 from .operators import operator
 from .proxies import numel
 
@@ -22,6 +22,8 @@ from .proxies import numel
 def _lay_out(a: torch.Tensor, layout: str, like: Sequence[torch.Tensor]) -> torch.Tensor:
     if layout == CONTIGUOUS:
         return a.contiguous()
+    if layout == PRESERVED and all(a.stride() == other.stride() for other in like):
+        return a
     return aten.clone_like(a, *like, layout=layout)
 
 

@@ -8,17 +8,17 @@ from collections.abc import Iterable
 
 from ...program import Op, Program, Value
 from ...program.ops import is_op
-from ...program.passes.directions import split_directions
 from ...program.passes.functionalize import unobservable_writes
-from ...program.passes.layouts import relax_unseen_layouts
 from ...program.storage import Storage
 
 
 def warn_of_lost_gradients(program: Program) -> None:
-    """Thunder's autodiff carries no gradient from a tensor to a write that was made through another view of it."""
+    """Thunder's autodiff carries no gradient from a tensor to a write that was made through another view of it.
+
+    `program` is what `functionalize_writes` is about to get, so it still has all its writes.
+    """
     if not program.gradients or not any(statement.written for statement in program.statements):
         return
-    program = relax_unseen_layouts(split_directions(program))
     storage = Storage(program)
     harmless = unobservable_writes(program, storage)
     overlapping = {argument for group in program.overlapping for argument in group}

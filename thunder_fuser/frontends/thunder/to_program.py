@@ -17,7 +17,7 @@ from thunder.extend import get_always_executors
 from torch._C import DispatchKey
 
 from ...program import Call, Program, Value
-from ...program.ops import is_view
+from ...program.ops import may_be_view
 from ...program.statements import Convolution
 from . import internals
 from .aliases import bases, viewed_by, written_by
@@ -121,7 +121,7 @@ class _Reader:
                 self._leave_whole(part)
             else:
                 self._expand(part)
-        if all(map(is_view, statements[first:])) and _returns_new_tensor(bsym.sym.name):
+        if all(map(may_be_view, statements[first:])) and _returns_new_tensor(bsym.sym.name):
             for result in new_results(bsym):
                 self.translator.define(result, self._builder.clone(self.translator.value(result)))
 

@@ -37,8 +37,8 @@ def snapshot_buffers(program: Program) -> Program:
             if small.numel < statement.result.numel and is_unsaved_buffer(loaded.get(small, small)):
                 # The buffer may be a CPU scalar, and its copy is on the device.
                 copied = replace(statement.result, shape=small.shape)
-                copy = Op(name="clone", operands=(small,), results=(copied,), source=statement.source, repeatable=False)
-                statements.append(copy)
+                copy = Op(name="clone", operands=(small,), results=(copied,), source=statement.source)
+                statements.append(replace(copy, recomputable=False))
                 statement = statement.reading({small: copy.result})
         statements.append(statement)
     return program.with_statements(statements)

@@ -16,7 +16,7 @@ from dataclasses import replace
 
 from ...ir import Kind
 from ..dataflow import producers
-from ..ops import PRESERVED, alias_in_place_of, clone_in_place_of, has_kind, is_op, is_view
+from ..ops import PRESERVED, alias_in_place_of, clone_in_place_of, has_kind, is_op, may_be_view
 from ..statements import Call, Op, Program, Statement, Value
 from ..storage import Storage
 
@@ -123,4 +123,4 @@ def _of_shape(statement: Statement, like: Value) -> list[Value]:
 def _returns_view(statement: Statement) -> bool:
     if isinstance(statement, Call):
         return bool(statement.aliases)
-    return is_op(statement, "write") or (is_view(statement) and statement.name != "alias")
+    return is_op(statement, "write") or (may_be_view(statement) and statement.name != "alias")

@@ -20,7 +20,7 @@ import torch
 
 from ...ir import Kind
 from ..dataflow import loaded_tensors, producers
-from ..ops import has_kind, is_always_view, is_free, is_op, is_view
+from ..ops import has_kind, is_always_view, is_free, is_op, may_be_view
 from ..statements import Op, Program, Region, Statement, Value
 
 _MAX_ADOPTED = 4096  # The ops explored for one candidate. The limit keeps the pass near-linear.
@@ -124,7 +124,7 @@ class _Partitioner:
             return True
         (result,), inside = root.results, set(cone)
         loads = Counter(base for op in cone for base in self._loads(op) if self._made_by.get(base) not in inside)
-        if not loads and is_view(root):  # It is a reshape that copies, and takes the place of its base.
+        if not loads and may_be_view(root):  # It is a reshape that copies, and takes the place of its base.
             base = self._base(result)
             return base.nbytes >= result.nbytes and base not in self._arguments
         if any(has_kind(op, Kind.REDUCTION) and op.inputs[0].numel > result.numel for op in cone):
@@ -156,7 +156,7 @@ class _Partitioner:
         return regions
 
     def _has_work(self, ops: Iterable[Statement]) -> bool:
-        return any(not is_view(op) or self._is_likely_to_copy(op) for op in ops)
+        return any(not may_be_view(op) or self._is_likely_to_copy(op) for op in ops)
 
     def _is_likely_to_copy(self, view: Op) -> bool:
         """It asks for a layout, or reshapes what was transposed, sliced or broadcast."""

@@ -21,7 +21,7 @@ import networkx
 
 from ...ir import Kind
 from ..dataflow import producers, tensors
-from ..ops import alias_in_place_of, has_kind, is_free, is_op, is_view
+from ..ops import alias_in_place_of, has_kind, is_free, is_op, may_be_view
 from ..statements import Op, Program, Region, Statement, Value
 from ..storage import Storage
 
@@ -66,7 +66,7 @@ class _Planner:
         """Nobody sees the strides of what the backward recomputes, so no tensor is saved for their sake."""
         maker = self._made_by.get(value)
         if region.backward and is_op(maker, "lay_out"):
-            return replace(alias_in_place_of(maker, maker.inputs[0]), repeatable=maker.repeatable)
+            return replace(alias_in_place_of(maker, maker.inputs[0]), recomputable=maker.recomputable)
         return maker
 
     def with_recomputed_ops(self, region: Region) -> Region:
@@ -92,7 +92,7 @@ class _Planner:
                 if backward:
                     self._saved.add(value)
                 maker = self._made_by.get(value)
-                if not is_view(maker) or maker.inputs[0].numel != value.numel:
+                if not may_be_view(maker) or maker.inputs[0].numel != value.numel:
                     break
                 value = maker.inputs[0]
 
@@ -140,7 +140,7 @@ class _Planner:
             flow.add_edge(_SOURCE, (value, "loaded"), capacity=self._load_cost(value, region))
         for op in candidates:
             made, loaded = (op.result, "made"), (op.result, "loaded")
-            if is_view(op) and op.result not in self._stored:
+            if may_be_view(op) and op.result not in self._stored:
                 flow.add_edge(made, loaded)
             else:
                 flow.add_edge(made, loaded, capacity=self._load_cost(op.result, region))
@@ -193,7 +193,7 @@ def _is_costly(op: Op) -> bool:
 
 def _can_recompute(op: Statement | None, region: Region, is_under_broadcast: bool) -> TypeGuard[Op]:
     """Work under a broadcast would be done again for each element that it is broadcast to."""
-    if not isinstance(op, Op) or not (op.fusible and op.repeatable) or op.device != region.device:
+    if not isinstance(op, Op) or not (op.fusible and op.recomputable) or op.device != region.device:
         return False
     return not _is_costly(op) and not _moves_innermost_axis(op) and (is_free(op) or not is_under_broadcast)
 

@@ -1,7 +1,7 @@
 """Notes the order that writes impose beyond the data flow, so that later passes can move statements.
 
     v = reshape(x)              v = reshape(x)
-    y = exp(v)                  y = exp(v)              # not repeatable
+    y = exp(v)                  y = exp(v)              # not recomputable
     x2 = write(z, x)     ->     x2 = write(z, x)        # after v, y
     w = sin(v)                  w = sin(v)              # after x2; apart from x2
 
@@ -15,7 +15,7 @@ from collections import defaultdict
 from dataclasses import replace
 
 from ..dataflow import producers
-from ..ops import is_always_view, is_op, is_view
+from ..ops import is_always_view, is_op, may_be_view
 from ..statements import Program, Statement, Value
 from ..storage import Storage
 
@@ -38,7 +38,7 @@ class _Hazards:
         self._storage, self._made_by = storage, producers(program.statements)
         self._after: dict[Statement, list[int]] = defaultdict(list)
         self._apart: dict[Statement, list[int]] = defaultdict(list)
-        self._unrepeatable: set[Statement] = set()
+        self._not_recomputable: set[Statement] = set()
         self._last_write: dict[Value, Statement] = {}  # By root.
         self._readers: dict[Value, list[Statement]] = defaultdict(list)  # By root, since its last write.
         self._seen_through: dict[Value, Statement] = {}  # The write whose result a value is, or is a view of.
@@ -49,7 +49,7 @@ class _Hazards:
         if (write := self._last_write.get(root)) is None:
             return
         self._after[reader].append(write.id)
-        may_copy = is_view(reader) and not is_always_view(reader)
+        may_copy = may_be_view(reader) and not is_always_view(reader)
         if self._seen_through.get(value) is not write or may_copy:
             self._apart[reader].append(write.id)
         elif is_always_view(reader):
@@ -58,11 +58,11 @@ class _Hazards:
     def note_write(self, write: Statement, target: Value) -> None:
         root = self._storage.root(target)
         readers = self._readers.pop(root, [])
-        self._unrepeatable.update(readers)
+        self._not_recomputable.update(readers)
         self._after[write] += (reader.id for reader in readers if reader is not write)
         for value in (root, target):
             if (maker := self._made_by.get(value)) and not is_op(maker, "write"):
-                self._unrepeatable.add(maker)
+                self._not_recomputable.add(maker)
                 self._apart[write].append(maker.id)
         self._last_write[root] = write
         if is_op(write, "write"):
@@ -70,7 +70,7 @@ class _Hazards:
 
     def annotated(self, statement: Statement) -> Statement:
         after, apart = tuple(self._after.get(statement, ())), tuple(self._apart.get(statement, ()))
-        if not after and not apart and statement not in self._unrepeatable:
+        if not after and not apart and statement not in self._not_recomputable:
             return statement
-        repeatable = statement.repeatable and statement not in self._unrepeatable
-        return replace(statement, after=after, apart=apart, repeatable=repeatable)
+        recomputable = statement.recomputable and statement not in self._not_recomputable
+        return replace(statement, after=after, apart=apart, recomputable=recomputable)

@@ -1,4 +1,4 @@
-"""Inputs that share memory. Thunder looks only at the plain tensors among the arguments, and only at their storages."""
+"""Tensors that share memory: inputs that overlap, and the views that Thunder does not know as such."""
 
 from __future__ import annotations
 
@@ -7,9 +7,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx
 
-from ..aliases import viewed_by, written_by
+from ..aliases import bases, viewed_by, written_by
 from ..executor_list import is_only_fuser
 from ..inspection import fusions_in
 from ..internals import cache_info
@@ -51,7 +52,20 @@ def _keep_arguments_apart(replace: Callable[..., Any], trace: TraceCtx, groups: 
     return replace(trace, [] if is_only_fuser() and is_overlap_checked() else groups)
 
 
+def _is_any_view(is_listed_view: Callable[[BoundSymbol], bool], bsym: BoundSymbol) -> bool:
+    """Thunder takes a view's first operand for its base."""
+    return is_listed_view(bsym) or any(base.name == bsym.flat_proxy_args[0].name for base in bases(bsym).values())
+
+
 PATCHES = (
+    Patch(
+        "unlisted_views",
+        fault="After a write, a tensor and its views get new names only for a fixed list of view ops, which lacks "
+        "`.T`, `.mT` and `narrow`. One name then stands for the old values and the new, and a backward reads the old.",
+        remedy="counts every op whose result may be a view",
+        hooks=(Hook("thunder.core.update_aliases:_is_view_creation_op", _is_any_view),),
+        relies_on=("core/update_aliases.py:insert_alias_updates",),
+    ),
     Patch(
         "overlapping_inputs",
         fault="In a trace that writes in place, two arguments on one storage are taken for one tensor, and memory "

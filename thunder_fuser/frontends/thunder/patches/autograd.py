@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 from weakref import WeakSet
 
+# Imported first, the usual autodiff keeps its own reference to the function that `grad_of_varargs` wraps.
+import thunder.transforms.autodiff  # noqa: F401
+from thunder.core import transforms
 from thunder.core.prims import PrimIDs
+from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx
 
 from ..aliases import written_by
@@ -61,7 +66,22 @@ def _differentiated(trace: TraceCtx) -> set[str]:
     return sources
 
 
+def _thunders_gradient_for_varargs(find: Callable[..., Any], bsym: BoundSymbol, **options: Any) -> Any:
+    if inspect.getfullargspec(inspect.unwrap(bsym.sym.meta)).varargs:
+        return transforms._grad_fn_map.get(bsym.sym.id), None
+    return find(bsym, **options)
+
+
 PATCHES = (
+    Patch(
+        "grad_of_varargs",
+        fault="The `grad` and `vjp` transforms raise if an executor has a gradient for a symbol that takes `*args`, "
+        "such as `repeat`.",
+        remedy="has them use Thunder's own gradient for such a symbol",
+        hooks=(Hook("thunder.core.transforms:_get_gradfn_and_executor", _thunders_gradient_for_varargs),),
+        relies_on=("core/transforms.py:_get_gradfn_and_executor", "core/vjp_utils.py:make_aug_forward_and_backward"),
+        essential=False,
+    ),
     Patch(
         "autograd_function",
         fault="`create_graph=True` drops the second-order term. A backward that reads no cotangent fails, an unused "

@@ -55,7 +55,7 @@ class Patch:
     remedy: str
     hooks: tuple[Hook, ...]
     relies_on: tuple[str, ...]  # The functions of Thunder's whose code it assumes, as `fingerprints.py` names them.
-    essential: bool = True  # Results may be wrong without it. The others only save time or improve a message.
+    essential: bool = True  # Results may be wrong without it. The others save time, or spare an error.
 
 
 class Change(NamedTuple):
