@@ -8,7 +8,7 @@ from typing import Any
 import thunder
 import thunder.torch as ltorch
 import torch
-from thunder.core import update_aliases
+from thunder.core import transforms, update_aliases
 from thunder.core.codeutils import SigInfo
 from thunder.core.prims import OpTags, PrimIDs
 from thunder.core.proxies import FutureTensorProxy, NumberProxy, Proxy, ProxyTag, TensorProxy
@@ -63,6 +63,10 @@ def fake_argument(value: object) -> Any:
 def cache_info() -> dict[str, Any]:
     """What Thunder compares, beside the arguments, to choose a trace for the running call. It is empty outside one."""
     return thunder._cache_info_ctx.get({})
+
+
+def thunders_gradient(symbol: Symbol) -> Callable[..., Any] | None:
+    return transforms._grad_fn_map.get(symbol.id)
 
 
 def is_in_place(bsym: BoundSymbol) -> bool:

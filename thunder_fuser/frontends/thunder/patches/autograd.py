@@ -9,7 +9,6 @@ from weakref import WeakSet
 
 # Imported first, the usual autodiff keeps its own reference to the function that `grad_of_varargs` wraps.
 import thunder.transforms.autodiff  # noqa: F401
-from thunder.core import transforms
 from thunder.core.prims import PrimIDs
 from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx
@@ -17,7 +16,7 @@ from thunder.core.trace import TraceCtx
 from ..aliases import written_by
 from ..execution.autograd import connect, is_forward_mode, refuse_tangents
 from ..inspection import fusions_in
-from ..internals import DETACH
+from ..internals import DETACH, thunders_gradient
 from ..proxies import dtype_of, tensors
 from . import lookup
 from .lookup import Lookup, on_lookup
@@ -68,7 +67,7 @@ def _differentiated(trace: TraceCtx) -> set[str]:
 
 def _thunders_gradient_for_varargs(find: Callable[..., Any], bsym: BoundSymbol, **options: Any) -> Any:
     if inspect.getfullargspec(inspect.unwrap(bsym.sym.meta)).varargs:
-        return transforms._grad_fn_map.get(bsym.sym.id), None
+        return thunders_gradient(bsym.sym), None
     return find(bsym, **options)
 
 
