@@ -139,6 +139,17 @@ def test_math_is_approximate_only_on_a_smooth_way_to_16_bits(build, approximate)
     assert ("approx_exp" in plan(build, (64,)).segments[0].cuda_source) == approximate
 
 
+@pytest.mark.parametrize(
+    ("source", "result", "approximate"), [(f32, f32, False), (bf16, f32, True), (f32, bf16, True), (bf16, bf16, True)]
+)
+def test_a_sum_of_exponentials_is_approximate_only_from_or_to_16_bits(source, result, approximate):
+    def build(g, x):
+        return g.cast(p.softmax(1)(g, g.wide(x)), dtype=result)
+
+    (segment,) = plan(build, (8, 64), dtype=source).segments
+    assert f"MaxSum<float, {str(approximate).lower()}>" in segment.cuda_source
+
+
 @pytest.mark.parametrize("op", ["exp", "tanh", "erf"])
 def test_approximations_are_within_one_rounding_for_every_bfloat16(op, device):
     x = torch.arange(-(2**15), 2**15, dtype=torch.int16, device=device).view(bf16)

@@ -60,7 +60,8 @@ def states_of(analysis: Analysis) -> list[State]:
     states = []
     counts: Counter[str] = Counter()
     for (reducer, operands, level), units in groups.items():
-        flags = (analysis.problem.settings.approx_math,) if reducer.name == "MaxSum" else ()
+        is_approximate = all(unit in analysis.problem.approximable for unit in units if unit.op == "sum_exp")
+        flags = (is_approximate,) if reducer.name == "MaxSum" else ()
         type = Accumulator(reducer.name, computed_type(reducer.dtype), flags, reducer.nbytes)
         name = f"{reducer.name.lower()}{counts[reducer.name]}"
         counts[reducer.name] += 1

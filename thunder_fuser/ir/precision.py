@@ -19,8 +19,19 @@ def _consumers(nodes: Sequence[Node]) -> dict[Node, list[Node]]:
     return consumers
 
 
+def _from_narrow_floats(nodes: Sequence[Node]) -> set[Node]:
+    found: set[Node] = set()
+    for node in nodes:
+        if node.dtype in NARROW_FLOATS or not found.isdisjoint(node.args):
+            found.add(node)
+    return found
+
+
 def approximable(nodes: Sequence[Node], stored: Collection[Node]) -> set[Node]:
-    """Values that reach memory only rounded to 16 bits, and through no op that could turn a tiny error into a step."""
+    """Values that reach memory only rounded to 16 bits, and through no op that could turn a tiny error into a step.
+
+    Sums of exponentials of 16-bit data count too, though they are stored in float32, as a loss or for the backward.
+    """
     consumers, found = _consumers(nodes), set()
     for node in reversed(nodes):
         if node.dtype in NARROW_FLOATS or (
@@ -29,7 +40,7 @@ def approximable(nodes: Sequence[Node], stored: Collection[Node]) -> set[Node]:
             and all(user in found and OPS[user.op].smooth for user in consumers[node])
         ):
             found.add(node)
-    return found
+    return found | {node for node in _from_narrow_floats(nodes) if node.op == "sum_exp"}
 
 
 def shared_products(nodes: Sequence[Node], stored: Collection[Node]) -> set[Node]:
