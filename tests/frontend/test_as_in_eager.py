@@ -193,3 +193,11 @@ def test_ops_on_an_empty_axis_and_their_gradients(device):
 
     x = torch.randn(3, 0, device=device, requires_grad=True)
     assert_matches_eager(function, x, torch.zeros(3, 0, dtype=torch.int64, device=device))
+
+
+def test_a_group_norm_over_no_positions_gives_its_weight_no_gradient(device):
+    # Eager is no guide here: depending on its version it raises, or multiplies an empty sum by a mean of NaN.
+    x, weight = randn(device, 4, 6, 0), randn(device, 6)
+    compiled = jit(lambda x, weight: F.group_norm(x, 3, weight).sum() + (weight * 2).sum())
+    compiled(x, weight).backward()
+    assert torch.equal(weight.grad, torch.full_like(weight, 2)) and fusions(compiled)

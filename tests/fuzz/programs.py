@@ -254,6 +254,8 @@ class RandomProgram:
         weight, bias = (self.partner(shape, x.dtype, broadcasts=False) if rng.random() < 0.7 else None for _ in "wb")
         if kind in ("group", "batch") and self.special:
             weight = None  # Eager folds it into the mean, so an infinite one gives NaN where the formula does not.
+        if kind == "group" and 0 in x.shape[2:]:
+            raise IndexError("the newest torch refuses groups without positions, and older ones give NaN gradients")
         if kind == "group":
             groups = rng.choice([n for n in (1, 2, 3, 4) if x.shape[1] % n == 0])
             return self.let(f"F.group_norm({x}, {groups}, {weight}, {bias}, eps=0.1)")
