@@ -1,4 +1,4 @@
-"""A fusion executor for Lightning Thunder."""
+"""A fusion executor for Lightning Thunder, and a backend for torch.compile."""
 
 import warnings
 from importlib import import_module
@@ -10,7 +10,7 @@ from .debug_options import options
 
 if TYPE_CHECKING:
     from .executor import fuser_ex
-    from .frontends.thunder.inspection import fusions, why_unfused
+    from .inspection import fusions, why_unfused
     from .runtime.errors import FusionError
 
 __version__ = "0.1.0"
@@ -19,8 +19,8 @@ __all__ = ["FusionError", "fuser_ex", "fusions", "options", "why_unfused"]
 _HOMES = {
     "FusionError": ".runtime.errors",
     "fuser_ex": ".executor",
-    "fusions": ".frontends.thunder.inspection",
-    "why_unfused": ".frontends.thunder.inspection",
+    "fusions": ".inspection",
+    "why_unfused": ".inspection",
 }
 
 
@@ -44,8 +44,15 @@ def _register_executor() -> None:
         warnings.warn(f"thunder_fuser could not register its executor: {error!r}", RuntimeWarning, stacklevel=2)
 
 
+def _register_backend() -> None:
+    from .frontends.aten.internals.registry import add_entry_point
+
+    add_entry_point("thunder_fuser", "thunder_fuser.backend:thunder_fuser")
+
+
 # `import torch` does this too, but only if the package is installed and torch loads its entry points.
 _thunder_fuser_compat.install()
 
 # The executor is registered as soon as Thunder is there. Repros and the command line start seconds sooner without it.
 _thunder_fuser_compat.after_import("thunder", _register_executor)
+_thunder_fuser_compat.after_import("torch._dynamo", _register_backend)

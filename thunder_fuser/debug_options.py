@@ -89,6 +89,22 @@ DEBUG_OPTIONS = {
 }
 
 
+@dataclass(frozen=True)
+class Mode:
+    """A `mode` of `torch.compile`."""
+
+    enable: tuple[str, ...] = ()
+    asks_for_cuda_graphs: bool = False
+
+
+BACKEND_MODES = {
+    "default": Mode(),
+    "reduce-overhead": Mode(asks_for_cuda_graphs=True),
+    "max-autotune": Mode(("autotune",), asks_for_cuda_graphs=True),
+    "max-autotune-no-cudagraphs": Mode(("autotune",)),
+}
+
+
 class OptionError(ValueError):
     """An option has an unknown name or a value that makes no sense."""
 

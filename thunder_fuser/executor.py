@@ -25,6 +25,7 @@ from .frontends.thunder.patches import REGISTRY
 from .frontends.thunder.recipe import register_recipe
 from .frontends.thunder.sources import SourceLines
 from .frontends.thunder.tracing.lookasides import lookasides
+from .fuel import FUEL
 from .runtime import streams
 
 
@@ -32,7 +33,6 @@ class Fuser(FusionExecutor):
     def __init__(self) -> None:
         super().__init__(NAME, version=__version__)
         lookasides_of(self).update(lookasides())
-        self._fuel = debug_options.initial_fuel()
 
     def __reduce__(self) -> str:
         """There is one executor in a process. A copy is that same one, and a pickle holds only its name."""
@@ -42,15 +42,10 @@ class Fuser(FusionExecutor):
         """Allows `value` more fusions; torch runs the regions after them."""
         if value is not FUEL_LEVEL.UNLIMITED and (type(value) is not int or value < 0):
             raise ValueError(f"the fuel must be an integer of at least 0 or FUEL_LEVEL.UNLIMITED, not {value!r}")
-        self._fuel = None if value is FUEL_LEVEL.UNLIMITED else value
+        FUEL.set(None if value is FUEL_LEVEL.UNLIMITED else value)
 
     def get_fuel(self, amount: int = 1, /) -> bool:
-        if self._fuel is None:
-            return True
-        if self._fuel < amount:
-            return False
-        self._fuel -= amount
-        return True
+        return FUEL.take(amount)
 
     def can_fuse(self, bsym: BoundSymbol) -> bool:
         reason = refusal(bsym)

@@ -1,4 +1,4 @@
-"""Judges one program: it runs through Thunder once, and what that run gave is held against eager."""
+"""Judges one program: it is compiled through one way in, and what that run gave is held against eager."""
 
 import linecache
 import random
@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from thunder.core.prims import OpTags, PrimIDs
 
-from thunder_fuser import fuser_ex, fusions
+from thunder_fuser import fuser_ex, fusions, why_unfused
 from thunder_fuser.diagnostics.validation import Verdict, unexplained_by
 
 from .rounding import Perturbed
@@ -23,6 +23,8 @@ EVALUATIONS = 32
 KNOWN_THUNDER_FAULTS = {
     "the gradient of a matmul with an empty operand": "^ZeroDivisionError: integer (division or )?modulo by zero$",
 }
+# The ops of the random programs, and of their gradients, that the backend may leave to torch.
+LEFT_TO_TORCH = re.compile(r"^(b?mm|mv|scatter_add|index_add|embedding_dense_backward) |has gaps between")
 
 
 def function_of(source):
@@ -112,7 +114,7 @@ class Expected:
         assert not strided, f"eager's {', '.join(strided)} is contiguous, and ours is not"
 
 
-def judge(program, device):
+def judge(program, device, way="thunder"):
     """Returns PASSED, or the reason why the program proves nothing. Raises if it fails."""
     seeds = [f"{program.seed} call {number}" for number in range(2)]
     try:
@@ -123,6 +125,10 @@ def judge(program, device):
         return f"eager rejects it: {re.sub(r'[0-9]+', 'N', str(error))[:60]}"
     if not all(result.isfinite().all() for call in calls for result in call.eager.unused):
         return "a result that the loss leaves out is not finite"  # Its cotangent of zero then gives NaN.
+    return WAYS[way](program, calls, device)
+
+
+def _through_thunder(program, calls, device):
     compiled = thunder.jit(function_of(program.source), executors=[fuser_ex])
     for call in calls:
         try:
@@ -135,6 +141,46 @@ def judge(program, device):
     assert fusions(compiled), "nothing was fused"
     fused, declined = count_work(compiled)
     return PASSED if fused >= declined else "mostly declined"
+
+
+def _through_backend(program, calls, device):
+    """One program in three is traced with symbolic sizes."""
+
+    def compiled_by(backend):
+        torch._dynamo.reset()
+        is_symbolic = random.Random(program.seed).random() < 1 / 3
+        return torch.compile(function_of(program.source), backend=backend, dynamic=is_symbolic or None, fullgraph=True)
+
+    compiled = compiled_by("thunder_fuser")
+    for call in calls:
+        try:
+            actual = observe(compiled, program, call.seed, device)
+        except Exception as error:
+            if _torch_fails_alike(error, compiled_by("aot_eager"), program, calls, device):
+                return f"torch fails too: {re.sub(r'[0-9]+', 'N', _cause(error))[:60]}"
+            raise
+        assert actual.tracked == call.eager.tracked, "other results require grad"
+        call.check(actual)
+    assert fusions(compiled), "nothing was fused"
+    declined = [reason for reason in why_unfused(compiled) if not LEFT_TO_TORCH.search(reason)]
+    assert not declined, declined
+    return PASSED
+
+
+def _torch_fails_alike(ours, reference, program, calls, device):
+    try:
+        for call in calls:
+            observe(reference, program, call.seed, device)
+    except Exception as torchs:
+        return _cause(torchs) == _cause(ours)
+    return False
+
+
+def _cause(error):
+    return _description(getattr(error, "inner_exception", error)).partition("\n")[0]
+
+
+WAYS = {"thunder": _through_thunder, "backend": _through_backend}
 
 
 def _known_thunder_fault(ours, program, seed, device):

@@ -144,7 +144,7 @@ def test_a_program_that_is_mostly_declined_is_no_pass(monkeypatch, device):
 def run_shard(monkeypatch, outcome_of):
     """Runs a shard of 20 in which `outcome_of` stands in for the judge, and returns the outcomes and the failure."""
     monkeypatch.setattr(test_programs, "RandomProgram", lambda seeds: SimpleNamespace(number=int(seeds[0].split()[0])))
-    monkeypatch.setattr(test_programs, "judge", lambda program, device: outcome_of(program.number))
+    monkeypatch.setattr(test_programs, "judge", lambda program, device, way: outcome_of(program.number))
     outcomes = {}
     with pytest.raises(pytest.fail.Exception) as failure:
         test_programs.run_programs(range(100), 20, "cpu", outcomes)

@@ -1,4 +1,4 @@
-"""Random functions through Thunder, forward and backward, and again with other layouts, against eager."""
+"""Random functions through each way in, forward and backward, and again with other layouts, against eager."""
 
 import os
 import traceback
@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from .budget import SHARD_SIZE, shards
-from .judge import function_of, judge
+from .judge import WAYS, function_of, judge
 from .programs import RandomProgram, seeds_of
 from .tally import FAILED, PASSED, PROPERTY
 
@@ -17,30 +17,30 @@ __all__ = ["function_of"]  # Other tests build functions from source too.
 MOST_LEFT_OUT = 6  # Of one shard. By chance, at the usual 2 in 100, that is exceeded once in a million shards.
 
 
-def shrunk(seeds, device):
+def shrunk(seeds, device, way):
     """Without each step that the failure does not need."""
     for seed in reversed(seeds[1:]):
         fewer = [other for other in seeds if other != seed]
         try:
-            judge(RandomProgram(fewer), device)
+            judge(RandomProgram(fewer), device, way)
         except Exception:
             seeds = fewer
     return seeds
 
 
-def run_programs(numbers, count, device, outcomes):
+def run_programs(numbers, count, device, outcomes, way="thunder"):
     """Judges programs until `count` have passed or failed, and notes each in `outcomes`, by its number."""
     failures, left_out = [], Counter()
     for number in numbers:
         seeds = seeds_of(number)
         try:
-            outcomes[number] = judge(RandomProgram(seeds), device)
+            outcomes[number] = judge(RandomProgram(seeds), device, way)
         except Exception as error:
             outcomes[number] = FAILED
             cause = str(error) if type(error) is AssertionError else traceback.format_exc(limit=-6)
+            shown = RandomProgram(shrunk(seeds, device, way) if os.environ.get("FUZZ_SHRINK") else seeds)
             failures.append(
-                f"{cause}\n{RandomProgram(shrunk(seeds, device) if os.environ.get('FUZZ_SHRINK') else seeds)}\n"
-                f"Run it alone: FUZZ_ONLY={number} scripts/test tests/fuzz/test_programs.py"
+                f"{cause}\n{shown}\nRun it alone: FUZZ_ONLY={number} scripts/test tests/fuzz/test_programs.py -k {way}"
             )
         if outcomes[number] not in (PASSED, FAILED):
             left_out[outcomes[number]] += 1
@@ -73,10 +73,11 @@ def wide_accumulation():
     flags.allow_bf16_reduced_precision_reduction, flags.allow_fp16_reduced_precision_reduction = before
 
 
+@pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize(("numbers", "count"), _runs())
-def test_random_programs_match_eager(numbers, count, device, record_property, wide_accumulation):
+def test_random_programs_match_eager(numbers, count, way, device, record_property, wide_accumulation):
     outcomes = {}
     try:
-        run_programs(numbers, count, device, outcomes)
+        run_programs(numbers, count, device, outcomes, way)
     finally:
         record_property(PROPERTY, list(outcomes.items()))

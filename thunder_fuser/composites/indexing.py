@@ -46,7 +46,7 @@ def _getitem(a: Traced, key: Any) -> Differentiable:
     viewed, indices = _basic_index(a, _entries(key))
     view = tuple(slice(None) if isinstance(entry, Traced) else entry for entry in _entries(key))
     options: dict[str, Any] = {"shape": a.shape, "view": view, "axes": tuple(indices)}
-    result = _advanced_index(viewed, indices)
+    result = advanced_index(viewed, indices)
     return result, lambda g: [(a, g.call(sorted_scatter, *indices.values(), result_shape=a.shape, **options))]
 
 
@@ -77,7 +77,7 @@ def _basic_index(a: Traced, entries: Sequence[Any]) -> tuple[Traced, dict[int, T
     return a.reshape(shape), indices
 
 
-def _advanced_index(a: Traced, indices: Mapping[int, Traced]) -> Traced:
+def advanced_index(a: Traced, indices: Mapping[int, Traced]) -> Traced:
     """Flattens the indexed axes and takes from them.
 
     If they are adjacent, the index's axes take their place in the result. Otherwise those come first.

@@ -22,7 +22,7 @@ AnyStatement = TypeVar("AnyStatement", bound="Statement")
 
 UNKNOWN_SIZE = -1  # Of an axis whose size is known only at run time. Only calls touch such a tensor.
 
-_statement_ids = itertools.count()
+new_statement_id = itertools.count().__next__
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,11 +80,12 @@ class Statement:
     source: Source | None = None
     fusible: bool = False
     recomputable: bool = True  # Running it again later would give the same results.
+    checkpoint: Hashable = None  # The identity of the activation checkpoint that it is in, if it is in the forward.
     # What writes add to the data flow: the ids of statements that must run first, and of those that it must not share
     # a region with.
     after: tuple[int, ...] = ()
     apart: tuple[int, ...] = ()
-    id: int = field(default_factory=_statement_ids.__next__)  # A pass that edits a statement keeps its id.
+    id: int = field(default_factory=new_statement_id)  # A pass that edits a statement keeps its id.
 
     @cached_property
     def inputs(self) -> tuple[Value, ...]:
@@ -124,6 +125,7 @@ class Op(Statement):
     name: str
     attrs: Mapping[str, Any] = field(default_factory=dict)
     fusible: bool = True
+    is_view: bool = False  # The frontend knows that it copies nothing, which the passes cannot tell of a reshape.
 
     @property
     def result(self) -> Value:

@@ -8,6 +8,7 @@ from ..statements import Program
 from .aliases import resolve_aliases
 from .attention import drop_unread_attention_gradients, fold_constant_masks, reuse_attention_with_dropout
 from .buffers import snapshot_buffers
+from .checkpoints import recompute_checkpoints
 from .cse import eliminate_common_subexpressions
 from .dead_code import remove_dead_code
 from .directions import split_directions
@@ -22,6 +23,7 @@ from .write_order import order_writes
 Pass = Callable[[Program], Program]
 
 PASSES: tuple[Pass, ...] = (
+    recompute_checkpoints,  # First, while each statement still has the direction that the frontend gave it.
     split_directions,
     seed_draws,
     reuse_attention_with_dropout,

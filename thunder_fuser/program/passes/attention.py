@@ -11,6 +11,7 @@ from torch._guards import active_fake_mode
 
 from .. import interpreter
 from ..dataflow import needed
+from ..ops import is_op
 from ..statements import UNKNOWN_SIZE, Attention, AttentionBackward, Call, Program, Statement, Value
 from ..storage import Storage
 
@@ -51,7 +52,7 @@ def drop_unread_attention_gradients(program: Program) -> Program:
     return program.with_statements(trimmed(s) if isinstance(s, Attention) else s for s in program.statements)
 
 
-class _Pattern(Enum):
+class MaskPattern(Enum):
     HIDES_NOTHING = auto()
     CAUSAL = auto()
     OTHER = auto()
@@ -66,7 +67,7 @@ def fold_constant_masks(program: Program) -> Program:
     Hugging Face's models build such a mask whenever they are traced.
     """
     storage = Storage(program)
-    patterns: dict[tuple[Value, tuple[int, int]], _Pattern] = {}
+    patterns: dict[tuple[Value, tuple[int, int]], MaskPattern] = {}
 
     def folded(call: Attention) -> Attention:
         is_static = all(UNKNOWN_SIZE not in value.shape for value in call.inputs)
@@ -75,12 +76,17 @@ def fold_constant_masks(program: Program) -> Program:
         query, key, _ = call.query_key_value
         scores = query.shape[-2], key.shape[-2]
         if (mask, scores) not in patterns:
-            patterns[mask, scores] = _pattern(_constant(mask, program, storage), scores)
-        if (pattern := patterns[mask, scores]) is _Pattern.OTHER:
+            patterns[mask, scores] = mask_pattern(mask, scores, program, storage)
+        if (pattern := patterns[mask, scores]) is MaskPattern.OTHER:
             return call
-        return call.without_mask(is_causal=pattern is _Pattern.CAUSAL)
+        return call.without_mask(is_causal=pattern is MaskPattern.CAUSAL)
 
     return program.with_statements(folded(s) if isinstance(s, Attention) else s for s in program.statements)
+
+
+def mask_pattern(mask: Value, scores: tuple[int, int], program: Program, storage: Storage) -> MaskPattern:
+    """What the mask hides in every call, of scores whose last two axes have these sizes."""
+    return _pattern(_constant(mask, program, storage), scores)
 
 
 def _constant(value: Value, program: Program, storage: Storage) -> torch.Tensor | None:
@@ -100,20 +106,20 @@ def _constant(value: Value, program: Program, storage: Storage) -> torch.Tensor 
 def _is_computable(statement: Statement) -> bool:
     if isinstance(statement, Call):
         return statement.is_pure and statement.function is not None
-    return statement.fusible
+    return statement.fusible and not is_op(statement, "draw")
 
 
-def _pattern(mask: torch.Tensor | None, scores: tuple[int, int]) -> _Pattern:
+def _pattern(mask: torch.Tensor | None, scores: tuple[int, int]) -> MaskPattern:
     if mask is None or mask.numel() == 0:
-        return _Pattern.OTHER
+        return MaskPattern.OTHER
     mask = mask[tuple(slice(None) if stride else slice(1) for stride in mask.stride())]
     is_bool = mask.dtype == torch.bool
     shown = mask if is_bool else mask == 0
     if shown.all():
-        return _Pattern.HIDES_NOTHING
+        return MaskPattern.HIDES_NOTHING
     # float16's lowest value is not low enough to hide every score.
     lowest = -torch.inf if is_bool or mask.dtype == torch.float16 else torch.finfo(mask.dtype).min
     if scores[0] != scores[1] or not (is_bool or (shown | (mask <= lowest)).all()):
-        return _Pattern.OTHER
+        return MaskPattern.OTHER
     causal = torch.ones(scores, dtype=torch.bool, device=mask.device).tril()
-    return _Pattern.CAUSAL if (shown == causal).all() else _Pattern.OTHER
+    return MaskPattern.CAUSAL if (shown == causal).all() else MaskPattern.OTHER

@@ -160,8 +160,10 @@ class _Partitioner:
 
     def _is_likely_to_copy(self, view: Op) -> bool:
         """It asks for a layout, or reshapes what was transposed, sliced or broadcast."""
-        if view.name != "reshape" or is_always_view(view):
-            return not is_always_view(view)
+        if view.is_view or is_always_view(view):
+            return False
+        if view.name != "reshape":
+            return True
         maker = self._made_by.get(view.inputs[0])
         while is_always_view(maker):
             if maker.name == "permute" or maker.result.numel != maker.inputs[0].numel:

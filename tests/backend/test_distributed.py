@@ -1,0 +1,8 @@
+from pathlib import Path
+
+from tests.ranks import run_two_ranks
+
+
+def test_ddp_fsdp2_and_dtensor_over_gloo(tmp_path):
+    """Two processes in the emulator get the gradients of one process."""
+    run_two_ranks(Path(__file__).with_name("two_ranks.py"), tmp_path)

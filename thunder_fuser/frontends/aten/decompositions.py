@@ -1,0 +1,72 @@
+"""Which ops are decomposed. Torch is the authority, apart from the few here."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from .calls import name_of
+from .internals.tracing import decompositions
+
+aten = torch.ops.aten
+
+# Core ATen keeps these whole.
+_EXTRA = """
+_batch_norm_no_update _batch_norm_with_update_functional _native_batch_norm_legit _native_batch_norm_legit_functional
+_native_batch_norm_legit_no_training batch_norm_backward elu gelu hardtanh leaky_relu native_layer_norm
+"""
+# Their own kernels are quicker than a decomposition, or check more.
+_KEPT_WHOLE = ("_euclidean_dist", "_trilinear", "dot", "isin", "mv", "vdot")
+
+
+def decomposition_for(node: fx.Node) -> Callable[..., Any] | None:
+    if node.target in PARTIAL:
+        has_bias, split = PARTIAL[node.target]
+        return split if has_bias(*node.args) else None
+    name = name_of(node.target)
+    return None if name in _KEPT_WHOLE or "attention" in name else _table().get(node.target)
+
+
+@cache
+def _table() -> dict[Any, Callable[..., Any]]:
+    torchs = decompositions(getattr(aten, name) for name in _EXTRA.split())
+    return torchs | {aten.native_group_norm.default: _group_norm}
+
+
+def _group_norm(
+    x: Tensor, weight: Any, bias: Any, batch: int, channels: int, positions: int, groups: int, eps: float
+) -> tuple[Tensor, ...]:
+    """Torch's own decomposition reads by address, which no kernel of ours does."""
+    grouped = x.to(torch.promote_types(x.dtype, torch.float32)).reshape(batch, groups, -1)
+    variance, mean = torch.var_mean(grouped, 2, correction=0)
+    scale = (variance + eps).rsqrt()
+    y = ((grouped - mean[..., None]) * scale[..., None]).reshape(batch, channels, positions)
+    y = y if weight is None else y * weight[:, None]
+    y = y if bias is None else y + bias[:, None]
+    return y.reshape(x.shape).to(x.dtype), mean.to(x.dtype), scale.to(x.dtype)
+
+
+def _convolution(image: Tensor, weight: Tensor, bias: Tensor, *options: Any) -> Tensor:
+    """cuDNN leaves the bias to a second kernel, which may as well be the next region."""
+    result = aten.convolution.default(image, weight, None, *options)
+    return result + bias.view(-1, *[1] * (result.ndim - 2))
+
+
+def _convolution_backward(g: Tensor, image: Tensor, weight: Tensor, bias_sizes: Any, *options: Any) -> Any:
+    *options_of_forward, (for_image, for_weight, _) = options
+    gradients = [None, None]
+    if for_image or for_weight:
+        wanted = [for_image, for_weight, False]
+        gradients = aten.convolution_backward.default(g, image, weight, None, *options_of_forward, wanted)
+    return gradients[0] if for_image else None, gradients[1] if for_weight else None, g.sum([0, *range(2, g.ndim)])
+
+
+# Decompositions that keep a library call, each with the test of its arguments.
+PARTIAL: dict[Any, tuple[Callable[..., bool], Callable[..., Any]]] = {
+    aten.convolution.default: (lambda image, weight, bias, *_: bias is not None, _convolution),
+    aten.convolution_backward.default: (lambda *args: args[-1][2], _convolution_backward),
+}

@@ -1,0 +1,194 @@
+"""AOTAutograd traces the forward and the backward as one graph, and deals with aliases, mutation and subclasses.
+
+It then wants that graph cut in two, with a fixed list of saved tensors. What we save depends on the sizes of each
+call. So it gets two stand-ins that have the right signatures, and between them it carries one object of ours.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import sympy
+import torch
+from torch import fx
+from torch._dynamo.utils import counters
+from torch._functorch._aot_autograd.descriptors import GradAOTOutput, InputMutationAOTOutput
+from torch._functorch.aot_autograd import aot_module_simplified
+from torch._guards import TracingContext
+from torch.fx.experimental.sym_node import SymNode
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+from torch.utils._pytree import tree_leaves
+from torch.utils.checkpoint import CheckpointPolicy
+
+
+@dataclass(frozen=True)
+class TracedGraph:
+    """A functional graph of ATen ops. Only its last nodes write, and only to its arguments."""
+
+    module: fx.GraphModule
+    arguments: list[fx.Node]
+    results: list[Any]  # Nodes and constants.
+    cotangents: list[fx.Node] = field(default_factory=list)
+    gradients: list[Any] | None = None  # None without a backward.
+    differentiable: frozenset[fx.Node] = frozenset()  # The arguments that get a gradient.
+    overwritten_later: frozenset[fx.Node] = frozenset()  # Those that AOTAutograd writes to after the forward.
+
+
+class Compiled(Protocol):
+    """Both methods empty the list that they get, so that its tensors can be freed early."""
+
+    def forward(self, args: list[Any]) -> tuple[list[Any], Any]:
+        """The results, and the state that `backward` gets."""
+
+    def backward(self, state: Any, cotangents: list[Any]) -> list[Any]:
+        """A cotangent is None if its result was not used."""
+
+
+class _State(int):
+    """AOTAutograd keeps the integers that a forward saves as they are, so one can carry an object."""
+
+    state: Any
+
+
+def compile_with_autograd(
+    module: fx.GraphModule, example_inputs: Sequence[Any], compile_: Callable[[TracedGraph], Compiled]
+) -> Callable[..., Any]:
+    joint: list[tuple[TracedGraph, Compiled]] = []
+
+    def partition(traced: fx.GraphModule, inputs: Any, *, num_fwd_outputs: int, **_: Any) -> Any:
+        graph = _joint_graph(traced, len(inputs[0]), num_fwd_outputs)
+        joint.append((graph, compile_(graph)))
+        return _stand_ins(graph)
+
+    def inference(traced: fx.GraphModule, _: Any) -> Callable[..., Any]:
+        forward = compile_(TracedGraph(traced, traced.graph.find_nodes(op="placeholder"), _outputs(traced))).forward
+        return _boxed(lambda args: forward(args)[0])
+
+    def run_forward(args: list[Any]) -> list[Any]:
+        carrier = _State()
+        results, carrier.state = joint[0][1].forward(args)
+        return [*results, carrier]
+
+    @torch.compiler.disable  # A backward may be started from inside compiled code.
+    def run_backward(args: list[Any]) -> list[Any]:
+        with torch._C._DisableAutocast():  # The graph has its casts.
+            return joint[0][1].backward(args.pop(0).state, args)
+
+    counters["aot_autograd"]["total"] += 1  # By this count DDP knows that the result takes fake tensors once.
+    compiled = aot_module_simplified(
+        module,
+        example_inputs,
+        fw_compiler=lambda *_: _boxed(run_forward),
+        bw_compiler=lambda *_: _boxed(run_backward),
+        inference_compiler=inference,
+        partition_fn=partition,
+        keep_inference_input_mutations=True,
+    )
+    has_subclasses = any(map(is_traceable_wrapper_subclass, example_inputs))
+    if joint and _may_lack_cotangents(joint[0][0]) and not has_subclasses and not _returns_subclass(module):
+        return _without_zero_cotangents(compiled)
+    return compiled
+
+
+def _boxed(function: Any) -> Any:
+    function._boxed_call = True  # It takes one list of arguments.
+    return function
+
+
+def _outputs(module: fx.GraphModule) -> list[Any]:
+    return tree_leaves(module.graph.output_node().args)
+
+
+def _may_lack_cotangents(graph: TracedGraph) -> bool:
+    """Whether there are several, and we would know the shape of any that is missing."""
+    examples = [node.meta["val"] for node in graph.cotangents]
+    are_known = all(x.layout == torch.strided and not free_unbacked_symbols(x) for x in examples)
+    return len(examples) > 1 and are_known
+
+
+def _returns_subclass(module: fx.GraphModule) -> bool:
+    examples = (node.meta.get("example_value") for node in module.graph.output_node().all_input_nodes)
+    return any(map(is_traceable_wrapper_subclass, examples))
+
+
+def _without_zero_cotangents(compiled: Callable[..., Any]) -> Callable[..., Any]:
+    """Autograd would fill a cotangent with zeros for each unused result, such as the logits beside a loss."""
+
+    def run(*args: Any) -> Any:
+        results = compiled(*args)
+        for result in results:
+            node: Any = getattr(result, "grad_fn", None)
+            if any(type(number) is _State for number in getattr(node, "symints", ())):
+                node.set_materialize_grads(False)
+                break
+        return results
+
+    return run
+
+
+def _joint_graph(module: fx.GraphModule, argument_count: int, result_count: int) -> TracedGraph:
+    inputs, outputs = module.graph.find_nodes(op="placeholder"), _outputs(module)
+    arguments = inputs[:argument_count]
+    descriptions = zip(module.graph.output_node().meta["desc"], outputs, strict=True)
+    described = [_base(description) for description, output in descriptions if output is not None]
+    differentiated = {_base(each.grad_of) for each in described if isinstance(each, GradAOTOutput)}
+    written = {_base(each.mutated_input) for each in described if isinstance(each, InputMutationAOTOutput)}
+    return TracedGraph(
+        module,
+        arguments,
+        outputs[:result_count],
+        inputs[argument_count:],
+        outputs[result_count:],
+        frozenset(node for node in arguments if _base(node.meta["desc"]) in differentiated),
+        frozenset(node for node in arguments if _base(node.meta["desc"]) in written),
+    )
+
+
+def _base(description: Any) -> Any:
+    """For a tensor inside a subclass, the description of the subclass."""
+    while hasattr(description, "base"):
+        description = description.base
+    return description
+
+
+def _stand_ins(graph: TracedGraph) -> tuple[fx.GraphModule, fx.GraphModule]:
+    shape_env = TracingContext.get().fake_mode.shape_env  # type: ignore[union-attr]
+    state = fx.Graph().placeholder("state")
+    state.meta["val"] = torch.SymInt(SymNode(sympy.Integer(0), shape_env, int, 0))
+    forward = _stand_in(graph.arguments, [*graph.results, state])
+    return forward, _stand_in([state, *graph.cotangents], graph.gradients or [])
+
+
+def _stand_in(inputs: Sequence[fx.Node], outputs: Sequence[Any]) -> fx.GraphModule:
+    graph = fx.Graph()
+    copies = {node: graph.node_copy(node) for node in inputs}
+    for node in outputs:
+        if isinstance(node, fx.Node) and node not in copies:
+            copies[node] = graph.call_function(_opaque)
+            copies[node].meta["val"] = node.meta.get("val")
+    graph.output(fx.map_arg(tuple(outputs), copies.__getitem__))
+    return fx.GraphModule({}, graph)
+
+
+def _opaque() -> None:
+    raise RuntimeError("compiled autograd cannot trace a backward of thunder_fuser's; turn compiled autograd off")
+
+
+def is_in_backward(node: fx.Node) -> bool:
+    return node.meta.get("partitioner_tag") in ("is_backward", "must_be_in_backward")
+
+
+def checkpoint_of(node: fx.Node) -> tuple[int | None, bool]:
+    """The identity of the checkpoint that a forward node is in, and whether the backward may compute it again."""
+    policy, identity = node.meta.get("recompute"), node.meta.get("ac_graph_id")
+    if policy in (CheckpointPolicy.PREFER_RECOMPUTE, CheckpointPolicy.MUST_RECOMPUTE):
+        return identity or 0, True
+    return identity, policy is None
+
+
+def keeps_graph() -> bool:
+    """Whether the running backward has `retain_graph`."""
+    return torch._C._autograd._get_current_graph_task_keep_graph()

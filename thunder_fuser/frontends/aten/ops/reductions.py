@@ -1,0 +1,104 @@
+"""Reductions, and the matmuls that THUNDER_FUSER_ENABLE=matmul lets into a region."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from ....composites import COMPOSITES, Traced
+from ....composites.table import as_tuple
+from ....ir.infer import require
+from .table import aten, translates
+
+Dims = int | Sequence[int] | None
+
+
+def _axes(a: Traced, dim: Dims) -> tuple[int, ...]:
+    """To name no axis is to name them all."""
+    return tuple(sorted(axis % a.ndim for axis in as_tuple(dim) if a.ndim)) or tuple(range(a.ndim))
+
+
+def _as_result(reduced: Traced, out: Traced) -> Traced:
+    return reduced.to(out.dtype).reshape(out.shape)
+
+
+def _reduce(op: str, out: Traced, a: Traced, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Traced:
+    return _as_result(a.to(out.dtype).widened().apply(op, axes=_axes(a, dim)), out)
+
+
+def _position(op: str, out: Traced, a: Traced, dim: int | None = None, keepdim: bool = False) -> Traced:
+    return _as_result(a.apply(op, axes=_axes(a, dim)), out)
+
+
+def _with_position(op: str, outs: Sequence[Traced], a: Traced, dim: int, keepdim: bool = False) -> tuple[Traced, ...]:
+    return _reduce(f"a{op}", outs[0], a, dim), _position(f"arg{op}", outs[1], a, dim)
+
+
+def _truth(op: str, out: Traced, a: Traced, dim: Dims = None, keepdim: bool = False) -> Traced:
+    """Unlike the other reductions, these take an empty list for no axes."""
+    axes = () if isinstance(dim, Sequence) and not dim else _axes(a, dim)
+    return _as_result(a.to(torch.bool).apply(op, axes=axes), out)
+
+
+translates(aten.sum)(partial(_reduce, "sum"))
+translates(aten.prod)(partial(_reduce, "prod"))
+translates(aten.amax, aten.max.default)(partial(_reduce, "amax"))
+translates(aten.amin, aten.min.default)(partial(_reduce, "amin"))
+translates(aten.argmax)(partial(_position, "argmax"))
+translates(aten.argmin)(partial(_position, "argmin"))
+translates(aten.max.dim)(partial(_with_position, "max"))
+translates(aten.min.dim)(partial(_with_position, "min"))
+translates(aten.any)(partial(_truth, "amax"))
+translates(aten.all)(partial(_truth, "amin"))
+
+
+@translates(aten.mean)
+def _mean(out: Traced, a: Traced, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Traced:
+    axes = _axes(a, dim)
+    count = math.prod(a.shape[axis] for axis in axes)
+    return _as_result(a.to(out.dtype).widened().sum(axes) / count, out)
+
+
+def _variance(a: Traced, dim: Dims, correction: float | None) -> Traced:
+    return a.widened().apply("var", axes=_axes(a, dim), correction=1 if correction is None else correction)
+
+
+@translates(aten.var.correction)
+def _var(out: Traced, a: Traced, dim: Dims = None, *, correction: Any = None, keepdim: bool = False) -> Traced:
+    return _as_result(_variance(a, dim, correction), out)
+
+
+@translates(aten.std.correction)
+def _std(out: Traced, a: Traced, dim: Dims = None, *, correction: Any = None, keepdim: bool = False) -> Traced:
+    return _as_result(_variance(a, dim, correction).sqrt(), out)
+
+
+@translates(aten.var_mean.correction)
+def _var_mean(
+    outs: Sequence[Traced], a: Traced, dim: Dims = None, *, correction: Any = None, keepdim: bool = False
+) -> tuple[Traced, Traced]:
+    x = a.widened()
+    return _as_result(_variance(x, dim, correction), outs[0]), _as_result(x.apply("mean", axes=_axes(a, dim)), outs[1])
+
+
+def _softmax(function: Any, out: Traced, a: Traced, dim: int, half_to_float: bool) -> Traced:
+    require(COMPOSITES[function].takes((a, dim), {}), "the operand is empty or has rank 0")
+    return COMPOSITES[function].define(a, dim, dtype=out.dtype)[0]
+
+
+translates(aten._softmax)(partial(_softmax, torch.softmax))
+translates(aten._log_softmax)(partial(_softmax, torch.log_softmax))
+
+
+@translates(aten.mm.default, aten.bmm.default, is_matmul=True)
+def _matmul(out: Traced, a: Traced, b: Traced) -> Traced:
+    return a.apply("matmul", b)
+
+
+@translates(aten.addmm.default, is_matmul=True)
+def _addmm(out: Traced, bias: Traced, a: Traced, b: Traced) -> Traced:
+    return a.apply("linear", b.apply("permute", order=(1, 0)), bias)

@@ -1,0 +1,114 @@
+"""A graph at one set of sizes: its program with regions, their fusions, and the functions that run them."""
+
+from __future__ import annotations
+
+import linecache
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ... import debug_options
+from ...diagnostics.program_dump import ProgramDump
+from ...fuel import FUEL
+from ...fusion import Fusion
+from ...program import Call, Program, Region, Statement, Value
+from ...program.dataflow import producers
+from ...program.fusion_graph import fusion_graph
+from ...program.passes import run_passes
+from ...program.sources import sources_of
+from ...program.storage import Storage
+from ...runtime import streams
+from .calls import Unfused
+from .host_code import Step, host_function, step_in_torch
+from .saved import Saved
+from .to_program import Translation
+
+
+class Specialization:
+    """`zeros` makes the stand-in for each cotangent that autograd leaves out."""
+
+    def __init__(self, translation: Translation, zeros: Sequence[Callable[[], Tensor]], debug: Any) -> None:
+        dumps = debug_options.current().dump
+        program = run_passes(translation.program, ProgramDump(translation.program) if "program" in dumps else None)
+        self.fusions: list[Fusion] = []
+        self.unfused = _reasons(program)
+        self._debug, self._zeros, self._made_by = debug, zeros, producers(program.flattened())
+        forward = list(map(self._step, program.forward))
+        self.forward_count = len(self.fusions)
+        backward = list(map(self._step, program.backward))
+        if not self.fusions and "segments" in dumps:
+            streams.show("\n  ".join(["thunder_fuser fused nothing:", *self.unfused]) + "\n")
+
+        self.saved = program.saved()
+        tensors, others = ([x for x in self.saved if x.is_tensor is kind] for kind in (True, False))
+        self._has_backward = bool(program.cotangents or program.gradients)
+        results = _detach(program, forward, self._has_backward)
+        promised = translation.promised_strides
+        self._forward = host_function(program.arguments, forward, (results, tensors, others), promised)
+        self._backward = host_function(
+            (*program.cotangents, *tensors, *others), backward, [program.gradients], promised
+        )
+        self._results, self._gradients = _with_constants(translation.results), _with_constants(translation.gradients)
+        self._anchor = torch.empty(0, device="cpu", requires_grad=True) if self._has_backward else None
+
+    def forward(self, args: list[Any]) -> tuple[list[Any], Saved | None]:
+        results, tensors, others = self._forward(args)
+        return self._results(results), None if self._anchor is None else Saved(self._anchor, tensors, others)
+
+    def backward(self, saved: Saved, cotangents: list[Any]) -> list[Any]:
+        cotangents[:] = [zeros() if x is None else x for x, zeros in zip(cotangents, self._zeros, strict=True)]
+        cotangents += saved.take()
+        return self._gradients(self._backward(cotangents)[0])
+
+    def _step(self, statement: Statement) -> Step:
+        if not isinstance(statement, Region):
+            return step_in_torch(statement)
+        if not FUEL.take():
+            self.unfused = list(dict.fromkeys([*self.unfused, "the optimization fuel ran out"]))
+            return step_in_torch(statement)
+        graph, arguments = fusion_graph(statement)
+        sources = sources_of(statement, self._made_by)
+        fusion = Fusion(
+            f"Fusion{len(self.fusions)}",
+            graph,
+            statement.device,
+            debug_options=self._debug,
+            backward=statement.backward,
+            source_lines=[(file, line, linecache.getline(file, line).strip()) for file, line in sources],
+            unfused=() if self.fusions else self.unfused,
+        )
+        self.fusions.append(fusion)
+        return Step(fusion, arguments, statement.results)
+
+
+def _reasons(program: Program) -> list[str]:
+    origins = (call.origin for call in program.statements if isinstance(call, Call))
+    return list(dict.fromkeys(origin.reason for origin in origins if isinstance(origin, Unfused) and origin.reason))
+
+
+def _detach(program: Program, steps: list[Step], has_backward: bool) -> list[Value]:
+    """Adds steps that detach results, and returns the results' new names.
+
+    Autograd refuses writes to a view that was made inside a Function. And a result that a saved tensor refers to
+    would keep its own autograd node alive.
+    """
+    storage = Storage(program)
+    made = [x for x in dict.fromkeys(program.results) if x.is_tensor and x not in program.arguments]
+    names = {x: x.like() for x in made if has_backward or storage.root(x) is not x}
+    if names:
+        steps.append(Step(lambda *tensors: map(Tensor.detach, tensors), list(names), list(names.values())))  # type: ignore[arg-type, return-value]
+    return [names.get(result, result) for result in program.results]
+
+
+def _with_constants(template: Sequence[Any]) -> Callable[[list[Any]], list[Any]]:
+    """A function that puts the template's constants between the values that a direction returns."""
+    return partial(_merged, [(at, x) for at, x in enumerate(template) if not isinstance(x, Value)])
+
+
+def _merged(constants: Sequence[tuple[int, Any]], values: list[Any]) -> list[Any]:
+    for position, constant in constants:
+        values.insert(position, constant)
+    return values

@@ -1,0 +1,52 @@
+"""The fake tensors in a graph's metadata, as the values of a program."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...composites import Traced
+from ...ir.graph import DTYPES
+from ...program import ProgramBuilder, Scalar, Value
+from ...program.statements import UNKNOWN_SIZE
+from .sizes import Sizes, is_strided
+
+
+@dataclass(frozen=True)
+class Claims:
+    """What the options let us take. They are read once, when a graph is compiled."""
+
+    cpu: bool
+    matmul: bool
+
+    def refusal(self, example: Tensor) -> str | None:
+        """Why our kernels cannot read and write such a tensor, whatever its sizes, or None if they can."""
+        if not is_strided(example):
+            return "sparse and nested tensors are not supported"
+        if example.dtype not in DTYPES:
+            return f"{example.dtype} is not supported"
+        if example.device.type == "cpu" and not self.cpu:
+            return "the tensors are on the CPU, and THUNDER_FUSER_ENABLE=emulator is not set"
+        return None if example.device.type in ("cpu", "cuda") else f"the tensors are on {example.device.type}"
+
+    def new_value(self, example: Any, sizes: Sizes, *, requires_grad: bool = False) -> Value:
+        if not isinstance(example, Tensor):
+            return Value(fusible=False)
+        shape = sizes.all(example.shape) if is_strided(example) else (UNKNOWN_SIZE,) * example.ndim
+        fusible = self.refusal(example) is None and UNKNOWN_SIZE not in shape
+        return Value(shape, example.dtype, example.device, requires_grad, fusible)
+
+
+def is_cpu_scalar(example: Tensor) -> bool:
+    return example.ndim == 0 and example.device.type == "cpu" and example.dtype in DTYPES
+
+
+class HostScalar(Traced):
+    """A number that is given at run time, or a CPU tensor of rank 0 beside a GPU's. Kernels get it by value."""
+
+    def __init__(self, builder: ProgramBuilder, source: Value, dtype: torch.dtype, device: torch.device) -> None:
+        super().__init__(builder, builder.full(Scalar(source, dtype), shape=(), device=device))
+        self.is_number = not source.is_tensor
