@@ -25,7 +25,7 @@ from ..execution.attention_backends import Blocks, call_in_blocks, entered, note
 from ..executor_list import earlier_executors
 from ..internals import TRACED_AS, lookasides_of
 from ..proxies import are_fusible, is_static, shape_of, tensors
-from . import grad_mode
+from . import checkpoints, grad_mode
 from .autocast import AUTOCAST, autocast, narrowed
 from .rewrites import REWRITES
 
@@ -151,4 +151,4 @@ def lookasides() -> dict[Callable[..., Any], Callable[..., Any]]:
     table[sdpa_kernel] = traced_sdpa_kernel
     table[inspect.unwrap(sdpa_kernel)] = inspect.unwrap(traced_sdpa_kernel)  # As a decorator, it calls its generator.
     table[call_in_blocks] = _attention_in_blocks
-    return table | grad_mode.LOOKASIDES
+    return table | grad_mode.LOOKASIDES | checkpoints.LOOKASIDES
