@@ -12,8 +12,8 @@ def jit(fn, **options):
     return thunder.jit(fn, executors=[fuser_ex], **options)
 
 
-def fx(fn):
-    return thunderfx(fn, executors=[fuser_ex])
+def fx(fn, **options):
+    return thunderfx(fn, executors=[fuser_ex], **options)
 
 
 def fake(*shape, dtype=torch.bfloat16, grad=True):

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import types
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -23,7 +24,7 @@ from torch.utils.checkpoint import checkpoint
 
 import thunder_fuser
 from tests.frontend.support import assert_matches_eager, attention_ops, fake, fx, jit, randn, traced
-from thunder_fuser import FusionError, fuser_ex, fusions
+from thunder_fuser import FusionError, fuser_ex, fusions, why_unfused
 from thunder_fuser.cli import main
 from thunder_fuser.frontends.thunder.execution.cuda_graphs import GraphedRegion
 from thunder_fuser.frontends.thunder.patches import REGISTRY, fingerprints
@@ -222,6 +223,28 @@ def fx_checkpoints(device):
 @needs_its_patch
 def fx_dtypes(device):
     assert_matches_eager(lambda x: F.hardtanh(x * 2, 1.0, 3.0), torch.arange(4, device=device), wrap=fx)
+
+
+@needs_its_patch
+def fx_sequences(device):
+    x = randn(device, 3, 4)
+    compiled = assert_matches_eager(lambda x: x.new_ones(x.shape) * x, x, wrap=partial(fx, dynamic=True))
+    assert not compiled._backend.subgraph_infos[0].split_reasons
+
+
+@needs_its_patch
+def fx_differentiable_results(device):
+    def fn(x):
+        length = x.sin().flatten().shape[0]
+        return torch.special.i0e(x.cos()).view(length)
+
+    assert_matches_eager(fn, randn(device, 3, 4), wrap=partial(fx, dynamic=True))
+
+
+@needs_its_patch
+def fx_split_reasons(device):
+    (compiled := fx(lambda x: torch.special.i0e(x)))(torch.ones(4, device=device))
+    assert "no decomposition" in why_unfused(compiled)[0]
 
 
 @needs_its_patch

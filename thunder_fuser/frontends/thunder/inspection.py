@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any
 import thunder
 from thunder.common import CompileStats
 from thunder.core.symbol import BoundSymbol
+from thunder.extend import resolve_executors
 
-from . import refusals
+from . import refusals, split_reasons
 from .executor_list import NAME, lists_us
 from .internals import callables_of
 
@@ -30,11 +31,16 @@ def fusions(compiled: Any) -> list[Fusion]:
 
 
 def why_unfused(compiled: Any) -> list[str]:
-    """The reason for each kind of op that `compiled` leaves to other executors."""
+    """Each piece that thunderfx gave to Inductor and why, then the reason for each kind of op that others execute."""
     all_data = [thunder.compile_data(piece) for piece in _pieces(compiled)]
-    if not all(lists_us(data.executors_list) for data in all_data):
+    backend = _backend(compiled) if thunder.compile_stats(compiled) is None else None
+    executors = resolve_executors(backend.thunder_options.get("executors")) if backend else all_data[0].executors_list
+    if not lists_us(executors):
         return ["fuser_ex is not among the executors"]
-    return list(dict.fromkeys(reason for data in all_data for reason in refusals.noted(data)))
+    if backend and not backend.subgraph_infos:
+        return ["dynamo has captured no graph: the function has not been called, or all of it ran eagerly"]
+    pieces = split_reasons.pieces_left_out(backend.subgraph_infos) if backend else ()
+    return [*pieces, *dict.fromkeys(reason for data in all_data for reason in refusals.noted(data))]
 
 
 def _last_backward(stats: CompileStats) -> list[Any]:

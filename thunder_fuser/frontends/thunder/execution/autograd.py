@@ -194,8 +194,9 @@ def connect(
     call = _Call(backward_fn, flat_output, saved_other, not return_none_instead_of_grads)
     with torch.enable_grad():  # The trace may have turned gradients on inside a caller's no_grad.
         if is_differentiable_outputs is not None:
-            marked = zip(flat_output, is_differentiable_outputs, strict=True)
-            constants = [x for x, is_differentiable in marked if isinstance(x, Tensor) and not is_differentiable]
+            # Only tensors have a mark, since Thunder lists a number here only if it is not a constant of the trace.
+            marked = zip((x for x in flat_output if isinstance(x, Tensor)), is_differentiable_outputs, strict=True)
+            constants = [x for x, is_differentiable in marked if not is_differentiable]
             CompiledCall.apply(call, flat_output, saved_tensors, constants, *flat_args)
         elif disable_split_autograd or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()):
             CompiledCall.apply(call, flat_output, saved_tensors, (), *flat_args)

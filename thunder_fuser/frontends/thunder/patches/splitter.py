@@ -16,13 +16,16 @@ from thunder.extend import Executor, resolve_executors
 from torch import Tensor, fx
 
 from ....composites.table import fits
+from .. import split_reasons
 from ..bindings import BOUND_COMPOSITES, takes
 from ..execution.attention_backends import ATTENDING, call_in_blocks
 from ..execution.autograd import to_first_order
 from ..executor_list import assuming, lists_us
 from ..internals import TRACED_AS
 from ..proxies import are_fusible, tensors
-from ..tracing import fx_graphs
+from ..tracing import fx_graphs, fx_values
+from ..tracing.autocast import NARROWING
+from ..tracing.checkpoints import CHECKPOINT
 from ..tracing.lookasides import PRODUCTS, lookasides
 from ..tracing.rewrites import REWRITES
 from .registry import Hook, Patch
@@ -65,6 +68,35 @@ def _convert_results(split: Split, graph: fx.GraphModule, jit: Compiler, *rest: 
     return split(graph, lambda piece, **options: jit(fx_graphs.with_eager_dtypes(piece), **options), *rest)
 
 
+def _spell_out_sequences(split: Split, graph: fx.GraphModule, *rest: Any) -> Any:
+    fx_values.spell_out_sequences(graph)
+    return split(graph, *rest)
+
+
+def _keep_with_sequence(is_supported: Callable[..., Any], node: fx.Node, options: Options) -> tuple[bool, Any]:
+    """Thunder does not ask about the elements of a sequence that Inductor makes."""
+    return (True, None) if fx_values.is_element(node) else is_supported(node, options)
+
+
+def _mark_results(split: Split, graph: fx.GraphModule, jit: Compiler, *rest: Any) -> Any:
+    def compile_marked(piece: fx.GraphModule, **options: Any) -> Any:
+        return jit(piece, **options | {"is_differentiable_outputs": fx_graphs.differentiable_results(piece)})
+
+    return split(graph, compile_marked, *rest)
+
+
+def _note_reason(is_supported: Callable[..., Any], node: fx.Node, options: Options) -> tuple[bool, Any]:
+    is_taken, reason = is_supported(node, options)
+    if not is_taken:
+        split_reasons.note_thunders(node, reason)
+    return is_taken, reason
+
+
+def _refused(node: fx.Node, reason: str) -> tuple[bool, Any]:
+    split_reasons.note(node, reason)
+    return False, None
+
+
 def _carry_grad_mode(split: Split, graph: fx.GraphModule, jit: Compiler, inductor: Compiler, *rest: Any) -> Any:
     at_entry = torch.is_grad_enabled()
 
@@ -93,13 +125,13 @@ def _refuse_unknown_factories(is_supported: Callable[..., Any], node: fx.Node, o
     """Thunder's trial passes any builtin that does not raise, and one that takes no tensor just runs."""
     is_known = node.target in TRACED_AS or node.target in lookasides()
     if not is_known and getattr(node.target, "__qualname__", "").startswith("_VariableFunctions"):
-        return False, None
+        return _refused(node, "Thunder does not know this function")
     return is_supported(node, options)
 
 
 def _refuse_custom_functions(is_supported: Callable[..., Any], node: fx.Node, options: Options) -> tuple[bool, Any]:
     if node.target is torch.ops.higher_order.autograd_function_apply and "args_tensor_mask" not in node.kwargs:
-        return False, None
+        return _refused(node, "Thunder cannot trace one on this version of torch")
     return is_supported(node, options)
 
 
@@ -113,7 +145,7 @@ def _try_equal_calls_once(is_supported: Callable[..., Any], node: fx.Node, optio
 
 def _ask_our_lookasides(is_supported: Callable[..., Any], node: fx.Node, options: Options) -> tuple[bool, Any]:
     target = fx_graphs.function_of(node)
-    if target is torch.ops.higher_order.tag_activation_checkpoint:
+    if target is CHECKPOINT:
         return _ask_for_each_call(node, options)
     if _is_traced_by_us(node, target):
         return True, None
@@ -130,10 +162,9 @@ def _ask_for_each_call(checkpoint: fx.Node, options: Options) -> tuple[bool, Any
     splitter = sys.modules["thunder.dynamo.splitter"]
     for body in fx_graphs.bodies(checkpoint):
         if splitter.get_nodes_in_unsupported_ctx_regions(body):
-            return False, None
+            return _refused(checkpoint, "Thunder does not trace the vmap in it")
         for node in (node for node in body.graph.nodes if node.op.startswith("call")):
-            # Thunder's interpreter is what applies autocast to its products, and it does not run the body.
-            verdict = (False, None) if _needs_autocast(node) else splitter.is_node_supported_by_thunder(node, options)
+            verdict = splitter.is_node_supported_by_thunder(node, options)
             if not verdict[0]:
                 return verdict
     return True, None
@@ -154,7 +185,9 @@ def _needs_autocast(node: fx.Node) -> bool:
     """Thunder tries each op without autocast. Dynamo has accepted operands that differ in dtype, so it is on there."""
     target = fx_graphs.function_of(node)
     operands = [operand.meta.get("example_value") for operand in node.all_input_nodes]
-    return target in _AUTOCAST_PRODUCTS and len({x.dtype for x in operands if isinstance(x, Tensor)}) > 1
+    is_decomposed = target in NARROWING and not getattr(TRACED_AS.get(target), "is_prim", True)
+    is_narrowed = is_decomposed or target in _AUTOCAST_PRODUCTS
+    return is_narrowed and len({x.dtype for x in operands if isinstance(x, Tensor)}) > 1
 
 
 def _has_only_our_composite(node: fx.Node, target: Any) -> bool:
@@ -237,6 +270,20 @@ PATCHES = (
         relies_on=_SPLIT,
     ),
     Patch(
+        "fx_sequences",
+        fault="thunderfx cuts a graph at each call that reads a `torch.Size`, and fails if one passes between pieces.",
+        remedy="passes the elements of each sequence, so that a piece takes and returns only tensors and numbers",
+        hooks=(_on_split(_spell_out_sequences), _on_support(_keep_with_sequence)),
+        relies_on=(*_SPLIT, *_SUPPORT, "dynamo/utils.py:get_proxy_inputs_from_node"),
+    ),
+    Patch(
+        "fx_differentiable_results",
+        fault="In training, a piece fails if it returns anything but tensors, such as a size.",
+        remedy="says of the tensors alone which are differentiable",
+        hooks=(_on_split(_mark_results),),
+        relies_on=(*_SPLIT, "__init__.py:jit"),
+    ),
+    Patch(
         "fx_grad_mode",
         fault="A `no_grad` or `inference_mode` block that thunderfx cuts can outlast its end, and the call.",
         remedy="starts each piece in the caller's grad mode",
@@ -263,6 +310,15 @@ PATCHES = (
         remedy="gives them to Inductor",
         hooks=(_on_support(_refuse_unknown_factories),),
         relies_on=_SUPPORT,
+    ),
+    # It comes after every other hook on the same function, and so sees their verdicts.
+    Patch(
+        "fx_split_reasons",
+        fault="The reasons for a split name neither the piece nor the user's line.",
+        remedy="notes each on its node, for `why_unfused`",
+        hooks=(_on_support(_note_reason),),
+        relies_on=_SUPPORT,
+        essential=False,
     ),
     Patch(
         "fx_example_inputs",

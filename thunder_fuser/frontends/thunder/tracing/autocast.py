@@ -33,7 +33,8 @@ _WIDE_ON_CUDA = (
     | _named((F,), "cosine_similarity group_norm interpolate layer_norm log_softmax normalize softmax softmin softplus")
     | _named((torch.linalg,), "norm vector_norm")
 )
-AUTOCAST = _NARROW | _WIDE | _NARROW_ON_CUDA | _WIDE_ON_CUDA
+NARROWING = _NARROW | _NARROW_ON_CUDA
+AUTOCAST = NARROWING | _WIDE | _WIDE_ON_CUDA
 
 
 def _narrow_dtype(operands: Any) -> torch.dtype | None:
@@ -67,4 +68,4 @@ def autocast(function: Function, args: Any, kwargs: dict[str, Any]) -> tuple[Any
     dtype = _narrow_dtype(call) if function in AUTOCAST and kwargs.get("dtype") is None else None
     if dtype is None or (_device_type(call) == "cpu" and function not in _NARROW | _WIDE):
         return call
-    return _converted(call, dtype if function in _NARROW | _NARROW_ON_CUDA else torch.float32)
+    return _converted(call, dtype if function in NARROWING else torch.float32)

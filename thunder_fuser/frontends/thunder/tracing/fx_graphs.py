@@ -10,9 +10,11 @@ import torch
 from torch import Tensor, fx
 from torch.autograd import grad_mode
 from torch.nn import attention
+from torch.utils._pytree import tree_leaves
 
 from ..execution.attention_backends import ATTENDING, Block, Blocks, call_in_blocks, enabled_backends
 from ..internals import TRACED_AS
+from .checkpoints import CHECKPOINT
 from .lookasides import lookasides
 
 _set_grad_enabled = torch._C._set_grad_enabled
@@ -22,7 +24,7 @@ def function_of(node: fx.Node) -> Any:
     return getattr(Tensor, str(node.target), None) if node.op == "call_method" else node.target
 
 
-def _recompile(module: fx.GraphModule) -> None:
+def recompile(module: fx.GraphModule) -> None:
     sys.modules["thunder.dynamo.utils"].recompile_graph(module)
 
 
@@ -38,7 +40,7 @@ def bodies(node: fx.Node) -> Iterator[fx.GraphModule]:
 def trace_checkpoints(module: fx.GraphModule) -> None:
     """Thunder calls a checkpoint's body without its interpreter, so the body has to call what the interpreter would."""
     symbols, ours = TRACED_AS, lookasides()
-    for call in module.graph.find_nodes(op="call_function", target=torch.ops.higher_order.tag_activation_checkpoint):
+    for call in module.graph.find_nodes(op="call_function", target=CHECKPOINT):
         for body in bodies(call):
             trace_checkpoints(body)
             for node in body.graph.nodes:
@@ -47,7 +49,14 @@ def trace_checkpoints(module: fx.GraphModule) -> None:
                     node.op, node.target = "call_function", ours[function]
                 elif node.op == "call_function":
                     node.target = symbols.get(function, function)
-            _recompile(body)
+            recompile(body)
+
+
+def differentiable_results(piece: fx.GraphModule) -> list[bool]:
+    """For each tensor that the piece returns, whether autograd recorded how eager made it."""
+    (output,) = piece.graph.find_nodes(op="output")
+    examples = tree_leaves([node.meta.get("example_value") for node in output.all_input_nodes])
+    return [example.grad_fn is not None for example in examples if isinstance(example, Tensor)]
 
 
 def with_eager_dtypes(piece: fx.GraphModule) -> fx.GraphModule:
@@ -63,7 +72,7 @@ def with_eager_dtypes(piece: fx.GraphModule) -> fx.GraphModule:
             converted = piece.graph.call_method("to", (result, example.dtype))
             converted.meta.update(result.meta)
             output.replace_input_with(result, converted)
-    _recompile(piece)
+    recompile(piece)
     return piece
 
 
@@ -83,7 +92,7 @@ def reset_grad_mode_between_pieces(whole: fx.GraphModule, at_entry: bool, at_exi
     for piece in pieces:
         with whole.graph.inserting_after(piece):
             whole.graph.call_function(_set_grad_enabled, (at_exit if piece is pieces[-1] else at_entry,))
-    _recompile(whole)
+    recompile(whole)
 
 
 def inference_mode_to_grad_mode(module: fx.GraphModule, at_entry: bool) -> None:
@@ -98,7 +107,7 @@ def inference_mode_to_grad_mode(module: fx.GraphModule, at_entry: bool) -> None:
         if node.target is _set_grad_enabled:
             mode = node.args[0]
     if outer_modes:
-        _recompile(module)
+        recompile(module)
 
 
 def bind_attention_to_blocks(module: fx.GraphModule, outer: Blocks = ()) -> None:
@@ -124,7 +133,7 @@ def bind_attention_to_blocks(module: fx.GraphModule, outer: Blocks = ()) -> None
         if not node.users:
             module.graph.erase_node(node)
     if is_edited:
-        _recompile(module)
+        recompile(module)
 
 
 def _block_of(switch: fx.Node) -> Block:

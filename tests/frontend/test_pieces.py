@@ -1,0 +1,72 @@
+"""What passes between the pieces of a graph that thunderfx cuts, and what `why_unfused` says of them."""
+
+import pytest
+import torch
+from thunder.dynamo import thunderfx
+from torch.utils.checkpoint import checkpoint
+
+from tests.frontend.support import copies, fx, observe, randn
+from thunder_fuser import fusions, why_unfused
+
+pytestmark = pytest.mark.usefixtures("eager_for_inductor")
+cut = torch.special.i0e  # Thunder has no decomposition for it.
+
+
+def a_shape(x):
+    h = x.sin()
+    shape = h.shape
+    return cut(h).reshape(shape[::-1]), h.new_ones(shape) * h
+
+
+def a_size_and_strides(x):
+    h = torch.cat([x, x]).sin()
+    return h.as_strided(h.size(), h.stride()) * h.shape[0]
+
+
+def a_tuple_of_tensors(x):
+    halves = x.sin().split(2, 1)
+    return cut(x) * torch.cat(halves[::-1], 1)
+
+
+@pytest.mark.parametrize("fn", [a_shape, a_size_and_strides, a_tuple_of_tensors])
+def test_only_tensors_and_numbers_cross_a_cut(fn, device):
+    compiled = fx(fn)
+    for rows in (3, 5):  # At the second size, dynamo makes it symbolic.
+        args = [randn(device, rows, 4)]
+        torch.testing.assert_close(observe(compiled, copies(args)), observe(fn, copies(args)))
+    assert fusions(compiled)
+    for info in compiled._backend.subgraph_infos:
+        assert len(info.split_reasons) == 1
+        for piece in info.original_split_graph_module.split_graph_module.children():
+            given = [node.meta["example_value"] for node in piece.graph.find_nodes(op="placeholder")]
+            assert all(isinstance(value, torch.Tensor | torch.SymInt) for value in given)
+
+
+def reasons(fn, device):
+    (compiled := fx(fn))(torch.ones(4, 4, device=device))
+    return why_unfused(compiled)
+
+
+def test_each_piece_is_named_with_its_op_and_line(device):
+    def fn(x):
+        h = cut(x).sin()
+        return torch.eye(4, device=x.device) * h
+
+    first, second = reasons(fn, device)
+    line = fn.__code__.co_firstlineno + 1
+    assert first.startswith(f"piece 0 of graph 0 went to Inductor: special_i0e at {__file__}:{line} (`h = cut(x).sin")
+    assert second.startswith(f"piece 2 of graph 0 went to Inductor: eye at {__file__}:{line + 1} ")
+
+
+def test_a_checkpoint_is_named_with_the_op_inside_it_though_nothing_was_fused(device):
+    def body(x):
+        return cut(x.sin())
+
+    (reason,) = reasons(lambda x: checkpoint(body, x, use_reentrant=False), device)
+    assert "all of a checkpoint, since it holds special_i0e" in reason and "return cut(x.sin())" in reason
+
+
+def test_there_is_a_reason_without_any_piece_of_thunders(device):
+    assert "captured no graph" in reasons(lambda x: x, device)[0]
+    (compiled := thunderfx(lambda x: cut(x), executors=[]))(torch.ones(4, device=device))
+    assert why_unfused(compiled) == ["fuser_ex is not among the executors"]

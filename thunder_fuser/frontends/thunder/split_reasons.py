@@ -1,0 +1,73 @@
+"""Why thunderfx gave a piece of a graph to Inductor. The reason is kept on the node, which takes it into its piece."""
+
+from __future__ import annotations
+
+import linecache
+import os
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import fx
+
+from .tracing.checkpoints import CHECKPOINT
+from .tracing.fx_graphs import bodies
+
+_KEY = "thunder_fuser_split_reason"
+_FRAME = re.compile(r'File "(.*)", line (\d+)')
+_TORCH = os.path.join(torch.__path__[0], "")
+_ENCLOSING = {
+    CHECKPOINT: "a checkpoint",
+    torch.ops.higher_order.autograd_function_apply: "a custom autograd.Function",
+}
+
+
+def note(node: fx.Node, reason: str) -> None:
+    node.meta[_KEY] = f"{_name(node)}{_place(node)}: {reason}"
+
+
+def note_thunders(node: fx.Node, reason: Any) -> None:
+    """`reason` is Thunder's `SplitReason`. One that we have noted, for the node or inside it, says more."""
+    inner = [cause for body in bodies(node) for cause in _causes(body)]
+    if inner:
+        node.meta[_KEY] = f"all of {_name(node)}, since it holds {inner[0]}"
+    elif _KEY not in node.meta:
+        error = (getattr(reason, "exception", None) or "").strip().partition("\n")[0]
+        note(node, f"Thunder fails to trace this call ({error})" if error else "Thunder has no decomposition for it")
+
+
+def pieces_left_out(infos: list[Any]) -> Iterator[str]:
+    """A line for each piece that Thunder does not run. `infos` has Thunder's `SubgraphInfo` for each graph."""
+    for number, info in enumerate(infos):
+        for name, piece in info.original_split_graph_module.split_graph_module.named_children():
+            compiled = info.submodule_to_compiled_functions.get(piece)
+            if compiled is None or compiled.compiler.name == "THUNDER":
+                continue
+            is_eager = isinstance(compiled.compiled_fn, fx.GraphModule)
+            fate = "runs eagerly, as Inductor cannot compile it" if is_eager else "went to Inductor"
+            causes = "; ".join(_causes(piece)) or _start(piece)
+            yield f"piece {name.removeprefix('submod_')} of graph {number} {fate}: {causes}"
+
+
+def _causes(module: fx.GraphModule) -> list[str]:
+    return list(dict.fromkeys(node.meta[_KEY] for node in module.graph.nodes if _KEY in node.meta))
+
+
+def _start(piece: fx.GraphModule) -> str:
+    """Nothing is noted where the splitter refuses a whole block, such as a vmap, without asking about its nodes."""
+    first = next(node for node in piece.graph.nodes if node.op.startswith("call"))
+    return f"it starts with {_name(first)}{_place(first)}"
+
+
+def _name(node: fx.Node) -> str:
+    return _ENCLOSING.get(node.target) or str(getattr(node.target, "__name__", node.target))
+
+
+def _place(node: fx.Node) -> str:
+    frames = [frame for frame in _FRAME.findall(node.meta.get("stack_trace") or "") if not frame[0].startswith(_TORCH)]
+    if not frames:
+        return ""
+    file, line = frames[-1]
+    text = linecache.getline(file, int(line)).strip()
+    return f" at {file}:{line}" + (f" (`{text}`)" if text else "")
