@@ -9,9 +9,9 @@ import torch
 from thunder.dynamo import thunderfx
 from thunder.tests import llama2_model, nanogpt_model
 
-from tests.frontend.support import error, jit
+from tests.frontend.support import error, fx, jit
 from tests.frontend.test_examples import example
-from thunder_fuser import fuser_ex, fusions
+from thunder_fuser import fuser_ex, fusions, why_unfused
 
 TINY = {"layers": 1, "width": 32, "heads": 2, "vocabulary": 50, "batch": (2, 8)}
 REAL = {"layers": 2, "width": 768, "heads": 12, "vocabulary": 50257, "batch": (4, 512)}
@@ -150,6 +150,55 @@ def test_hugging_face_in_bfloat16_is_as_close_to_float32_as_eager(name, large, d
     compiled = assert_as_close_to_float32_as_eager(model, batch, device, lambda m: thunderfx(m, executors=[fuser_ex]))
     assert len(fusions(compiled)) > 8
     assert not any(info.split_reasons for info in compiled._backend.subgraph_infos)
+
+
+def encoder_decoder(name):
+    """A model without dropout, and a function from a length to its encoder's input."""
+    hf = pytest.importorskip("transformers")
+    common = {"vocab_size": 64, "d_model": 16, "pad_token_id": 0, "eos_token_id": 2, "decoder_start_token_id": 1}
+    if name == "t5":
+        config = hf.T5Config(d_kv=8, d_ff=32, num_layers=1, num_heads=2, dropout_rate=0.0, **common)
+        return hf.T5ForConditionalGeneration(config), lambda length: torch.randint(3, 64, (2, length + 1))
+    sizes = {"layers": 1, "attention_heads": 2, "ffn_dim": 32}
+    common |= {f"{half}_{key}": size for half in ("encoder", "decoder") for key, size in sizes.items()}
+    config = hf.WhisperConfig(num_mel_bins=8, max_source_positions=8, bos_token_id=1, **common)
+    return hf.WhisperForConditionalGeneration(config), lambda length: torch.randn(2, 8, 16)
+
+
+def named_gradients(model, loss):
+    loss.backward()
+    found = {name: p.grad for name, p in model.named_parameters()}
+    model.zero_grad()
+    return found
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("eager_for_inductor")
+@pytest.mark.parametrize("name", ["whisper", "t5"])
+def test_an_encoder_decoder_trains_at_changing_lengths(name, device):
+    model, source = encoder_decoder(name)
+    compiled = fx(model.to(device).train())
+    for length in (5, 7):
+        x, labels = source(length).to(device), torch.randint(3, 64, (2, length), device=device)
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+            ours, eager = (named_gradients(model, call(x, labels=labels).loss) for call in (compiled, model))
+        torch.testing.assert_close(ours, eager, atol=1e-5, rtol=1e-3)
+    assert len(fusions(compiled)) > 8
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("eager_for_inductor")
+def test_checkpointed_layers_under_autocast_are_fused_at_changing_lengths(device):
+    model, batch = hugging_face("llama", large=False)
+    model.to(device).gradient_checkpointing_enable({"use_reentrant": False})
+    compiled = fx(model)
+    for length in (16, 12):
+        tokens = batch["input_ids"][:, :length].contiguous().to(device)
+        with torch.autocast(device, torch.bfloat16):
+            losses = [call(tokens, labels=tokens).loss for call in (compiled, model)]
+        ours, eager = (named_gradients(model, loss) for loss in losses)
+        assert [name for name in eager if not error(ours[name], eager[name]) < 0.03] == []
+    assert len(fusions(compiled)) > 16 and not any("Inductor" in reason for reason in why_unfused(compiled))
 
 
 def test_a_gradient_of_one_norm_that_is_3_percent_high_is_caught(device):
