@@ -76,6 +76,15 @@ def test_an_unused_result_costs_no_zeros(device):
     assert "strides=(0, 0)" in fusions(compiled)[-1].repro()
 
 
+def test_a_cotangent_with_its_results_strides_is_not_copied(device):
+    x, compiled = randn(device, 4, 8), backend(lambda x: x.t().sin())
+    result = compiled(x)
+    result.backward(torch.ones_like(result))
+    assert fusions(compiled)[-1].repro().count("strides=(1, 8)") >= 1
+    assert "(8, 4), strides=(4, 1)" not in fusions(compiled)[-1].repro()
+    assert_matches_eager(lambda x: x.sin().expand(3, 4, 8), x)
+
+
 def attention_calls(compiled, args):
     """The shapes that each attention kernel gets."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=True) as profile:

@@ -30,7 +30,7 @@ def activations(x, y):
 def reductions(x, y):
     return (
         x.sum(0) + x.mean(0) + x.amin(0) + x.var(0) + x.std(0, correction=0) + x.logsumexp(0),
-        x.max() + x.min() + x.sum(dtype=torch.float64) + x.norm(3),
+        x.max() + x.min() + x.sum(dtype=torch.float64) + x.norm(3) + x.norm(0) + x.norm(-math.inf),
         *x.max(1),
         *x.min(0, keepdim=True),
         *torch.var_mean(x, 1),

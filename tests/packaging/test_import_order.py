@@ -13,6 +13,7 @@ PACKAGE = Path(thunder_fuser.__file__).parent
 # A part may import its own layer and earlier ones.
 LAYERS = [
     {"debug_options"},
+    {"fuel"},
     {"indexing"},
     {"ir"},
     {"program"},
@@ -25,7 +26,7 @@ LAYERS = [
     {"repro"},
     {"fusion"},
     {"frontends"},
-    {"executor"},
+    {"executor", "backend", "inspection"},
     {"__init__"},
     {"triage"},
     {"cli"},
@@ -38,13 +39,14 @@ KNOW_THUNDER = [
     "debug_options.py",
     "executor.py",
     "frontends/thunder",
+    "inspection.py",  # It asks Thunder only about what the backend did not compile, and only if it is imported.
     "triage/demo.py",
     "triage/doctor.py",
     "triage/patches_page.py",
 ]
 BRING_THUNDER = [
     "thunder",
-    *(f"thunder_fuser.{name}" for name in ("executor", "frontends.thunder", "fuser_ex", "fusions", "why_unfused")),
+    *(f"thunder_fuser.{name}" for name in ("executor", "frontends.thunder", "fuser_ex")),
 ]
 COMPUTED = "a name that is computed at run time"
 

@@ -61,7 +61,7 @@ class CompiledGraph:
 
 
 def _zeros_like(example: Tensor, sizes: Sizes, is_dense: bool) -> Tensor:
-    shape = sizes.all(example.shape)
-    strides = sizes.all(example.stride()) if is_dense else (0,) * len(shape)
-    memory = torch.empty_strided(shape, strides, dtype=example.dtype, device=example.device)
-    return memory.zero_()
+    shape, dtype, device = sizes.all(example.shape), example.dtype, example.device
+    if not is_dense:
+        return torch.zeros((), dtype=dtype, device=device).expand(shape)
+    return torch.empty_strided(shape, sizes.all(example.stride()), dtype=dtype, device=device).zero_()

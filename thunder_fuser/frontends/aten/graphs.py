@@ -31,7 +31,8 @@ class Demand(IntEnum):
 
     NOTHING = 0  # Only fused ops read it.
     STRIDES = 1  # A library reads it, which is quickest with the strides that the graph promises.
-    OWN_MEMORY = 2  # It is returned, or read by address. It has those strides, and memory of its own.
+    OWN_MEMORY = 2  # It is returned. It has those strides, and shares no memory where eager's does not.
+    ADDRESSES = 3  # It is read by address, so other strides would give other values.
 
 
 @dataclass
@@ -77,8 +78,11 @@ class Expander:
         target, own = node.target, graph.demands.get(node, Demand.NOTHING)
         if node.op != "call_function" or target is operator.getitem:
             return own
-        if target in SIZE_QUERIES or target is opaque.BACKWARD or not _has_tensors(node):
+        if target in SIZE_QUERIES or not _has_tensors(node):
             return Demand.NOTHING
+        if target is opaque.BACKWARD:
+            forward = node.all_input_nodes[0].all_input_nodes[0]
+            return Demand.STRIDES if opaque.substitute_of(forward).calls_library else Demand.NOTHING
         if target is opaque.FORWARD:
             substitute = opaque.substitute_of(node)
             graph.definitions[node] = substitute.definition(node, node.args[3], self)  # type: ignore[arg-type]
@@ -93,7 +97,7 @@ class Expander:
                 return Demand.STRIDES if expansion.has_calls else Demand.NOTHING
         graph.has_calls = True
         if not is_aten(target) or name_of(target).startswith(_READING_MEMORY) or target is aten.view.dtype:
-            return Demand.OWN_MEMORY
+            return Demand.ADDRESSES
         return max(own, Demand.STRIDES) if is_view(node) else Demand.STRIDES
 
     def _expansion(self, node: fx.Node) -> AtenGraph | None:

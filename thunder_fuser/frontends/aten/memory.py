@@ -21,6 +21,10 @@ class Memory:
     def note(self, statements: Iterable[Statement]) -> None:
         self._made_by.update((result, statement) for statement in statements for result in statement.results)
 
+    def check_if_needed(self, value: Value, demand: Demand) -> None:
+        if demand is Demand.ADDRESSES and value.fusible and value.shape:
+            self.promised[value] = self.strides[value]
+
     def root(self, value: Value) -> tuple[Value, bool]:
         """The tensor whose memory `value` may show, and whether it shows each element of that once."""
         is_whole = True
@@ -37,7 +41,7 @@ class Memory:
         start, (root, is_whole) = len(self._builder.statements), self.root(value)
         maker = self._made_by.get(root)
         is_computed = maker is not None and maker.fusible and not is_op(maker, "write")
-        if value.fusible and (not is_whole or (root in taken and (demand is Demand.OWN_MEMORY or not is_computed))):
+        if value.fusible and (not is_whole or (root in taken and (demand >= Demand.OWN_MEMORY or not is_computed))):
             root = value = self._builder.clone(value)
         taken.add(root)
         known = self.strides.get(value)
@@ -46,8 +50,7 @@ class Memory:
             value = self._builder.contiguous(value, order=axis_order(value.shape, strides))
         if demand:
             self.strides[value] = strides
-        if demand is Demand.OWN_MEMORY and value.fusible and len(value.shape) > 1:
-            self.promised[value] = strides
+            self.check_if_needed(value, demand)
         self.note(self._builder.statements[start:])
         return value
 

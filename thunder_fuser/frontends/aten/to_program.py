@@ -12,7 +12,7 @@ from ...ir.graph import Shape
 from ...program import Program, Value
 from ...program.sources import users_frame
 from ...program.statements import UNKNOWN_SIZE
-from .graphs import AtenGraph
+from .graphs import AtenGraph, Demand
 from .internals.aot import TracedGraph, checkpoint_of, is_in_backward
 from .sizes import Sizes
 from .translator import Translator, Walk
@@ -41,6 +41,9 @@ def to_program(traced: TracedGraph, graph: AtenGraph, claims: Claims, sizes: Siz
             walk.bind(node, value if size == UNKNOWN_SIZE else size)
     for node in traced.cotangents:
         walk.bind(node, builder.cotangent(t.new_value(node.meta.get("val"))))
+
+    for node, value in zip(graph.inputs, (*builder.arguments, *builder.cotangents), strict=True):
+        t.memory.check_if_needed(value, graph.demands.get(node, Demand.NOTHING))
 
     in_backward, nodes = set(traced.cotangents), []
     for node in traced.module.graph.nodes:

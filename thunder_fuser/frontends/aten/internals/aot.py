@@ -14,6 +14,7 @@ import sympy
 import torch
 from torch import fx
 from torch._dynamo.utils import counters
+from torch._functorch import config
 from torch._functorch._aot_autograd.descriptors import GradAOTOutput, InputMutationAOTOutput
 from torch._functorch.aot_autograd import aot_module_simplified
 from torch._guards import TracingContext
@@ -78,17 +79,21 @@ def compile_with_autograd(
             return joint[0][1].backward(args.pop(0).state, args)
 
     counters["aot_autograd"]["total"] += 1  # By this count DDP knows that the result takes fake tensors once.
-    compiled = aot_module_simplified(
-        module,
-        example_inputs,
-        fw_compiler=lambda *_: _boxed(run_forward),
-        bw_compiler=lambda *_: _boxed(run_backward),
-        inference_compiler=inference,
-        partition_fn=partition,
-        keep_inference_input_mutations=True,
-    )
-    has_subclasses = any(map(is_traceable_wrapper_subclass, example_inputs))
-    if joint and _may_lack_cotangents(joint[0][0]) and not has_subclasses and not _returns_subclass(module):
+    examples = [node.meta.get("example_value") for node in module.graph.output_node().all_input_nodes]
+    # A cotangent with other strides than were guessed is copied. Most have their result's, if that has no gaps.
+    are_dense = all(_is_dense(x) for x in examples if isinstance(x, torch.Tensor) and x.requires_grad)
+    with config.patch(guess_tangent_strides_as_outputs=are_dense):
+        compiled = aot_module_simplified(
+            module,
+            example_inputs,
+            fw_compiler=lambda *_: _boxed(run_forward),
+            bw_compiler=lambda *_: _boxed(run_backward),
+            inference_compiler=inference,
+            partition_fn=partition,
+            keep_inference_input_mutations=True,
+        )
+    has_subclasses = any(map(is_traceable_wrapper_subclass, (*example_inputs, *examples)))
+    if joint and _may_lack_cotangents(joint[0][0]) and not has_subclasses:
         return _without_zero_cotangents(compiled)
     return compiled
 
@@ -109,9 +114,11 @@ def _may_lack_cotangents(graph: TracedGraph) -> bool:
     return len(examples) > 1 and are_known
 
 
-def _returns_subclass(module: fx.GraphModule) -> bool:
-    examples = (node.meta.get("example_value") for node in module.graph.output_node().all_input_nodes)
-    return any(map(is_traceable_wrapper_subclass, examples))
+def _is_dense(example: torch.Tensor) -> bool:
+    """Symbolic strides are never guessed, and to ask about them would add guards."""
+    if example.layout != torch.strided or example.is_nested:
+        return False
+    return example._has_symbolic_sizes_strides or torch.ops.aten.is_non_overlapping_and_dense(example)
 
 
 def _without_zero_cotangents(compiled: Callable[..., Any]) -> Callable[..., Any]:

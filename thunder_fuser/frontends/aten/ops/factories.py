@@ -26,6 +26,13 @@ translates(aten.full, aten.full_like, aten.new_full, aten.scalar_tensor)(
 )
 
 
+@translates(aten.empty, aten.new_empty, aten.empty_like)
+def _empty(out: Traced, *args: Any, **options: Any) -> Traced:
+    """Decompositions return such tensors in place of cuDNN's workspaces. A larger one would cost a kernel."""
+    require(not out.numel, "it only allocates")
+    return _filled(out, 0, **options)
+
+
 @translates(aten.arange)
 def _arange(out: Traced, *bounds: Number, **options: Any) -> Traced:
     start, step = bounds[0] if len(bounds) > 1 else 0, bounds[2] if len(bounds) > 2 else options.get("step", 1)

@@ -85,9 +85,20 @@ def _var_mean(
     return _as_result(_variance(x, dim, correction), outs[0]), _as_result(x.apply("mean", axes=_axes(a, dim)), outs[1])
 
 
+@translates(aten.linalg_vector_norm)
+def _vector_norm(
+    out: Traced, a: Traced, ord: float = 2, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None
+) -> Traced:
+    x, axes = a.to(out.dtype).widened().abs(), _axes(a, dim)
+    if math.isinf(ord):
+        return _as_result(x.apply("amax" if ord > 0 else "amin", axes=axes), out)
+    return _as_result(x.pow(ord).sum(axes).pow(1 / ord) if ord else x.ne(0).to(x.dtype).sum(axes), out)
+
+
 def _softmax(function: Any, out: Traced, a: Traced, dim: int, half_to_float: bool) -> Traced:
-    require(COMPOSITES[function].takes((a, dim), {}), "the operand is empty or has rank 0")
-    return COMPOSITES[function].define(a, dim, dtype=out.dtype)[0]
+    if not a.numel:
+        return out.zeros_like()
+    return COMPOSITES[function].define(a.reshape(a.shape or (1,)), dim, dtype=out.dtype)[0].reshape(out.shape)
 
 
 translates(aten._softmax)(partial(_softmax, torch.softmax))
