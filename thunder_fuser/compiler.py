@@ -15,9 +15,11 @@ from typing import Any
 from .codegen import describe
 from .codegen.builder import Kernel, KernelBuilder
 from .codegen.kernel_ir.printer import cuda_source
+from .codegen.kernel_ir.statements import Function
 from .codegen.kernel_plan import AtenSegment, Buffer, CopyBack, KernelPlan, KernelSegment, LibraryCall, Segment, View
 from .codegen.lower_columns import lower_columns
 from .codegen.lower_map import lower_map
+from .codegen.lower_map_table import lower_map_table
 from .codegen.lower_resident_rows import lower_resident_rows
 from .codegen.lower_rows import lower_rows
 from .codegen.lower_tile import lower_tile
@@ -36,6 +38,7 @@ from .scheduling.schedules import (
     overridden,
 )
 from .scheduling.segments.ordering import order
+from .scheduling.segments.packing import needs_table
 from .scheduling.segments.segmenter import Group, segment
 from .scheduling.settings import BLOCKS_PER_SM, Override, Settings
 from .scheduling.target import Target
@@ -148,9 +151,9 @@ def _kernel_segment(groups: list[Group], override: Override, memory: Memory, tar
     def lower(fields: Override, memory: Memory) -> tuple[Parts, list[Kernel]]:
         # The parts of one launch share its block size. All else in an override concerns only the first part.
         first = overridden(lead.choice.schedule, fields, lead.analysis, target)
-        parts = [(lead.analysis, first), *((member.analysis, member.choice.schedule) for member in members[1:])]
+        parts: Parts = [(lead.analysis, first), *((member.analysis, member.choice.schedule) for member in members[1:])]
         builder = KernelBuilder(name, memory, target, simplify=lead.analysis.problem.settings.expr_simplify)
-        return parts, LOWERINGS[type(first)](parts, builder)
+        return parts, (lower_map_table if needs_table(groups) else LOWERINGS[type(first)])(parts, builder)
 
     def is_valid(candidate: Schedule) -> bool:
         try:
@@ -178,9 +181,12 @@ def _kernel_segment(groups: list[Group], override: Override, memory: Memory, tar
     reasons = lead.choice.reasons
     if override:
         reasons += (f"an override then set {', '.join(override)}",)
+    functions: dict[str, Function] = {}
+    for kernel in kernels:  # Several launches may be of one kernel.
+        functions.setdefault(kernel.function.name, kernel.function)
     return KernelSegment(
         scheduler=scheduler,
-        cuda_source=cuda_source([kernel.function for kernel in kernels]),
+        cuda_source=cuda_source(list(functions.values())),
         launches=tuple(kernel.launch for kernel in kernels),
         allocations=(*results, *memory.workspaces[earlier_workspaces:]),
         bytes_moved=sum(analysis.bytes_moved for analysis in analyses),

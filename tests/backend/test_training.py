@@ -190,7 +190,7 @@ def test_a_forward_without_a_backward_frees_its_memory_at_once(device):
         gc.enable()
 
 
-@pytest.mark.parametrize("count", [12, pytest.param(200, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [30, pytest.param(300, marks=pytest.mark.slow)])
 def test_clipping_adamw_and_an_average_take_a_few_launches(count, device):
     def job(wrap):
         torch.manual_seed(0)
@@ -213,7 +213,7 @@ def test_clipping_adamw_and_an_average_take_a_few_launches(count, device):
 
     compiled, actual = job(backend)
     torch.testing.assert_close(actual, job(lambda fn: fn)[1])
-    assert 0 < launches(compiled) <= 8 + count // 8
+    assert 0 < launches(compiled) <= 10
     assert left_to_torch(compiled) <= {"_foreach_norm"}
 
 

@@ -1,7 +1,5 @@
 """Regions far larger than any one kernel: they are cut, and stay right."""
 
-import struct
-
 import pytest
 import thunder
 import torch
@@ -9,7 +7,7 @@ import torch
 from thunder_fuser import fuser_ex, fusions
 from thunder_fuser.diagnostics.validation import validate
 from thunder_fuser.runtime.executable import Executable
-from thunder_fuser.runtime.parameters import signature
+from thunder_fuser.runtime.parameters import parameter_bytes
 
 from . import families
 from .families import graph_of_size, plan
@@ -41,10 +39,11 @@ def test_a_large_region_is_cut_into_kernels_of_bounded_size(family, ops, device)
     executable = Executable(graph, device)
     validate(graph, [torch.randn(node.shape).to(device) for node in graph.inputs], device, executable)
     kernel_plan = executable.last_plan.kernel_plan
-    assert 1 < len(kernel_plan.segments) < ops / 4
+    assert len(kernel_plan.segments) < ops / 4
     assert max(source_lengths(kernel_plan)) < MAX_SOURCE_CHARACTERS
     launches = [launch for segment in kernel_plan.segments for launch in segment.launches]
-    assert max(struct.calcsize(signature(launch)) for launch in launches) <= MAX_PARAMETER_BYTES
+    assert len(launches) > 1 or launches[0].is_table
+    assert all(launch.is_table or parameter_bytes(launch) <= MAX_PARAMETER_BYTES for launch in launches)
 
 
 @pytest.mark.parametrize("family", [families.nested_slices_and_cats, families.diamonds])

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from .kernel_ir.expressions import Call, Expression, Global, Member, Operand, TemplateArgument, call
 from .kernel_ir.types import (
     BOOL,
+    COUNTER,
     FLOAT,
     INDEX,
     INT64,
@@ -232,3 +233,18 @@ def cluster_arrive() -> Call:
 
 def cluster_wait() -> Call:
     return _function("cluster_wait", VOID)
+
+
+# ---- table.cuh
+
+
+def word(table: Expression, position: Expression, type: Type) -> Call:
+    return _function("word", type, (table.type, table), (COUNTER, position), template=[type])
+
+
+def address(table: Expression, position: Expression, type: Pointer) -> Call:
+    return _function("address", type, (table.type, table), (COUNTER, position), template=[type.element])
+
+
+def find_entry(table: Expression, block: Expression, entry_words: int) -> Call:
+    return _function("find_entry", COUNTER, (table.type, table), (COUNTER, block), template=[entry_words])

@@ -12,6 +12,7 @@ from ..ir.graph import Number, Shape
 from ..scheduling.settings import Override
 
 MAX_GRID = 2**31 - 1  # The most blocks in one launch.
+MAX_PARAMETER_BYTES = 32764  # This is the limit since CUDA 12.1.
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,6 +74,7 @@ class Launch:
     shared_bytes: int  # All of it is dynamic shared memory.
     cluster: int  # Blocks in a cluster; the source states it too, through `__cluster_dims__`.
     parameters: tuple[Parameter, ...]
+    is_table: bool = False  # The kernel gets them as one array of 8-byte words. The constants then come first.
 
 
 @dataclass(frozen=True, eq=False)

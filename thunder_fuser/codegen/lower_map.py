@@ -23,20 +23,38 @@ def lower_map(maps: Sequence[tuple[Analysis, MapSchedule]], builder: KernelBuild
     """The first map's schedule gives the block size and the direction for all."""
     _, first = maps[0]
     thread = builder.define("thread", THREAD_INDEX)
-    block = GRID_SIZE - 1 - BLOCK_INDEX if first.backwards else BLOCK_INDEX
+    block = block_number(first)
     if len(maps) > 1:
         block = builder.define("block", block)
     grid = 0
     start: Expression | None = None  # The first map's blocks have no lower bound, and the last one's no upper bound.
     for number, (analysis, schedule) in enumerate(maps, 1):
-        lanes = Lanes(analysis, analysis.axes, schedule.vector, schedule.peel)
-        part = Var("part", ceil_div(lanes.count, first.threads * schedule.unroll))
+        lanes = lanes_of(analysis, schedule)
+        part = Var("part", batches_of(lanes, first.threads, schedule))
         grid += part.extent
         end = builder.size("end", grid) if number < len(maps) else None
         with builder.when(None if start is None else block >= start, None if end is None else block < end, sealed=True):
             builder.define_index(part, block if start is None else block - start)
-            cover = RowCover(builder, analysis, lanes, {}, RowThreads(first.threads, thread, part), schedule.unroll)
-            for loop in cover.loops:
-                emit_streamed(loop, Work(stores_of(analysis, Level.FULL, loop.pieces)))
+            emit_map(builder, analysis, schedule, lanes, RowThreads(first.threads, thread, part))
         start = end
     return [builder.finish(grid, first.threads)]
+
+
+def block_number(schedule: MapSchedule) -> Expression:
+    return GRID_SIZE - 1 - BLOCK_INDEX if schedule.backwards else BLOCK_INDEX
+
+
+def lanes_of(analysis: Analysis, schedule: MapSchedule) -> Lanes:
+    return Lanes(analysis, analysis.axes, schedule.vector, schedule.peel)
+
+
+def batches_of(lanes: Lanes, threads: int, schedule: MapSchedule) -> int:
+    return ceil_div(lanes.count, threads * schedule.unroll)
+
+
+def emit_map(
+    builder: KernelBuilder, analysis: Analysis, schedule: MapSchedule, lanes: Lanes, threads: RowThreads
+) -> None:
+    """The work on the batch that `threads.part` numbers."""
+    for loop in RowCover(builder, analysis, lanes, {}, threads, schedule.unroll).loops:
+        emit_streamed(loop, Work(stores_of(analysis, Level.FULL, loop.pieces)))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import hashlib
 import os
-import struct
 import threading
 from collections import OrderedDict
 from collections.abc import Sequence
@@ -15,16 +14,15 @@ from typing import cast
 
 import torch
 
-from ..codegen.kernel_plan import MAX_GRID, KernelSegment, Launch, Segment
+from ..codegen.kernel_plan import MAX_GRID, MAX_PARAMETER_BYTES, KernelSegment, Launch, Segment
 from ..debug_options import Options
 from ..scheduling.target import Target
 from . import devices, disk_cache, emulator
 from .cuda import driver, nvrtc
 from .errors import FusionError
-from .parameters import BoundKernel, signature
+from .parameters import BoundKernel, parameter_bytes
 
 _MAX_BLOCK = 1024
-_MAX_PARAMETER_BYTES = 32764  # This is the limit since CUDA 12.1.
 _MAX_REMEMBERED = 1024  # Above this many modules, the emulator's oldest are dropped unless a plan uses them.
 
 
@@ -152,7 +150,7 @@ def _check(launch: Launch, card: Target) -> None:
         "threads in a block": (1, launch.block, _MAX_BLOCK),
         "bytes of shared memory": (0, launch.shared_bytes, card.shared_per_block),
         "blocks in a cluster": (1, launch.cluster, card.max_cluster),
-        "bytes of parameters": (0, struct.calcsize(signature(launch)), _MAX_PARAMETER_BYTES),
+        "bytes of parameters": (0, parameter_bytes(launch), MAX_PARAMETER_BYTES),
     }
     for what, (least, asked, most) in limits.items():
         if not least <= asked <= most:

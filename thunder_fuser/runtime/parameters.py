@@ -21,8 +21,12 @@ _CONSTANT_LETTERS = {torch.int32: "i", torch.int64: "q", torch.float32: "f", tor
 
 
 def signature(launch: Launch) -> str:
-    """The parameters' types, in the letters of the `struct` module."""
-    return "".join(map(_letter, launch.parameters))
+    """The parameters' types, in the letters of the `struct` module, or T for a table."""
+    return "T" if launch.is_table else "".join(map(_letter, launch.parameters))
+
+
+def parameter_bytes(launch: Launch) -> int:
+    return len(launch.parameters) * _SLOT_BYTES if launch.is_table else struct.calcsize(signature(launch))
 
 
 def span_bytes(buffer: Buffer) -> int:
@@ -38,7 +42,8 @@ class ParameterBlock:
 
     def __init__(self, launch: Launch) -> None:
         parameters = launch.parameters
-        order = sorted(range(len(parameters)), key=lambda position: isinstance(parameters[position], Constant))
+        # The constants come first, as they do in a table. So a table is these slots, and the first pointer is to it.
+        order = sorted(range(len(parameters)), key=lambda position: not isinstance(parameters[position], Constant))
         slots = (ctypes.c_uint64 * len(parameters))()
         self._pointers = (ctypes.c_void_p * len(parameters))()
         for slot, position in enumerate(order):
@@ -47,7 +52,8 @@ class ParameterBlock:
                 struct.pack_into(_letter(constant), slots, slot * _SLOT_BYTES, constant.value)
         self.varying = [parameter for parameter in parameters if not isinstance(parameter, Constant)]
         self.address = ctypes.addressof(self._pointers)
-        self.fill = functools.partial(struct.Struct("".join(map(_letter, self.varying))).pack_into, slots, 0)
+        start = (len(parameters) - len(self.varying)) * _SLOT_BYTES
+        self.fill = functools.partial(struct.Struct("".join(map(_letter, self.varying))).pack_into, slots, start)
 
     def filled(self, *values: Number) -> int:
         self.fill(*values)

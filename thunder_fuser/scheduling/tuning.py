@@ -49,6 +49,10 @@ class PointwiseTuning:
     max_unroll: int = 8
     # Unrolling, and mapping by columns, pay only once one vector a thread would fill every SM this many times.
     full_waves: int = 2
+    # Where maps share a table, a block takes at most this many batches.
+    table_batches: int = 8
+    # It takes fewer where each SM would otherwise get under this many blocks.
+    table_blocks_per_sm: int = 64
     # Mapping by rows has to bring the memory instructions below this share of the flat form's.
     row_instruction_share: float = 0.7
     # Mapping by rows needs rows of at least this many elements.

@@ -52,6 +52,7 @@ from .types import (
     ScalarKind,
     ScalarType,
     Signature,
+    Table,
     Tile,
     Type,
     Vec,
@@ -72,13 +73,26 @@ def cuda_source(functions: Sequence[Function]) -> str:
     accumulators = dict.fromkeys(found for function in functions for found in _accumulators(function.body))
     checks = [f"static_assert(sizeof({format_type(type)}) == {type.nbytes});" for type in accumulators]
     head = "\n".join(['#include "prelude.cuh"', *checks])
-    return "\n\n".join([head, *(_Printer(function.index_type).function(function) for function in functions)]) + "\n"
+    texts = [head]
+    for function in functions:
+        texts += (_Printer(callee.index_type).function(callee, "DEVICE void") for callee in function.callees)
+        texts.append(_Printer(function.index_type).function(function, _kernel_specifiers(function)))
+    return "\n\n".join(texts) + "\n"
+
+
+def _kernel_specifiers(function: Function) -> str:
+    bounds = [function.threads] if function.blocks_per_sm is None else [function.threads, function.blocks_per_sm]
+    attributes = f"__launch_bounds__({', '.join(map(str, bounds))})"
+    if function.cluster > 1:
+        attributes += f" __cluster_dims__({function.cluster}, 1, 1)"
+    return f'extern "C" __global__ void {attributes}'
 
 
 def outline(function: Function) -> str:
     """The statements by their kinds, for the dump `kernel_ir`."""
     parameters = [f"{_INDENT}Parameter {_typed(parameter)}" for parameter in function.parameters]
-    return "\n".join([f"{_INDENT}index = {function.index_type.name}", *parameters, *_outline(function.body, _INDENT)])
+    own = [f"{_INDENT}index = {function.index_type.name}", *parameters, *_outline(function.body, _INDENT)]
+    return "\n".join([*own, *(f"function {callee.name}\n{outline(callee)}" for callee in function.callees)])
 
 
 def format_expression(expression: Expression) -> str:
@@ -113,6 +127,8 @@ class _Printer:
                 return f"Tile{self._template((element, edge, width))}"
             case Accumulator(name, element, flags):
                 return f"{name}{self._template((element, *flags))}"
+            case Table(words):
+                return f"Table{self._template((words,))}"
             case Signature(parameters, result):
                 return f"{self.type(result)}({', '.join(map(self.type, parameters))})"
 
@@ -164,16 +180,14 @@ class _Printer:
 
     # ---- Statements
 
-    def function(self, function: Function) -> str:
-        bounds = [function.threads] if function.blocks_per_sm is None else [function.threads, function.blocks_per_sm]
-        attributes = f"__launch_bounds__({', '.join(map(str, bounds))})"
-        if function.cluster > 1:
-            attributes += f" __cluster_dims__({function.cluster}, 1, 1)"
+    def function(self, function: Function, specifiers: str) -> str:
         parameters = ",".join(f"\n    {self._parameter(parameter, function)}" for parameter in function.parameters)
-        head = f'extern "C" __global__ void {attributes} {function.name}({parameters}) {{'
+        head = f"{specifiers} {function.name}({parameters}) {{"
         return "\n".join([head, *self._statements(function.body, _INDENT), "}"])
 
     def _parameter(self, parameter: Variable, function: Function) -> str:
+        if isinstance(parameter.type, Table):
+            return f"GRID_CONSTANT({self.type(parameter.type)}) {parameter.name}"
         if not isinstance(parameter.type, Pointer):
             return self._declarator(parameter)
         qualifier = "" if parameter in function.written else "const "

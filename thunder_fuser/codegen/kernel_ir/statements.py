@@ -93,3 +93,4 @@ class Function:
     threads: int  # The threads of a block.
     cluster: int = 1  # The blocks of a cluster.
     blocks_per_sm: int | None = None  # So many blocks must fit on an SM at once, which limits the registers.
+    callees: tuple[Function, ...] = ()  # These are printed before it, as device functions.

@@ -129,12 +129,19 @@ class Each:
 
 
 @dataclass(frozen=True)
+class Table:
+    """A kernel parameter that holds the arguments of many parts of a launch."""
+
+    words: int
+
+
+@dataclass(frozen=True)
 class Signature:
     parameters: tuple[Type, ...]
     result: Type
 
 
-Type = ScalarType | Pointer | Array | Vec | Packed | Tile | Accumulator | Each | Signature
+Type = ScalarType | Pointer | Array | Vec | Packed | Tile | Accumulator | Each | Table | Signature
 
 
 def kind_of(type: Type) -> ScalarKind | None:

@@ -4,6 +4,15 @@
 
 #define DEVICE __device__ __forceinline__
 
+// A large parameter that a kernel indexes where it lies, without a copy in each thread.
+#define GRID_CONSTANT(Type) const __grid_constant__ Type
+
+// The compiler knows this of a kernel's own pointers, but not of one that it reads from a table.
+template <class T> DEVICE T* global_pointer(T* pointer) {
+  __builtin_assume(__isGlobal(pointer));
+  return pointer;
+}
+
 // ---- Bits
 
 template <class To, class From> DEVICE To same_bits(const From& from) {

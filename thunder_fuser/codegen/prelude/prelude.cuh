@@ -8,3 +8,4 @@
 #include "reducers.cuh"
 #include "collectives.cuh"
 #include "random.cuh"
+#include "table.cuh"

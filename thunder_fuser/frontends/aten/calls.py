@@ -81,7 +81,7 @@ def _draws(target: Any, args: Any, kwargs: Any) -> bool:
         is_seeded = torch.Tag.nondeterministic_seeded in target.tags
         return is_seeded and _by_name(target, args, kwargs).get("dropout_p", 1) != 0
     # A higher-order op has graphs or ops among its arguments.
-    graphs = [part.graph for x in leaves(args) if isinstance(x, fx.GraphModule) for part in x.modules()]
+    graphs: list[Any] = [part.graph for x in leaves(args) if isinstance(x, fx.GraphModule) for part in x.modules()]
     ops = [*leaves(args), *(node.target for graph in graphs for node in graph.nodes)]
     return any(torch.Tag.nondeterministic_seeded in op.tags for op in ops if isinstance(op, OpOverload))
 

@@ -60,7 +60,7 @@ class CompiledGraph:
         return partial(_zeros_like, cotangent.meta.get("val"), sizes, bool(self._graph.demands.get(cotangent)))
 
 
-def _zeros_like(example: Tensor, sizes: Sizes, is_dense: bool) -> Tensor:
+def _zeros_like(example: Any, sizes: Sizes, is_dense: bool) -> Tensor:
     shape, dtype, device = sizes.all(example.shape), example.dtype, example.device
     if not is_dense:
         return torch.zeros((), dtype=dtype, device=device).expand(shape)

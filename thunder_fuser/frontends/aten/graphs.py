@@ -115,7 +115,7 @@ class Expander:
             results = decomposition(*(list(x) if isinstance(x, list) else x for x in args), **kwargs)
             return tuple(results) if isinstance(results, tuple) else results
 
-        key = node.target, fx.map_arg((node.args, node.kwargs), lambda _: ...)
+        key = node.target, fx.map_arg((node.args, node.kwargs), lambda _: "operand")
         try:
             expansion = self.cached(key, examples, lambda: trace(decomposed, examples))
         except Exception:  # It declines these arguments, or reads their data. The op itself still runs.

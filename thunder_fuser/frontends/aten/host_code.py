@@ -20,9 +20,10 @@ import torch
 from torch import Tensor
 
 from ...indexing.strides import same_layout
-from ...ir import OPS
+from ...ir import OPS, Kind
 from ...ir.graph import Shape
 from ...program import Call, Op, Statement, Value, interpreter
+from ...program.ops import has_kind, is_op
 
 HostFunction = Callable[[list[Any]], list[list[Any]]]
 
@@ -41,9 +42,10 @@ def step_in_torch(statement: Statement) -> Step:
         assert statement.function is not None
         function = partial(statement.function, **statement.attrs) if statement.attrs else statement.function
         return Step(function, statement.inputs, statement.results)
-    if isinstance(statement, Op) and statement.name in OPS and len(statement.operands) == 1:
-        meaning = partial(OPS[statement.name].aten, **statement.attrs)  # type: ignore[arg-type]
-        return Step(lambda x: (meaning(x),), statement.inputs, statement.results)
+    is_view_or_copy = has_kind(statement, Kind.REINDEX) or is_op(statement, "clone")
+    if is_view_or_copy and isinstance(statement, Op) and (meaning := OPS[statement.name].aten):
+        attrs = statement.attrs
+        return Step(lambda *tensors: (meaning(*tensors, **attrs),), statement.inputs, statement.results)
 
     def interpret(*operands: Any) -> list[Any]:
         values = interpreter.run([statement], dict(zip(statement.inputs, operands, strict=True)))

@@ -59,8 +59,12 @@ def to_program(traced: TracedGraph, graph: AtenGraph, claims: Claims, sizes: Siz
             _mark_checkpoint(t, node, start)
 
     results, gradients = list(walk.lookup(traced.results)), list(walk.lookup(traced.gradients or []))
-    program = builder.build(*([x for x in part if isinstance(x, Value)] for part in (results, gradients)))
+    program = builder.build(_values(results), _values(gradients))
     return Translation(program, results, gradients, t.memory.promised)
+
+
+def _values(returned: list[Any]) -> list[Value]:
+    return [x for x in returned if isinstance(x, Value)]
 
 
 def _snapshot(t: Translator, value: Value) -> Value:

@@ -120,8 +120,8 @@ class Walk:
         start = len(statements)
         found = self._translated(node)
         memory.note(statements[start:])
-        if isinstance(found, Value) and is_strided(example := node.meta.get("val")):
-            strides = self._t.sizes.all(example.stride())
+        if isinstance(found, Value) and is_strided(node.meta.get("val")):
+            strides = self._t.sizes.all(node.meta["val"].stride())
             if not is_view(node) and node.op != "get_attr":
                 found = memory.as_new_tensor(found, strides, self._demand(node), self._taken)
             elif node.args and self._base_of_view(node) in memory.strides:

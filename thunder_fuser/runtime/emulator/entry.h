@@ -1,6 +1,8 @@
 // Gives each kernel an entry point of one fixed type, and a description of its parameters. Include it after them.
 #pragma once
 
+template <int WORDS> struct Table;
+
 namespace emulator {
 
 // These letters must match those of runtime/parameters.py.
@@ -18,6 +20,12 @@ template <class... Parameters> struct Call<void(Parameters...)> {
   __attribute__((no_sanitize("undefined"))) static void run(void (*kernel)(Parameters...), void** values) {
     Call{kernel, *static_cast<Parameters*>(*values++)...};
   }
+};
+
+template <int WORDS> struct Call<void(const Table<WORDS>&)> {
+  static constexpr char signature[] = "T";
+
+  static void run(void (*kernel)(const Table<WORDS>&), void** values) { kernel(*static_cast<Table<WORDS>*>(*values)); }
 };
 
 }  // namespace emulator

@@ -13,6 +13,7 @@
 #define __cluster_dims__(...)
 #define __align__(bytes) __attribute__((aligned(bytes)))
 #define DEVICE inline
+#define GRID_CONSTANT(Type) const Type&
 
 #define threadIdx emulator_thread_index
 #define blockIdx emulator_block_index
@@ -20,6 +21,8 @@
 
 // As the last parameters of a function, these say where it was called.
 #define EMULATOR_CALLER const char *file = __builtin_FILE(), int line = __builtin_LINE()
+
+template <class T> DEVICE T* global_pointer(T* pointer) { return pointer; }
 
 // ---- Bits
 

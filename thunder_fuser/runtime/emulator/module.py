@@ -120,7 +120,7 @@ class Module:
         if declared != signature(launch):
             raise FusionError(
                 f"kernel {launch.kernel} takes the parameters {declared!r} but is given {signature(launch)!r} "
-                "(Q pointer, i int32, q int64, f float, d double)"
+                "(Q pointer, i int32, q int64, f float, d double, T table)"
             )
 
 

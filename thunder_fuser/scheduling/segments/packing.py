@@ -3,9 +3,13 @@
 before:  launch 0: rope(q), 4096 blocks
          launch 1: rope(k), 1024 blocks
 after:   launch 0: blocks 0 to 4095 compute rope(q), and blocks 4096 to 5119 compute rope(k)
+
+Where there are too many for that, as in an optimizer's step, equal ones share their code and a table of arguments.
 """
 
 from __future__ import annotations
+
+from collections.abc import Hashable, Iterable, Iterator
 
 from ..schedules import MapSchedule
 from .segmenter import Group, Predecessors
@@ -19,25 +23,55 @@ SIZE_PARAMETERS = 4
 MAX_PACKED_TERMS = 2 * MAX_TERMS
 # A group looks this far ahead for others to share its launch, which keeps planning linear.
 LOOKAHEAD = 128
+# It looks this far once it has found more than one launch takes.
+MAX_TABLE_PARTS = 4096
 
 
 def pack_launches(ordered: list[Group], predecessors: Predecessors) -> list[list[Group]]:
     """The groups of each launch. A group joins an earlier launch only if its predecessors all ran before that one."""
     launches: list[list[Group]] = []
     launched: set[Group] = set()
+
+    def ready(groups: list[Group]) -> Iterator[Group]:
+        return (g for g in groups if g not in launched and _is_flat_map(g) and predecessors[g] <= launched)
+
     for at, first in enumerate(ordered):
         if first in launched:
             continue
         launch = [first]
-        candidates = ordered[at + 1 : at + LOOKAHEAD] if _is_flat_map(first) else []
-        for group in candidates:
-            if group not in launched and _is_flat_map(group) and predecessors[group] <= launched:
-                if not _fit_in_one_launch([*launch, group]):
-                    break
-                launch.append(group)
+        for group in ready(ordered[at + 1 : at + LOOKAHEAD]) if _is_flat_map(first) else ():
+            if not _fit_in_one_launch([*launch, group]):
+                table = _of_few_kinds(first, ready(ordered[at + 1 : at + MAX_TABLE_PARTS]))
+                launch = table if len(table) > len(launch) else launch
+                break
+            launch.append(group)
         launches.append(launch)
         launched.update(launch)
     return launches
+
+
+def needs_table(launch: list[Group]) -> bool:
+    return len(launch) > 1 and not _fit_in_one_launch(launch)
+
+
+def _of_few_kinds(first: Group, others: Iterable[Group]) -> list[Group]:
+    """As many groups as one kernel has room for, when those of one kind share their code."""
+    table, kinds, terms = [first], {_kind(first)}, first.terms
+    for group in others:
+        if (kind := _kind(group)) not in kinds and terms + group.terms <= MAX_PACKED_TERMS:
+            kinds.add(kind)
+            terms += group.terms
+        if kind in kinds:
+            table.append(group)
+    return table
+
+
+def _kind(group: Group) -> Hashable:
+    """An estimate of what decides its source. The size of a tensor that is read whole, or is a scalar, does not."""
+    assert group.scheduled is not None
+    nodes, whole = group.scheduled.analysis.nodes, (1, group.units[0].numel)
+    ops = tuple((node.op, node.dtype, None if node.numel in whole else node.shape) for node in nodes)
+    return ops, group.scheduled.choice.schedule
 
 
 def _is_flat_map(group: Group) -> bool:

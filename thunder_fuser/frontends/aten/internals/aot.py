@@ -88,7 +88,7 @@ def compile_with_autograd(
             example_inputs,
             fw_compiler=lambda *_: _boxed(run_forward),
             bw_compiler=lambda *_: _boxed(run_backward),
-            inference_compiler=inference,
+            inference_compiler=inference,  # type: ignore[arg-type]
             partition_fn=partition,
             keep_inference_input_mutations=True,
         )

@@ -11,7 +11,6 @@ import torch
 
 from ....composites import COMPOSITES, Traced
 from ....composites.table import as_tuple
-from ....ir.infer import require
 from .table import aten, translates
 
 Dims = int | Sequence[int] | None

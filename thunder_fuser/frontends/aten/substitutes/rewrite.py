@@ -62,7 +62,7 @@ def _composite(node: fx.Node, claims: Claims) -> tuple[Substitute, list[fx.Node]
     sizes = symbols_in([example_of(node), *examples[:count]])
     if not all(isinstance(x, torch.SymInt) and expression_of(x).free_symbols <= sizes for x in examples[count:]):
         return None
-    slots = (Slot(order.index(at)) for at in range(len(given)))
+    slots: Any = (Slot(order.index(at)) for at in range(len(given)))
     args, kwargs = fx.map_arg((args, kwargs), lambda _: next(slots))
     substitute = CompositeCall(function, args, kwargs, example_of(node))
     return (substitute, operands) if substitute.fits(examples) else None
