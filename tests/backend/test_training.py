@@ -175,7 +175,7 @@ def test_a_write_to_a_saved_tensor_and_a_second_backward_are_reported(device):
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
     with pytest.raises(RuntimeError, match="double backward"):
-        torch.autograd.grad(compiled(x), x, create_graph=True)
+        torch.autograd.grad(compiled(x), x, create_graph=True)[0].sum().backward()
 
 
 def test_a_forward_without_a_backward_frees_its_memory_at_once(device):

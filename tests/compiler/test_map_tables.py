@@ -51,7 +51,7 @@ def test_a_full_table_is_followed_by_another_launch_of_the_same_kernel(device):
 
 
 def test_the_table_is_not_copied_to_a_threads_stack():
-    kernel_plan = plan(averages, (), *[(1024, 1024)] * 100, dtype=f32)
+    kernel_plan = plan(averages, (), *[(1024 + at // 2, 1024) for at in range(100)], dtype=f32)
     (segment,) = kernel_plan.segments
     assert segment.launches[0].is_table
     assert " 0 bytes stack frame" in nvrtc.compile_source(segment.cuda_source, 90).log

@@ -55,12 +55,14 @@ class CompiledGraph:
                     del self._specializations[next(iter(self._specializations))]
             return self._specializations[key]
 
-    def _zeros(self, cotangent: fx.Node, sizes: Sizes) -> Callable[[], Tensor]:
+    def _zeros(self, cotangent: fx.Node, sizes: Sizes) -> Callable[[], Tensor | None]:
         """Where only our kernels read a cotangent, one element stands for all."""
         return partial(_zeros_like, cotangent.meta.get("val"), sizes, bool(self._graph.demands.get(cotangent)))
 
 
-def _zeros_like(example: Any, sizes: Sizes, is_dense: bool) -> Tensor:
+def _zeros_like(example: Any, sizes: Sizes, is_dense: bool) -> Tensor | None:
+    if not isinstance(example, Tensor):
+        return None
     shape, dtype, device = sizes.all(example.shape), example.dtype, example.device
     if not is_dense:
         return torch.zeros((), dtype=dtype, device=device).expand(shape)

@@ -30,7 +30,7 @@ from .to_program import Translation
 class Specialization:
     """`zeros` makes the stand-in for each cotangent that autograd leaves out."""
 
-    def __init__(self, translation: Translation, zeros: Sequence[Callable[[], Tensor]], debug: Any) -> None:
+    def __init__(self, translation: Translation, zeros: Sequence[Callable[[], Tensor | None]], debug: Any) -> None:
         dumps = debug_options.current().dump
         program = run_passes(translation.program, ProgramDump(translation.program) if "program" in dumps else None)
         self.fusions: list[Fusion] = []

@@ -107,7 +107,11 @@ class _Segmenter:
         """
         operands = sorted(group.reads, key=lambda node: -node.nbytes)
         siblings = [unit for producer in self._producers(group) for unit in producer.units]
-        other_readers = [reader for node in (*operands, *siblings) for reader in reversed(recent_readers[node])]
+        shared = [*operands, *siblings]
+        if all(unit in self.problem.updates and unit.numel > 1 for unit in group.units):
+            # The updates of an optimizer all read its rate. Apart they are equal, and so can share their code.
+            shared = [node for node in shared if node.numel > 1]
+        other_readers = [reader for node in shared for reader in reversed(recent_readers[node])]
         return [node for node in (*operands, *other_readers) if node in self.group_of]
 
     def _schedule(self, domain: Domain) -> Scheduled:
