@@ -14,7 +14,7 @@ from . import runners
 from .gpu_lock import GPU, guard_inductor_autotuning
 from .timing import events_of, synchronize, when_memory_allows
 
-RUNNERS = ("eager", "inductor", "thunder", "fuser")
+RUNNERS = ("eager", "inductor", "thunder", "fuser", "backend")
 LIBRARY_KERNEL = re.compile(r"nvjet|gemm|cutlass|xmma|flash|fmha|sdpa|cudnn.*(conv|grad|fprop)", re.IGNORECASE)
 _STEPS = 10
 
@@ -61,6 +61,8 @@ def make(name, device):
 def build(runner, model):
     if runner == "eager":
         return model
+    if runner == "backend":
+        return runners.through_backend(model)
     guard_inductor_autotuning()  # thunderfx too gives Inductor what Thunder lacks.
     if runner == "inductor":
         return torch.compile(model)
@@ -135,7 +137,7 @@ class ModelStep:
     def time_device(self):
         self._step()
         events = events_of(self._step, self._device)
-        found = self._inside_the_fuser() if self.record["runner"] == "fuser" else {}
+        found = self._inside_the_fuser() if self.record["runner"] in ("fuser", "backend") else {}
         self._model.zero_grad()
         kernels = breakdown(events, found.get("segments", ()))
         return found | {

@@ -1,6 +1,7 @@
 """Times a bf16 training step of Hugging Face models, cut to four layers, and prints each target with its figure.
 
-`thunder` is thunderfx with its default executors; `fuser` is thunderfx with fuser_ex alone.
+`thunder` is thunderfx with its default executors; `fuser` is thunderfx with fuser_ex alone; `backend` is
+torch.compile with our backend.
 """
 
 import sys

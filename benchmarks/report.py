@@ -14,7 +14,9 @@ LABELS = {
     "liger": "Liger",
     "thunder": "Thunder's defaults",
     "fuser": "thunder_fuser",
+    "backend": "thunder_fuser's backend",
 }
+_RUNNERS = (*PEERS, "backend", "fuser")
 _PARTS = {"yardstick": "Yardstick", "held_out": "Held-out shapes and patterns", "sweep": "Sweep"}
 
 
@@ -47,7 +49,7 @@ def faults(records):
 
 
 def one_line(record):
-    times = {"copy": record.get("copy_us")} | {runner: cell(record, runner) for runner in (*PEERS, "fuser")}
+    times = {"copy": record.get("copy_us")} | {runner: cell(record, runner) for runner in _RUNNERS}
     cells = [f"{name} {_microseconds(us)}" for name, us in times.items() if us]
     cells += [f"{key} {record[key]:.1f}" for key in ("first_step_s", "step_ms", "other_ms") if key in record]
     return " | ".join([title(record), *cells, *faults([record])])
@@ -61,7 +63,7 @@ def targets_table(records):
 
 def rows_table(rows, means=True):
     """Microseconds."""
-    shown = [runner for runner in (*PEERS, "fuser") if any(cell(row, runner) for row in rows)]
+    shown = [runner for runner in _RUNNERS if any(cell(row, runner) for row in rows)]
     header = ["workload", "pass", "copy", *map(LABELS.get, shown), "kernels", "of copy speed", "over the best peer"]
     body = [
         [

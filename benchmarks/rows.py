@@ -53,7 +53,7 @@ class Row:
         self._device, self._compiled = device, {}
         peers = runners.PEERS if part == "yardstick" else ("eager", "inductor")
         # Eager always runs, since its error is the measure of the others'.
-        self._runners = [r for r in ("fuser", *peers) if r == "eager" or r in wanted]
+        self._runners = [r for r in ("fuser", "backend", *peers) if r == "eager" or r in wanted]
         if not self._workload.liger and "liger" in self._runners:
             self._runners.remove("liger")
 

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 from .gpu_lock import guard_inductor_autotuning
 from .targets import PEERS
 
-RUNNERS = (*PEERS, "fuser")
+RUNNERS = (*PEERS, "backend", "fuser")
 
 
 def installed(runner):
@@ -26,14 +26,22 @@ def jit(fn):
     return thunder.jit(fn, executors=[fuser_ex])
 
 
+def through_backend(fn, **options):
+    import thunder_fuser  # noqa: F401 (a clone that is not installed has no entry point)
+
+    return torch.compile(fn, backend="thunder_fuser", **options)
+
+
 def build(runner, fn):
     if runner == "eager":
         return fn
     if runner == "fuser":
         return jit(fn)
-    guard_inductor_autotuning()
     # Dynamo keeps what it compiles with the code object, and limits how much. Resetting it would undo earlier rows.
     copy = types.FunctionType(fn.__code__.replace(), fn.__globals__, fn.__name__, fn.__defaults__, fn.__closure__)
+    if runner == "backend":
+        return through_backend(copy, dynamic=False, fullgraph=True)
+    guard_inductor_autotuning()
     options = {"coordinate_descent_tuning": True} if runner == "inductor_tuned" else None
     return torch.compile(copy, dynamic=False, fullgraph=True, options=options)
 
@@ -60,7 +68,7 @@ def warm_up(runner, device):
 
 
 def our_segments(compiled):
-    """What the last call of a function compiled with fuser_ex ran, in order."""
+    """What the last call of a function that we compiled ran, in order."""
     from thunder_fuser import fusions
 
     return [

@@ -62,8 +62,9 @@ x = torch.randn(16, 32)
 first = torch.nn.Sequential(torch.nn.Linear(32, 32), torch.nn.GELU(), torch.nn.LayerNorm(32))
 expected = losses(eager := copy.deepcopy(first), eager)
 with options(enable="emulator"):
-    for way_in in (thunder.jit, thunderfx):
-        compiled = way_in(model := copy.deepcopy(first), executors=[fuser_ex])
+    for way_in in (thunder.jit, thunderfx, torch.compile):
+        choice = {"backend": "thunder_fuser"} if way_in is torch.compile else {"executors": [fuser_ex]}
+        compiled = way_in(model := copy.deepcopy(first), **choice)
         seen = losses(model, compiled)
         torch.testing.assert_close(seen, expected, rtol=1e-4, atol=0)
         assert seen[-1] < 0.9 * seen[0] and fusions(compiled)

@@ -30,7 +30,7 @@ def test_printed_repros_build_the_same_source(name, device, trial, tmp_path, mon
 
     monkeypatch.setattr(Fusion, "__call__", call_and_note)
     debug = thunder.DebugOptions(print_repros=True)
-    check.observe(CASES[name], device, lambda fn: thunder.jit(fn, executors=[fuser_ex], debug_options=debug))
+    check.observe(CASES[name], device, "jit", lambda fn: thunder.jit(fn, executors=[fuser_ex], debug_options=debug))
     printed = dict(zip(repros_in(capsys.readouterr().out), built, strict=True))
     assert any(built)
 

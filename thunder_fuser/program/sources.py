@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import linecache
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import lru_cache
 
 import torch
@@ -28,3 +29,7 @@ def sources_of(region: Region, made_by: Mapping[Value, Statement]) -> list[Sourc
     """The ops of a backward may have no line of their own, but the values that they read from the forward have."""
     origins = [*region.ops, *(made_by[value] for value in region.inputs if region.backward and value in made_by)]
     return sorted({statement.source for statement in origins if statement.source})
+
+
+def with_text(sources: Iterable[Source]) -> list[tuple[str, int, str]]:
+    return [(file, line, linecache.getline(file, line).strip()) for file, line in sources]

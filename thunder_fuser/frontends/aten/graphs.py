@@ -31,7 +31,7 @@ class Demand(IntEnum):
 
     NOTHING = 0  # Only fused ops read it.
     STRIDES = 1  # A library reads it, which is quickest with the strides that the graph promises.
-    OWN_MEMORY = 2  # It is returned. It has those strides, and shares no memory where eager's does not.
+    OWN_MEMORY = 2  # It is returned or written. It has those strides, and shares no memory where eager's does not.
     ADDRESSES = 3  # It is read by address, so other strides would give other values.
 
 
@@ -98,6 +98,8 @@ class Expander:
         graph.has_calls = True
         if not is_aten(target) or name_of(target).startswith(_READING_MEMORY) or target is aten.view.dtype:
             return Demand.ADDRESSES
+        if schema_of(target).is_mutable:  # type: ignore[arg-type]
+            return Demand.OWN_MEMORY
         return max(own, Demand.STRIDES) if is_view(node) else Demand.STRIDES
 
     def _expansion(self, node: fx.Node) -> AtenGraph | None:

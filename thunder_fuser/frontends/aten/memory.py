@@ -36,12 +36,12 @@ class Memory:
     def as_new_tensor(self, value: Value, strides: Shape, demand: Demand, taken: set[Value]) -> Value:
         """For the result of an op that is no view. `taken` holds the roots that belong to other nodes of the graph.
 
-        A copy of what a kernel has just computed is left out, unless the copy has to have memory of its own.
+        A copy of an intermediate is left out, unless the copy has to have memory of its own.
         """
         start, (root, is_whole) = len(self._builder.statements), self.root(value)
         maker = self._made_by.get(root)
-        is_computed = maker is not None and maker.fusible and not is_op(maker, "write")
-        if value.fusible and (not is_whole or (root in taken and (demand >= Demand.OWN_MEMORY or not is_computed))):
+        is_input = maker is None or is_op(maker, "write")
+        if value.fusible and (not is_whole or (root in taken and (demand >= Demand.OWN_MEMORY or is_input))):
             root = value = self._builder.clone(value)
         taken.add(root)
         known = self.strides.get(value)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import linecache
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -18,7 +17,7 @@ from ...program import Call, Program, Region, Statement, Value
 from ...program.dataflow import producers
 from ...program.fusion_graph import fusion_graph
 from ...program.passes import run_passes
-from ...program.sources import sources_of
+from ...program.sources import sources_of, with_text
 from ...program.storage import Storage
 from ...runtime import streams
 from .calls import Unfused
@@ -70,14 +69,13 @@ class Specialization:
             self.unfused = list(dict.fromkeys([*self.unfused, "the optimization fuel ran out"]))
             return step_in_torch(statement)
         graph, arguments = fusion_graph(statement)
-        sources = sources_of(statement, self._made_by)
         fusion = Fusion(
             f"Fusion{len(self.fusions)}",
             graph,
             statement.device,
             debug_options=self._debug,
             backward=statement.backward,
-            source_lines=[(file, line, linecache.getline(file, line).strip()) for file, line in sources],
+            source_lines=with_text(sources_of(statement, self._made_by)),
             unfused=() if self.fusions else self.unfused,
         )
         self.fusions.append(fusion)

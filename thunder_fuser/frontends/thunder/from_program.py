@@ -16,6 +16,7 @@ from ...ir import Graph
 from ...program import Program, Region, Statement, Value
 from ...program.dataflow import producers, tensors
 from ...program.fusion_graph import fusion_graph
+from ...program.sources import sources_of
 from ...program.statements import Source
 from ...program.storage import Storage
 from .emitter import Emitter
@@ -69,11 +70,8 @@ def from_program(program: Program, translation: Translation) -> list[Part]:
 def _fused(region: Region, emitter: Emitter, made_by: dict[Value, Statement]) -> FusedRegion:
     graph, arguments = fusion_graph(region)
     symbols = [emitter.symbol(op) for op in region.ops]
-    # The ops of a backward have no line of their own, but the values that they read from the forward have.
-    origins = [*region.ops, *(made_by[value] for value in region.inputs if region.backward and value in made_by)]
-    sources = sorted({statement.source for statement in origins if statement.source})
     inputs, results = emitter.proxies(arguments), emitter.proxies(region.results)
-    return FusedRegion(graph, inputs, results, symbols, region.device, region.backward, sources)
+    return FusedRegion(graph, inputs, results, symbols, region.device, region.backward, sources_of(region, made_by))
 
 
 def _distinct_results(old: Iterable[Proxy], new: Iterable[Proxy], parts: list[Part]) -> dict[str, Proxy]:

@@ -8,9 +8,9 @@ from collections.abc import Iterable
 
 import torch
 
+from ...program.sources import users_frame, with_text
 from ...program.statements import Source
 
-_FRAME = re.compile(r'File "(.*)", line (\d+)')
 _ASSIGNMENT = re.compile(r"\s*(\w+)\b")
 
 
@@ -22,10 +22,8 @@ class SourceLines:
         self._stacks = {node.name: node.meta.get("stack_trace") or "" for node in nodes}
 
     def __call__(self, sources: Iterable[Source]) -> list[tuple[str, int, str]]:
-        lines = dict.fromkeys(map(self._user_source, sources))
-        return [(file, line, linecache.getline(file, line).strip()) for file, line in lines]
+        return with_text(dict.fromkeys(map(self._user_source, sources)))
 
     def _user_source(self, source: Source) -> Source:
         assigned = _ASSIGNMENT.match(linecache.getline(*source)) if self._stacks else None
-        frames = _FRAME.findall(self._stacks.get(assigned[1], "")) if assigned else ()
-        return (frames[-1][0], int(frames[-1][1])) if frames else source
+        return (assigned and users_frame(self._stacks.get(assigned[1], ""))) or source

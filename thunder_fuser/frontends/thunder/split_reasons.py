@@ -2,21 +2,17 @@
 
 from __future__ import annotations
 
-import linecache
-import os
-import re
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import fx
 
+from ...program.sources import users_frame, with_text
 from .tracing.checkpoints import CHECKPOINT
 from .tracing.fx_graphs import bodies
 
 _KEY = "thunder_fuser_split_reason"
-_FRAME = re.compile(r'File "(.*)", line (\d+)')
-_TORCH = os.path.join(torch.__path__[0], "")
 _ENCLOSING = {
     CHECKPOINT: "a checkpoint",
     torch.ops.higher_order.autograd_function_apply: "a custom autograd.Function",
@@ -65,9 +61,7 @@ def _name(node: fx.Node) -> str:
 
 
 def _place(node: fx.Node) -> str:
-    frames = [frame for frame in _FRAME.findall(node.meta.get("stack_trace") or "") if not frame[0].startswith(_TORCH)]
-    if not frames:
+    if not (frame := users_frame(node.meta.get("stack_trace") or "")):
         return ""
-    file, line = frames[-1]
-    text = linecache.getline(file, int(line)).strip()
+    ((file, line, text),) = with_text([frame])
     return f" at {file}:{line}" + (f" (`{text}`)" if text else "")
