@@ -137,18 +137,35 @@ def test_a_mask_that_is_an_input_or_a_draw_stays(device):
     assert not torch.equal(drawn(*args), drawn(*args))
 
 
-def test_heads_that_are_written_or_tiled_are_not_taken_for_repeated_ones(device):
-    def written(q, k, v):
-        many = [x.repeat_interleave(2, 1) for x in (k, v)]
-        k.mul_(2)
-        return F.scaled_dot_product_attention(q, *many)
+torch.library.define("backend_tests::mul", "(Tensor(a!) x) -> ()")
+torch.library.impl("backend_tests::mul", "CompositeExplicitAutograd", lambda x: x.mul_(2) is None or None)
+WRITES = {
+    "method": lambda few, many: few.mul_(2),
+    "copy": lambda few, many: many[:, 1].zero_(),
+    "foreach": lambda few, many: torch._foreach_mul_([few[0]], 2),
+    "flag": lambda few, many: F.relu(few, True),
+    "out": lambda few, many: torch.mul(few, 2, out=few),
+    "custom op": lambda few, many: torch.ops.backend_tests.mul(few),
+    "data": lambda few, many: few.data.mul_(2),
+}
 
-    def tiled(q, k, v):
+
+@pytest.mark.parametrize("write", WRITES.values(), ids=WRITES)
+def test_heads_that_are_written_are_not_taken_for_repeated_ones(write, device):
+    def fn(q, k, v):
+        many = [x.repeat_interleave(2, 1) for x in (k, v)]
+        write(k, many[0])
+        return F.scaled_dot_product_attention(q * 2, *many)
+
+    assert_matches_eager(fn, *(x.detach() for x in heads(device, 8)), unfused=None, **tolerances(device))
+
+
+def test_heads_that_are_tiled_are_not_taken_for_repeated_ones(device):
+    def fn(q, k, v):
         k, v = (x[:, None].expand(-1, 2, -1, -1, -1).reshape(q.shape) for x in (k, v))
         return F.scaled_dot_product_attention(q, k, v)
 
-    for fn in (written, tiled):
-        assert_matches_eager(fn, *(x.detach() for x in heads(device, 8)), unfused=None, **tolerances(device))
+    assert_matches_eager(fn, *(x.detach() for x in heads(device, 8)), unfused=None, **tolerances(device))
 
 
 def test_the_users_choice_of_back_end_holds(device):

@@ -23,7 +23,7 @@ from tests.backend.support import (
     randn,
     saved_by,
 )
-from thunder_fuser import fusions
+from thunder_fuser import FusionError, fusions
 
 MATMULS = {"mm"}
 
@@ -267,6 +267,50 @@ def test_transforms_and_control_flow_inside(device):
 
     compiled = assert_matches_eager(fn, randn(device, 4, 8), unfused=None)
     assert "cond" in left_to_torch(compiled)
+
+
+def test_vmap_around_a_composite_of_unbatched_tensors(device):
+    def fn(x, w):
+        return torch.vmap(lambda row: row * F.gelu(w))(x)
+
+    assert_matches_eager(fn, randn(device, 4, 8), randn(device, 8))
+
+
+def test_ops_with_ordered_effects(device, capfd):
+    def fn(x):
+        torch.ops.aten._print("one step")
+        return torch.linalg.inv(x + 4 * torch.eye(3, device=device)).sin()
+
+    assert_matches_eager(fn, randn(device, 3, 3), unfused=None)
+    assert capfd.readouterr().out.count("one step") == 2
+
+
+class Noisy(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, y):
+        ctx.save_for_backward(torch.rand_like(x))
+        return x + y
+
+    @staticmethod
+    def backward(ctx, g):
+        return g * ctx.saved_tensors[0], g * torch.rand_like(g)
+
+
+@pytest.mark.parametrize("dropout", [0.0, 0.1])
+def test_a_second_backward_repeats_the_forwards_draws_and_not_its_own(dropout, device):
+    args = randn(device, 64), randn(device, 64)
+    compiled = backend(lambda x, y: F.dropout(Noisy.apply(x, y), dropout).sum(), fullgraph=True)
+    loss = compiled(*args)
+    first, second = (torch.autograd.grad(loss, args, retain_graph=True) for _ in range(2))
+    assert torch.equal(first[0], second[0]) and not torch.equal(first[1], second[1])
+    assert not left_to_torch(compiled)
+
+
+def test_batched_cotangents_are_refused(device):
+    x, compiled = randn(device, 4), backend(lambda x: x.sin() * 2)
+    with pytest.raises(FusionError, match="batched by vmap"):
+        torch.autograd.functional.jacobian(compiled, x, vectorize=True)
+    torch.testing.assert_close(torch.autograd.functional.jacobian(compiled, x), 2 * x.cos().diag())
 
 
 def test_nested_regions(device):

@@ -22,7 +22,7 @@ class Memory:
         self._made_by.update((result, statement) for statement in statements for result in statement.results)
 
     def check_if_needed(self, value: Value, demand: Demand) -> None:
-        if demand is Demand.ADDRESSES and value.fusible and value.shape:
+        if demand is Demand.ADDRESSES and value.fusible and value.shape and value.numel:
             self.promised[value] = self.strides[value]
 
     def root(self, value: Value) -> tuple[Value, bool]:

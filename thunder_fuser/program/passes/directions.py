@@ -4,7 +4,7 @@
     slope = cos(x)          ->      backward: slope = cos(x)
     dx = mul(grad, slope)                     dx = mul(grad, slope)
 
-Before this pass, `Statement.backward` is only what the frontend knew. It decides for the statements with effects.
+Before this pass, `Statement.backward` is only what the frontend knew. It decides for effects and draws.
 """
 
 from __future__ import annotations
@@ -12,19 +12,21 @@ from __future__ import annotations
 from dataclasses import replace
 
 from ..dataflow import needed
+from ..ops import is_op
 from ..statements import Program
 from .dead_code import remove_dead_code
 
 
 def split_directions(program: Program) -> Program:
+    program = remove_dead_code(program)
     has_backward = bool(program.cotangents or program.gradients)
     from_cotangents = set(program.cotangents)
     effects = []
     for statement in program.statements:
         if not from_cotangents.isdisjoint(statement.inputs):
             from_cotangents.update(statement.results)
-        elif statement.has_effects and not (statement.backward and has_backward):
+        elif (statement.has_effects or is_op(statement, "draw")) and not (statement.backward and has_backward):
             effects.append(statement)
     in_forward = set(needed(program.statements, program.results, effects))
     placed = (replace(statement, backward=statement not in in_forward) for statement in program.statements)
-    return remove_dead_code(program.with_statements(sorted(placed, key=lambda statement: statement.backward)))
+    return program.with_statements(sorted(placed, key=lambda statement: statement.backward))

@@ -18,6 +18,8 @@ from ..ops import is_op
 from ..seeds import next_key
 from ..statements import Call, Program, Scalar, Statement, Value
 
+Source = tuple[torch.device, bool]  # Of a seed: its device, and whether the backward draws it.
+
 
 def draw_seed(*, device: torch.device, count: int) -> tuple[torch.Tensor | int, ...]:
     """A new seed, and `count` offsets. The offsets are not literals, so that different draws can share a kernel."""
@@ -25,27 +27,31 @@ def draw_seed(*, device: torch.device, count: int) -> tuple[torch.Tensor | int, 
 
 
 def seed_draws(program: Program) -> Program:
-    offsets: dict[torch.device, dict[Hashable, Value]] = defaultdict(dict)
+    """A draw that only the backward makes has a seed of the backward's, so that a second backward draws anew."""
+    sources: dict[Hashable, Source] = {}
+    offsets: dict[Source, dict[Hashable, Value]] = defaultdict(dict)
     for statement in program.statements:
         if is_op(statement, "draw"):
-            offsets[statement.device].setdefault(statement.attrs["identity"], Value())
+            identity = statement.attrs["identity"]
+            source = sources.setdefault(identity, (statement.device, statement.backward))
+            offsets[source].setdefault(identity, Value())
 
-    seeds: dict[torch.device, Value] = {}
+    seeds: dict[Source, Value] = {}
     statements: list[Statement] = []
     for statement in program.statements:
         if is_op(statement, "draw"):
-            device = statement.device
-            if device not in seeds:
-                seeds[device] = Value()
-                statements.append(_seed_call(device, (seeds[device], *offsets[device].values()), statement.backward))
-            numbers = seeds[device], offsets[device][statement.attrs["identity"]]
+            source = sources[statement.attrs["identity"]]
+            if source not in seeds:
+                seeds[source] = Value()
+                statements.append(_seed_call(*source, (seeds[source], *offsets[source].values())))
+            numbers = seeds[source], offsets[source][statement.attrs["identity"]]
             operands = tuple(Scalar(number, torch.int64) for number in numbers)
             statement = replace(statement, name="uniform", operands=operands, attrs={"shape": statement.result.shape})
         statements.append(statement)
     return program.with_statements(statements)
 
 
-def _seed_call(device: torch.device, results: tuple[Value, ...], backward: bool) -> Call:
+def _seed_call(device: torch.device, backward: bool, results: tuple[Value, ...]) -> Call:
     return Call(
         name="draw_seed",
         function=draw_seed,

@@ -52,6 +52,7 @@ class _State(int):
     """AOTAutograd keeps the integers that a forward saves as they are, so one can carry an object."""
 
     state: Any
+    owner: object  # Tells the graphs apart.
 
 
 def compile_with_autograd(
@@ -70,6 +71,7 @@ def compile_with_autograd(
 
     def run_forward(args: list[Any]) -> list[Any]:
         carrier = _State()
+        carrier.owner = joint
         results, carrier.state = joint[0][1].forward(args)
         return [*results, carrier]
 
@@ -94,7 +96,7 @@ def compile_with_autograd(
         )
     has_subclasses = any(map(is_traceable_wrapper_subclass, (*example_inputs, *examples)))
     if joint and _may_lack_cotangents(joint[0][0]) and not has_subclasses:
-        return _without_zero_cotangents(compiled)
+        return _without_zero_cotangents(compiled, joint)
     return compiled
 
 
@@ -121,14 +123,14 @@ def _is_dense(example: torch.Tensor) -> bool:
     return example._has_symbolic_sizes_strides or torch.ops.aten.is_non_overlapping_and_dense(example)
 
 
-def _without_zero_cotangents(compiled: Callable[..., Any]) -> Callable[..., Any]:
+def _without_zero_cotangents(compiled: Callable[..., Any], owner: object) -> Callable[..., Any]:
     """Autograd would fill a cotangent with zeros for each unused result, such as the logits beside a loss."""
 
     def run(*args: Any) -> Any:
         results = compiled(*args)
         for result in results:
             node: Any = getattr(result, "grad_fn", None)
-            if any(type(number) is _State for number in getattr(node, "symints", ())):
+            if any(type(x) is _State and x.owner is owner for x in getattr(node, "symints", ())):
                 node.set_materialize_grads(False)
                 break
         return results

@@ -9,8 +9,10 @@ import torch
 from torch import fx
 from torch._higher_order_ops.wrap import tag_activation_checkpoint
 from torch._subclasses.fake_tensor import FakeTensor
+from torch.utils._pytree import tree_leaves
 
 _DIFFERENTIATING = ("grad", "backward", "_make_dual", "make_dual", "_enter_dual_level", "_grad_increment_nesting")
+_BATCHING = "_vmap_increment_nesting"
 _NESTED_REGION = "invoke_subgraph"
 
 
@@ -24,11 +26,11 @@ def is_plain_tensor(example: Any) -> bool:
     return type(example) is FakeTensor and example.layout == torch.strided and not example.is_nested
 
 
-def is_never_written(node: fx.Node) -> bool:
-    """In its own graph. A write through `.data` would not be counted."""
-    example = example_of(node)
-    has_count = not example.is_inference() and not any(name_of(each) == "_get_data_attr" for each in node.graph.nodes)
-    return has_count and example._version == 0
+def shares_memory(node: fx.Node, tensor: fx.Node) -> bool:
+    """Whether any tensor that `node` gives has the storage of `tensor`."""
+    given = (x for x in tree_leaves(example_of(node)) if isinstance(x, torch.Tensor))
+    # A subclass may wrap any tensor.
+    return any(not is_plain_tensor(x) or torch._C._is_alias_of(x, example_of(tensor)) for x in given)
 
 
 def name_of(node: fx.Node) -> str:
@@ -62,9 +64,9 @@ def traced_inline(module: fx.GraphModule) -> Iterator[fx.GraphModule]:
                 yield from traced_inline(body)
 
 
-def differentiates(node: fx.Node) -> bool:
-    """Whether it takes a derivative inside the graph, or prepares to."""
-    return node.op != "placeholder" and name_of(node) in _DIFFERENTIATING
+def transforms(node: fx.Node) -> bool:
+    """Whether it takes a derivative inside the graph, or starts one of `torch.func`'s transforms."""
+    return node.op != "placeholder" and name_of(node) in (*_DIFFERENTIATING, _BATCHING)
 
 
 def changes_metadata(node: fx.Node) -> bool:

@@ -6,11 +6,11 @@ from typing import Any
 
 from torch import Tensor, fx
 
-from ..internals.dynamo_graphs import example_of, is_never_written, is_plain_tensor, name_of
+from ..internals.dynamo_graphs import example_of, is_plain_tensor, name_of, shares_memory
 from ..internals.tracing import expression_of
 
 _RESHAPING = ("reshape", "view", "flatten", "contiguous")
-# What may run between the repetition and the attention. None of these writes to a tensor.
+# What may use the heads between their repetition and the attention. None of these writes to a tensor.
 _HARMLESS = (*_RESHAPING, "getitem", "unsqueeze", "expand", "repeat_interleave", "transpose", "to", "mul", "size")
 
 
@@ -26,19 +26,18 @@ def unrepeated(heads: fx.Node, attention: fx.Node) -> fx.Node | None:
     # Under no_grad the repetition would have stopped the gradient.
     if example_of(few).requires_grad != example_of(heads).requires_grad or _shape(few, 1) != _shape(heads, 1):
         return None
-    if is_never_written(few) and is_never_written(heads):
-        return few
     step: Any = first
-    while step is not attention:  # A cache of keys is written, but before its heads are repeated.
-        is_tensor_work = step.op.startswith("call") and not _makes_number(step)
-        if is_tensor_work and (name_of(step) not in _HARMLESS or "out" in step.kwargs):
+    while step is not attention:
+        uses_heads = any(shares_memory(x, each) for x in step.all_input_nodes for each in (few, heads))
+        if uses_heads and (name_of(step) not in _HARMLESS or "out" in step.kwargs or not _is_torchs(step)):
             return None
         step = step.next
     return few
 
 
-def _makes_number(node: fx.Node) -> bool:
-    return example_of(node) is not None and not isinstance(example_of(node), Tensor | tuple | list)
+def _is_torchs(node: fx.Node) -> bool:
+    """A user's op may have any name."""
+    return getattr(node.target, "namespace", "aten") == "aten" and not hasattr(node.target, "overloads")
 
 
 def _shape(node: Any, without: int | None = None) -> list[Any]:

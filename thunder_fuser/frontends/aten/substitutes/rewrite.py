@@ -27,8 +27,8 @@ _ATTENTION_OPTIONS = {"dropout_p": 0.0, "is_causal": False, "scale": None, "enab
 def substitute_calls(module: fx.GraphModule, claims: Claims) -> None:
     """Any call that is left as it is still runs, and is fused through its ATen ops."""
     nodes = [node for part in module.modules() if isinstance(part, fx.GraphModule) for node in part.graph.nodes]
-    # A substitute's gradient has no gradient of its own, and it takes its result's metadata from Dynamo's example.
-    if any(dynamo_graphs.differentiates(node) or dynamo_graphs.changes_metadata(node) for node in nodes):
+    # A substitute has no second derivative and no batching rule, and its result's metadata is Dynamo's example's.
+    if any(dynamo_graphs.transforms(node) or dynamo_graphs.changes_metadata(node) for node in nodes):
         return
     for part in dynamo_graphs.traced_inline(module):
         for node in part.graph.nodes:
