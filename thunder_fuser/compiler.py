@@ -146,13 +146,14 @@ def _kernel_segment(groups: list[Group], override: Override, memory: Memory, tar
     members = [group.scheduled for group in groups if group.scheduled]
     lead, analyses = members[0], [member.analysis for member in members]
     scheduler = "resize" if any(member.scheduler == "resize" for member in members) else lead.scheduler
-    name = describe.kernel_name(scheduler, analyses)
+    name, problem = describe.kernel_name(scheduler, analyses), lead.analysis.problem
+    settings = problem.settings
 
     def lower(fields: Override, memory: Memory) -> tuple[Parts, list[Kernel]]:
         # The parts of one launch share its block size. All else in an override concerns only the first part.
         first = overridden(lead.choice.schedule, fields, lead.analysis, target)
         parts: Parts = [(lead.analysis, first), *((member.analysis, member.choice.schedule) for member in members[1:])]
-        builder = KernelBuilder(name, memory, target, simplify=lead.analysis.problem.settings.expr_simplify)
+        builder = KernelBuilder(name, memory, target, simplify=settings.expr_simplify, timed=settings.kernel_profile)
         return parts, (lower_map_table if needs_table(groups) else LOWERINGS[type(first)])(parts, builder)
 
     def is_valid(candidate: Schedule) -> bool:
@@ -196,6 +197,7 @@ def _kernel_segment(groups: list[Group], override: Override, memory: Memory, tar
         fusion_ir=partial(describe.fusion_ir, parts, memory),
         kernel_ir=partial(describe.kernel_ir, kernels),
         reasons=reasons,
+        computes=frozenset(at for a in analyses for node in a.nodes for at in problem.given.get(node, ())),
     )
 
 

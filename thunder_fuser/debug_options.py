@@ -36,6 +36,7 @@ COMPILER_OPTIONS: dict[str, dict[str, str]] = {
     ENABLE: {
         "kernel_lineinfo": "Compiles with `-lineinfo`. Writes no file.",
         "kernel_debug": "Compiles with `-G`. Writes no file.",
+        "kernel_profile": "Times the phases inside each kernel, and prints their cycles at each launch.",
         "warn_register_spill": "Warns about each kernel that spills registers.",
         "wait_debugger": "Prints the process ID and waits for a debugger before the first launch.",
         "emulator": "Claims CPU tensors too, and runs the same CUDA source on the CPU.",

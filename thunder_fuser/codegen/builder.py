@@ -13,8 +13,20 @@ from ..indexing.integers import ceil_div
 from ..ir import Node
 from ..scheduling.analysis import demand
 from ..scheduling.target import Target
+from . import intrinsics
 from .indices import comparison_with_zero, index_expression
-from .kernel_ir.expressions import Call, Expression, Operand, Variable, all_of, as_expression, substitute
+from .kernel_ir.expressions import (
+    BLOCK_INDEX,
+    THREAD_INDEX,
+    Call,
+    Cast,
+    Expression,
+    Operand,
+    Variable,
+    all_of,
+    as_expression,
+    substitute,
+)
 from .kernel_ir.names import Names
 from .kernel_ir.statements import (
     Assign,
@@ -28,11 +40,12 @@ from .kernel_ir.statements import (
     StridedLoop,
     UnrolledLoop,
 )
-from .kernel_ir.types import COUNTER, INDEX, VOID, Signature, Type, stored_type
+from .kernel_ir.types import COUNTER, INDEX, INT64, VOID, Signature, Type, stored_type
 from .kernel_ir.verifier import InvalidKernel, verify
-from .kernel_plan import MAX_GRID, Launch
+from .kernel_plan import MAX_GRID, Launch, Phases
 from .memory import Memory
 from .parameters import Parameters
+from .phases import PhaseClock
 
 _SHARED_ALIGNMENT = 16
 
@@ -56,7 +69,7 @@ class Scope:
 
 
 class KernelBuilder:
-    def __init__(self, name: str, memory: Memory, target: Target, *, simplify: bool) -> None:
+    def __init__(self, name: str, memory: Memory, target: Target, *, simplify: bool, timed: bool = False) -> None:
         self.name, self.memory, self.target = name, memory, target
         self.simplify = simplify  # False under DISABLE=expr_simplify.
         self.scope = Scope(None, [], sealed=True)
@@ -65,9 +78,23 @@ class KernelBuilder:
         self.parameters = Parameters(memory, self._names)
         self._shared_bytes = 0
         self._largest_index = 0
+        self._clock = PhaseClock(self._names) if timed else None
 
-    def finish(self, grid: int, threads: int, *, cluster: int = 1, blocks_per_sm: int | None = None) -> Kernel:
-        """Raises Refused if the card cannot launch the kernel."""
+    def another(self, name: str) -> KernelBuilder:
+        """A builder for one more function of the same segment."""
+        return KernelBuilder(name, self.memory, self.target, simplify=self.simplify, timed=self.is_timed)
+
+    def finish(
+        self,
+        grid: int,
+        threads: int,
+        *,
+        cluster: int = 1,
+        blocks_per_sm: int | None = None,
+        block: Expression = BLOCK_INDEX,
+    ) -> Kernel:
+        """Raises Refused if the card cannot launch the kernel. `block` numbers the `grid` blocks that run it."""
+        phases = (self._store_cycles(self._clock, grid, block),) if self._clock else ()
         shared_bytes = self._shared_bytes
         demand(shared_bytes <= self.target.shared_per_block, f"{shared_bytes} bytes of shared memory do not fit")
         demand(grid <= MAX_GRID, f"no grid has {grid} blocks")
@@ -84,7 +111,46 @@ class KernelBuilder:
             blocks_per_sm=blocks_per_sm,
         )
         verify(function)
-        return Kernel(function, Launch(self.name, grid, threads, shared_bytes, cluster, tuple(parameters.values())))
+        launch = Launch(self.name, grid, threads, shared_bytes, cluster, tuple(parameters.values()), phases=phases)
+        return Kernel(function, launch)
+
+    # ---- Phases. Unless the kernel is timed, these add nothing.
+
+    @property
+    def is_timed(self) -> bool:
+        return self._clock is not None
+
+    @contextmanager
+    def phase(self, name: str) -> Iterator[None]:
+        """It opens no scope."""
+        if self._clock is None:
+            yield
+            return
+        self.add(entry := self._clock.lap())
+        self._clock.open.append(name)
+        yield
+        if self.scope.body[-1] is entry:
+            self.scope.body.pop()
+        else:
+            self.add(self._clock.lap())
+        self._clock.open.pop()
+
+    def end_phase_with(self, *values: Expression) -> None:
+        """A load or a computation stalls a thread only where its value is used, which could be in a later phase."""
+        for value in values if self._clock else ():
+            self.run(intrinsics.wait_for_value(value))
+
+    def _store_cycles(self, clock: PhaseClock, grid: int, block: Expression) -> Phases:
+        self.add(clock.lap())
+        self.scope.body[:0] = clock.declarations()
+        counters = clock.counters
+        buffer = self.memory.cycle_counts(grid, len(counters))
+        self.widen_index(grid * len(counters))
+        with self.when(THREAD_INDEX.equals(0)):
+            pointer, row = self.parameters.workspace(buffer, written=True), self.define("row_of_cycles", block)
+            for column, counter in enumerate(counters.values()):
+                self.run(intrinsics.store(pointer, row * len(counters) + column, (), Cast(INT64, counter)))
+        return Phases(buffer, tuple(counters))
 
     # ---- Sizes and shared memory
 

@@ -19,6 +19,7 @@ from .emitter import depends_on_reductions, emit_values, load_vector, packed_typ
 from .indices import index_expression
 from .kernel_ir.expressions import THREAD_INDEX, Expression
 from .kernel_ir.types import Packed, stored_type
+from .phases import LOADS
 from .thread_loop import ThreadLoop
 from .work import Keep, Work, emit_work
 
@@ -35,9 +36,10 @@ class Held:
 def emit_streamed(loop: ThreadLoop, work: Work, active: Expression | None = None) -> None:
     """Does `work` at every position. The thread loads a whole batch of operands before it uses any."""
     builder, positions = loop.builder, loop.positions
+    loads_early = positions.count > 1 or builder.is_timed
 
     def emit_batch(batch: ThreadLoop) -> None:
-        emit_held(batch, work, load_into_registers(batch, [work]) if positions.count > 1 else [], active)
+        emit_held(batch, work, load_into_registers(batch, [work]) if loads_early else [], active)
 
     if positions.stride is None:
         emit_batch(loop)
@@ -113,10 +115,14 @@ def load_into_registers(loop: ThreadLoop, works: Sequence[Work], *, cached: bool
         for access, places in _early_loads(loop, works, cached=cached).items()
     }
     if loads:
-        with loop.each_position():
-            for access, held in loads.items():
-                _emit_checked_indices(loop, held)
-                builder.assign(builder.resolve(held.vector), load_vector(builder, access))
+        with builder.phase(LOADS):
+            with loop.each_position():
+                for access, held in loads.items():
+                    _emit_checked_indices(loop, held)
+                    builder.assign(builder.resolve(held.vector), load_vector(builder, access))
+            if builder.is_timed:
+                with loop.each_position():
+                    builder.end_phase_with(*(builder.resolve(held.vector) for held in loads.values()))
     return list(loads.values())
 
 

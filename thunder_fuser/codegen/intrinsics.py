@@ -223,6 +223,18 @@ def wait_for_copies(pending: int) -> Call:
     return _function("wait_for_copies", VOID, template=[pending])
 
 
+def read_clock() -> Call:
+    return _function("read_clock", UNSIGNED)
+
+
+def lap(cycles: Expression, last: Expression) -> Call:
+    return _function("lap", VOID, (UNSIGNED, cycles), (UNSIGNED, last))
+
+
+def wait_for_value(value: Expression) -> Call:
+    return _function("wait_for_value", VOID, (value.type, value))
+
+
 def open_mailbox(mailbox: Expression) -> Call:
     return _function("open_mailbox", VOID, (_SCRATCH, mailbox))
 

@@ -65,6 +65,14 @@ Parameter = ByAddress | ByValue | Constant
 
 
 @dataclass(frozen=True)
+class Phases:
+    """Under ENABLE=kernel_profile, `buffer` gets a row for each block, with the cycles of each named phase."""
+
+    buffer: Buffer
+    names: tuple[str, ...]
+
+
+@dataclass(frozen=True)
 class Launch:
     """One launch of an `extern "C"` kernel. Grids and blocks have one dimension."""
 
@@ -75,6 +83,7 @@ class Launch:
     cluster: int  # Blocks in a cluster; the source states it too, through `__cluster_dims__`.
     parameters: tuple[Parameter, ...]
     is_table: bool = False  # The kernel gets them as one array of 8-byte words. The constants then come first.
+    phases: tuple[Phases, ...] = ()  # A table has one for each of its parts.
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,6 +101,7 @@ class KernelSegment:
     fusion_ir: Callable[[], str]  # The segment's ops with their loop axes and schedule, just before lowering.
     kernel_ir: Callable[[], str]  # An outline of the kernels, just before they are printed.
     reasons: tuple[str, ...] = ()  # Why the scheduler chose this schedule.
+    computes: frozenset[int] = frozenset()  # The positions of its ops among the nodes of the graph.
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,7 @@ from .indices import placeholder
 from .kernel_ir.expressions import BLOCK_INDEX, THREAD_INDEX, Expression, Variable
 from .kernel_plan import Buffer
 from .lower_finish import allocate_column_scratch, lower_finish
+from .phases import STORES, barrier_phase
 from .row_kernel import define_with_spares
 from .row_passes import RowPasses
 from .states import State, states_of
@@ -62,7 +63,7 @@ def lower_columns(analysis: Analysis, schedule: ColumnSchedule, builder: KernelB
     partials: dict[State, Buffer] = {}
     if part is not None and accumulators:
         at = (part * vectors + position) * schedule.vector
-        with builder.when(thread < width, active):
+        with builder.phase(STORES), builder.when(thread < width, active):
             for state, accumulator in accumulators.items():
                 partials[state] = builder.memory.workspace(splits * lanes.extent * state.nbytes)
                 pointer = builder.parameters.workspace(partials[state], written=True)
@@ -89,7 +90,9 @@ def _emit_passes(
     for pass_index in range(analysis.passes):
         fed = passes.emit(pass_index, active)
         if fed and schedule.depth > 1:
-            depth_join.emit(fed)
+            with builder.phase(barrier_phase(pass_index)):
+                depth_join.emit(fed)
+                builder.end_phase_with(*fed.values())
         for state, accumulator in fed.items():
             builder.results |= state.results(accumulator[placeholder(lane)] if lane else accumulator)
     return accumulators

@@ -18,6 +18,7 @@ from .builder import Kernel, KernelBuilder
 from .kernel_ir.expressions import BLOCK_INDEX, THREAD_INDEX, Expression
 from .kernel_ir.statements import Declare
 from .kernel_plan import Buffer
+from .phases import LOADS
 from .states import State
 from .work import Work, emit_work, stores_of
 
@@ -37,7 +38,7 @@ def lower_finish(
     first: KernelBuilder,
 ) -> Kernel:
     """Each buffer holds `rows` rows of states, with a column for each combination of `axes`."""
-    builder = KernelBuilder(f"{first.name}_finish", first.memory, first.target, simplify=first.simplify)
+    builder = first.another(f"{first.name}_finish")
     column_index = Var("column", extent_of(axes))
     width, depth = _block_shape(rows, column_index.extent, builder.target)
     grid = ceil_div(column_index.extent, width)
@@ -51,7 +52,7 @@ def lower_finish(
     for state, accumulator in accumulators.items():
         builder.add(Declare(accumulator))
         builder.results |= state.results(accumulator)
-    with builder.when(column < columns):
+    with builder.phase(LOADS), builder.when(column < columns):
         for state, buffer in partials.items():
             merge = intrinsics.merge_partials(
                 accumulators[state],
@@ -63,8 +64,11 @@ def lower_finish(
                 columns=columns,
             )
             builder.run(merge)
+        builder.end_phase_with(*accumulators.values())
     scratch = allocate_column_scratch(builder, width, depth, sum(state.nbytes for state in partials))
-    builder.run(intrinsics.reduce_column(width, depth, scratch, list(accumulators.values()), to_everyone=False))
+    with builder.phase("barrier"):
+        builder.run(intrinsics.reduce_column(width, depth, scratch, list(accumulators.values()), to_everyone=False))
+        builder.end_phase_with(*accumulators.values())
     with builder.when(thread < width, column < columns, sealed=True):
         builder.define_axes(column_index, axes)
         at_column = Substitution(analysis.body.terms, builder.axis_values(column_index.expr, axes))

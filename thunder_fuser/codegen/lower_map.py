@@ -15,6 +15,7 @@ from ..scheduling.schedules import MapSchedule
 from .builder import Kernel, KernelBuilder
 from .holding import emit_streamed
 from .kernel_ir.expressions import BLOCK_INDEX, GRID_SIZE, THREAD_INDEX, Expression
+from .phases import pass_phase
 from .row_cover import RowCover, RowThreads
 from .work import Work, stores_of
 
@@ -56,5 +57,7 @@ def emit_map(
     builder: KernelBuilder, analysis: Analysis, schedule: MapSchedule, lanes: Lanes, threads: RowThreads
 ) -> None:
     """The work on the batch that `threads.part` numbers."""
-    for loop in RowCover(builder, analysis, lanes, {}, threads, schedule.unroll).loops:
-        emit_streamed(loop, Work(stores_of(analysis, Level.FULL, loop.pieces)))
+    loops = RowCover(builder, analysis, lanes, {}, threads, schedule.unroll).loops
+    with builder.phase(pass_phase(0)):
+        for loop in loops:
+            emit_streamed(loop, Work(stores_of(analysis, Level.FULL, loop.pieces)))

@@ -27,7 +27,7 @@ from .kernel_ir.printer import cuda_source
 from .kernel_ir.statements import Function
 from .kernel_ir.types import COUNTER, INDEX, VOID, Pointer, Signature, Table
 from .kernel_ir.verifier import verify
-from .kernel_plan import MAX_GRID, MAX_PARAMETER_BYTES, Constant, Launch, Parameter
+from .kernel_plan import MAX_GRID, MAX_PARAMETER_BYTES, Constant, Launch, Parameter, Phases
 from .lower_map import batches_of, block_number, emit_map, lanes_of
 from .row_cover import RowThreads
 
@@ -41,6 +41,7 @@ class _Part:
     blocks: int
     varying: Sequence[Parameter]
     constants: list[Constant]  # The first is the number of its first block, which is filled in last.
+    phases: tuple[Phases, ...]
 
     @property
     def words(self) -> int:
@@ -56,12 +57,11 @@ def lower_map_table(maps: Sequence[tuple[Analysis, MapSchedule]], builder: Kerne
     kinds: dict[str, tuple[int, Function, int]] = {}  # By source: the kind, its function, and its varying parameters.
     parts = []
     for analysis, schedule in maps:
-        own = KernelBuilder(builder.name, builder.memory, builder.target, simplify=builder.simplify)
-        kernel = _lower_part(analysis, schedule, first, per_block, own)
+        kernel = _lower_part(analysis, schedule, first, per_block, builder.another(builder.name))
         varying = [x for x in kernel.launch.parameters if not isinstance(x, Constant)]
         constants = [x for x in kernel.launch.parameters if isinstance(x, Constant)]
         kind, *_ = kinds.setdefault(cuda_source([kernel.function]), (len(kinds), kernel.function, len(varying)))
-        parts.append(_Part(kind, kernel.launch.grid, varying, constants))
+        parts.append(_Part(kind, kernel.launch.grid, varying, constants, kernel.launch.phases))
     tables = list(_tables(parts))
     words = max(1 + sum(part.words for part in table) for table in tables)
     function = _dispatcher(builder, words, first, list(kinds.values()))
@@ -77,12 +77,13 @@ def _lower_part(
     step, count = builder.size("batches_per_block", per_block), builder.size("batches", part.extent)
     builder.widen_index(part.extent + per_block)
     thread = builder.define("thread", THREAD_INDEX)
-    start = builder.define("start", (builder.define("block", block_number(first)) - first_block) * step)
+    block = builder.define("block", block_number(first)) - first_block
+    start = builder.define("start", block * step)
     stop = builder.define("stop", select(start + step < count, start + step, count))
     with builder.strided_loop("part", start, stop, as_expression(1)) as batch:
         builder.bind(part, batch)
         emit_map(builder, analysis, schedule, lanes, RowThreads(first.threads, thread, part))
-    return builder.finish(ceil_div(part.extent, per_block), first.threads)
+    return builder.finish(ceil_div(part.extent, per_block), first.threads, block=block)
 
 
 def _tables(parts: Sequence[_Part]) -> Iterator[list[_Part]]:
@@ -141,4 +142,5 @@ def _launch(function: Function, parts: Sequence[_Part], words: int) -> Launch:
     demand(grid <= MAX_GRID, f"no grid has {grid} blocks")
     padding = [Constant(0, torch.int32)] * (first_varying - first_constant - len(constants))
     parameters = (*(Constant(number, torch.int32) for number in entries), *constants, *padding, *varying)
-    return Launch(function.name, grid, function.threads, 0, 1, parameters, is_table=True)
+    phases = tuple(each for part in parts for each in part.phases)
+    return Launch(function.name, grid, function.threads, 0, 1, parameters, is_table=True, phases=phases)

@@ -24,6 +24,7 @@ from .kernel_ir.statements import Comment, Declare, Increment
 from .kernel_ir.types import COUNTER, INDEX
 from .kernel_plan import Buffer
 from .lower_finish import allocate_column_scratch, lower_finish
+from .phases import LOADS, STORES
 from .row_kernel import RowKernel
 from .states import State
 from .work import Feed
@@ -84,7 +85,7 @@ def _define_prefetch(rows: RowKernel, slots: SharedSlots, stage: Var, groups: Ex
     with builder.procedure("prefetch", group=INDEX, stage=COUNTER) as procedure:
         group, stage_number = procedure.parameters
         builder.bind(stage, stage_number)
-        with builder.when(group < groups, sealed=True):
+        with builder.phase(LOADS), builder.when(group < groups, sealed=True):
             rows.begin_row(group)
             slots.start_copies()
         # An empty batch is committed too, since `wait_for_copies` counts batches.
@@ -127,12 +128,13 @@ def _store_column_sums(rows: RowKernel, sums: _ColumnSums, block: Expression, gr
         for number, piece_sums in enumerate(sums):
             accumulators = [builder.resolve(accumulator) for accumulator in piece_sums.values()]
             if scratch is not None:
-                builder.run(intrinsics.reduce_column(width, depth, scratch, accumulators, to_everyone=False))
-                builder.run(intrinsics.sync_block())
+                with builder.phase("barrier for the columns"):
+                    builder.run(intrinsics.reduce_column(width, depth, scratch, accumulators, to_everyone=False))
+                    builder.run(intrinsics.sync_block())
             at = block * columns + position * vector
             if number:
                 at += number * piece_columns
-            with builder.when(is_in_first_row, main.is_within_limit(position)):
+            with builder.phase(STORES), builder.when(is_in_first_row, main.is_within_limit(position)):
                 for buffer, accumulator in zip(partials.values(), accumulators, strict=True):
                     pointer = builder.parameters.workspace(buffer, written=True)
                     builder.run(intrinsics.store_partial(pointer, at, accumulator))

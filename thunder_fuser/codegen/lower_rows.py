@@ -15,6 +15,7 @@ from .builder import Kernel, KernelBuilder
 from .kernel_ir.expressions import BLOCK_INDEX, Expression, as_expression
 from .kernel_plan import Buffer
 from .lower_finish import lower_finish
+from .phases import STORES, barrier_phase
 from .row_kernel import RowKernel
 from .states import State
 
@@ -85,17 +86,19 @@ class _Cluster:
         if pass_index not in self._mailboxes:
             return
         builder = self._rows.builder
-        # No block may send before every mailbox is open. Waiting only now hides that behind the first pass.
-        if pass_index == min(self._mailboxes):
-            builder.run(intrinsics.cluster_wait())
         accumulators = list(self._rows.passes.fed_in(pass_index).values())
-        builder.run(intrinsics.reduce_in_cluster(self._blocks, self._mailboxes[pass_index], accumulators))
+        with builder.phase(barrier_phase(pass_index, "cluster barrier")):
+            # No block may send before every mailbox is open. Waiting only now hides that behind the first pass.
+            if pass_index == min(self._mailboxes):
+                builder.run(intrinsics.cluster_wait())
+            builder.run(intrinsics.reduce_in_cluster(self._blocks, self._mailboxes[pass_index], accumulators))
+            builder.end_phase_with(*accumulators)
 
 
 def _store_partials(rows: RowKernel, part: Var) -> dict[State, Buffer]:
     builder, partials = rows.builder, {}
     at = builder.value_of(part) * rows.row_count + builder.value_of(rows.row)
-    with builder.when(rows.thread.equals(0)):
+    with builder.phase(STORES), builder.when(rows.thread.equals(0)):
         for state, accumulator in rows.passes.accumulators.items():
             partials[state] = builder.memory.workspace(part.extent * rows.row.extent * state.nbytes)
             pointer = builder.parameters.workspace(partials[state], written=True)

@@ -25,6 +25,7 @@ from .indices import index_expression, placeholder
 from .kernel_ir.expressions import BLOCK_INDEX, THREAD_INDEX, Aggregate, Expression, Variable
 from .kernel_ir.statements import Comment
 from .kernel_ir.types import Array, Tile, stored_type
+from .phases import LOADS, pass_phase
 from .work import Work, emit_work, stores_of
 
 
@@ -65,15 +66,17 @@ def lower_tile(analysis: Analysis, schedule: TileSchedule, builder: KernelBuilde
     direct = [t for t in topological_order(work.terms) if t.op == "load" and t.detail.node in streamed and not t.args]
 
     builder.add(Comment("Every load starts before the first one is needed."))
-    for_tiles = threads.load_into_registers(reading, list(transposed.values()))
-    held = threads.load_into_registers(writing, direct)
-    with threads.each_vector(reading):
-        line, at = builder.value_of(threads.local_line), builder.value_of(threads.at)
-        for load, tile in tiles.items():
-            vector, _ = for_tiles[transposed[load]]
-            builder.run(intrinsics.tile_put(tile, line, at, builder.resolve(vector)))
-    builder.run(intrinsics.sync_block())
-    with threads.each_vector(writing):
+    with builder.phase(LOADS):
+        for_tiles = threads.load_into_registers(reading, list(transposed.values()))
+        held = threads.load_into_registers(writing, direct)
+        with threads.each_vector(reading):
+            line, at = builder.value_of(threads.local_line), builder.value_of(threads.at)
+            for load, tile in tiles.items():
+                vector, _ = for_tiles[transposed[load]]
+                builder.run(intrinsics.tile_put(tile, line, at, builder.resolve(vector)))
+    with builder.phase("barrier"):
+        builder.run(intrinsics.sync_block())
+    with builder.phase(pass_phase(0)), threads.each_vector(writing):
         for load, (vector, place) in held.items():
             builder.scope.known[load] = vector[index_expression(place)]
         emit_work(builder, writing.lanes, work)

@@ -17,3 +17,7 @@ class Memory:
         """A new buffer in which one kernel leaves partial results for the next."""
         self.workspaces.append(Buffer(f"partials{len(self.workspaces)}", (nbytes,), (1,), torch.uint8))
         return self.workspaces[-1]
+
+    def cycle_counts(self, blocks: int, phases: int) -> Buffer:
+        self.workspaces.append(Buffer(f"cycles{len(self.workspaces)}", (blocks, phases), (phases, 1), torch.int64))
+        return self.workspaces[-1]

@@ -15,6 +15,7 @@ from .builder import KernelBuilder
 from .holding import SharedSlots
 from .kernel_ir.expressions import THREAD_INDEX, Cast, Expression, Variable, select
 from .kernel_ir.types import BOOL, COUNTER
+from .phases import LOADS, barrier_phase
 from .row_cover import RowCover, RowThreads
 from .row_passes import RowPasses
 from .states import State, states_of
@@ -89,6 +90,11 @@ class RowKernel:
 
     def load_row(self, slots: SharedSlots | None) -> None:
         """Starts all the loads that can be made ahead of the passes, and then waits for those into `slots`."""
+        with self.builder.phase(LOADS):
+            self._load_row(slots)
+        self.passes.declare_accumulators()
+
+    def _load_row(self, slots: SharedSlots | None) -> None:
         builder, schedule = self.builder, self.schedule
         # With several stages, the copies were started some rows ago.
         if slots and slots.stages == 1:
@@ -102,15 +108,18 @@ class RowKernel:
         self.passes.load_row_operands()
         if slots:
             builder.run(intrinsics.wait_for_copies(pending=slots.stages - 1))
-        self.passes.declare_accumulators()
 
     def emit_pass(self, pass_index: int, active: Expression | None, trip: Expression | None = None) -> None:
         """Emits one pass, and joins what it fed among the row's threads in this block.
 
         `trip` counts the groups that the block has done, if it does several.
         """
-        if fed := self.passes.emit(pass_index, active):
-            self._join_threads(fed, trip)
+        if (fed := self.passes.emit(pass_index, active)) and self.schedule.row_threads > 1:
+            with self.builder.phase(
+                barrier_phase(pass_index, "barrier" if self.schedule.row_threads > WARP else "shuffles")
+            ):
+                self._join_threads(fed, trip)
+                self.builder.end_phase_with(*fed.values())
         for state, accumulator in fed.items():
             self.builder.results |= state.results(accumulator)
 
@@ -125,7 +134,7 @@ class RowKernel:
                 # Trips alternate between two areas, so that a fast thread cannot overwrite what a slow one still reads.
                 scratch = intrinsics.scratch(builder.allocate_shared(2 * nbytes) + trip % 2 * nbytes)
             builder.run(intrinsics.reduce_in_block(row_threads, threads, scratch, accumulators))
-        elif row_threads > 1:
+        else:
             builder.run(intrinsics.reduce_in_warp(row_threads, accumulators))
 
     def store_results(self, *predicates: Expression | None) -> None:

@@ -15,6 +15,7 @@ from .emitter import depends_on_reductions, emit_values
 from .holding import Held, emit_held, emit_streamed, keep_between_passes, load_into_registers
 from .kernel_ir.expressions import Expression, Variable
 from .kernel_ir.statements import Comment, Declare
+from .phases import pass_phase
 from .states import State
 from .thread_loop import ThreadLoop
 from .work import Feed, Work, stores_of
@@ -68,9 +69,11 @@ class RowPasses:
         if self._analysis.passes > 1:
             subject = ", ".join(accumulator.name for accumulator in fed.values()) or "the results"
             self._builder.add(Comment(f"Pass {pass_index + 1}: {subject}"))
-        for loop, works in self.works.items():
-            if loop in self.held:
-                emit_held(loop, works[pass_index], self.held[loop], active, unpacked_before=pass_index > 0)
-            else:
-                emit_streamed(loop, works[pass_index], active)
+        with self._builder.phase(pass_phase(pass_index)):
+            for loop, works in self.works.items():
+                if loop in self.held:
+                    emit_held(loop, works[pass_index], self.held[loop], active, unpacked_before=pass_index > 0)
+                else:
+                    emit_streamed(loop, works[pass_index], active)
+            self._builder.end_phase_with(*fed.values())
         return fed

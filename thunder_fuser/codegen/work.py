@@ -18,6 +18,7 @@ from .builder import KernelBuilder
 from .emitter import each_lane, shape_of
 from .kernel_ir.expressions import Call, Expression, Variable
 from .kernel_ir.types import Each, Packed, Vec, computed_type
+from .phases import STORES
 
 
 @dataclass(frozen=True)
@@ -124,7 +125,7 @@ def emit_work(builder: KernelBuilder, lanes: Lanes | None, work: Work, active: E
             else:
                 pointer, offset = builder.parameters.output(store.access.node), builder.index(store.access.offset)
                 single_stores.append(intrinsics.store(pointer, offset, (), values[store.value]))
-        _run_if(builder, active, single_stores)
+        _emit_stores(builder, active, single_stores)
 
     for feed in vector_feeds:
         _emit_feed(builder, feed, builder.resolve(feed.accumulator), [fed[term] for term in feed.operands], active)
@@ -135,7 +136,13 @@ def emit_work(builder: KernelBuilder, lanes: Lanes | None, work: Work, active: E
         intrinsics.store(builder.parameters.output(wide.node), builder.index(wide.base), shape_of(wide), vector)
         for wide, vector in stored.items()
     ]
-    _run_if(builder, active, wide_stores)
+    _emit_stores(builder, active, wide_stores)
+
+
+def _emit_stores(builder: KernelBuilder, active: Expression | None, stores: Sequence[Call]) -> None:
+    builder.end_phase_with(*(store.arguments[-1] for store in stores))
+    with builder.phase(STORES):
+        _run_if(builder, active, stores)
 
 
 def _emit_feed(

@@ -23,6 +23,7 @@ from . import torch_calls
 from .cuda import driver
 from .layouts import Layouts, scalar_value
 from .parameters import BoundKernel, span_bytes
+from .phase_report import report_phases
 from .unwrapping import PLAIN_TYPES
 
 # A launcher returns None, and does nothing, if its guards find that the plan was made for other arguments.
@@ -60,6 +61,7 @@ def compile_launcher(
         writer.segment(segment, launches)
         if nvtx:
             writer.mark_range(first_line, f" segment {position} {segment.scheduler}")
+        writer.report_phases(segment, f" segment {position}")
         for buffer in tensors_of(segment):
             if last_use[buffer] is segment and buffer not in kept:
                 writer.add(f"del {_tensor(buffer)}")
@@ -124,6 +126,7 @@ class _Writer:
             "nvtx": torch.cuda.nvtx,
             "overlapping": overlapping,
             "overlapping_runs": overlapping_runs,
+            "report_phases": report_phases,
             "scalar_tensor": torch_calls.scalar_tensor,
             "scalar_value": scalar_value,
             "start_driver": driver.start,
@@ -196,6 +199,11 @@ class _Writer:
         for launch, kernel in zip(segment.launches, kernels, strict=True):
             values = [self._parameter(given) for given in launch.parameters if not isinstance(given, Constant)]
             self.add(f"{self.constant(kernel)}(stream, {_listed(values)})")
+
+    def report_phases(self, segment: Segment, label: str) -> None:
+        for launch in () if isinstance(segment, AtenSegment) else segment.launches:
+            if counts := _listed([_tensor(phases.buffer) for phases in launch.phases]):
+                self.add(f"report_phases(name + {self.constant(label)}, {self.constant(launch)}, {counts})")
 
     def mark_range(self, first_line: int, label: str) -> None:
         """Wraps the lines from `first_line` on in an NVTX range, named by the fusion's name and `label`."""

@@ -83,7 +83,7 @@ def _complaint(node: Node, arg: Any, device: torch.device) -> str | None:
         address, capacity = arg.data_ptr(), arg.untyped_storage().nbytes()
     except RuntimeError as error:
         if torch._C._functorch.is_batchedtensor(arg) or torch._C._functorch.is_legacy_batchedtensor(arg):
-            return "is batched by vmap, as with is_grads_batched or vectorize; compute one gradient at a time"
+            return "has no memory of its own: it is batched by vmap, as with is_grads_batched or vectorize"
         return f"has no memory that a kernel could read: {error}"
     start, size = int(arg.storage_offset()) * arg.itemsize, span(node.shape, arg.stride()) * arg.itemsize
     if size and (address == start or start + size > capacity):

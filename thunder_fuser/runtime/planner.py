@@ -53,5 +53,6 @@ def settings_of(options: Options, overrides: Mapping[int, Override]) -> Settings
         approx_math="approx_math" not in disabled,
         resize_scheduler="resize_scheduler" not in disabled,
         clusters="clusters" not in disabled,
+        kernel_profile="kernel_profile" in options.enable,
         overrides=overrides,
     )

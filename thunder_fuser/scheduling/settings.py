@@ -13,12 +13,13 @@ BLOCKS_PER_SM = "blocks_per_sm"
 
 @dataclass(frozen=True)
 class Settings:
-    """Each switch is on unless `THUNDER_FUSER_DISABLE` names it."""
+    """Each switch has the name that `THUNDER_FUSER_DISABLE` or `THUNDER_FUSER_ENABLE` takes."""
 
     vectorize: bool = True
     expr_simplify: bool = True
     approx_math: bool = True
     resize_scheduler: bool = True
     clusters: bool = True
+    kernel_profile: bool = False
     # The override of each segment that has one, by the segment's position in the plan.
     overrides: Mapping[int, Override] = field(default_factory=dict)

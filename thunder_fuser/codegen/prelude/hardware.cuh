@@ -126,6 +126,29 @@ template <int Pending> DEVICE void wait_for_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
 }
 
+// ---- The clock, for ENABLE=kernel_profile
+
+DEVICE unsigned read_clock() {
+  unsigned long long now;  // The 64-bit register is the quicker one to read.
+  asm volatile("mov.u64 %0, %%clock64;" : "=l"(now) :: "memory");
+  return now;
+}
+// Adds the time since `last` to `cycles`.
+DEVICE void lap(unsigned& cycles, unsigned& last) {
+  const unsigned now = read_clock();
+  cycles += now - last;
+  last = now;
+}
+// Stalls until `value` is in its registers. It takes an instruction with an effect, or ptxas would drop the read.
+template <class T> DEVICE void wait_for_value(const T& value) {
+  unsigned words[(sizeof(T) + 3) / 4] = {};
+  memcpy(words, &value, sizeof(T));
+  #pragma unroll
+  for (const unsigned word : words) {
+    asm volatile("{ .reg .pred p; setp.eq.u32 p, %0, 0x9e3779b9; @p nanosleep.u32 0; }" ::"r"(word) : "memory");
+  }
+}
+
 // ---- Threads. All 32 lanes of a warp take part in a shuffle, and all threads of a block in a barrier.
 
 DEVICE void sync_block() { __syncthreads(); }

@@ -84,6 +84,16 @@ template <int Bytes> DEVICE void copy_async(void* shared, const void* global) {
 DEVICE void commit_copies() { emulator_commit_copies(); }
 template <int Pending> DEVICE void wait_for_copies() { emulator_wait_for_copies(Pending); }
 
+// ---- The clock counts the host's nanoseconds. At a barrier, that includes the work of the threads that run meanwhile.
+
+DEVICE unsigned read_clock() { return emulator_clock(); }
+DEVICE void lap(unsigned& cycles, unsigned& last) {
+  const unsigned now = read_clock();
+  cycles += now - last;
+  last = now;
+}
+template <class T> DEVICE void wait_for_value(const T&) {}
+
 // ---- Threads
 
 DEVICE void sync_block(EMULATOR_CALLER) { emulator_sync_block(file, line); }

@@ -13,6 +13,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <time.h>
 #include <ucontext.h>
 
 // The two structures that the Python side fills in.
@@ -413,6 +414,12 @@ void emulator_wait_for_copies(int pending) {
     else current->copies[kept++] = *copy;
   }
   current->copy_count = kept;
+}
+
+unsigned emulator_clock() {
+  timespec now;
+  clock_gettime(CLOCK_MONOTONIC, &now);
+  return now.tv_sec * 1000000000ULL + now.tv_nsec;
 }
 
 void emulator_sync_block(const char* file, int line) { wait_at(AT_BARRIER, file, line); }

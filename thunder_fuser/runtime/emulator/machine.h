@@ -16,6 +16,7 @@ void emulator_copy_async(void* shared, const void* global, int bytes);
 void emulator_commit_copies();
 void emulator_wait_for_copies(int pending);
 
+unsigned emulator_clock();
 void emulator_sync_block(const char* file, int line);
 unsigned emulator_shuffle(unsigned word, int lane, const char* file, int line);
 void emulator_cluster_arrive();

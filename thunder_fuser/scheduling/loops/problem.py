@@ -55,6 +55,7 @@ class Problem:
     strides: dict[Node, Shape] = field(default_factory=dict)  # The strides that each node has if it is stored.
     approximable: set[Node] = field(default_factory=set)  # Nodes that may use fast approximations.
     shared_products: set[Node] = field(default_factory=set)  # Products that must not join a fused multiply-add.
+    given: dict[Node, list[int]] = field(default_factory=dict)  # The positions that a node had in the given graph.
 
     def by_value(self, node: Node) -> bool:
         """Whether `node` is a scalar argument that the kernel gets as a parameter, and not through memory."""
@@ -81,12 +82,13 @@ def make_problem(graph: Graph, layouts: Sequence[ArgumentLayout | None], setting
     def view_of_owner(node: Node) -> Alias:
         return replace(aliases[node], base=owners[aliases[node].base])
 
-    for node in graph.nodes:
+    for position, node in enumerate(graph.nodes):
         if OPS[node.op].kind is Kind.LIBRARY:
             owners[node] = values[node] = builder.input(node.shape, node.dtype)
             problem.library[values[node]] = Library(node.op, tuple(map(view_of_owner, node.args)))
         elif node not in layout_of:
             values[node] = builder.apply(node.op, *(values[arg] for arg in node.args), **node.attrs)
+            problem.given.setdefault(values[node], []).append(position)
         if node in needs_memory and node not in owners:
             # Two results that simplify to one value are still two tensors. Sources and shape ops get a copy too, so
             # that their other readers go on inlining them.
