@@ -11,15 +11,17 @@ from .debug_options import options
 if TYPE_CHECKING:
     from .executor import fuser_ex
     from .inspection import fusions, why_unfused
+    from .profiling import profile
     from .runtime.errors import FusionError
 
 __version__ = "0.1.0"
-__all__ = ["FusionError", "fuser_ex", "fusions", "options", "why_unfused"]
+__all__ = ["FusionError", "fuser_ex", "fusions", "options", "profile", "why_unfused"]
 
 _HOMES = {
     "FusionError": ".runtime.errors",
     "fuser_ex": ".executor",
     "fusions": ".inspection",
+    "profile": ".profiling",
     "why_unfused": ".inspection",
 }
 

@@ -15,6 +15,7 @@ from .frontends.aten.internals.dynamo_graphs import inline_nested_regions
 from .frontends.aten.options import BackendOptions
 from .frontends.aten.substitutes.rewrite import substitute_calls
 from .frontends.aten.values import Claims
+from .runtime import progress
 
 
 def thunder_fuser(
@@ -30,6 +31,7 @@ def thunder_fuser(
     with parsed.scope():
         enabled = debug_options.current().enable
     claims = Claims(cpu="emulator" in enabled, matmul="matmul" in enabled)
-    inline_nested_regions(module)
-    substitute_calls(module, claims)
-    return compile_with_autograd(module, example_inputs, partial(CompiledGraph, claims, parsed))
+    with parsed.scope(), progress.showing("tracing a graph and its backward"):
+        inline_nested_regions(module)
+        substitute_calls(module, claims)
+        return compile_with_autograd(module, example_inputs, partial(CompiledGraph, claims, parsed))

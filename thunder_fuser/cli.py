@@ -10,6 +10,7 @@ import math
 import os
 import sys
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,7 @@ from .runtime import streams
 from .runtime.errors import SetupError
 from .triage import UsageError, display, extract, files, logs, options_page
 
-_NONE_FOUND = "holds no complete repro. Run with DebugOptions(print_repros=True), and keep the standard output."
+_NONE_FOUND = "holds no complete repro. Run with THUNDER_FUSER_DEBUG=print_repros, and keep the standard output."
 _MOST_WARNINGS = 10
 _STATUS = (
     "The exit status is 0 on success, 1 if what a command looks at fails, and 2 if it cannot look or cannot write "
@@ -29,6 +30,8 @@ _RUN_STATUS = (
     "The exit status is 0 if the repro passes, 1 if it fails, and 2 if it cannot be run: it does not load, "
     "or its saved inputs, a compiler or the driver cannot be used."
 )
+_REPRO_HELP = "a script with one repro, which is run as Python; without it, or with -, it comes from standard input"
+_LAST_STATUS = "The exit status is 1 if there is no such record, or if --run finds a call that fails."
 _OUTPUT_HELP = (
     "gets the smallest repro so far, with any saved inputs beside it as .npz; "
     "only an unedited repro and its own .npz are replaced, and never REPRO"
@@ -57,9 +60,12 @@ def _dispatch(argv: Sequence[str] | None) -> bool:
     display.encode_output()
     try:
         arguments = _parser().parse_args(argv)
-        if arguments.command in (_run, _minify, _explain, _demo):
+        if arguments.command in (_run, _minify, _explain, _demo, _last):
             debug_options.current()  # Report a mistyped option now, or it would look like the repro's failure.
-        return arguments.command(arguments)
+        with ExitStack() as stack:
+            if "repro" in arguments:
+                arguments.repro = stack.enter_context(files.repro_file(arguments.repro))
+            return arguments.command(arguments)
     finally:
         sys.stdout.flush()  # This also runs after --help, which raises SystemExit.
 
@@ -89,10 +95,18 @@ def _parser() -> argparse.ArgumentParser:
         added = commands.add_parser(name, help=summary, description=summary, epilog=epilog)
         added.set_defaults(command=function)
         if takes_repro:
-            added.add_argument("repro", metavar="REPRO", type=Path, help="a script with one repro; it is run as Python")
+            added.add_argument("repro", metavar="REPRO", nargs="?", help=_REPRO_HELP)
         return added
 
     command("demo", _demo)
+    add = command("last", _last, epilog=_LAST_STATUS).add_argument
+    add("--all", metavar="DIR", type=Path, help="write each distinct recent call into DIR instead, numbered in order")
+    add("--run", action="store_true", help="run those calls in order, and print the first that fails instead")
+    add("--list", action="store_true", help="list the records of live and dead processes")
+    add("--pid", type=int, help="read the record of this process, even if it is alive")
+    add("--rank", type=int, help="read the newest record of this rank, even if it is alive")
+    add("--timeout", metavar="SECONDS", type=_seconds, default=300, help="when --run calls one a hang (300)")
+
     add = command("extract", _extract).add_argument
     add("log", metavar="LOG", help="a log file, or - for standard input; either may be gzipped")
     add("--all", metavar="DIR", type=Path, help="write every distinct repro into DIR instead; edited files stay")
@@ -132,6 +146,20 @@ def _demo(arguments: argparse.Namespace) -> bool:
     from .triage.demo import demo
 
     return demo()
+
+
+def _last(arguments: argparse.Namespace) -> bool:
+    """write the repro of the last fusion of the newest process that died to standard output"""
+    if arguments.list and (arguments.all or arguments.run or (arguments.pid, arguments.rank) != (None, None)):
+        raise UsageError("--list shows every record, and takes no other option")
+    from .triage import last_command
+
+    if arguments.list:
+        return last_command.list_records(_warn)
+    if arguments.all and not arguments.run:
+        display.encode_output(sys.getfilesystemencoding(), sys.getfilesystemencodeerrors())  # The output is paths.
+    timeout = arguments.timeout if arguments.run else None
+    return last_command.show(arguments.pid, arguments.rank, arguments.all, timeout, _warn)
 
 
 def _extract(arguments: argparse.Namespace) -> bool:

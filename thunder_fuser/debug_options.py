@@ -8,11 +8,13 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
+from types import SimpleNamespace
 from typing import Any
 
 DUMP = "THUNDER_FUSER_DUMP"
 ENABLE = "THUNDER_FUSER_ENABLE"
 DISABLE = "THUNDER_FUSER_DISABLE"
+DEBUG = "THUNDER_FUSER_DEBUG"
 CACHE_DIR = "THUNDER_FUSER_CACHE_DIR"
 FUEL = "THUNDER_FUSER_OPTIMIZATION_FUEL"
 
@@ -55,6 +57,8 @@ COMPILER_OPTIONS: dict[str, dict[str, str]] = {
         "disk_cache": "Reading and writing the disk cache.",
         "parallel_compile": "Compiling a fusion's segments in parallel.",
         "nvtx": "The NVTX range that each segment has under a profiler.",
+        "flight_recorder": "The record on disk of the recent calls, which `thunder-fuser last` reads after a crash.",
+        "progress": "The line on a terminal that shows what a long compilation is doing.",
     },
 }
 
@@ -86,6 +90,9 @@ DEBUG_OPTIONS = {
     ),
     "validate_fusions": Entry(
         bool, False, "Compares each execution with a float64 reference, and raises at the first that differs."
+    ),
+    "check_nans": Entry(
+        bool, False, "Raises at the first fusion whose results hold a NaN, and names the op, line and element."
     ),
 }
 
@@ -133,21 +140,50 @@ def parse(variable: str, value: str | Iterable[str]) -> frozenset[str]:
 
 def _advice(variable: str, name: str) -> str:
     homes = {known: home for home, names in COMPILER_OPTIONS.items() for known in names}
-    homes |= dict.fromkeys(DEBUG_OPTIONS, "thunder.DebugOptions")
+    homes |= dict.fromkeys(DEBUG_OPTIONS, f"thunder.DebugOptions or {DEBUG}")
     if name in homes:
         return f"It belongs in {homes[name]}."
+    own = DEBUG_OPTIONS if variable == DEBUG else COMPILER_OPTIONS[variable]
     for nearest in difflib.get_close_matches(name[:100], homes, n=1):
-        return f"Did you mean {nearest!r}{'' if homes[nearest] == variable else ', in ' + homes[nearest]}?"
-    return f"Its options are {', '.join(COMPILER_OPTIONS[variable])}."
+        return f"Did you mean {nearest!r}{'' if nearest in own else ', in ' + homes[nearest]}?"
+    return f"Its options are {', '.join(own)}."
+
+
+_TRUTH = dict.fromkeys(("1", "true", "on", "yes"), True) | dict.fromkeys(("0", "false", "off", "no"), False)
+
+
+def parse_debug(given: Any) -> dict[str, Any]:
+    """The entries that `given` turns on: text as in the variable, a list, a dict or a `DebugOptions`."""
+    if all(hasattr(given, name) for name in DEBUG_OPTIONS):
+        given = {name: getattr(given, name) for name in DEBUG_OPTIONS}
+    if not isinstance(given, Mapping):
+        items = given.split(",") if isinstance(given, str) else list(given) if isinstance(given, Iterable) else [given]
+        if not all(isinstance(item, str) for item in items):
+            raise OptionError(f"{DEBUG} takes names of options, not {given!r}")
+        given = dict(_debug_item(item) for item in items if item.strip())
+    for name, value in given.items():
+        if name not in DEBUG_OPTIONS:
+            raise OptionError(f"{DEBUG} has no option {name!r}. {_advice(DEBUG, str(name))}")
+        if not isinstance(value, DEBUG_OPTIONS[name].type):
+            expected = "1, 0 or no value" if DEBUG_OPTIONS[name].type is bool else f"a folder, as in {name}=repros"
+            raise OptionError(f"in {DEBUG}, {name} takes {expected}, not {value!r}")
+    return {name: value for name, value in given.items() if value}
+
+
+def _debug_item(item: str) -> tuple[str, Any]:
+    name, _, value = (part.strip() for part in item.partition("="))
+    is_switch = name.lower() in DEBUG_OPTIONS and DEBUG_OPTIONS[name.lower()].type is bool
+    return name.lower(), (_TRUTH.get(value.lower(), value) if is_switch else value) if value else True
 
 
 # The blocks of `options` that are open, in any thread. Not thread-local: autograd runs backward in its own threads.
 _blocks: dict[object, Options] = {}
+_debug_blocks: dict[object, Mapping[str, Any]] = {}
 
 # `os.environ.get` takes a microsecond for an unset name; the dict behind it, twenty nanoseconds.
 _environment: Mapping[Any, Any] = getattr(os.environ, "_data", os.environ)
-_DUMP_KEY, _ENABLE_KEY, _DISABLE_KEY = (
-    name if _environment is os.environ else os.environ.encodekey(name) for name in (DUMP, ENABLE, DISABLE)
+_DUMP_KEY, _ENABLE_KEY, _DISABLE_KEY, _DEBUG_KEY = (
+    name if _environment is os.environ else os.environ.encodekey(name) for name in (DUMP, ENABLE, DISABLE, DEBUG)
 )
 # The variables' values and what they gave. Entering or leaving a block replaces the list, so that a thread which
 # was still resolving the old options stores them where nobody looks.
@@ -177,22 +213,52 @@ def _resolve() -> Options:
 _interned = cache(Options)
 
 
+def debug_entries(own: Any) -> SimpleNamespace | None:
+    """The entries in force for a function whose `DebugOptions` are `own`, or None if all are off.
+
+    They are no part of `Options`, since they change no plan.
+    """
+    if own is not None and not (
+        own.print_repros or own.save_repros or own.save_repro_inputs or own.validate_fusions or own.check_nans
+    ):  # Spelled out, since this runs at every call.
+        own = None
+    if own is None and not _debug_blocks and _DEBUG_KEY not in _environment:
+        return None
+    entries = dict(_debug_variable(os.environ.get(DEBUG, "")))
+    for layer in _debug_blocks.copy().values():
+        entries.update(layer)
+    entries.update((name, value) for name in DEBUG_OPTIONS if (value := getattr(own, name, None)))
+    defaults = {name: entry.default for name, entry in DEBUG_OPTIONS.items()}
+    return SimpleNamespace(**defaults | entries) if entries else None
+
+
+_debug_variable = cache(parse_debug)
+
+
 @contextmanager
 def options(
-    *, dump: str | Iterable[str] = (), enable: str | Iterable[str] = (), disable: str | Iterable[str] = ()
+    *,
+    dump: str | Iterable[str] = (),
+    enable: str | Iterable[str] = (),
+    disable: str | Iterable[str] = (),
+    debug: Any = (),
 ) -> Iterator[None]:
-    """Adds to THUNDER_FUSER_DUMP, THUNDER_FUSER_ENABLE and THUNDER_FUSER_DISABLE for the length of a `with` block.
+    """Adds to THUNDER_FUSER_DUMP, _ENABLE, _DISABLE and _DEBUG for the length of a `with` block.
 
-    Each argument is a comma-separated string or a list of names. Like the variables, it holds for all threads.
+    Each argument is a comma-separated string or a list of names. `debug` may also be a dict or a `DebugOptions`.
+    Like the variables, it holds for all threads.
     """
     global _resolved
-    token = object()
+    token, entries = object(), parse_debug(debug) if debug else {}
     _blocks[token] = Options(parse(DUMP, dump), parse(ENABLE, enable), parse(DISABLE, disable))
+    if entries:
+        _debug_blocks[token] = entries
     _resolved = [None]
     try:
         yield
     finally:
         del _blocks[token]
+        _debug_blocks.pop(token, None)
         _resolved = [None]
 
 

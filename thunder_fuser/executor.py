@@ -23,7 +23,6 @@ from .frontends.thunder.fusion_pass import fused_parts
 from .frontends.thunder.internals import lookasides_of
 from .frontends.thunder.patches import REGISTRY
 from .frontends.thunder.recipe import register_recipe
-from .frontends.thunder.sources import SourceLines
 from .frontends.thunder.tracing.lookasides import lookasides
 from .fuel import FUEL
 from .runtime import streams
@@ -69,7 +68,6 @@ class Fuser(FusionExecutor):
         bsyms: list[BoundSymbol] = []
         count = 0
         compile_data = get_compile_data()
-        source_lines = SourceLines(getattr(compile_data, "fn", None))
         if compile_data is not None and any(map(written_by, trace.bound_symbols)):
             # A later executor or transform may group by data flow, which moves writes across reads.
             compile_data.compile_options["fusion_type"] = "consecutive"
@@ -78,7 +76,7 @@ class Fuser(FusionExecutor):
                 if not isinstance(part, FusedRegion):
                     bsyms.append(part)
                 elif self.get_fuel():
-                    bsyms.append(self._bind(part, count, source_lines))
+                    bsyms.append(self._bind(part, count))
                     count += 1
                 else:
                     refusals.note("the optimization fuel ran out")
@@ -89,7 +87,7 @@ class Fuser(FusionExecutor):
         fused.set_provenance(TraceProvenance("Fusion by thunder_fuser"))
         return fused
 
-    def _bind(self, part: FusedRegion, number: int, source_lines: SourceLines) -> BoundSymbol:
+    def _bind(self, part: FusedRegion, number: int) -> BoundSymbol:
         from .fusion import Fusion  # With it comes the whole compiler, which an import need not wait for.
 
         compile_data = get_compile_data()
@@ -99,7 +97,7 @@ class Fuser(FusionExecutor):
             part.device,
             debug_options=compile_data and compile_data.debug_options,
             backward=part.backward,
-            source_lines=source_lines(part.sources),
+            provenance=part.provenance,
             unfused=refusals.noted(compile_data) if number == 0 else (),
         )
         bsym = self.register_temporary_operation(

@@ -2,26 +2,36 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import profiler as torch_profiler
 
 from .codegen.kernel_plan import Segment
+from .debug_options import debug_entries
 from .diagnostics.call_record import CallRecorder, address_of, offset_of
 from .diagnostics.debug_call import DebugCaller
+from .diagnostics.profile.rows import FusionCall
 from .diagnostics.repro_writer import ReproWriter
 from .ir import Graph
+from .program.sources import Line, Provenance
+from .runtime import activity
 from .runtime.errors import FusionError
 from .runtime.executable import Executable
+from .runtime.torch_calls import profiler_range
 from .runtime.unwrapping import plain_arguments
+
+_call_numbers = itertools.count()
 
 
 class Fusion:
     """A fused region of a trace.
 
     `debug_options` is the compiled function's `thunder.DebugOptions`; later changes to it are seen.
+    `source_lines` are for a fusion that has no `provenance`.
     `unfused` says why neighbouring ops stayed outside, for THUNDER_FUSER_DUMP=segments.
     """
 
@@ -33,16 +43,18 @@ class Fusion:
         *,
         debug_options: Any = None,
         backward: bool = False,
-        source_lines: Sequence[tuple[str, int, str]] = (),
+        source_lines: Sequence[Line] = (),
+        provenance: Provenance | None = None,
         unfused: Sequence[str] = (),
     ) -> None:
         self.name, self.graph = name, graph
         device = torch.device(device)
         self._debug_options = debug_options
-        self._executable = Executable(graph, device, name=name, unfused=unfused)
+        self._provenance = provenance or Provenance(source_lines)
+        self._writer = ReproWriter(name, graph, device, backward, self._provenance.lines)
+        self._executable = Executable(graph, device, name=name, unfused=unfused, describe=self._writer.description)
         self._recorder = CallRecorder(graph, device)
-        self._writer = ReproWriter(name, graph, device, backward, tuple(source_lines))
-        self._debug_caller = DebugCaller(self._executable, self._writer, self._recorder)
+        self._debug_caller = DebugCaller(self._executable, self._writer, self._recorder, self._provenance)
 
     def __repr__(self) -> str:
         return f"<Fusion {self.name}>"
@@ -68,10 +80,19 @@ class Fusion:
         return self._writer.script(self._recorder.arguments_of(last), plan.options, plan.overrides)
 
     def __call__(self, *args: Any) -> list[Tensor]:
-        debug = self._debug_options
-        if debug is not None and (
-            debug.print_repros or debug.save_repros or debug.validate_fusions or debug.save_repro_inputs
-        ):
+        if not torch_profiler._is_profiler_enabled:
+            return self._run(args)
+        label, observed = f"thunder_fuser::{self._writer.subject}", activity.observed
+        if observed:
+            label += f" {next(_call_numbers)}"
+        with profiler_range(label):
+            outputs = self._run(args)
+        if observed and (plan := self._executable.last_plan):
+            observed.calls[label] = FusionCall(plan, self._provenance)
+        return outputs
+
+    def _run(self, args: Sequence[Any]) -> list[Tensor]:
+        if (debug := debug_entries(self._debug_options)) is not None:
             return self._debug_caller.call(args, debug)
         executable = self._executable
         try:

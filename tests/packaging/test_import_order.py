@@ -26,7 +26,7 @@ LAYERS = [
     {"repro"},
     {"fusion"},
     {"frontends"},
-    {"executor", "backend", "inspection"},
+    {"executor", "backend", "inspection", "profiling"},
     {"__init__"},
     {"triage"},
     {"cli"},

@@ -190,7 +190,8 @@ def test_a_program_runs_as_fusions(device):
     values = dict(zip((*arguments, *program.cotangents), (x, w, total, grad), strict=True))
     for statement in program.statements:
         if isinstance(statement, Region):
-            graph, inputs = fusion_graph(statement)
+            lowered = fusion_graph(statement)
+            graph, inputs = lowered.graph, lowered.arguments
             outputs = Fusion("region", graph, statement.device)(*(values[value] for value in inputs))
             values.update(zip(statement.results, outputs, strict=True))
         else:

@@ -27,6 +27,7 @@ class CallSpec:
     disable: Sequence[str] = ()
     overrides: Mapping[int, Override] = field(default_factory=dict)
     saved_inputs: Path | None = None
+    check_nans: bool = False  # A NaN in the results is a failure, even if the reference has it too.
 
     def __post_init__(self) -> None:
         if len(self.args) != len(self.graph.inputs):

@@ -5,8 +5,9 @@ from __future__ import annotations
 import errno
 import os
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ import torch
 from torch import Tensor
 
 from ..debug_options import OptionError, Options, current
+from ..program.sources import Provenance
 from ..runtime import autotune, streams
 from ..runtime.errors import FusionError, first_line
 from ..runtime.executable import Executable
@@ -23,6 +25,7 @@ from ..runtime.unwrapping import plain_arguments
 from ..scheduling.settings import Override
 from .arguments import Argument, describe_all
 from .call_record import CallRecorder
+from .nan_check import NanError, checked
 from .repro_writer import ReproWriter
 from .saved_inputs import save_tensors
 from .script_files import atomically, file_name
@@ -36,14 +39,17 @@ _device_locks: dict[torch.device, threading.RLock] = {}
 class DebugCaller:
     """The slow ways of calling one fusion. Each leaves the call's script with `recorder`."""
 
-    def __init__(self, executable: Executable, writer: ReproWriter, recorder: CallRecorder) -> None:
+    def __init__(
+        self, executable: Executable, writer: ReproWriter, recorder: CallRecorder, provenance: Provenance
+    ) -> None:
+        self._provenance = provenance
         self._executable, self._writer, self._recorder = executable, writer, recorder
         self._graph, self._device = writer.graph, writer.device
         # A repro is printed before planning, so it states the overrides that the previous such call ended up with.
         self._known_overrides: dict[tuple[Layouts, Options, bool], Mapping[int, Override]] = {}
 
     def call(self, args: Sequence[Any], debug: Any) -> list[Tensor]:
-        """Prints or saves the repro first, since the process may not survive the call. `debug` is a `DebugOptions`."""
+        """Prints or saves the repro first, since the process may not survive the call."""
         if debug.save_repro_inputs and not debug.save_repros:
             raise OptionError("save_repro_inputs needs a folder to save to: set save_repros too")
         with _device_locks.setdefault(self._device, threading.RLock()):
@@ -74,11 +80,18 @@ class DebugCaller:
                 script = self._publish(args, described, options, plan.overrides, debug)
             if capturing:
                 return self._executable(*args)
-            if debug.validate_fusions:
-                return validate(self._graph, args, self._device, self._run_and_wait).outputs
-            return self._run_and_wait(*args)
+            run: Callable[..., list[Tensor]] = self._run_and_wait
+            if debug.check_nans:
+                run = partial(checked, f"{self._writer.subject},", self._graph, self._provenance, self._device, run)
+            return validate(self._graph, args, self._device, run).outputs if debug.validate_fusions else run(*args)
         except FusionError as error:
             error.repro = script
+            if isinstance(error, NanError):
+                inputs, error.inputs = error.inputs, ()  # An error that is kept must not hold on to tensors.
+                if debug.save_repros:
+                    text = self._writer.script(described, options, plan.overrides, saved_inputs=Path(), check_nans=True)
+                    if path := _save(debug.save_repros, text, inputs):
+                        error.args = (f"{error.args[0]}\nIts repro with the real inputs is {path}",)
             raise
 
     def _run_and_wait(self, *args: Any) -> list[Tensor]:
@@ -112,13 +125,13 @@ class DebugCaller:
             streams.show("\n" + script)  # A progress bar may have left its line open.
         if folder := debug.save_repros:
             if debug.save_repro_inputs and not is_capturing(self._device):
-                _save(folder, self._writer.script(described, options, overrides, with_saved_inputs=True), args)
+                _save(folder, self._writer.script(described, options, overrides, saved_inputs=Path()), args)
             else:
                 _save(folder, script)
         return script
 
 
-def _save(folder: str | os.PathLike[str], text: str, args: Sequence[Any] | None = None) -> None:
+def _save(folder: str | os.PathLike[str], text: str, args: Sequence[Any] | None = None) -> Path | None:
     """Writes the script, and the tensors if `args` is given. They replace those of this fusion's previous call."""
     path = Path(folder).expanduser() / file_name(text, by_rank=args is not None)
     try:
@@ -132,3 +145,5 @@ def _save(folder: str | os.PathLike[str], text: str, args: Sequence[Any] | None 
         if error.errno not in (errno.ENOSPC, errno.EDQUOT):
             raise OSError(error.errno, f"{problem}: {error.strerror}") from error
         streams.warn_once(problem, error)
+        return None
+    return path

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager
+from functools import partial
 
 import torch
+from torch import Tensor
 
 from .. import debug_options
 from ..codegen.kernel_plan import KernelPlan
 from ..compiler import ScheduleError, compile_graph
+from ..program.sources import Provenance
 from ..runtime import devices
 from ..runtime.cuda import nvrtc
 from ..runtime.errors import FusionError, SetupError
@@ -17,6 +21,7 @@ from ..runtime.planner import settings_of
 from ..scheduling.target import Target
 from .arguments import layouts_of
 from .call_spec import CallSpec
+from .nan_check import checked
 from .script_text import inert
 from .trial_inputs import trial_arguments
 from .validation import validate
@@ -26,8 +31,11 @@ def check(call: CallSpec) -> None:
     """Runs the call, and raises MismatchError unless its results match the reference."""
     with in_force(call):
         executable, device = build(call)
+        run: Callable[..., list[Tensor]] = executable
+        if call.check_nans:
+            run = partial(checked, "the fusion", call.graph, Provenance(), device, executable)
         for args in trial_arguments(call, device):
-            validated = validate(call.graph, args, device, executable)
+            validated = validate(call.graph, args, device, run)
             if validated.excused:
                 print(f"Excused {validated.excused} elements that lie at the edge of a domain or at a pole.")
             # NaN matches NaN whatever the kernel computed, so go on to data that gives none.

@@ -6,16 +6,19 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from ..debug_options import DISABLE, DUMP, ENABLE, Options
 from ..ir import Graph
+from ..program.sources import Line
 from ..runtime import devices
 from ..runtime.errors import FusionError
 from ..scheduling.settings import Override
 from ..scheduling.target import H100, Target
-from .arguments import Argument
+from .arguments import Argument, describe_all
+from .call_data import TitledCall, encode
 from .call_spec import CallSpec
 from .script import render
 from .versions import versions
@@ -23,7 +26,8 @@ from .versions import versions
 _LONGEST_COMMENT = 200
 _MOST_SOURCE_LINES = 30
 # A script has `device` in place of the first and `overrides` in place of the second, and must not wait for a debugger.
-_NOT_REPLAYED = frozenset({"emulator", "autotune", "wait_debugger"})
+# The last two change no kernel.
+_NOT_REPLAYED = frozenset({"emulator", "autotune", "wait_debugger", "flight_recorder", "progress"})
 
 
 @dataclass(frozen=True)
@@ -34,27 +38,37 @@ class ReproWriter:
     graph: Graph
     device: torch.device
     backward: bool
-    source_lines: Sequence[tuple[str, int, str]]  # The file, number and text of each line of the user's code.
+    source_lines: Sequence[Line]
 
     def script(
-        self,
-        args: Sequence[Argument],
-        options: Options,
-        overrides: Mapping[int, Override],
-        *,
-        with_saved_inputs: bool = False,
+        self, args: Sequence[Argument], options: Options, overrides: Mapping[int, Override], **settings: Any
     ) -> str:
+        """`settings` are more fields of the `CallSpec`."""
+        titled = self._titled(args, options, overrides, **settings)
+        return render(titled.call, titled.title, titled.comments)
+
+    def description(self, args: Sequence[Any], options: Options, overrides: Mapping[int, Override]) -> bytes:
+        """The same as data, for the flight record. It takes the arguments themselves, and reads no tensor."""
+        return encode(self._titled(describe_all(self.graph, args, read=False), options, overrides))
+
+    @property
+    def subject(self) -> str:
+        return f"{self.name}, {'backward' if self.backward else 'forward'}"
+
+    def _titled(
+        self, args: Sequence[Argument], options: Options, overrides: Mapping[int, Override], **settings: Any
+    ) -> TitledCall:
         call = CallSpec(
             self.graph,
             args=args,
             target=self._target(),
             device=self.device.type,
             enable=sorted(options.enable - _NOT_REPLAYED),
-            disable=sorted(options.disable),
+            disable=sorted(options.disable - _NOT_REPLAYED),
             overrides=overrides,
-            saved_inputs=Path() if with_saved_inputs else None,
+            **settings,
         )
-        return render(call, self._title(), [*_environment_comments(options), *self._source_comments()])
+        return TitledCall(call, self._title(), [*_environment_comments(options), *self._source_comments()])
 
     def _target(self) -> Target:
         try:
@@ -63,7 +77,7 @@ class ReproWriter:
             return replace(H100, name="a card that could not be used")
 
     def _title(self) -> str:
-        title = f"{self.name}, {'backward' if self.backward else 'forward'}"
+        title = self.subject
         if torch.distributed.is_available() and torch.distributed.is_initialized():
             title += f", rank {torch.distributed.get_rank()} of {torch.distributed.get_world_size()}"
         return title
@@ -71,7 +85,7 @@ class ReproWriter:
     def _source_comments(self) -> list[str]:
         if not self.source_lines:
             return []
-        lines = [f"  {_short_path(file)}:{number}: {text.strip()}" for file, number, text in self.source_lines]
+        lines = [f"  {format_line(line)}" for line in self.source_lines]
         if len(lines) > _MOST_SOURCE_LINES:
             lines[_MOST_SOURCE_LINES:] = [f"  and {len(lines) - _MOST_SOURCE_LINES} more lines"]
         return ["Source:", *(line[:_LONGEST_COMMENT].rstrip() for line in lines)]
@@ -85,6 +99,7 @@ def _environment_comments(options: Options) -> list[str]:
     return comments
 
 
-def _short_path(file: str) -> str:
-    """The end of the path: enough to find the file, without the name of the user's home folder."""
-    return os.path.join(*Path(file).parts[-2:]) if file else "?"
+def format_line(line: Line) -> str:
+    """With the end of the path: enough to find the file, without the name of the user's home folder."""
+    file, number, text = line
+    return f"{os.path.join(*Path(file).parts[-2:]) if file else '?'}:{number}: {text.strip()}"

@@ -23,6 +23,7 @@ def render(call: CallSpec, title: str, comments: Sequence[str]) -> str:
             ("enable", sorted(call.enable)),
             ("disable", sorted(call.disable)),
             ("overrides", {position: dict(override) for position, override in sorted(call.overrides.items())}),
+            ("check_nans", call.check_nans),
         )
         if value
     ]

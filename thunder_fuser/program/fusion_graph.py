@@ -2,24 +2,33 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
 import torch
 
 from ..ir import Graph, GraphBuilder, Node
 from .ops import CONTIGUOUS, PRESERVED, is_always_view
-from .statements import Op, Operand, Region, Value
+from .statements import Op, Operand, Region, Source, Value
 
 
-def fusion_graph(region: Region) -> tuple[Graph, list[Value]]:
-    """The graph, and the value for each of its inputs. A number that is read in two dtypes is two inputs."""
+@dataclass(frozen=True)
+class FusionGraph:
+    graph: Graph
+    arguments: list[Value]  # The value for each input. A number that is read in two dtypes is two inputs.
+    sources: dict[Node, Source]  # For the nodes that have one.
+
+
+def fusion_graph(region: Region) -> FusionGraph:
     lowering = _Lowering(region.device)
     for op in region.ops:
         lowering.add(op)
-    return lowering.build(region.results), lowering.arguments
+    return FusionGraph(lowering.build(region.results), lowering.arguments, lowering.sources)
 
 
 class _Lowering:
     def __init__(self, device: torch.device) -> None:
         self.arguments: list[Value] = []
+        self.sources: dict[Node, Source] = {}
         self._g = GraphBuilder()
         self._device = device
         self._nodes: dict[Value, Node] = {}
@@ -33,7 +42,9 @@ class _Lowering:
             self._write(op)
             return
         operands = [self._node(operand) for operand in op.operands]
-        self._nodes[op.result] = self._apply(op, *operands)
+        node = self._nodes[op.result] = self._apply(op, *operands)
+        if op.source and op.name != "alias":
+            self.sources[node] = op.source
         if is_always_view(op) and op.inputs[0] in self._in_memory:
             self._in_memory[op.result] = self._apply(op, self._in_memory[op.inputs[0]])
 

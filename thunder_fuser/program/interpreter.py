@@ -38,8 +38,8 @@ def _results(statement: Statement, values: Mapping[Value, Any]) -> Iterable[Any]
 
 def _run_region(region: Region, values: Mapping[Value, Any]) -> list[Any]:
     """As a fusion does, it reads all its inputs before it writes any."""
-    graph, arguments = fusion_graph(region)
-    args = [values[argument] for argument in arguments]
+    lowered = fusion_graph(region)
+    graph, args = lowered.graph, [values[argument] for argument in lowered.arguments]
     outputs, new_values = interpreter.evaluate(graph, args, region.device)
     new_values = [value.clone() for value in new_values]  # One may be a view of an input that another overwrites.
     for (target, _), new in zip(graph.updates, new_values, strict=True):

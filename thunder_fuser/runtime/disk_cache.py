@@ -45,10 +45,10 @@ def read(key: str) -> bytes | None:
     """The entry, or None if it is missing, damaged, of another key or format, or writable by another user."""
     path = folder() / key
     try:
-        if not _is_private(path.parent.lstat(), stat.S_IFDIR) or not _is_private(path.lstat(), stat.S_IFREG):
+        if not is_private(path.parent.lstat(), stat.S_IFDIR) or not is_private(path.lstat(), stat.S_IFREG):
             return None
         with path.open("rb") as file:
-            if not _is_private(os.fstat(file.fileno()), stat.S_IFREG):
+            if not is_private(os.fstat(file.fileno()), stat.S_IFREG):
                 return None
             header, payload = file.read(len(_header(key, b""))), file.read()
     except OSError:
@@ -64,10 +64,7 @@ def write(key: str, payload: bytes) -> None:
     """Replaces the entry atomically. If the folder cannot be written, it warns once and carries on."""
     home = folder()
     try:
-        home.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        home.mkdir(mode=0o700, exist_ok=True)
-        if not _is_private(home.lstat(), stat.S_IFDIR):
-            raise PermissionError("it is a link, belongs to another user, or others may write to it")
+        make_private(home)
         _replace(home / key, _header(key, payload) + payload)
         _trim_now_and_then(home, len(payload))
     except OSError as error:
@@ -82,11 +79,26 @@ def write(key: str, payload: bytes) -> None:
             )
 
 
+def make_private(home: Path) -> Path:
+    """Makes this user's folder under the root if it is missing, and raises OSError if others could write to it."""
+    home.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    home.mkdir(mode=0o700, exist_ok=True)
+    if not is_private(home.lstat(), stat.S_IFDIR):
+        raise PermissionError("it is a link, belongs to another user, or others may write to it")
+    return home
+
+
+def skip_warning() -> None:
+    """For a caller that has warned that the root cannot be written."""
+    with _lock:
+        _warned.add(folder())
+
+
 def _header(key: str, payload: bytes) -> bytes:
     return _FORMAT + hashlib.sha256(key.encode() + payload).digest()
 
 
-def _is_private(status: os.stat_result, kind: int) -> bool:
+def is_private(status: os.stat_result, kind: int) -> bool:
     others_write = status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
     return stat.S_IFMT(status.st_mode) == kind and status.st_uid == os.geteuid() and not others_write
 

@@ -14,8 +14,9 @@ from ..ir.graph import Graph
 from ..ir.printer import format_graph
 from ..scheduling.settings import Override
 from ..scheduling.target import Target
-from . import autotune, devices, dumps, plan_cache, planner
+from . import activity, autotune, devices, dumps, plan_cache, planner
 from .cuda import driver
+from .flight.sites import Describe, Sites
 from .launcher import Launcher
 from .layouts import Layouts, argument_layouts
 from .named_plan import NamedPlan
@@ -30,6 +31,7 @@ class Executable:
     """One graph on one device, which for the CPU means the emulator. Nothing is planned until the first call.
 
     `unfused` says why neighbouring ops stayed outside the graph. It is shown once, with the dump of the segments.
+    With `describe`, each call is noted in the flight record.
     """
 
     def __init__(
@@ -41,12 +43,13 @@ class Executable:
         target: Target | None = None,
         overrides: Mapping[int, Override] | None = None,
         unfused: Sequence[str] = (),
+        describe: Describe | None = None,
     ) -> None:
         self.graph = graph
         self.device = torch.device(device)
         self.name = name
         self.last_plan: Plan | None = None
-        self._target = target
+        self._target, self._describe = target, describe
         self._overrides = {position: dict(override) for position, override in (overrides or {}).items()}
         self._unfused_to_dump = tuple(unfused)
         self._plans: dict[tuple[Layouts, Options, bool], NamedPlan] = {}  # The least recently used comes first.
@@ -84,7 +87,10 @@ class Executable:
             named = self._plans.pop(key, None)
             if named is None:
                 self.last_plan = None  # If planning fails, the error's repro must not describe an earlier plan.
-                named = NamedPlan(self.name, self._shared_plan(layouts, args, options, autotunes=autotunes))
+                sites = Sites(self._describe, args, options)
+                with sites.compiling():
+                    plan = self._shared_plan(layouts, args, options, autotunes=autotunes)
+                named = NamedPlan(self.name, plan, sites.launches(self.graph, layouts, plan.overrides))
             self._plans[key] = named
             if len(self._plans) > _MAX_PLANS:
                 del self._plans[next(iter(self._plans))]
@@ -99,7 +105,12 @@ class Executable:
             dumps.show(self.name, "fusion_ir_math", format_graph(self.graph))
         target = self._target or devices.describe(self.device)
         request = PlanRequest(self.graph, layouts, self.device, target, options, self._overrides, autotunes)
-        plan, is_new = plan_cache.get(request, lambda: planner.make_plan(request, args, self.name))
+
+        def make_plan() -> Plan:
+            with activity.compiling(f"kernels of {self.name}", self._why_plan(layouts)):
+                return planner.make_plan(request, args, self.name)
+
+        plan, is_new = plan_cache.get(request, make_plan)
         if not is_new:  # The planner prints these itself, so that they appear even if NVRTC then fails.
             dumps.before_compiling(self.name, plan.kernel_plan, options)
         dumps.after_compiling(self.name, plan.kernel_plan, devices.machine(self.device, target).arch, options)
@@ -107,6 +118,19 @@ class Executable:
             dumps.show(self.name, "left unfused", "\n".join(self._unfused_to_dump))
             self._unfused_to_dump = ()
         return plan
+
+    def _why_plan(self, layouts: Layouts) -> str:
+        if not self._plans:
+            return "its first call"
+        known = [key[0] for key in self._plans]
+        if layouts in known:
+            return "other options"
+        position, new, old = next(
+            (at, *pair) for at, pair in enumerate(zip(layouts, known[-1], strict=True)) if pair[0] != pair[1]
+        )
+        if new and old and new.strides != old.strides:
+            return f"in{position} has the strides {new.strides}, after {old.strides}"
+        return f"in{position} has another alignment, overlap or device"
 
 
 def _guarded_launch(named: NamedPlan, *, autotunes: bool) -> Launcher:

@@ -3,8 +3,10 @@
 def launch(args):
     (tensor_in0,) = args
     if tensor_in0.stride() != (8, 1) or ...: return None
+    mark = begin()
     tensor_out0 = allocate((8, 8), (8, 1), torch_float32)
     kernel(stream, tensor_in0.data_ptr(), tensor_out0.data_ptr())
+    finish(mark)
     return [tensor_out0]
 """
 
@@ -21,6 +23,7 @@ from ..indexing.strides import may_overlap_itself, meeting_distances, overlappin
 from ..scheduling.arguments import VECTOR_BYTES
 from . import torch_calls
 from .cuda import driver
+from .flight import recorder
 from .layouts import Layouts, scalar_value
 from .parameters import BoundKernel, span_bytes
 from .phase_report import report_phases
@@ -39,14 +42,18 @@ def compile_launcher(
     device: torch.device,
     *,
     nvtx: bool,
-) -> Callable[[str], Launcher]:
+    recorded: Sequence[int],
+) -> Callable[[str, recorder.Begin | None], Launcher]:
     """Returns a function that makes a launcher for the fusion of a given name. All those launchers share their code.
+
+    That function also takes what notes each call in the flight record, which gets the `recorded` arguments.
 
     `kernels` has one kernel for each launch of each segment. `updated` lists the arguments that are written in place.
     """
     writer = _Writer(device)
     writer.guard(kernel_plan.arguments, argument_layouts, updated)
     writer.enter_device()
+    writer.add(f"if begin: mark = begin({_listed([_value(kernel_plan.arguments[position]) for position in recorded])})")
     if updated:
         writer.add(f"increment_version(({_listed(_tensor(kernel_plan.arguments[position]) for position in updated)}))")
     needed_as_tensors = {_base(output) for output in kernel_plan.outputs}
@@ -65,7 +72,7 @@ def compile_launcher(
         for buffer in tensors_of(segment):
             if last_use[buffer] is segment and buffer not in kept:
                 writer.add(f"del {_tensor(buffer)}")
-    writer.add(f"return [{', '.join(map(_operand, kernel_plan.outputs))}]")
+    writer.add("if begin: finish(mark)", f"return [{', '.join(map(_operand, kernel_plan.outputs))}]")
     return writer.compile()
 
 
@@ -87,7 +94,7 @@ def build_segment_launcher(
     writer.enter_device()
     writer.segment(segment, kernels)
     writer.add(f"return {{{_listed(f'{writer.constant(buffer)}: {_tensor(buffer)}' for buffer in made)}}}")
-    return writer.compile()("")
+    return writer.compile()("", None)
 
 
 def made_by(segment: Segment) -> list[Buffer]:
@@ -122,6 +129,7 @@ class _Writer:
             "current_stream": torch_calls.stream_getter(),
             "device": device,
             "device_guard": torch.cuda.device,
+            "finish": recorder.finish,
             "increment_version": torch.autograd.graph.increment_version,
             "nvtx": torch.cuda.nvtx,
             "overlapping": overlapping,
@@ -146,13 +154,13 @@ class _Writer:
         self._names[name] = buffer.dtype
         return name
 
-    def compile(self) -> Callable[[str], Any]:
-        """Returns `launcher_for(name)`.
+    def compile(self) -> Callable[..., Any]:
+        """Returns `launcher_for(name, begin)`.
 
         Each launcher has its own TensorMatcher, since equal layers may differ in `requires_grad`, for example.
         """
         body = [f"        {line}" for line in self.lines]
-        head = ["def launcher_for(name):", "    known = TensorMatcher()", "    def launch(args):"]
+        head = ["def launcher_for(name, begin):", "    known = TensorMatcher()", "    def launch(args):"]
         exec(compile("\n".join([*head, *body, "    return launch"]), "<thunder_fuser launcher>", "exec"), self._names)
         return self._names["launcher_for"]
 

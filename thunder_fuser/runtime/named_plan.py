@@ -10,6 +10,7 @@ from torch import Tensor
 from ..codegen.kernel_plan import View
 from . import debugger, dumps, timing, torch_calls
 from .errors import FusionError
+from .flight.recorder import Begin
 from .launcher import Launcher
 from .layouts import argument_layouts
 from .plan import Plan
@@ -19,9 +20,9 @@ from .unwrapping import needs_copy, plain_arguments
 class NamedPlan:
     """A plan under a fusion's name. `launch` is the fast way to call it, and `run` accepts every valid argument."""
 
-    def __init__(self, name: str, plan: Plan) -> None:
+    def __init__(self, name: str, plan: Plan, begin: Begin | None = None) -> None:
         self.name, self.plan = name, plan
-        self._bare_launch = plan.launcher_for(name)
+        self._bare_launch = plan.launcher_for(name, begin)
         is_watched = plan.options.dump & {"launch_params", "perf"} or "wait_debugger" in plan.options.enable
         self.launch: Launcher = self._watched_launch if is_watched else self._bare_launch
 

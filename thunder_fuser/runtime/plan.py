@@ -17,6 +17,7 @@ from ..scheduling.target import Target
 from . import kernels, timing
 from .cuda import driver
 from .errors import FusionError
+from .flight.sites import recorded_scalars
 from .launcher import compile_launcher
 from .layouts import Layouts, argument_layouts, updated_positions
 from .unwrapping import plain_arguments
@@ -50,7 +51,13 @@ class Plan:
         self.updated = updated_positions(self.graph)
         self.kernels = kernels.load(kernel_plan.segments, self.device, self.target, self.options)
         self.launcher_for = compile_launcher(
-            kernel_plan, self.layouts, self.updated, self.kernels, self.device, nvtx=records_nvtx(self.options)
+            kernel_plan,
+            self.layouts,
+            self.updated,
+            self.kernels,
+            self.device,
+            nvtx=records_nvtx(self.options),
+            recorded=list(recorded_scalars(self.graph, self.layouts)),
         )
 
     def time_segments(self, args: Sequence[Any]) -> list[timing.SegmentTime]:

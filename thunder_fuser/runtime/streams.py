@@ -29,7 +29,7 @@ def complain(line: str) -> None:
         _write(sys.stderr, line + "\n")
 
 
-def warn_once(problem: str, cause: Exception) -> None:
+def warn_once(problem: str, cause: object) -> None:
     """Unlike `warnings.warn`, it never raises, and leaves nothing in a buffer of a full disk."""
     with _writing:
         if problem not in _warned:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import operator
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -69,6 +70,11 @@ def stream_getter() -> Callable[[int], int]:
 
 def device_getter() -> Callable[[], int]:
     return _private("_cuda_getDevice") or torch.cuda.current_device
+
+
+def profiler_range(name: str) -> AbstractContextManager[Any]:
+    """The private one shows as an op. The public one also adds an event on the GPU, which inflates sums of kernels."""
+    return (_private("_profiler._RecordFunctionFast") or torch.profiler.record_function)(name)
 
 
 def is_capturing(device: torch.device) -> bool:

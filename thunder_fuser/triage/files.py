@@ -1,4 +1,4 @@
-"""Checks that keep our commands, and the shell commands that we suggest, from overwriting a user's files."""
+"""The files that our commands are given, and checks that keep us from overwriting any that is the user's."""
 
 from __future__ import annotations
 
@@ -6,17 +6,37 @@ import os
 import re
 import shlex
 import stat
-from collections.abc import Callable
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
 from zipfile import BadZipFile, ZipFile
 
 from ..diagnostics.script_text import BEGIN, is_unedited
+from . import UsageError
 
 
 def quoted(path: Path) -> str:
     """Quotes `path` for a shell command, in a way that cannot be mistaken for an option."""
     return shlex.quote(f"./{path}" if str(path).startswith("-") else str(path))
+
+
+@contextmanager
+def repro_file(name: str | None) -> Iterator[Path]:
+    """The file of that name. With no name, or with -, a temporary one that holds standard input."""
+    if name is not None and name != "-":
+        yield Path(name)
+        return
+    if sys.stdin is None or (name is None and sys.stdin.isatty()):
+        raise UsageError("name a file with a repro, or pipe one in")
+    if not (text := sys.stdin.buffer.read()):
+        raise UsageError("standard input is empty; name a file with a repro, or pipe one in")
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "standard_input.py")
+        path.write_bytes(text)
+        yield path
 
 
 def unused(stem: str, suffix: str = "") -> str:

@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from ...diagnostics.entry_nans import note_inputs
+from ...runtime import activity
 from . import history
 from .graphs import Demand, Expander
 from .internals.aot import TracedGraph
@@ -37,20 +39,26 @@ class CompiledGraph:
             key = self._reader.key(args)
             specialization = self._specializations.get(key) or self._specialize(key, self._reader.sizes(key))
             history.note(specialization)
+            activity.note_unfused(specialization.unfused)
+            note_inputs(self._options.debug, args)
             results, saved = specialization.forward(args)
             return results, (specialization, saved)
 
     def backward(self, state: tuple[Specialization, Saved], cotangents: list[Any]) -> list[Any]:
         specialization, saved = state
         with self._options.scope():
+            note_inputs(self._options.debug, cotangents)
             return specialization.backward(saved, cotangents)
 
     def _specialize(self, key: Key, sizes: Sizes) -> Specialization:
         with self._lock:
             if key not in self._specializations:
-                translation = to_program(self._traced, self._graph, self._claims, sizes)
-                zeros = [self._zeros(node, sizes) for node in self._traced.cotangents]
-                self._specializations[key] = Specialization(translation, zeros, self._options.debug)
+                with activity.compiling(
+                    "regions of a graph", f"the new sizes {list(key)}" if self._specializations else "its first call"
+                ):
+                    translation = to_program(self._traced, self._graph, self._claims, sizes)
+                    zeros = [self._zeros(node, sizes) for node in self._traced.cotangents]
+                    self._specializations[key] = Specialization(translation, zeros, self._options.debug)
                 if len(self._specializations) > _MAX_SPECIALIZATIONS:
                     del self._specializations[next(iter(self._specializations))]
             return self._specializations[key]

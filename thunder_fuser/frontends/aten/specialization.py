@@ -17,7 +17,7 @@ from ...program import Call, Program, Region, Statement, Value
 from ...program.dataflow import producers
 from ...program.fusion_graph import fusion_graph
 from ...program.passes import run_passes
-from ...program.sources import sources_of, with_text
+from ...program.sources import provenance_of
 from ...program.storage import Storage
 from ...runtime import streams
 from .calls import Unfused
@@ -68,18 +68,18 @@ class Specialization:
         if not FUEL.take():
             self.unfused = list(dict.fromkeys([*self.unfused, "the optimization fuel ran out"]))
             return step_in_torch(statement)
-        graph, arguments = fusion_graph(statement)
+        lowered = fusion_graph(statement)
         fusion = Fusion(
             f"Fusion{len(self.fusions)}",
-            graph,
+            lowered.graph,
             statement.device,
             debug_options=self._debug,
             backward=statement.backward,
-            source_lines=with_text(sources_of(statement, self._made_by)),
+            provenance=provenance_of(statement, lowered, self._made_by),
             unfused=() if self.fusions else self.unfused,
         )
         self.fusions.append(fusion)
-        return Step(fusion, arguments, statement.results)
+        return Step(fusion, lowered.arguments, statement.results)
 
 
 def _reasons(program: Program) -> list[str]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -16,7 +16,7 @@ from ...ir import Graph
 from ...program import Program, Region, Statement, Value
 from ...program.dataflow import producers, tensors
 from ...program.fusion_graph import fusion_graph
-from ...program.sources import sources_of
+from ...program.sources import Provenance, provenance_of
 from ...program.statements import Source
 from ...program.storage import Storage
 from .emitter import Emitter
@@ -33,14 +33,17 @@ class FusedRegion:
     symbols: list[BoundSymbol]  # They do the same, op by op.
     device: torch.device
     backward: bool
-    sources: list[Source]
+    provenance: Provenance
 
 
 Part: TypeAlias = BoundSymbol | FusedRegion
 
 
-def from_program(program: Program, translation: Translation) -> list[Part]:
-    """`program` is what the passes made of the translation's. New names need a trace context."""
+def from_program(program: Program, translation: Translation, locate: Callable[[Source], Source]) -> list[Part]:
+    """`program` is what the passes made of the translation's. `locate` finds the user's line.
+
+    New names need a trace context.
+    """
     t, ending = translation.translator, translation.ending
     emitter = Emitter(t.proxies)
     emitter.proxies((*program.arguments, *program.cotangents))  # They keep their names.
@@ -49,7 +52,7 @@ def from_program(program: Program, translation: Translation) -> list[Part]:
 
     def part(statement: Statement) -> Part:
         if isinstance(statement, Region):
-            return _fused(statement, emitter, made_by)
+            return _fused(statement, emitter, made_by, locate)
         bsym = emitter.symbol(statement)
         if statement.backward:
             bsym.tags.add(BoundSymbolTag.BACKWARD)
@@ -67,11 +70,14 @@ def from_program(program: Program, translation: Translation) -> list[Part]:
     return [*parts, ending.bind(returned, emitter.proxies(program.gradients), arguments, pins)]
 
 
-def _fused(region: Region, emitter: Emitter, made_by: dict[Value, Statement]) -> FusedRegion:
-    graph, arguments = fusion_graph(region)
+def _fused(
+    region: Region, emitter: Emitter, made_by: dict[Value, Statement], locate: Callable[[Source], Source]
+) -> FusedRegion:
+    lowered = fusion_graph(region)
     symbols = [emitter.symbol(op) for op in region.ops]
-    inputs, results = emitter.proxies(arguments), emitter.proxies(region.results)
-    return FusedRegion(graph, inputs, results, symbols, region.device, region.backward, sources_of(region, made_by))
+    inputs, results = emitter.proxies(lowered.arguments), emitter.proxies(region.results)
+    provenance = provenance_of(region, lowered, made_by, locate)
+    return FusedRegion(lowered.graph, inputs, results, symbols, region.device, region.backward, provenance)
 
 
 def _distinct_results(old: Iterable[Proxy], new: Iterable[Proxy], parts: list[Part]) -> dict[str, Proxy]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from thunder.core.compile_data import get_compile_data
 from thunder.core.trace import TraceCtx
 
 from ... import debug_options
@@ -12,6 +13,7 @@ from ...program.passes import relax_unseen_layouts, run_passes
 from .from_program import Part, from_program
 from .lost_gradients import warn_of_lost_gradients
 from .operators import is_own_symbol
+from .sources import GeneratedLines
 from .to_program import to_program
 
 
@@ -21,6 +23,7 @@ def fused_parts(trace: TraceCtx) -> list[Part]:
     has_ops = any(statement.fusible and not is_op(statement, "alias") for statement in translation.program.statements)
     if not has_ops and not any(map(is_own_symbol, trace.bound_symbols)):
         return list(trace.bound_symbols)
+    locate = GeneratedLines(getattr(get_compile_data(), "fn", None)).users_source
     dump = ProgramDump(translation.program) if "program" in debug_options.current().dump else None
 
     def observe(pass_name: str, program: Program) -> None:
@@ -29,4 +32,4 @@ def fused_parts(trace: TraceCtx) -> list[Part]:
         if pass_name == relax_unseen_layouts.__name__:
             warn_of_lost_gradients(program)
 
-    return from_program(run_passes(translation.program, observe), translation)
+    return from_program(run_passes(translation.program, observe), translation, locate)

@@ -42,8 +42,11 @@ def pieces_left_out(infos: list[Any]) -> Iterator[str]:
                 continue
             is_eager = isinstance(compiled.compiled_fn, fx.GraphModule)
             fate = "runs eagerly, as Inductor cannot compile it" if is_eager else "went to Inductor"
-            causes = "; ".join(_causes(piece)) or _start(piece)
-            yield f"piece {name.removeprefix('submod_')} of graph {number} {fate}: {causes}"
+            yield f"piece {name.removeprefix('submod_')} of graph {number} {fate}: {why_left_out(piece)}"
+
+
+def why_left_out(piece: fx.GraphModule) -> str:
+    return "; ".join(_causes(piece)) or _start(piece)
 
 
 def _causes(module: fx.GraphModule) -> list[str]:
@@ -63,5 +66,5 @@ def _name(node: fx.Node) -> str:
 def _place(node: fx.Node) -> str:
     if not (frame := users_frame(node.meta.get("stack_trace") or "")):
         return ""
-    ((file, line, text),) = with_text([frame])
+    file, line, text = with_text(frame)
     return f" at {file}:{line}" + (f" (`{text}`)" if text else "")

@@ -29,6 +29,7 @@ from .operators import apply_op, op_name
 from .overlap import overlapping_arguments
 from .prims import TRANSLATIONS, translate_prim
 from .proxies import new_results, new_value
+from .sources import source_of
 from .translator import Translator
 
 
@@ -80,10 +81,7 @@ class _Reader:
     def add(self, bsym: BoundSymbol) -> None:
         builder = self._builder
         builder.backward = BoundSymbolTag.BACKWARD in bsym.tags
-        line = bsym.source_positions and bsym.source_positions.lineno
-        # Autodiff gives every symbol of the backward the position of the return statement.
-        has_source = bsym.source_filename and line and not builder.backward
-        builder.source = (bsym.source_filename, line) if has_source else None
+        builder.source = source_of(bsym)
         if internals.only_renames(bsym) or refusal(bsym) is None:
             if bsym.flat_proxy_outs:
                 builder.begin_draws(internals.original_name(bsym))

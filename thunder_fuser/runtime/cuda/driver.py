@@ -26,11 +26,17 @@ _SHARED_WITHOUT_OPT_IN = 48 * 1024
 _UPDATE_DRIVER = "Update the NVIDIA driver, or install a build of torch for the CUDA version that it supports."
 _AFTER_A_FAULT = (
     "This fault may come from earlier work on the GPU, and the process cannot use CUDA again. "
-    "DebugOptions(print_repros=True) finds the fusion that caused it."
+    "Once it has ended, `thunder-fuser last --run` looks for the fusion that caused it. So does print_repros."
 )
 _NO_CLUSTERS = (
     "A share of a GPU, as under MPS or in a green context, may be too small for such a cluster. "
     "THUNDER_FUSER_DISABLE=clusters makes kernels without them."
+)
+# Once a kernel has caused one of these, every later call in its context returns it.
+_FAULTS = (
+    *("CUDA_ERROR_ILLEGAL_ADDRESS", "CUDA_ERROR_MISALIGNED_ADDRESS", "CUDA_ERROR_ASSERT", "CUDA_ERROR_LAUNCH_FAILED"),
+    *("CUDA_ERROR_ILLEGAL_INSTRUCTION", "CUDA_ERROR_INVALID_ADDRESS_SPACE", "CUDA_ERROR_INVALID_PC"),
+    *("CUDA_ERROR_HARDWARE_STACK_ERROR", "CUDA_ERROR_LAUNCH_TIMEOUT"),
 )
 _ADVICE = {
     "CUDA_ERROR_NO_DEVICE": "No GPU is visible: check nvidia-smi and CUDA_VISIBLE_DEVICES.",
@@ -39,17 +45,10 @@ _ADVICE = {
         ("CUDA_ERROR_INVALID_IMAGE", "CUDA_ERROR_NO_BINARY_FOR_GPU", "CUDA_ERROR_SYSTEM_DRIVER_MISMATCH"),
         _UPDATE_DRIVER,
     ),
-    **dict.fromkeys(
-        (
-            "CUDA_ERROR_ILLEGAL_ADDRESS",
-            "CUDA_ERROR_MISALIGNED_ADDRESS",
-            "CUDA_ERROR_ASSERT",
-            "CUDA_ERROR_LAUNCH_FAILED",
-        ),
-        _AFTER_A_FAULT,
-    ),
+    **dict.fromkeys(_FAULTS, _AFTER_A_FAULT),
 }
 _started_in: int | None = None  # The ID of the process in which we first started the driver.
+_contexts: dict[int, Any] = {}  # The primary context of each device that we have used.
 
 
 def version() -> str | None:
@@ -69,6 +68,18 @@ def start() -> None:
     if _started_in is None:
         _call("cuInit", 0)
         _started_in = os.getpid()
+
+
+def lasting_fault() -> str | None:
+    """The name of the fault that has broken a context in which we have loaded kernels, if any. It does not wait."""
+    for context in list(_contexts.values()) if _started_in == os.getpid() else ():
+        (status,) = _api().cuCtxPushCurrent(context)
+        if not status:
+            (status,) = _api().cuStreamQuery(0)
+            _api().cuCtxPopCurrent()
+        if status.name in _FAULTS:
+            return status.name
+    return None
 
 
 class Module:
@@ -175,9 +186,10 @@ def _preparing(context: Any) -> Iterator[None]:
             _call("cuThreadExchangeStreamCaptureMode", before)
 
 
-@functools.cache
 def _primary_context(device_index: int) -> Any:
-    return _call("cuDevicePrimaryCtxRetain", _call("cuDeviceGet", device_index))
+    if device_index not in _contexts:
+        _contexts[device_index] = _call("cuDevicePrimaryCtxRetain", _call("cuDeviceGet", device_index))
+    return _contexts[device_index]
 
 
 @functools.cache

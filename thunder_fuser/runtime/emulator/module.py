@@ -19,6 +19,7 @@ from ...scheduling.target import H100, Target
 from .. import prelude
 from ..errors import FusionError
 from ..parameters import BoundKernel, ParameterBlock, signature, span_bytes
+from ..torch_calls import profiler_range
 from . import host_compiler
 
 _FOLDER = Path(__file__).parent
@@ -95,7 +96,7 @@ class Module:
         sizes = (len(extents), launch.grid, launch.block, launch.cluster, launch.shared_bytes)
 
         def run(stream: int, *values: Number) -> None:
-            with _machine_lock:
+            with _machine_lock, profiler_range(launch.kernel):  # To a profiler it shows as a GPU's kernel would.
                 for extent, slot in zip(extents, pointers, strict=True):
                     extent.begin = values[slot]
                 request = _Launch(

@@ -30,7 +30,7 @@ def shares_memory(node: fx.Node, tensor: fx.Node) -> bool:
     """Whether any tensor that `node` gives has the storage of `tensor`."""
     given = (x for x in tree_leaves(example_of(node)) if isinstance(x, torch.Tensor))
     # A subclass may wrap any tensor.
-    return any(not is_plain_tensor(x) or torch._C._is_alias_of(x, example_of(tensor)) for x in given)
+    return any(not is_plain_tensor(x) or x.untyped_storage() is example_of(tensor).untyped_storage() for x in given)
 
 
 def name_of(node: fx.Node) -> str:

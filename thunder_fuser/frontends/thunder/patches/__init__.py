@@ -1,10 +1,20 @@
 """Every change that we make to Thunder. A function that does not list our executor passes through all of them."""
 
-from . import aliasing, autograd, cuda_graphs, indexing, promotion, splitter, tracing, written_gradients
+from . import aliasing, autograd, cuda_graphs, indexing, observation, promotion, splitter, tracing, written_gradients
 from .registry import Registry
 
 REGISTRY = Registry(
     patch
-    for module in (promotion, indexing, tracing, aliasing, written_gradients, autograd, splitter, cuda_graphs)
+    for module in (
+        promotion,
+        indexing,
+        tracing,
+        aliasing,
+        written_gradients,
+        autograd,
+        splitter,
+        cuda_graphs,
+        observation,
+    )
     for patch in module.PATCHES
 )

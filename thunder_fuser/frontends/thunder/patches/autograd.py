@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable
 from typing import Any
-from weakref import WeakSet
+from weakref import WeakKeyDictionary
 
 # Imported first, the usual autodiff keeps its own reference to the function that `grad_of_varargs` wraps.
 import thunder.transforms.autodiff  # noqa: F401
@@ -22,17 +22,23 @@ from . import lookup
 from .lookup import Lookup, on_lookup
 from .registry import Hook, Patch
 
-_our_backwards: WeakSet[Callable[..., Any]] = WeakSet()
+_our_backwards: WeakKeyDictionary[Callable[..., Any], Any] = WeakKeyDictionary()  # Each with its `DebugOptions`.
 
 
 def _noting_backward(look_up: Lookup) -> Lookup:
+    debug_options = lookup.compile_data_of(look_up)().debug_options
+
     def look_up_and_note(*args: Any, **kwargs: Any) -> Any:
         found = look_up(*args, **kwargs)
         if (backward := found[0].backward_fn) is not None:
-            _our_backwards.add(backward)
+            _our_backwards[backward] = debug_options
         return found
 
     return look_up_and_note
+
+
+def _connect(_: Any, **call: Any) -> None:
+    connect(**call, debug_options=_our_backwards[call["backward_fn"]])
 
 
 def _is_our_backward(*, backward_fn: Callable[..., Any], **_: Any) -> bool:
@@ -88,7 +94,7 @@ PATCHES = (
         remedy="joins the call to autograd by our own function, which raises at a double backward and mends the rest",
         hooks=(
             on_lookup(_noting_backward),
-            Hook("thunder:connect_to_autograd", lambda _, **call: connect(**call), _is_our_backward),
+            Hook("thunder:connect_to_autograd", _connect, _is_our_backward),
         ),
         relies_on=(
             *lookup.RELIES_ON,

@@ -26,6 +26,12 @@ def on_lookup(decorate: Callable[[Lookup], Lookup]) -> Hook:
 
 def _belongs_to_our_function(function: Callable[..., Any]) -> bool:
     """No compilation is under way yet. The lookup's closure is the only way to the function's executors."""
-    function = inspect.unwrap(function)
+    reference = compile_data_of(function)
+    return reference is not None and lists_us(reference().executors_list)
+
+
+def compile_data_of(look_up: Lookup) -> Any:
+    """A weak reference to it, or None for a function that is no lookup."""
+    function = inspect.unwrap(look_up)
     cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
-    return "weakref_cd" in cells and lists_us(cells["weakref_cd"].cell_contents().executors_list)
+    return cells["weakref_cd"].cell_contents if "weakref_cd" in cells else None

@@ -50,7 +50,7 @@ def _options_list_us(*args: Any) -> bool:
     return lists_us(_executors(args[-1]))
 
 
-def _on_split(replacement: Split) -> Hook:
+def on_split(replacement: Split) -> Hook:
     """The replacement takes the original, the graph, the two compilers, the example inputs and Thunder's options."""
     return Hook("thunder.dynamo.compiler:_splitter", replacement, _options_list_us)
 
@@ -255,7 +255,7 @@ PATCHES = (
         fault="thunderfx traces the body of a checkpoint without the executors' lookasides.",
         remedy="puts ours into the body",
         hooks=(
-            _on_split(_assume_our_executors),
+            on_split(_assume_our_executors),
             Hook(
                 "thunder.dynamo.splitter:checkpoint_converter", lambda _, __, piece: fx_graphs.trace_checkpoints(piece)
             ),
@@ -266,42 +266,42 @@ PATCHES = (
         "fx_dtypes",
         fault="Inductor misreads a tensor whose dtype in Thunder is not eager's.",
         remedy="converts each piece's results to eager's dtypes",
-        hooks=(_on_split(_convert_results),),
+        hooks=(on_split(_convert_results),),
         relies_on=_SPLIT,
     ),
     Patch(
         "fx_sequences",
         fault="thunderfx cuts a graph at each call that reads a `torch.Size`, and fails if one passes between pieces.",
         remedy="passes the elements of each sequence, so that a piece takes and returns only tensors and numbers",
-        hooks=(_on_split(_spell_out_sequences), _on_support(_keep_with_sequence)),
+        hooks=(on_split(_spell_out_sequences), _on_support(_keep_with_sequence)),
         relies_on=(*_SPLIT, *_SUPPORT, "dynamo/utils.py:get_proxy_inputs_from_node"),
     ),
     Patch(
         "fx_differentiable_results",
         fault="In training, a piece fails if it returns anything but tensors, such as a size.",
         remedy="says of the tensors alone which are differentiable",
-        hooks=(_on_split(_mark_results),),
+        hooks=(on_split(_mark_results),),
         relies_on=(*_SPLIT, "__init__.py:jit"),
     ),
     Patch(
         "fx_grad_mode",
         fault="A `no_grad` or `inference_mode` block that thunderfx cuts can outlast its end, and the call.",
         remedy="starts each piece in the caller's grad mode",
-        hooks=(_on_split(_carry_grad_mode),),
+        hooks=(on_split(_carry_grad_mode),),
         relies_on=_SPLIT,
     ),
     Patch(
         "fx_attention_backends",
         fault="thunderfx cuts a graph at `sdpa_kernel`, whose choice is then lost.",
         remedy="binds the choice to each attention inside the block",
-        hooks=(_on_split(_bind_backends),),
+        hooks=(on_split(_bind_backends),),
         relies_on=_SPLIT,
     ),
     Patch(
         "fx_first_order",
         fault="A piece that Inductor compiles drops a forward-mode tangent, and may drop a second-order term.",
         remedy="raises at either",
-        hooks=(_on_split(_keep_to_first_order),),
+        hooks=(on_split(_keep_to_first_order),),
         relies_on=_SPLIT,
     ),
     Patch(

@@ -1,0 +1,52 @@
+"""What an executable records when it meets new argument layouts: their compilation, and then each launch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from ...debug_options import Options
+from ...ir import Graph
+from ...scheduling.settings import Override
+from ..layouts import Layouts
+from . import recorder
+from .layout import NUMBERS, Stage
+
+Overrides = Mapping[int, Override]
+# From a call's arguments, options and overrides to its description, whose form is the business of `diagnostics`.
+Describe = Callable[[Sequence[Any], Options, Overrides], bytes]
+
+
+def recorded_scalars(graph: Graph, layouts: Layouts) -> dict[int, str]:
+    """The position of each argument whose value a slot holds, with its type in the letters of `struct`."""
+    by_value = [position for position, layout in enumerate(layouts) if layout is None][:NUMBERS]
+    return {position: "d" if graph.inputs[position].dtype.is_floating_point else "q" for position in by_value}
+
+
+class Sites:
+    """Without `describe`, or with the recorder off, it records nothing."""
+
+    def __init__(self, describe: Describe | None, args: Sequence[Any], options: Options) -> None:
+        self._describe = None if "flight_recorder" in options.disable else describe
+        self._args, self._options = args, options
+        self._first = self._description({})
+
+    @contextmanager
+    def compiling(self) -> Iterator[None]:
+        mark = recorder.call_site(self._first, Stage.COMPILING)() if self._first else None
+        yield
+        if mark is not None:
+            recorder.finish(mark)
+
+    def launches(self, graph: Graph, layouts: Layouts, overrides: Overrides) -> recorder.Begin | None:
+        description = self._description(overrides) if overrides else self._first
+        letters = "".join(recorded_scalars(graph, layouts).values())
+        return recorder.call_site(description, Stage.LAUNCHING, letters) if description else None
+
+    def _description(self, overrides: Overrides) -> bytes | None:
+        try:
+            return self._describe(self._args, self._options, overrides) if self._describe else None
+        except (TypeError, ValueError) as error:  # An op of an extension may have an attribute that JSON cannot hold.
+            recorder.warn(error)
+            return None
