@@ -305,6 +305,22 @@ def fx_example_inputs(device):
         torch.testing.assert_close(fx(lambda x: x.detach() * 2)(forward_ad.make_dual(x.grad, x.grad)), x.grad * 2)
 
 
+@needs_its_patch
+def backward_lines(device):
+    def fn(x):
+        return (x @ x).cumsum(0).sin()
+
+    (jitted := jit(fn))(randn(device, 2, 2)).sum().backward()
+    assert "cumsum(0).sin()" in fusions(jitted)[-1].repro()
+
+
+@needs_its_patch
+def observation(device):
+    with thunder_fuser.profile() as profile:
+        jit(torch.sin)(torch.ones(2, device=device))
+    assert "Thunder's trace of sin" in [row.name for row in profile.rows]
+
+
 def graphed_regions(fn, *args):
     trace = thunder.last_traces(traced(fn, *args, transforms=[CUDAGraphTransform()]))[-1]
     return [bsym for bsym in trace.bound_symbols if bsym.sym.name.startswith("CUDAGraph")]

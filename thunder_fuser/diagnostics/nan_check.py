@@ -13,8 +13,8 @@ from ..ir.printer import node_names
 from ..program.sources import Line, Producer, Provenance
 from ..runtime.errors import FusionError
 from ..runtime.unwrapping import copy_in_same_layout
-from .entry_nans import given_nan
-from .nan_origin import NanOrigin, find_origin, first_nan, has_nan
+from .nan_boundary import cause_of, first_nan, has_nan, quoted
+from .nan_origin import NanOrigin, find_origin
 
 
 class NanError(FusionError):
@@ -36,7 +36,7 @@ def checked(
     outputs = run(*args)
     given = dict(zip(graph.inputs, args, strict=True))
     results = [*outputs, *(given[target] for target, _ in graph.updates)]
-    if (spoilt := next((x for x in results if has_nan(x.detach())), None)) is None:
+    if (spoilt := next((x for x in results if has_nan(x)), None)) is None:
         return outputs
     if origin := find_origin(graph, before, device):
         error = NanError(_explanation(subject, graph, provenance, origin))
@@ -44,7 +44,7 @@ def checked(
         error = NanError(
             f"{subject} has a NaN at element {list(first_nan(spoilt))} of a result of shape {list(spoilt.shape)}, "
             "which its ops do not make one by one. Rounding at the edge of a domain can do that; "
-            f"validate_fusions=True tells it from a fault in the kernel.{''.join(map(_quoted, provenance.lines))}"
+            f"validate_fusions=True tells it from a fault in the kernel.{''.join(map(quoted, provenance.lines))}"
         )
     error.inputs = before
     raise error
@@ -57,10 +57,10 @@ def _explanation(subject: str, graph: Graph, provenance: Provenance, origin: Nan
     if node not in graph.inputs:
         name = f", {name} in the repro" if (name := node_names(graph).get(node)) else ""
         lines = [line] if line else provenance.lines
-        return f"{subject} makes a NaN: {_call(origin)}, at {where}{name}{''.join(map(_quoted, lines))}"
+        return f"{subject} makes a NaN: {_call(origin)}, at {where}{name}{''.join(map(quoted, lines))}"
     position = graph.inputs.index(node)
-    cause = _cause(provenance.producers[position] if provenance.producers else Producer())
-    read_at = f"\nThe fusion reads it at{_quoted(line)}" if line else ""
+    cause = cause_of(provenance.producers[position] if provenance.producers else Producer())
+    read_at = f"\nThe fusion reads it at{quoted(line)}" if line else ""
     return f"{subject} was given a NaN, at {where} of in{position}. It {cause}{read_at}"
 
 
@@ -73,21 +73,5 @@ def _call(origin: NanOrigin) -> str:
     return f"{op} over infinite values" if OPS[op].kind is Kind.LIBRARY else op
 
 
-def _cause(producer: Producer) -> str:
-    if producer.is_fused:
-        return "comes from an earlier op that ran unchecked." + _quoted(producer.line)
-    if producer.name is None:
-        return "came from outside the compiled code."
-    if outside := given_nan():
-        cause = f"came through the library call {producer.name}, most likely from outside the compiled code"
-        return f"{cause}: a {outside} had a NaN on entry.{_quoted(producer.line)}"
-    earlier = f", or from {' or '.join(producer.after)} before it" if producer.after else ""
-    return f"came from the library call {producer.name}{earlier}.{_quoted(producer.line)}"
-
-
 def _line_of_reader(graph: Graph, provenance: Provenance, node: Node) -> Line | None:
     return next((line for at, line in provenance.line_of.items() if node in graph.nodes[at].args), None)
-
-
-def _quoted(line: Line | None) -> str:
-    return "\n  {}:{}: {}".format(*line) if line else ""

@@ -6,7 +6,6 @@ all other nodes replaced by a number, until the NaN of one reaches a result.
 
 from __future__ import annotations
 
-import math
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -16,6 +15,7 @@ from torch import Tensor
 
 from ..ir import OPS, Graph, Kind, Node
 from ..ir.interpreter import evaluate_node, walk
+from .nan_boundary import element_at, has_nan
 from .reference import Arguments
 
 _STAND_IN = 1.0  # It lies in the domain of every op.
@@ -26,18 +26,6 @@ class NanOrigin:
     node: Node
     element: tuple[int, ...]
     operands: tuple[float, ...]  # Their values at that element, for an elementwise op.
-
-
-def has_nan(value: object) -> bool:
-    return isinstance(value, Tensor) and value.is_floating_point() and bool(value.isnan().any())
-
-
-def element_at(position: int, shape: Sequence[int]) -> tuple[int, ...]:
-    return tuple(position // math.prod(shape[axis + 1 :]) % size for axis, size in enumerate(shape))
-
-
-def first_nan(tensor: Tensor) -> tuple[int, ...]:
-    return element_at(int(tensor.isnan().reshape(-1).to(torch.uint8).argmax()), tensor.shape)
 
 
 def find_origin(graph: Graph, args: Arguments, device: torch.device) -> NanOrigin | None:

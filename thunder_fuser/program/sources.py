@@ -63,16 +63,23 @@ def provenance_of(
     def line_at(source: Source) -> Line:
         return with_text(locate(source))
 
-    def producer(value: Value) -> Producer:
-        if (maker := _maker(value, made_by)) is None:
-            return Producer()
-        line = line_at(maker.source) if maker.source else None
-        return Producer(maker.name, line, maker.fusible, () if maker.fusible else _calls_before(maker, made_by))
-
     sources = {op.source for op in region.ops if op.source}
     lines = sorted(set(map(line_at, sources)))
     line_of = {at: line_at(lowered.sources[x]) for at, x in enumerate(lowered.graph.nodes) if x in lowered.sources}
-    return Provenance(lines, line_of, list(map(producer, lowered.arguments)))
+    return Provenance(lines, line_of, [producer_of(value, made_by, line_at) for value in lowered.arguments])
+
+
+def with_text(source: Source) -> Line:
+    return *source, linecache.getline(*source).strip()
+
+
+def producer_of(
+    value: Value, made_by: Mapping[Value, Statement], line_at: Callable[[Source], Line] = with_text
+) -> Producer:
+    if (maker := _maker(value, made_by)) is None:
+        return Producer()
+    line = line_at(maker.source) if maker.source else None
+    return Producer(maker.name, line, maker.fusible, () if maker.fusible else _calls_before(maker, made_by))
 
 
 def _maker(value: Value, made_by: Mapping[Value, Statement]) -> Op | Call | None:
@@ -93,7 +100,3 @@ def _calls_before(call: Statement, made_by: Mapping[Value, Statement]) -> tuple[
             found.append(maker)
             pending += maker.inputs
     return tuple(dict.fromkeys(maker.name for maker in found))
-
-
-def with_text(source: Source) -> Line:
-    return *source, linecache.getline(*source).strip()

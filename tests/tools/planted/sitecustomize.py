@@ -1,5 +1,6 @@
 """Plants a fault in the CUDA form of `erf`, in every Python process that has this folder on PYTHONPATH."""
 
+import ctypes
 import dataclasses
 import os
 import sys
@@ -9,6 +10,8 @@ FAULTS = {
     "segfault": "wild_write(erff({0}))",
     "compile_error": "no_such_function({0})",
     "wrong_result": "(erff({0}) + 0.25f)",
+    "nan": "sqrtf(-1.f - erff({0}))",
+    "compiler_crash": "crash_the_compiler(erff({0}))",
 }
 # An op's template cannot hold a store. As a macro, the store has the line number of the kernel's own line.
 WILD_WRITE = "#define wild_write(x) (*(volatile float*)8 = (x))\n"
@@ -33,7 +36,28 @@ def define_the_macro(planner):
     planner.compile_graph = compile_with_macro
 
 
-CHANGES = {"thunder_fuser.ir.ops": plant_the_op, "thunder_fuser.runtime.planner": define_the_macro}
+def crashing(name):
+    def plant(module):
+        compile_source = getattr(module, name)
+
+        def crash_or_compile(source, *args, **settings):
+            return (
+                ctypes.string_at(8)
+                if "crash_the_compiler" in str(source)
+                else compile_source(source, *args, **settings)
+            )
+
+        setattr(module, name, crash_or_compile)
+
+    return plant
+
+
+CHANGES = {
+    "thunder_fuser.ir.ops": plant_the_op,
+    "thunder_fuser.runtime.planner": define_the_macro,
+    "thunder_fuser.runtime.cuda.nvrtc": crashing("_compile"),
+    "thunder_fuser.runtime.emulator.host_compiler": crashing("build"),
+}
 
 
 class Planter:

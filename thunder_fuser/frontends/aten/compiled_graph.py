@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from ...diagnostics.entry_nans import note_inputs
 from ...runtime import activity
 from . import history
 from .graphs import Demand, Expander
@@ -40,14 +39,12 @@ class CompiledGraph:
             specialization = self._specializations.get(key) or self._specialize(key, self._reader.sizes(key))
             history.note(specialization)
             activity.note_unfused(specialization.unfused)
-            note_inputs(self._options.debug, args)
             results, saved = specialization.forward(args)
             return results, (specialization, saved)
 
     def backward(self, state: tuple[Specialization, Saved], cotangents: list[Any]) -> list[Any]:
         specialization, saved = state
         with self._options.scope():
-            note_inputs(self._options.debug, cotangents)
             return specialization.backward(saved, cotangents)
 
     def _specialize(self, key: Key, sizes: Sizes) -> Specialization:

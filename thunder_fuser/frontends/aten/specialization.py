@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ... import debug_options
+from ...diagnostics.nan_boundary import cause_of, check_results, checks_nans, note_inputs
 from ...diagnostics.program_dump import ProgramDump
 from ...fuel import FUEL
 from ...fusion import Fusion
@@ -17,7 +19,7 @@ from ...program import Call, Program, Region, Statement, Value
 from ...program.dataflow import producers
 from ...program.fusion_graph import fusion_graph
 from ...program.passes import run_passes
-from ...program.sources import provenance_of
+from ...program.sources import producer_of, provenance_of
 from ...program.storage import Storage
 from ...runtime import streams
 from .calls import Unfused
@@ -50,17 +52,29 @@ class Specialization:
         self._backward = host_function(
             (*program.cotangents, *tensors, *others), backward, [program.gradients], promised
         )
+        self._returned = {"forward": program.results, "backward": program.gradients}
         self._results, self._gradients = _with_constants(translation.results), _with_constants(translation.gradients)
         self._anchor = torch.empty(0, device="cpu", requires_grad=True) if self._has_backward else None
 
     def forward(self, args: list[Any]) -> tuple[list[Any], Saved | None]:
-        results, tensors, others = self._forward(args)
+        results, tensors, others = self._run("forward", self._forward, args, args)
         return self._results(results), None if self._anchor is None else Saved(self._anchor, tensors, others)
 
     def backward(self, saved: Saved, cotangents: list[Any]) -> list[Any]:
         cotangents[:] = [zeros() if x is None else x for x, zeros in zip(cotangents, self._zeros, strict=True)]
+        given = len(cotangents)
         cotangents += saved.take()
-        return self._gradients(self._backward(cotangents)[0])
+        return self._gradients(self._run("backward", self._backward, cotangents, islice(cotangents, given))[0])
+
+    def _run(self, direction: str, function: Callable[..., Any], args: list[Any], inputs: Iterable[Any]) -> Any:
+        if not checks_nans(self._debug):
+            return function(args)
+        note_inputs(inputs)
+        returned, values = function(args), self._returned[direction]
+        check_results(
+            f"The compiled {direction}", returned[0], lambda at: cause_of(producer_of(values[at], self._made_by))
+        )
+        return returned
 
     def _step(self, statement: Statement) -> Step:
         if not isinstance(statement, Region):

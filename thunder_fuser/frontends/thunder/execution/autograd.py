@@ -10,7 +10,6 @@ from torch import Tensor
 from torch.autograd import Function, forward_ad
 from torch.utils._pytree import tree_leaves
 
-from ....diagnostics.entry_nans import note_inputs
 from .tape import Tape
 
 
@@ -37,9 +36,7 @@ class _Call:
         outputs: Sequence[Any],
         saved_other: Sequence[Any],
         returns_gradients: bool,
-        debug_options: Any,
     ) -> None:
-        self._debug_options = debug_options
         self._backward_fn, self._saved_other, self._returns_gradients = backward_fn, saved_other, returns_gradients
         self._tapes = [value for value in saved_other if type(value) is Tape]
         self._kinds = [(x.shape, x.dtype, x.device) if isinstance(x, Tensor) else None for x in outputs]
@@ -69,7 +66,6 @@ class _Call:
         # The link leads to every input of the call, so any second derivative that needs this backward passes it.
         link = saved.pop()
         sources = [link, *(x for x in cotangents if x is not None)] if torch.is_grad_enabled() else []
-        note_inputs(self._debug_options, cotangents)
         for tape in reversed(self._tapes):
             tape.return_tensors(saved)
         for position, kind in enumerate(self._kinds):
@@ -193,10 +189,9 @@ def connect(
     return_none_instead_of_grads: bool,
     disable_split_autograd: bool,
     is_differentiable_outputs: Sequence[bool] | None,
-    debug_options: Any,
 ) -> None:
     """Gives the tensors of `flat_output` their `grad_fn`. It takes what Thunder's `connect_to_autograd` does."""
-    call = _Call(backward_fn, flat_output, saved_other, not return_none_instead_of_grads, debug_options)
+    call = _Call(backward_fn, flat_output, saved_other, not return_none_instead_of_grads)
     with torch.enable_grad():  # The trace may have turned gradients on inside a caller's no_grad.
         if is_differentiable_outputs is not None:
             # Only tensors have a mark, since Thunder lists a number here only if it is not a constant of the trace.

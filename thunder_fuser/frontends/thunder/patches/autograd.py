@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -15,6 +16,7 @@ from thunder.core.trace import TraceCtx
 
 from ..aliases import written_by
 from ..execution.autograd import connect, is_forward_mode, refuse_tangents
+from ..execution.nans import CheckedTrace
 from ..inspection import fusions_in
 from ..internals import DETACH, thunders_gradient
 from ..proxies import dtype_of, tensors
@@ -22,23 +24,23 @@ from . import lookup
 from .lookup import Lookup, on_lookup
 from .registry import Hook, Patch
 
-_our_backwards: WeakKeyDictionary[Callable[..., Any], Any] = WeakKeyDictionary()  # Each with its `DebugOptions`.
+_our_backwards: WeakKeyDictionary[Callable[..., Any], CheckedTrace] = WeakKeyDictionary()
 
 
 def _noting_backward(look_up: Lookup) -> Lookup:
-    debug_options = lookup.compile_data_of(look_up)().debug_options
+    compile_data = lookup.compile_data_of(look_up)
 
     def look_up_and_note(*args: Any, **kwargs: Any) -> Any:
         found = look_up(*args, **kwargs)
-        if (backward := found[0].backward_fn) is not None:
-            _our_backwards[backward] = debug_options
+        if (backward := found[0].backward_fn) is not None and backward not in _our_backwards:
+            _our_backwards[backward] = CheckedTrace(compile_data(), found[0].backward_traces[-1])
         return found
 
     return look_up_and_note
 
 
-def _connect(_: Any, **call: Any) -> None:
-    connect(**call, debug_options=_our_backwards[call["backward_fn"]])
+def _connect(_: Any, *, backward_fn: Callable[..., Any], **call: Any) -> None:
+    connect(backward_fn=partial(_our_backwards[backward_fn].backward, backward_fn), **call)
 
 
 def _is_our_backward(*, backward_fn: Callable[..., Any], **_: Any) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -12,9 +13,10 @@ from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx, get_tracectx
 from torch import fx
 
-from ....diagnostics.entry_nans import note_inputs
+from ....diagnostics.nan_boundary import checks_nans
 from ....runtime import activity
 from .. import refusals, split_reasons
+from ..execution.nans import CheckedTrace, checked_piece
 from ..sources import SourceTag, position_of
 from . import lookup
 from .lookup import Lookup, on_lookup
@@ -65,8 +67,12 @@ def _observing(look_up: Lookup) -> Lookup:
                 compilation.close()
         if activity.observed:
             activity.note_unfused(refusals.noted(data))
-        note_inputs(data.debug_options, found[1])
-        return found
+        if not checks_nans(data.debug_options):
+            return found
+        entry, *inputs = found
+        trace = CheckedTrace(data, entry.computation_traces[-1])
+        checked = partial(trace.forward, entry.computation_fn, entry.backward_fn is not None)
+        return entry._replace(computation_fn=checked), *inputs
 
     return look_up_and_report
 
@@ -85,12 +91,12 @@ def _begin_compilation(acquire: Callable[..., Any], *args: Any, **kwargs: Any) -
 
 def _report_pieces(split: Split, graph: fx.GraphModule, jit: Compiler, inductor: Compiler, *rest: Any) -> Any:
     def compile_reporting(piece: fx.GraphModule, *args: Any) -> Any:
-        reasons = [f"a piece went to Inductor: {split_reasons.why_left_out(piece)}"]
-        compiled = inductor(piece, *args)
+        reason, compiled = split_reasons.why_left_out(piece), inductor(piece, *args)
+        reasons, debug_options = [f"a piece went to Inductor: {reason}"], rest[-1].get("debug_options")
 
         def run(*args: Any) -> Any:
             activity.note_unfused(reasons)
-            return compiled(*args)
+            return checked_piece(compiled, reason, *args) if checks_nans(debug_options) else compiled(*args)
 
         return run
 
