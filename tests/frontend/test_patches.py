@@ -1,6 +1,7 @@
 """Each patch of Thunder is needed, and reaches only the functions that list our executor."""
 
 import copy
+import inspect
 import math
 import pickle
 import re
@@ -370,6 +371,7 @@ def reach_every_hook():
 
     for wrap in (thunder.jit, thunderfx):
         wrap(fn, executors=[])(randn("cpu", 2), torch.ones(2), torch.tensor([1, 0])).sum().backward()
+    thunder.jit(lambda x: Doubled.apply(x), executors=[])(randn("cpu", 2)).sum().backward()
     graphed = thunder.jit(lambda x: x.sin().cos(), executors=[], transforms=[CUDAGraphTransform()])
     thunder.compile_data(graphed).get_computation_and_inputs(fake(2, grad=False))
 
@@ -452,7 +454,7 @@ assert thunder_fuser.cli.main(["doctor"]) == 1
 
 
 def test_a_patch_that_other_code_takes_away_is_refused(monkeypatch, device):
-    monkeypatch.setattr(thunder, "_with_cache_info_ctx", thunder._with_cache_info_ctx.__wrapped__)
+    monkeypatch.setattr(thunder, "_with_cache_info_ctx", inspect.unwrap(thunder._with_cache_info_ctx))
     with pytest.raises(FusionError, match="other code has replaced thunder:_with_cache_info_ctx"):
         jit(torch.sin)(torch.ones(2, device=device))
 

@@ -109,7 +109,7 @@ def test_an_import_the_wrong_way_is_found(path, source):
 
 
 TORCHS_OWN = {"_base", "_version", "_schema", "_current_level", "_backend_from_string", "_sdpa_kernel"}
-TORCHS_OWN |= {"_enter_inference_mode", "_exit_inference_mode"}
+TORCHS_OWN |= {"_enter_inference_mode", "_exit_inference_mode", "_replace"}  # The last is any named tuple's.
 
 
 def private_names(source):

@@ -18,7 +18,7 @@ from torch._C import DispatchKey
 
 from ...program import Call, Program, Value
 from ...program.ops import may_be_view
-from ...program.statements import Convolution
+from ...program.statements import Convolution, Source
 from . import internals
 from .aliases import bases, viewed_by, written_by
 from .bindings import composite_for, is_grad_enabled
@@ -74,6 +74,7 @@ class _Reader:
         self._builder = self.translator.builder
         self._builder.grad_enabled = is_grad_enabled()
         self._escaping = escaping
+        self._sources: dict[str, Source] = {}  # By the name of a gradient, the line that it is computed for.
 
     def are_arguments(self, proxies: Iterable[Proxy]) -> bool:
         return all(self.translator.value(proxy) in self._builder.arguments for proxy in proxies)
@@ -81,13 +82,20 @@ class _Reader:
     def add(self, bsym: BoundSymbol) -> None:
         builder = self._builder
         builder.backward = BoundSymbolTag.BACKWARD in bsym.tags
-        builder.source = source_of(bsym)
+        builder.source = self._backward_source(bsym) if builder.backward else source_of(bsym)
         if internals.only_renames(bsym) or refusal(bsym) is None:
             if bsym.flat_proxy_outs:
                 builder.begin_draws(internals.original_name(bsym))
             self._expand(bsym)
         else:
             self._leave_whole(bsym)
+
+    def _backward_source(self, bsym: BoundSymbol) -> Source | None:
+        """The sum of a tensor's gradients belongs to no op, so it takes the line of one of its terms."""
+        of_operands = (self._sources[x.name] for x in bsym.flat_proxy_args if x.name in self._sources)
+        if source := source_of(bsym) or next(of_operands, None):
+            self._sources.update((result.name, source) for result in bsym.flat_proxy_outs)
+        return source
 
     def _expand(self, bsym: BoundSymbol) -> None:
         """Translates a symbol that we have claimed, or a part of one."""
