@@ -66,6 +66,7 @@ def profile() -> Iterator[Profile]:
         activity.observed = observed
         try:
             time.sleep(_MARGIN_SECONDS)
+            _wait_for_cards()  # The profiler allocates its buffers in the first call that it sees.
             start = time.perf_counter()
             yield result
             _wait_for_cards()

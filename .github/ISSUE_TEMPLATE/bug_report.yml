@@ -15,7 +15,7 @@ body:
       label: The repro
       description: >-
         Paste it whole, from `# >>> thunder_fuser repro` to `# <<< thunder_fuser repro`. A FusionError already holds one.
-        Otherwise run with `DebugOptions(print_repros=True)`, then `thunder-fuser extract train.log > repro.py` and
+        After a crash, run `thunder-fuser last --run > repro.py` and then
         `thunder-fuser minify repro.py -o small.py`. It quotes some of your source lines, which you may delete, and
         holds no floating-point data of your tensors. If no fusion ran, paste the smallest program that fails instead.
       render: python

@@ -5,6 +5,7 @@ import resource
 import signal
 import sys
 import threading
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
@@ -109,6 +110,7 @@ def forking():
     """One child dies, and one exits. Both use a fusion that the parent has called."""
     inherited, x = fusion("sin", "inherited"), torch.ones(4, 8)
     inherited(x, 1.0)
+    warnings.filterwarnings("ignore", "This process .* is multi-threaded")
     for dies in (True, False):
         if not (child := os.fork()):
             inherited(x, 7.5)

@@ -130,7 +130,9 @@ class _Recorder:
 
 
 _recorder = _Recorder()
-_next_number = itertools.count(1).__next__
+_STARTS = [HEADER_BYTES + number % SLOTS * SLOT_BYTES for number in range(1, SLOTS + 1)]
+# Each call's number, slot and mark. These iterators run no Python code, so no other thread comes between them.
+_turns = zip(itertools.count(1), itertools.cycle(_STARTS), itertools.cycle([start + RETURNED for start in _STARTS]))
 os.register_at_fork(after_in_child=_recorder.leave_to_parent)
 
 
@@ -144,10 +146,12 @@ def call_site(description: bytes, stage: Stage, letters: str = "") -> Begin:
         offset, checksum, epoch = place
         if epoch is not recorder.epoch:
             offset, checksum, _ = place = recorder.add(description)
-        number = _next_number()
-        slot = HEADER_BYTES + number % SLOTS * SLOT_BYTES
-        pack(recorder.ring, slot, number, now(), offset, checksum, *scalars, number, stage_number)
-        return slot + RETURNED
+        number, slot, mark = next(_turns)
+        if scalars:
+            pack(recorder.ring, slot, number, now(), offset, checksum, *scalars, number, stage_number)
+        else:  # A call with a star takes twice as long.
+            pack(recorder.ring, slot, number, now(), offset, checksum, number, stage_number)
+        return mark
 
     return begin
 
