@@ -24,6 +24,7 @@ from .codegen.lower_resident_rows import lower_resident_rows
 from .codegen.lower_rows import lower_rows
 from .codegen.lower_tile import lower_tile
 from .codegen.memory import Memory
+from .indexing.sizes import known_equal
 from .ir import Graph, Node
 from .scheduling.analysis import Analysis, Refused, demand
 from .scheduling.arguments import ArgumentLayout
@@ -94,7 +95,7 @@ def _plan(
 
     segments: list[Segment] = []
     if empty := tuple(buffers[node] for node in problem.stored if not node.numel):
-        segments.append(AtenSegment((), empty, 0, "empty results"))
+        segments.append(AtenSegment((), empty, (), "empty results"))
     for groups in launches:
         if groups[0].scheduled is None:
             segments.append(_library_segment(problem, groups[0].units[0], memory))
@@ -106,10 +107,12 @@ def _plan(
     # An update that no kernel could make in place is completed by a copy.
     if late := {update: argument for update, argument in problem.updates.items() if update not in in_place}:
         copies = tuple(CopyBack(buffers[argument], buffers[update]) for update, argument in late.items())
-        segments.append(AtenSegment(copies, (), 2 * sum(node.nbytes for node in late), "updates that could race"))
+        segments.append(
+            AtenSegment(copies, (), [(node.nbytes, node.nbytes) for node in late] * 2, "updates that could race")
+        )
     return KernelPlan(
         tuple(buffers[node] for node in problem.arguments),
-        tuple(segments) or (AtenSegment((), (), 0, "views"),),
+        tuple(segments) or (AtenSegment((), (), (), "views"),),
         tuple(_tensor(alias, memory) for alias in problem.outputs),
     )
 
@@ -131,15 +134,15 @@ def _buffers(problem: Problem, analyses: list[Analysis], in_place: dict[Node, No
 
 def _tensor(alias: Alias, memory: Memory) -> Buffer | View:
     base = memory.buffers[alias.base]
-    is_whole = (alias.shape, alias.strides, alias.offset) == (base.shape, base.strides, 0)
+    is_whole = known_equal((alias.shape, alias.strides, alias.offset), (base.shape, base.strides, 0))
     return base if is_whole else View(base, alias.shape, alias.strides, alias.offset)
 
 
 def _library_segment(problem: Problem, result: Node, memory: Memory) -> AtenSegment:
     call = problem.library[result]
     step = LibraryCall(call.op, tuple(_tensor(operand, memory) for operand in call.operands), memory.buffers[result])
-    read = sum(min(math.prod(o.shape), o.base.numel) * o.base.dtype.itemsize for o in call.operands)
-    return AtenSegment((step,), (), read + result.nbytes, call.op)
+    read = [(math.prod(o.shape) * o.base.dtype.itemsize, o.base.nbytes) for o in call.operands]
+    return AtenSegment((step,), (), [*read, (result.nbytes, result.nbytes)], call.op)
 
 
 def _kernel_segment(groups: list[Group], override: Override, memory: Memory, target: Target) -> KernelSegment:
@@ -190,7 +193,7 @@ def _kernel_segment(groups: list[Group], override: Override, memory: Memory, tar
         cuda_source=cuda_source(list(functions.values())),
         launches=tuple(kernel.launch for kernel in kernels),
         allocations=(*results, *memory.workspaces[earlier_workspaces:]),
-        bytes_moved=sum(analysis.bytes_moved for analysis in analyses),
+        traffic=[pair for a in analyses for accesses in (a.loads, a.stores) for pair in a.traffic_of(accesses)],
         schedule=dataclasses.asdict(schedule) | launch_bound,
         alternatives=alternatives,
         refusals=(*lead.refusals, *(refusal for group in groups for refusal in group.refusals)),

@@ -157,17 +157,18 @@ def parse_debug(given: Any) -> dict[str, Any]:
     if all(hasattr(given, name) for name in DEBUG_OPTIONS):
         given = {name: getattr(given, name) for name in DEBUG_OPTIONS}
     if not isinstance(given, Mapping):
-        items = given.split(",") if isinstance(given, str) else list(given) if isinstance(given, Iterable) else [given]
+        items = [given] if isinstance(given, str) else list(given) if isinstance(given, Iterable) else [given]
         if not all(isinstance(item, str) for item in items):
             raise OptionError(f"{DEBUG} takes names of options, not {given!r}")
-        given = dict(_debug_item(item) for item in items if item.strip())
+        given = dict(_debug_item(part) for item in items for part in item.split(",") if part.strip())
     for name, value in given.items():
         if name not in DEBUG_OPTIONS:
             raise OptionError(f"{DEBUG} has no option {name!r}. {_advice(DEBUG, str(name))}")
-        if not isinstance(value, DEBUG_OPTIONS[name].type):
-            expected = "1, 0 or no value" if DEBUG_OPTIONS[name].type is bool else f"a folder, as in {name}=repros"
+        is_switch = DEBUG_OPTIONS[name].type is bool
+        if not (isinstance(value, DEBUG_OPTIONS[name].type) or (is_switch and value in (0, 1))):
+            expected = "1, 0 or no value" if is_switch else f"a folder, as in {name}=repros"
             raise OptionError(f"in {DEBUG}, {name} takes {expected}, not {value!r}")
-    return {name: value for name, value in given.items() if value}
+    return {name: True if value == 1 else value for name, value in given.items() if value}
 
 
 def _debug_item(item: str) -> tuple[str, Any]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -47,7 +47,7 @@ class Fusion:
         provenance: Provenance | None = None,
         unfused: Sequence[str] = (),
     ) -> None:
-        self.name, self.graph = name, graph
+        self.name, self._graph = name, graph
         device = torch.device(device)
         self._debug_options = debug_options
         self._provenance = provenance or Provenance(source_lines)
@@ -60,10 +60,18 @@ class Fusion:
         return f"<Fusion {self.name}>"
 
     @property
+    def graph(self) -> Graph:
+        return self._graph
+
+    @property
     def segments(self) -> tuple[Segment, ...]:
         """The segments of the last call. There are none before the first."""
+        return self._last_segments()()
+
+    def _last_segments(self) -> Callable[[], tuple[Segment, ...]]:
+        """Working them out may take time, which a step that is being profiled must not spend."""
         plan = self._executable.last_plan
-        return () if plan is None else plan.kernel_plan.segments
+        return lambda: () if plan is None else plan.kernel_plan.segments
 
     def repro(self) -> str:
         """A script that repeats the last call.
@@ -87,8 +95,8 @@ class Fusion:
             label += f" {next(_call_numbers)}"
         with profiler_range(label):
             outputs = self._run(args)
-        if observed and (plan := self._executable.last_plan):
-            observed.calls[label] = FusionCall(plan, self._provenance)
+        if observed:
+            observed.calls[label] = FusionCall(self._last_segments(), self._writer.device, self._provenance)
         return outputs
 
     def _run(self, args: Sequence[Any]) -> list[Tensor]:

@@ -36,7 +36,7 @@ class Profile:
     __repr__ = __str__  # A notebook shows this one.
 
     def _fill(self, timeline: Timeline, observed: activity.Activity, seconds: float) -> None:
-        devices = [call.plan.device for call in observed.calls.values() if call.plan.device.type == "cuda"]
+        devices = [call.device for call in observed.calls.values() if call.device.type == "cuda"]
         idle = max(seconds - timeline.busy_seconds, 0)
         waiting = "The card waited for the host" if timeline.has_gpu else "Outside kernels and ops"
         self.seconds = seconds
@@ -52,6 +52,10 @@ class Profile:
         ]
         place = "" if timeline.has_gpu else ", all on the CPU. These times say nothing about a GPU's"
         self._title = f"The profiled block took {seconds * 1e3:,.3f} ms{place}."
+        if unseen := timeline.unseen_calls:
+            self._title += (
+                f" It leaves out {unseen} calls of fusions in other threads, which torch's profiler does not follow."
+            )
 
 
 @contextmanager

@@ -25,6 +25,7 @@ LAYERS = [
     {"diagnostics"},
     {"repro"},
     {"fusion"},
+    {"resizable_fusion"},
     {"frontends"},
     {"executor", "backend", "inspection", "profiling"},
     {"__init__"},

@@ -26,7 +26,7 @@ def kernel(name, body, parameters="const float* __restrict__ in0, float* __restr
 
 
 def segment(source, launches, allocations=(), **fields):
-    fields = {"bytes_moved": 0, "schedule": {}, "alternatives": list, "refusals": (), **fields}
+    fields = {"traffic": (), "schedule": {}, "alternatives": list, "refusals": (), **fields}
     return KernelSegment(
         "pointwise", source, tuple(launches), tuple(allocations), fusion_ir=str, kernel_ir=str, **fields
     )

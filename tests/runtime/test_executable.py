@@ -264,7 +264,7 @@ def test_aten_segments_ignore_autocast_and_autograd(device):
     outputs = (product, View(a, (4,), (1,), 4), View(number, (2,), (0,), 0))
     expected = (x @ x.t()).detach()
     with torch.autocast(device):
-        result, row, twice = plan_of(KernelPlan((a, number), (AtenSegment(steps, (), 0, ""),), outputs), [x, 1]).run(
+        result, row, twice = plan_of(KernelPlan((a, number), (AtenSegment(steps, (), (), ""),), outputs), [x, 1]).run(
             [x, 1e6]
         )
     assert torch.equal(result, expected) and not result.requires_grad

@@ -1,5 +1,6 @@
 """Jobs that end badly, with no option set. The first argument names one, and the others are its own."""
 
+import multiprocessing
 import os
 import resource
 import signal
@@ -85,6 +86,21 @@ def handled_bad_index():
         bad_index()
     except Exception:
         sys.exit(1)
+
+
+def pooled():
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        pool.apply(call, ("erf",))
+
+
+def resized():
+    """The last call goes to the launcher of a range, with other sizes and strides than the call that is described."""
+    compiled = torch.compile(
+        lambda x, scale: x[:, 1:].sin() * scale / x.shape[0], backend="thunder_fuser", dynamic=True
+    )
+    for rows, columns in ((3, 25), (7, 37)):
+        compiled(torch.ones(rows, 2 * columns, device=DEVICE)[:, :columns], columns)
+    signal.raise_signal(signal.SIGKILL)
 
 
 def hanging():

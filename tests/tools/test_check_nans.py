@@ -194,3 +194,43 @@ def test_nothing_is_read_under_graph_capture(way, checked):
     x.fill_(4)
     graph.replay()
     assert result.eq(2).all()
+
+
+def attention_with_a_hidden_row(x, v, hidden):
+    return F.softmax(x.masked_fill(hidden, -math.inf), -1).masked_fill(hidden, 0.0) @ v
+
+
+def test_a_nan_that_is_only_saved_and_then_dropped_is_no_error(way, device, checked):
+    x, v = torch.randn(2, 4, 4, device=device)
+    hidden = (torch.arange(4, device=device) == 1)[:, None].expand(4, 4)
+    compiled = way(attention_with_a_hidden_row)
+    compiled(x.requires_grad_(), v, hidden).sum().backward()
+    assert fusions(compiled) and x.grad.isfinite().all()
+
+
+def test_a_nan_that_is_only_saved_is_named_once_it_spoils_a_gradient(way, device, checked):
+    def guarded(x):
+        root = torch.sqrt(x.sum(1))
+        return torch.where(root.isnan(), 0.0, root)
+
+    result = way(guarded)(torch.full((4, 64), -1.0, device=device, requires_grad=True))
+    assert "makes a NaN: sqrt(-64)" in complaint(result.sum().backward)
+
+
+def test_old_nans_in_an_updated_buffer_are_no_error(way, device, checked):
+    def append(cache, x):
+        cache[:2].copy_(x.sqrt())
+        return cache[:2].sum(0)
+
+    compiled, x = way(append), torch.ones(2, 8, device=device)
+    cache = torch.full((4, 8), math.nan, device=device)
+    assert compiled(cache, x).tolist() == [2.0] * 8 and fusions(compiled)
+    assert "sqrt(-1)" in complaint(compiled, cache, -x)
+
+
+def test_a_nan_that_another_one_selects(device, checked):
+    def fallback(x):
+        root = (x - 5).sqrt()
+        return torch.where(root.isnan(), (x - 7).log(), root)
+
+    assert "makes a NaN: log(-6)" in complaint(backend(fallback), torch.ones(8, device=device))

@@ -208,7 +208,7 @@ def test_command_errors(tmp_path, capsys):
     log.write_bytes(gzip.compress(LOG.encode())[:30])
     assert main(["extract", str(log)]) == 2
     out, err = capsys.readouterr()
-    assert not out and "print_repros=True" in err and "missing.log" in err and "damaged gzip" in err
+    assert not out and "THUNDER_FUSER_DEBUG=print_repros" in err and "missing.log" in err and "damaged gzip" in err
 
 
 @pytest.mark.parametrize("padding", [b"", b"\0" * 20000], ids=["plain", "padded"])

@@ -88,12 +88,31 @@ def test_a_bad_index_is_known_to_need_its_data(device, capfd):
     assert ("died of CUDA_ERROR_ASSERT" if device == "cuda" else "died of FusionError") in err
     assert "g.take(" in out and "The values of in1 are unknown" in err and "987654" not in out
     assert ("CUDA graph" in err) == (device == "cuda")
-    assert "All 2 pass on made-up data" in last(capfd, "--run").err
+    tried = last(capfd, "--run")
+    assert "All 2 pass on made-up data" in tried.err and tried.out == out
 
 
 def test_a_fault_that_the_program_catches_keeps_its_record(capfd):
     assert job("handled_bad_index").returncode == 1
     assert "g.take(" in last(capfd).out
+
+
+def test_a_crash_comes_before_later_processes_that_may_have_ended_well(in_emulator, capfd):
+    assert [job(*each).returncode for each in (("signalled", "SIGKILL"), ("pooled",), ("handled_bad_index",))] == [
+        -9,
+        0,
+        1,
+    ]
+    out, err = last(capfd)
+    assert "g.cos(" in out and "exited after an error" in err
+
+
+def test_a_call_in_a_range_has_its_own_sizes_and_strides(capfd):
+    assert job("resized").returncode == -signal.SIGKILL
+    repro = loaded(last(capfd).out)
+    x, *numbers = repro.args
+    assert (x.shape, x.strides, sorted(numbers)) == ((7, 37), (74, 1), [7, 37]) and repro.graph.template
+    repro.check()
 
 
 @pytest.mark.gpu

@@ -2,6 +2,7 @@
 
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -119,3 +120,11 @@ def test_the_times_agree_with_torchs_profiler(way):
         print(kind, ours, theirs)
         assert ours == pytest.approx(theirs, rel=0.05)
     assert 0.7 < of_kind(profile, "kernel")[0].copy_share < 1.15
+
+
+def test_calls_in_another_thread_are_said_to_be_left_out(device):
+    compiled, x = torch.compile(lambda x: x.sin(), backend="thunder_fuser"), torch.ones(8, device=device)
+    compiled(x)
+    with thunder_fuser.profile() as profile, ThreadPoolExecutor(1) as pool:
+        pool.submit(compiled, x).result()
+    assert "It leaves out 1 calls of fusions in other threads" in str(profile)

@@ -10,11 +10,12 @@ import torch
 
 from ..indexing import Expr, Predicate, Var, extent_of, unravel
 from ..indexing.integers import ceil_div
+from ..indexing.sizes import is_static
 from ..ir import Node
 from ..scheduling.analysis import demand
 from ..scheduling.target import Target
 from . import intrinsics
-from .indices import comparison_with_zero, index_expression
+from .indices import Named, Reciprocal, comparison_with_zero, index_expression
 from .kernel_ir.expressions import (
     BLOCK_INDEX,
     THREAD_INDEX,
@@ -77,7 +78,7 @@ class KernelBuilder:
         self._names = Names()
         self.parameters = Parameters(memory, self._names)
         self._shared_bytes = 0
-        self._largest_index = 0
+        self._has_wide_indices = False
         self._clock = PhaseClock(self._names) if timed else None
 
     def another(self, name: str) -> KernelBuilder:
@@ -98,7 +99,7 @@ class KernelBuilder:
         shared_bytes = self._shared_bytes
         demand(shared_bytes <= self.target.shared_per_block, f"{shared_bytes} bytes of shared memory do not fit")
         demand(grid <= MAX_GRID, f"no grid has {grid} blocks")
-        index_dtype = torch.int32 if self._largest_index < 2**31 else torch.int64
+        index_dtype = torch.int64 if self._has_wide_indices else torch.int32
         parameters = self.parameters.in_order(index_dtype)
         function = Function(
             name=self.name,
@@ -155,13 +156,18 @@ class KernelBuilder:
     # ---- Sizes and shared memory
 
     def size(self, stem: str, value: int, *, dynamic: bool = True) -> Expression:
-        """A count. A dynamic one is a parameter, so that one source serves all its values; any other is a literal."""
+        """A count. A dynamic one is a parameter, so that one source serves all its values; any other is a literal.
+
+        One that changes between the calls of a plan is always a parameter.
+        """
         self.widen_index(value)
+        if not is_static(value):
+            return self.parameters.changing(value)
         return self.parameters.size(stem, value) if dynamic else as_expression(value)
 
     def widen_index(self, magnitude: int) -> None:
         """Makes the index type wide enough for `magnitude`. A lowering calls it for the arithmetic that it writes."""
-        self._largest_index = max(self._largest_index, magnitude)
+        self._has_wide_indices = self._has_wide_indices or magnitude >= 2**31
 
     def allocate_shared(self, nbytes: int) -> int:
         """Returns the byte offset of that much unused shared memory."""
@@ -288,7 +294,11 @@ class KernelBuilder:
         self.bind(index, variable := self.define(index.name, value))
         return variable
 
-    def value_of(self, index: Var) -> Expression:
+    def value_of(self, index: Named) -> Expression:
+        if isinstance(index, Reciprocal):
+            return self.parameters.changing(index.value, torch.int64)
+        if not isinstance(index, Var):
+            return self.parameters.changing(index)
         for scope in self._scopes():
             if index in scope.indices:
                 return scope.indices[index]
@@ -317,5 +327,6 @@ class KernelBuilder:
         if self.simplify:
             return
         for position, axis in enumerate(axes):
-            value = self.value_of(flat) // extent_of(axes[position + 1 :]) % axis.extent
+            inner, extent = (self.size("", n, dynamic=False) for n in (extent_of(axes[position + 1 :]), axis.extent))
+            value = self.value_of(flat) // inner % extent
             self.bind(axis, self.temporary("axis", value, INDEX))

@@ -6,6 +6,7 @@ The elementwise functions are not here, since the op table names them.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 
 from .kernel_ir.expressions import Call, Expression, Global, Member, Operand, TemplateArgument, call
 from .kernel_ir.types import (
@@ -69,6 +70,16 @@ def round_to(storage: ScalarType, value: Expression) -> Call:
 
 def checked_index(position: Expression, extent: Expression) -> Call:
     return _function("checked_index", INDEX, (INT64, position), (INDEX, extent), template=[INDEX])
+
+
+# ---- division.cuh
+
+
+def _division(name: str, dividend: Expression, divisor: Expression, reciprocal: Expression) -> Call:
+    return _function(name, INDEX, (INDEX, dividend), (INDEX, divisor), (INT64, reciprocal), template=[INDEX])
+
+
+quotient, modulo = partial(_division, "quotient"), partial(_division, "modulo")
 
 
 # ---- random.cuh

@@ -1,13 +1,17 @@
-"""What the compiler hands to the runtime: buffers to allocate, kernels to launch and tensors to return."""
+"""What the compiler hands to the runtime: buffers to allocate, kernels to launch and tensors to return.
+
+In a plan for a range of sizes, any shape, stride, offset, grid or constant may be a symbolic size.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import ClassVar
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, fields, is_dataclass, replace
+from typing import Any, ClassVar
 
 import torch
 
+from ..indexing.sizes import evaluated
 from ..ir.graph import Number, Shape
 from ..scheduling.settings import Override
 
@@ -55,7 +59,7 @@ class ByValue:
 
 @dataclass(frozen=True)
 class Constant:
-    """A kernel parameter that is the same in every call. It stays out of the source, so that other sizes share it."""
+    """A kernel parameter that follows from the shapes. It stays out of the source, so that other sizes share it."""
 
     value: Number
     dtype: torch.dtype  # int32, int64, float32 or float64.
@@ -86,15 +90,25 @@ class Launch:
     phases: tuple[Phases, ...] = ()  # A table has one for each of its parts.
 
 
+class _MovesBytes:
+    # For each tensor that is read and each that is written: the bytes that are reached, and the bytes that it has.
+    traffic: Sequence[tuple[int, int]]
+
+    @property
+    def bytes_moved(self) -> int:
+        """If each operand is read once and each result is written once."""
+        return sum(map(min, self.traffic))
+
+
 @dataclass(frozen=True, eq=False)
-class KernelSegment:
+class KernelSegment(_MovesBytes):
     """Allocate `allocations`, then make the launches in order."""
 
     scheduler: str
     cuda_source: str  # Includes "prelude.cuh".
     launches: tuple[Launch, ...]
     allocations: tuple[Buffer, ...]
-    bytes_moved: int  # If each operand is read once and each result is written once.
+    traffic: Sequence[tuple[int, int]]
     schedule: Override  # The fields of the schedule; as an override it gives this same kernel.
     alternatives: Callable[[], list[Override]]  # Other valid schedules that are worth timing.
     refusals: tuple[str, ...]  # Why other schedulers, and merges with neighbours, were turned down.
@@ -122,12 +136,12 @@ class CopyBack:
 
 
 @dataclass(frozen=True, eq=False)
-class AtenSegment:
+class AtenSegment(_MovesBytes):
     """Work that ATen does. With no steps it stands for outputs that are only views, or empty."""
 
     steps: tuple[LibraryCall | CopyBack, ...]
     allocations: tuple[Buffer, ...]  # These are allocated first. A library call allocates its own result.
-    bytes_moved: int
+    traffic: Sequence[tuple[int, int]]
     description: str
 
     scheduler: ClassVar[str] = "aten"
@@ -144,3 +158,19 @@ class KernelPlan:
     arguments: tuple[Buffer, ...]
     segments: tuple[Segment, ...]
     outputs: tuple[Buffer | View, ...]
+
+    def at(self, values: Mapping[str, int]) -> KernelPlan:
+        """A plan for a range of sizes, with these values for its symbols. The kernels stay the same."""
+        buffers: dict[Buffer, Buffer] = {}
+
+        def concrete(part: Any) -> Any:
+            if type(part) in (tuple, list):
+                return tuple(map(concrete, part))
+            if not is_dataclass(part) or isinstance(part, type):
+                return evaluated(part, values)
+            if isinstance(part, Buffer) and part in buffers:
+                return buffers[part]
+            made: Any = replace(part, **{field.name: concrete(getattr(part, field.name)) for field in fields(part)})
+            return buffers.setdefault(part, made) if isinstance(part, Buffer) else made
+
+        return concrete(self)

@@ -11,6 +11,7 @@ from collections.abc import Mapping
 
 from ..indexing import Var, extent_of
 from ..indexing.integers import ceil_div
+from ..indexing.sizes import always_at_least, is_static, upper
 from ..scheduling.analysis import Analysis, Level
 from ..scheduling.loops.axes import across_axes
 from ..scheduling.loops.lanes import Lanes
@@ -35,16 +36,20 @@ def lower_columns(analysis: Analysis, schedule: ColumnSchedule, builder: KernelB
     along = tuple(axis for axis in analysis.axes if axis not in across)
     lanes, step = Lanes(analysis, across, schedule.vector), Var("step", extent_of(along))
     groups = ceil_div(lanes.count, width)
-    count = ceil_div(step.extent, depth * splits) if schedule.hold else schedule.unroll  # The steps in a batch.
-    per_trip = depth * count * splits
-    builder.widen_index(2 * max(groups * width * schedule.vector * splits, step.extent + per_trip))
+    count = ceil_div(upper(step.extent), depth * splits) if schedule.hold else schedule.unroll  # Steps in a batch.
+    per_trip, is_split = depth * count * splits, splits > 1
+    takes_one_trip = always_at_least(per_trip, step.extent)
+    if takes_one_trip and is_split and not is_static(step.extent):
+        splits = ceil_div(step.extent, depth * count)  # The schedule's number is that for the largest size.
+    builder.widen_index(2 * groups * width * schedule.vector * splits)
+    builder.widen_index(2 * (step.extent + per_trip))
     vectors, steps = builder.size("vectors", lanes.count), builder.size("steps", step.extent)
 
     block = builder.define("block", BLOCK_INDEX)
     thread = builder.define("thread", THREAD_INDEX)
     group: Expression = block
     first_step, part = thread // width, None
-    if splits > 1:
+    if is_split:
         group_count = builder.size("groups", groups)
         part = builder.define("part", block // group_count)
         group, first_step = block % group_count, part * (depth * count) + first_step
@@ -52,7 +57,7 @@ def lower_columns(analysis: Analysis, schedule: ColumnSchedule, builder: KernelB
     position = builder.define_index(lanes.position, chosen)
     builder.define_axes(lanes.position, across)
 
-    stride = builder.size("stride", per_trip, dynamic=splits > 1) if per_trip < step.extent else None
+    stride = None if takes_one_trip else builder.size("stride", per_trip, dynamic=is_split)
     reverse = (lambda counted: steps - 1 - counted) if schedule.backwards else None
     positions = Positions(step, along, first_step, depth, count, steps, ragged=True, stride=stride, relocate=reverse)
     axis_values = builder.axis_values(lanes.element, across) | builder.axis_values(step.expr, along)

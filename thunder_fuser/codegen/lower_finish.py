@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 
 from ..indexing import Var, extent_of
 from ..indexing.integers import ceil_div, next_power_of_two
+from ..indexing.sizes import typical
 from ..scheduling.analysis import Analysis, Level
 from ..scheduling.loops.terms import Substitution
 from ..scheduling.target import WARP, Target
@@ -40,7 +41,7 @@ def lower_finish(
     """Each buffer holds `rows` rows of states, with a column for each combination of `axes`."""
     builder = first.another(f"{first.name}_finish")
     column_index = Var("column", extent_of(axes))
-    width, depth = _block_shape(rows, column_index.extent, builder.target)
+    width, depth = _block_shape(typical(rows), typical(column_index.extent), builder.target)
     grid = ceil_div(column_index.extent, width)
     columns, parts = builder.size("columns", column_index.extent), builder.size("parts", rows)
     builder.widen_index(grid * width)

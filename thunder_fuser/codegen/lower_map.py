@@ -36,7 +36,7 @@ def lower_map(maps: Sequence[tuple[Analysis, MapSchedule]], builder: KernelBuild
         end = builder.size("end", grid) if number < len(maps) else None
         with builder.when(None if start is None else block >= start, None if end is None else block < end, sealed=True):
             builder.define_index(part, block if start is None else block - start)
-            emit_map(builder, analysis, schedule, lanes, RowThreads(first.threads, thread, part))
+            emit_map(builder, analysis, schedule, lanes, RowThreads(first.threads, thread, part, cover_any_row=True))
         start = end
     return [builder.finish(grid, first.threads)]
 

@@ -18,6 +18,7 @@ import torch
 
 from ..indexing import Var
 from ..indexing.integers import ceil_div
+from ..indexing.sizes import typical
 from ..scheduling.analysis import Analysis, demand
 from ..scheduling.schedules import MapSchedule
 from . import intrinsics
@@ -52,7 +53,7 @@ def lower_map_table(maps: Sequence[tuple[Analysis, MapSchedule]], builder: Kerne
     """One launch for each table that the maps fill. The first map's schedule gives the block size and the direction."""
     _, first = maps[0]
     tuning = builder.target.tuning.pointwise
-    batches = sum(batches_of(lanes_of(analysis, schedule), first.threads, schedule) for analysis, schedule in maps)
+    batches = sum(typical(batches_of(lanes_of(*each), first.threads, each[1])) for each in maps)
     per_block = min(max(batches // (builder.target.sms * tuning.table_blocks_per_sm), 1), tuning.table_batches)
     kinds: dict[str, tuple[int, Function, int]] = {}  # By source: the kind, its function, and its varying parameters.
     parts = []
@@ -82,7 +83,7 @@ def _lower_part(
     stop = builder.define("stop", select(start + step < count, start + step, count))
     with builder.strided_loop("part", start, stop, as_expression(1)) as batch:
         builder.bind(part, batch)
-        emit_map(builder, analysis, schedule, lanes, RowThreads(first.threads, thread, part))
+        emit_map(builder, analysis, schedule, lanes, RowThreads(first.threads, thread, part, cover_any_row=True))
     return builder.finish(ceil_div(part.extent, per_block), first.threads, block=block)
 
 

@@ -131,9 +131,9 @@ def _store_column_sums(rows: RowKernel, sums: _ColumnSums, block: Expression, gr
                 with builder.phase("barrier for the columns"):
                     builder.run(intrinsics.reduce_column(width, depth, scratch, accumulators, to_everyone=False))
                     builder.run(intrinsics.sync_block())
-            at = block * columns + position * vector
+            at = block * builder.size("columns", columns, dynamic=False) + position * vector
             if number:
-                at += number * piece_columns
+                at += builder.size("piece", number * piece_columns, dynamic=False)
             with builder.phase(STORES), builder.when(is_in_first_row, main.is_within_limit(position)):
                 for buffer, accumulator in zip(partials.values(), accumulators, strict=True):
                     pointer = builder.parameters.workspace(buffer, written=True)

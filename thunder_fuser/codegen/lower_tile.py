@@ -103,7 +103,8 @@ class _TileThreads:
             builder.define_index(self.at, thread % per_line * schedule.vector)
             line = builder.define("line", builder.index(side.line_tile * schedule.edge) + local_line)
             position = builder.define("i", builder.index(side.lane_tile * per_line) + thread % per_line)
-            with builder.when(line < side.line.extent, position < side.lanes.count):
+            lines, vectors = (builder.size("", n, dynamic=False) for n in (side.line.extent, side.lanes.count))
+            with builder.when(line < lines, position < vectors):
                 builder.bind(side.line, line)
                 builder.bind(side.lanes.position, position)
                 yield

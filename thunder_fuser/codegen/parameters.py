@@ -19,6 +19,7 @@ class Parameters:
         self._buffers: dict[Buffer, Variable] = {}
         self._written: set[Buffer] = set()
         self._constants: dict[Variable, tuple[Number, torch.dtype | None]] = {}  # A size has the index type.
+        self._changing: dict[tuple[str, torch.dtype | None], Variable] = {}
 
     def input(self, node: Node) -> Variable:
         return self._pointer(self._memory.buffers[node], "in")
@@ -50,6 +51,14 @@ class Parameters:
         variable = Variable(INDEX, self._names.exclusive(stem))
         self._constants[variable] = value, None
         return variable
+
+    def changing(self, value: int, dtype: torch.dtype | None = None) -> Variable:
+        """A size that changes between calls, or with `dtype` a reciprocal. All its uses share one parameter."""
+        if (key := (str(value), dtype)) not in self._changing:
+            type, stem = (stored_type(dtype), "reciprocal") if dtype else (INDEX, "size")
+            self._changing[key] = variable = Variable(type, self._names.numbered(stem))
+            self._constants[variable] = value, dtype
+        return self._changing[key]
 
     def factor(self, value: Number, dtype: torch.dtype) -> Variable:
         variable = Variable(stored_type(dtype), self._names.numbered("factor"))

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 
 from ..indexing import Expr, Var
 from ..indexing.integers import ceil_div
+from ..indexing.sizes import always_at_least, divides, is_static, upper
 from ..scheduling.analysis import Analysis
 from ..scheduling.loops.lanes import Lanes
 from .builder import KernelBuilder
@@ -27,6 +28,7 @@ class RowThreads:
     count: int  # In each block.
     thread: Expression  # A thread's number among those.
     part: Var | None  # If several blocks may share the row, this numbers them.
+    cover_any_row: bool = False  # There are as many blocks as the row needs in each call.
 
     @property
     def blocks(self) -> int:
@@ -57,8 +59,8 @@ class RowCover:
         self._is_dynamic = not analysis.axes or analysis.axes[0] in lanes.axes
         # If the head differs between rows, so does the number of whole vectors, and each row works it out.
         self._vectors_in_row = Var("vectors", lanes.count + 1)
-        self._length = builder.size("length", lanes.extent, dynamic=self._is_dynamic and bool(lanes.head_variable))
         if lanes.head_variable:
+            self._length = builder.size("length", lanes.extent, dynamic=self._is_dynamic)
             self._vectors = placeholder(self._vectors_in_row)
         else:
             self._vectors = builder.size("vectors", lanes.count, dynamic=self._is_dynamic)
@@ -66,7 +68,7 @@ class RowCover:
         axis_values = {**outer, **builder.axis_values(lanes.element, lanes.axes)}
         self.main = ThreadLoop.over(builder, analysis, lanes, self._vector_positions(batch, max_unroll), axis_values)
         self.loops = [self.main]
-        if lanes.edge_count:
+        if lanes.most_edges:
             single = Lanes(analysis, lanes.axes, 1)
             positions = self._edge_positions(single)
             self.loops.append(ThreadLoop.over(builder, analysis, single, positions, {**outer, **single.values}))
@@ -81,15 +83,15 @@ class RowCover:
 
     def _vector_positions(self, batch: int | None, max_unroll: int | None) -> Positions:
         builder, lanes, threads = self._builder, self._lanes, self._threads
-        count = batch or ceil_div(lanes.count, threads.count * threads.blocks)
+        count = batch or ceil_div(upper(lanes.count), threads.count * threads.blocks)
         per_block = count * threads.count
         per_trip = per_block * threads.blocks
         builder.widen_index(2 * (lanes.extent + per_trip * lanes.vector))
         stride = None
-        if per_trip < lanes.count:
+        if not (threads.cover_any_row or always_at_least(per_trip, lanes.count)):
             stride = builder.size("stride", per_trip, dynamic=self._is_dynamic and threads.blocks > 1)
-        has_fixed_length = not self._is_dynamic and not lanes.head_variable
-        divides_evenly = lanes.count % (per_trip if stride is None else per_block) == 0
+        has_fixed_length = not self._is_dynamic and not lanes.head_variable and is_static(lanes.count)
+        divides_evenly = divides(per_trip if stride is None else per_block, lanes.count)
         return Positions(
             lanes.position,
             lanes.axes,

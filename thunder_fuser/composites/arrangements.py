@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from ..indexing.sizes import is_integer
 from ..program.ops import CONTIGUOUS, SUGGESTED
 from .table import Differentiable, Gradients, as_tuple, composite, from_varargs, is_float
 from .values import Traced
@@ -48,8 +49,8 @@ def _repeat(a: Traced, /, *counts: Any) -> Differentiable:
     return _repeated(a, shape, new_axes, (*counts[:extra], *(count * size for count, size in pairs)))
 
 
-def _has_one_count(input: Traced, repeats: object, *rest: Any, **options: Any) -> bool:
-    return input.numel > 0 and isinstance(repeats, int) and repeats > 0
+def _has_one_count(input: Traced, repeats: Any, *rest: Any, **options: Any) -> bool:
+    return input.numel > 0 and is_integer(repeats) and repeats > 0
 
 
 @composite(torch.repeat_interleave, applies=_has_one_count)

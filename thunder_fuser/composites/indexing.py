@@ -10,6 +10,8 @@ from typing import Any
 
 import torch
 
+from ..indexing.sizes import is_integer, known_equal
+from ..indexing.slices import Selection
 from ..ir.graph import Shape
 from ..program.ops import PRESERVED
 from .table import Differentiable, composite
@@ -35,8 +37,8 @@ def _has_index_tensors(a: Traced, key: Any) -> bool:
         if isinstance(entry, Traced):
             return entry.ndim > 0 and entry.numel > 0 and entry.dtype in (torch.int32, torch.int64)
         if isinstance(entry, slice):
-            return all(bound is None or type(bound) is int for bound in (entry.start, entry.stop, entry.step))
-        return entry is None or entry is ... or type(entry) is int
+            return all(bound is None or is_integer(bound) for bound in (entry.start, entry.stop, entry.step))
+        return entry is None or entry is ... or is_integer(entry)
 
     return a.numel > 0 and bool(tensors(_entries(key))) and all(map(is_plain, _entries(key)))
 
@@ -56,24 +58,25 @@ def _basic_index(a: Traced, entries: Sequence[Any]) -> tuple[Traced, dict[int, T
     at = next((at for at, entry in enumerate(entries) if entry is ...), len(entries))
     entries = [*entries[:at], *(slice(None) for _ in range(a.ndim - named)), *entries[at + 1 :]]
     sizes = iter(a.shape)
-    ranges: list[range] = []  # For each axis of `a`.
+    ranges: list[Selection] = []  # For each axis of `a`.
     shape: list[int] = []
     indices: dict[int, Traced] = {}
     for entry in entries:
         if entry is None:
             shape.append(1)
             continue
-        positions = range(next(sizes))
-        if isinstance(entry, int):
-            ranges.append(range(positions[entry], positions[entry] + 1))
+        size = next(sizes)
+        if is_integer(entry):
+            ranges.append(Selection.of(size, entry, entry + 1 or None, 1))
             continue
         if isinstance(entry, Traced):
             indices[len(shape)] = entry
-        ranges.append(positions if isinstance(entry, Traced) else positions[entry] or range(0))
-        shape.append(len(ranges[-1]))
-    if tuple(map(len, ranges)) != a.shape:
-        stops = [min(positions.stop, size) for positions, size in zip(ranges, a.shape, strict=True)]
-        a = a.slice([positions.start for positions in ranges], stops, [positions.step for positions in ranges])
+            ranges.append(Selection(0, size))
+        else:
+            ranges.append(Selection.of(size, entry.start, entry.stop, entry.step))
+        shape.append(ranges[-1].count)
+    if not known_equal(tuple(each.count for each in ranges), a.shape):
+        a = a.slice(*zip(*((each.start, each.stop, each.step) for each in ranges), strict=True))
     return a.reshape(shape), indices
 
 

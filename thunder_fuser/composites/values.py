@@ -8,8 +8,10 @@ from typing import Any, NoReturn
 
 import torch
 
+from ..indexing.sizes import Formula, current, known_equal
 from ..ir import OPS, Kind
 from ..ir.graph import NARROW_FLOATS, Number, Shape
+from ..ir.infer import broadcast_shapes
 from ..program import ProgramBuilder, Scalar, Value
 from ..program.ops import CONTIGUOUS, SUGGESTED
 
@@ -75,7 +77,7 @@ class Traced:
     # Shapes.
 
     def reshape(self, shape: Sequence[int]) -> Traced:
-        return self if tuple(shape) == self.shape else self.apply("reshape", shape=shape)
+        return self if known_equal(tuple(shape), self.shape) else self.apply("reshape", shape=shape)
 
     def broadcast(self, shape: Sequence[int], axes: Iterable[int] | None = None) -> Traced:
         """`axes` are those of the result that this tensor has. By default they are the last."""
@@ -161,10 +163,10 @@ class Traced:
         return self.bitwise_or(other)
 
     def __eq__(self, other: object) -> Traced:  # type: ignore[override]
-        return self.eq(other) if isinstance(other, Traced | Number) else NotImplemented
+        return self.eq(other) if isinstance(other, Traced | Number | Formula) else NotImplemented
 
     def __ne__(self, other: object) -> Traced:  # type: ignore[override]
-        return self.ne(other) if isinstance(other, Traced | Number) else NotImplemented
+        return self.ne(other) if isinstance(other, Traced | Number | Formula) else NotImplemented
 
     def __lt__(self, other: Traced | Number) -> Traced:
         return self.lt(other)
@@ -202,13 +204,12 @@ def promoted(dtypes_and_ranks: Sequence[tuple[torch.dtype, int]], numbers: Itera
     for rank in (1, 0):
         if found := [dtype for dtype, own_rank in dtypes_and_ranks if min(own_rank, 1) == rank]:
             ranked.append(torch.empty((1,) * rank, dtype=reduce(torch.promote_types, found), device="meta"))
-    ranked += numbers
+    ranked += map(current, numbers)
     return reduce(lambda a, b: a.to(torch.result_type(a, b)), ranked).dtype
 
 
 def broadcast_shape(shapes: Iterable[Shape]) -> Shape:
-    distinct = set(shapes)
-    return distinct.pop() if len(distinct) == 1 else tuple(torch.broadcast_shapes(*distinct))
+    return broadcast_shapes(*dict.fromkeys(shapes))
 
 
 def broadcast_tensors(*operands: Traced) -> list[Traced]:

@@ -14,8 +14,9 @@ from typing import Any
 
 import torch
 
+from ..indexing.sizes import Size, parsed
 from ..ir import Graph, GraphBuilder, Node
-from ..ir.graph import DTYPES
+from ..ir.graph import DTYPES, by_symbol
 from ..runtime.flight.records import DamagedRecord
 from ..scheduling.target import Target
 from .arguments import Argument, CpuScalar, Input
@@ -47,7 +48,7 @@ def encode(titled: TitledCall) -> bytes:
         "disable": call.disable,
         "overrides": [(position, dict(override)) for position, override in call.overrides.items()],
     }
-    return zlib.compress(json.dumps(data, default=_dtype_data).encode(), 1)
+    return zlib.compress(json.dumps(data, default=_as_data).encode(), 1)
 
 
 def decode(description: bytes) -> TitledCall:
@@ -63,11 +64,22 @@ def decode(description: bytes) -> TitledCall:
             overrides={operator.index(position): dict(override) for position, override in data["overrides"]},
         )
         return TitledCall(call, str(data["title"]), list(map(str, data["comments"])))
-    except (zlib.error, ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
+    except (
+        zlib.error,
+        ValueError,
+        TypeError,
+        LookupError,
+        AttributeError,
+        RecursionError,
+        SyntaxError,
+        ArithmeticError,
+    ) as error:
         raise DamagedRecord(f"a call's description cannot be read ({error!a})") from None
 
 
-def _dtype_data(value: Any) -> dict[str, str]:
+def _as_data(value: Any) -> dict[str, str]:
+    if isinstance(value, Size):
+        return {"size": str(value)}
     if not isinstance(value, torch.dtype):
         raise TypeError(f"a {type(value).__name__} cannot be recorded")
     return {"torch.dtype": str(value)}
@@ -78,22 +90,33 @@ def _dtype_or_dict(data: dict[str, Any]) -> Any:
 
 
 def _graph_data(graph: Graph) -> dict[str, Any]:
+    sizes, graph = graph.sizes, graph.template or graph
     nodes = dict.fromkeys((*graph.inputs, *graph.nodes))
     number = {node: position for position, node in enumerate(nodes)}
     return {
+        "sizes": sizes,
         "nodes": [(node.op, [number[arg] for arg in node.args], dict(node.attrs)) for node in nodes],
         "outputs": [number[node] for node in graph.outputs],
         "updates": [(number[target], number[value]) for target, value in graph.updates],
     }
 
 
-def _graph(nodes: Any, outputs: Any, updates: Any) -> Graph:
+def _graph(sizes: Any, nodes: Any, outputs: Any, updates: Any) -> Graph:
     g = GraphBuilder()
+    symbols = by_symbol(map(g.size, sizes))
     made: list[Node] = []
+
+    def attribute(data: Any) -> Any:
+        if isinstance(data, dict):
+            return parsed(data["size"], symbols)
+        return list(map(attribute, data)) if isinstance(data, list) else data
+
     for op, args, attrs in nodes:
         if not all(map(str.isidentifier, attrs)):
             raise ValueError("an attribute has no name")
-        made.append(g.apply(op, *(made[arg] for arg in args), **attrs))
+        made.append(
+            g.apply(op, *(made[arg] for arg in args), **{name: attribute(data) for name, data in attrs.items()})
+        )
     for target, value in updates:
         g.update(made[target], made[value])
     return g.build(*(made[output] for output in outputs))

@@ -10,13 +10,12 @@ import torch
 from torch import Tensor
 
 from ..ir import Graph
-from ..runtime.plan import Plan
 from ..runtime.torch_calls import is_capturing
 from .arguments import Argument, Input, describe, locate, read_values
 
-# The plan that ran; the address and the storage offset of each tensor; each scalar; a weak reference to each integer
+# What ran; the address and the storage offset of each tensor; each scalar; a weak reference to each integer
 # tensor. Every call makes one, so it is a plain tuple: building a named one would cost a Python call.
-CallRecord = tuple[Plan, Sequence[int], Sequence[int], Sequence[Argument], Sequence[weakref.ref[Tensor]]]
+CallRecord = tuple[Any, Sequence[int], Sequence[int], Sequence[Argument], Sequence[weakref.ref[Tensor]]]
 
 address_of = Tensor.data_ptr
 offset_of: Callable[[Tensor], Any] = Tensor.storage_offset
@@ -34,7 +33,7 @@ class CallRecorder:
         # A call that was debugged, or that failed, leaves its finished script in place of a record.
         self.last: CallRecord | str | None = None
 
-    def record(self, plan: Plan, args: Sequence[Any]) -> None:
+    def record(self, plan: Any, args: Sequence[Any]) -> None:
         tensors = [args[position] for position in self._tensors]
         inputs = self._inputs
         self.last = (

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -15,6 +17,9 @@ from ..runtime.errors import FusionError
 from ..runtime.unwrapping import copy_in_same_layout
 from .nan_boundary import cause_of, first_nan, has_nan, quoted
 from .nan_origin import NanOrigin, find_origin
+
+# The origin of the NaN in each tensor that only the backward reads. It is an error only if it reaches a result there.
+_saved_nans: WeakKeyDictionary[torch.UntypedStorage, str] = WeakKeyDictionary()
 
 
 class NanError(FusionError):
@@ -34,12 +39,20 @@ def checked(
     """Returns `run(*args)`, or raises NanError."""
     before = [copy_in_same_layout(x) if graph.updates and isinstance(x, Tensor) else x for x in args]
     outputs = run(*args)
-    given = dict(zip(graph.inputs, args, strict=True))
-    results = [*outputs, *(given[target] for target, _ in graph.updates)]
-    if (spoilt := next((x for x in results if has_nan(x)), None)) is None:
+    had_nans = {value: before[graph.inputs.index(target)].isnan() for target, value in graph.updates}
+    found = _with_new_nans(graph, args, outputs, had_nans)
+    saved = {graph.outputs[position] for position in provenance.only_saved} - had_nans.keys()
+
+    def origin_of(*nodes: Node) -> NanOrigin | None:
+        return find_origin(replace(graph, outputs=nodes, updates=()), before, device, had_nans)
+
+    if (spoilt := next((x for node, x in found if node not in saved), None)) is None:
+        for node, x in found:
+            if origin := origin_of(node):
+                _saved_nans[x.untyped_storage()] = _explanation(subject, graph, provenance, origin, args)
         return outputs
-    if origin := find_origin(graph, before, device):
-        error = NanError(_explanation(subject, graph, provenance, origin))
+    if origin := origin_of(*(node for node, _ in found if node not in saved)):
+        error = NanError(_explanation(subject, graph, provenance, origin, args))
     else:
         error = NanError(
             f"{subject} has a NaN at element {list(first_nan(spoilt))} of a result of shape {list(spoilt.shape)}, "
@@ -50,7 +63,21 @@ def checked(
     raise error
 
 
-def _explanation(subject: str, graph: Graph, provenance: Provenance, origin: NanOrigin) -> str:
+def _with_new_nans(
+    graph: Graph, args: Sequence[Any], outputs: Sequence[Tensor], had_nans: Mapping[Node, Tensor]
+) -> list[tuple[Node, Tensor]]:
+    """An input may have had NaNs all along, as a cache from `torch.empty` has in the rows that nobody reads.
+
+    So a view of one does not count, and an update only where `had_nans` is false.
+    """
+    given = {x.untyped_storage() for x in args if isinstance(x, Tensor)}
+    results = [(node, x) for node, x in zip(graph.outputs, outputs, strict=True) if x.untyped_storage() not in given]
+    for target, value in graph.updates:
+        results.append((value, args[graph.inputs.index(target)].detach().masked_fill(had_nans[value], 0)))
+    return [(node, x) for node, x in results if has_nan(x)]
+
+
+def _explanation(subject: str, graph: Graph, provenance: Provenance, origin: NanOrigin, args: Sequence[Any]) -> str:
     node = origin.node
     where = f"element {list(origin.element)} of shape {list(node.shape)}"
     line = provenance.line_of.get(graph.nodes.index(node)) or _line_of_reader(graph, provenance, node)
@@ -59,6 +86,8 @@ def _explanation(subject: str, graph: Graph, provenance: Provenance, origin: Nan
         lines = [line] if line else provenance.lines
         return f"{subject} makes a NaN: {_call(origin)}, at {where}{name}{''.join(map(quoted, lines))}"
     position = graph.inputs.index(node)
+    if isinstance(given := args[position], Tensor) and (earlier := _saved_nans.get(given.untyped_storage())):
+        return f"{earlier}\nIt was saved, and spoils the results of {subject.rstrip(',')}."
     cause = cause_of(provenance.producers[position] if provenance.producers else Producer())
     read_at = f"\nThe fusion reads it at{quoted(line)}" if line else ""
     return f"{subject} was given a NaN, at {where} of in{position}. It {cause}{read_at}"

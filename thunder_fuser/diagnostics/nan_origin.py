@@ -7,8 +7,10 @@ all other nodes replaced by a number, until the NaN of one reaches a result.
 from __future__ import annotations
 
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
+from itertools import chain
 
 import torch
 from torch import Tensor
@@ -28,13 +30,19 @@ class NanOrigin:
     operands: tuple[float, ...]  # Their values at that element, for an elementwise op.
 
 
-def find_origin(graph: Graph, args: Arguments, device: torch.device) -> NanOrigin | None:
-    """None if the graph, evaluated op by op, has no NaN in its results."""
-    search = _Search(graph, args, device)
-    for node in search.candidates():
-        if search.reaches_results(node, node.numel):
+def find_origin(
+    graph: Graph, args: Arguments, device: torch.device, ignored: Mapping[Node, Tensor]
+) -> NanOrigin | None:
+    """None if the graph, evaluated op by op, has no NaN in its outputs. `ignored` masks elements of some of them."""
+    search = _Search(graph, args, device, ignored)
+    candidates = search.candidates()
+    # One NaN may matter only together with an earlier one, as in `where(isnan(a), b, a)`.
+    alone = ((node, ()) for node in candidates)
+    with_earlier = ((node, candidates[:position]) for position, node in enumerate(candidates) if position)
+    for node, kept in chain(alone, with_earlier):
+        if search.reaches_results(node, kept, node.numel - 1):
             # The first element that matters ends the shortest run of elements whose NaN reaches a result.
-            position = bisect_left(range(node.numel), True, key=lambda last: search.reaches_results(node, last + 1))
+            position = bisect_left(range(node.numel), True, key=partial(search.reaches_results, node, kept))
             element = element_at(position, node.shape)
             return NanOrigin(node, element, search.operands_at(node, element))
     return None
@@ -45,8 +53,8 @@ _Visit = Callable[[Node, Sequence[Tensor], Tensor, Tensor], Tensor]
 
 
 class _Search:
-    def __init__(self, graph: Graph, args: Arguments, device: torch.device) -> None:
-        self._graph, self._args, self._device = graph, args, device
+    def __init__(self, graph: Graph, args: Arguments, device: torch.device, ignored: Mapping[Node, Tensor]) -> None:
+        self._graph, self._args, self._device, self._ignored = graph, args, device, ignored
 
     def candidates(self) -> list[Node]:
         found = []
@@ -58,16 +66,21 @@ class _Search:
         self._walk(note)
         return found
 
-    def reaches_results(self, suspect: Node, count: int) -> bool:
-        """Whether any of the NaNs that `suspect` makes in its first `count` elements does."""
+    def reaches_results(self, suspect: Node, kept: Sequence[Node], last: int) -> bool:
+        """Whether any of the NaNs that `suspect` makes up to the element `last` does. The nodes `kept` keep theirs."""
 
         def heal(node: Node, operands: Sequence[Tensor], value: Tensor, made: Tensor) -> Tensor:
+            if node in kept:
+                return value
             if node is suspect:
                 made = made.flatten().clone()
-                made[:count] = False
+                made[: last + 1] = False
             return value.masked_fill(made.reshape(value.shape), _STAND_IN)
 
-        return any(map(has_nan, self._walk(heal)))
+        results = zip(self._graph.outputs, self._walk(heal), strict=True)
+        return any(
+            has_nan(x.masked_fill(self._ignored[node], 0) if node in self._ignored else x) for node, x in results
+        )
 
     def operands_at(self, suspect: Node, element: tuple[int, ...]) -> tuple[float, ...]:
         found: list[float] = []

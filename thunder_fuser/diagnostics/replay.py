@@ -18,6 +18,7 @@ from ..runtime.cuda import nvrtc
 from ..runtime.errors import FusionError, SetupError
 from ..runtime.executable import Executable
 from ..runtime.planner import settings_of
+from ..scheduling.size_ranges import SizeRange
 from ..scheduling.target import Target
 from .arguments import layouts_of
 from .call_spec import CallSpec
@@ -85,7 +86,11 @@ def kernel_plan_of(call: CallSpec) -> KernelPlan:
     """What the compiler makes of the repro for the recorded card. It needs no GPU, and allocates no tensor."""
     with debug_options.options(disable=call.disable):
         settings = settings_of(debug_options.current(), call.overrides)
-    return compile_graph(call.graph, layouts_of(call.graph, call.args, call.device), call.target, settings)
+    layouts = layouts_of(call.graph, call.args, call.device)
+    if call.graph.template is None:
+        return compile_graph(call.graph, layouts, call.target, settings)
+    sizes = SizeRange(call.graph, layouts)
+    return compile_graph(sizes.symbolic_graph(), sizes.layouts, call.target, settings).at(sizes.values)
 
 
 def _override_error(call: CallSpec) -> ScheduleError | None:

@@ -7,16 +7,47 @@ Every operation simplifies, using the ranges of the variables. With `e` in [0, 8
     i // 8 * 8 + i % 8        ->  i
 
 The operand of a quotient or remainder is never negative, so C's division computes them.
+
+Extents, coefficients and divisors may be sizes that change. A rule then applies only where it is proven for them all.
 """
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
+from .sizes import (
+    always_at_least,
+    common_divisor,
+    common_factor,
+    divides,
+    is_static,
+    known_equal,
+    lower,
+    typical,
+    upper,
+)
+
 _serials = itertools.count()
+
+
+class _SizeKey(str):
+    """Stands for a changing size in a key, where it must compare without leaving a guard. It sorts after every int."""
+
+    __slots__ = ()
+
+    def __lt__(self, other: Any) -> bool:
+        return isinstance(other, str) and str.__lt__(self, other)
+
+    def __gt__(self, other: Any) -> bool:
+        return not isinstance(other, str) or str.__gt__(self, other)
+
+
+def _key_of(number: int) -> Any:
+    return number if type(number) is int else _SizeKey(number)
 
 
 class Atom:
@@ -59,12 +90,12 @@ class Var(Atom):
 
 
 class Division(Atom):
-    """A quotient or remainder by a positive constant. Make them with `//` and `%`, which simplify first."""
+    """A quotient or remainder by a positive size. Make them with `//` and `%`, which simplify first."""
 
     __slots__ = ("divisor", "operand")
 
     def __init__(self, tag: int, operand: Expr, divisor: int, low: int, high: int) -> None:
-        super().__init__((tag, operand.key, divisor), hash((tag, operand, divisor)), low, high)
+        super().__init__((tag, operand.key, _key_of(divisor)), hash((tag, operand, divisor)), low, high)
         self.operand, self.divisor, self.variables = operand, divisor, operand.variables
 
 
@@ -89,84 +120,98 @@ class Expr:
 
     def __init__(self, terms: Iterable[tuple[Atom, int]] = (), constant: int = 0) -> None:
         # Planning spends much of its time here, so one loop finds the bounds and the variables.
-        kept = [term for term in terms if term[1]]
+        kept = [term for term in terms if type(term[1]) is not int or term[1]]
         if len(kept) > 1:
             kept.sort(key=lambda term: term[0].key)
         low = high = constant
         variables: frozenset[Var] = frozenset()
         for atom, c in kept:
-            low += c * (atom.low if c > 0 else atom.high)
-            high += c * (atom.high if c > 0 else atom.low)
+            least, most = (atom.low, atom.high) if c >= 0 else (atom.high, atom.low)
+            low, high = low + c * least, high + c * most
             variables |= atom.variables
         self.terms, self.constant, self.low, self.high, self.variables = tuple(kept), constant, low, high, variables
 
     @property
     def key(self) -> tuple[Any, ...]:
-        return tuple((atom.key, c) for atom, c in self.terms), self.constant
+        return tuple((atom.key, _key_of(c)) for atom, c in self.terms), _key_of(self.constant)
 
     def __hash__(self) -> int:
         return hash((self.terms, self.constant))
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Expr) and self.constant == other.constant and self.terms == other.terms
+        if not isinstance(other, Expr):
+            return False
+        if type(self.high) is int and type(other.high) is int:
+            return self.constant == other.constant and self.terms == other.terms
+        return self.key == other.key
 
     def __add__(self, other: Expr | int) -> Expr:
-        return Expr(self.terms, self.constant + other) if isinstance(other, int) else total((self, other))
+        return total((self, other)) if isinstance(other, Expr) else Expr(self.terms, self.constant + other)
 
     def __sub__(self, other: Expr | int) -> Expr:
         return self + other * -1
 
     def __mul__(self, factor: int) -> Expr:
-        return self if factor == 1 else Expr(((a, c * factor) for a, c in self.terms), self.constant * factor)
+        if type(factor) is int and factor == 1:
+            return self
+        return Expr(((a, c * factor) for a, c in self.terms), self.constant * factor)
 
     def __floordiv__(self, divisor: int) -> Expr:
         whole, rest = self._split(divisor)
-        if rest.high < divisor:
+        if always_at_least(divisor - 1, rest.high):
             return whole
+        if not rest.terms:
+            return whole + rest.constant // divisor
         # (a * 8 + e) // 64 is a // 8, since e < 8 cannot change the result.
         if found := rest._common_factor(divisor):
-            factor, upper, _ = found
-            return whole + upper // (divisor // factor)
+            factor, above, _ = found
+            return whole + above // (divisor // factor)
         (atom, coefficient), *others = rest.terms
-        if not others and coefficient == 1:
+        if not others and known_equal(coefficient, 1):
             # (a // 4 + 1) // 8 is (a + 4) // 32.
             if isinstance(atom, Quotient):
                 return whole + (atom.operand + rest.constant * atom.divisor) // (atom.divisor * divisor)
             # a % 32 // 8 is a // 8 % 4.
-            if isinstance(atom, Remainder) and not rest.constant and atom.divisor % divisor == 0:
+            if isinstance(atom, Remainder) and known_equal(rest.constant, 0) and divides(divisor, atom.divisor):
                 return whole + atom.operand // divisor % (atom.divisor // divisor)
         return whole + Quotient(rest, divisor).expr
 
     def __mod__(self, divisor: int) -> Expr:
         _, rest = self._split(divisor)
-        if rest.high < divisor:
+        if always_at_least(divisor - 1, rest.high):
             return rest
+        if not rest.terms:
+            return Expr(constant=rest.constant % divisor)
         # (a % 32 + b) % 8 is (a + b) % 8.
         for atom, coefficient in rest.terms:
-            if isinstance(atom, Remainder) and coefficient * atom.divisor % divisor == 0:
+            if isinstance(atom, Remainder) and divides(divisor, coefficient * atom.divisor):
                 return _sum((rest, atom.expr * -coefficient, atom.operand * coefficient)) % divisor
         # (a * 8 + e) % 64 is a % 8 * 8 + e.
         if found := rest._common_factor(divisor):
-            factor, upper, lower = found
-            return _sum((upper % (divisor // factor) * factor, lower))
+            factor, above, below = found
+            return _sum((above % (divisor // factor) * factor, below))
         return Remainder(rest, divisor).expr
 
     def _split(self, divisor: int) -> tuple[Expr, Expr]:
         """(whole, rest) such that this is whole * divisor + rest, and rest's least value is in [0, divisor)."""
-        rest = Expr(((a, c) for a, c in self.terms if c % divisor), self.constant)
+        multiples = {atom: c // divisor for atom, c in self.terms if divides(divisor, c)}
+        rest = Expr(((a, c) for a, c in self.terms if a not in multiples), self.constant)
         carry = rest.low // divisor
-        return Expr(((a, c // divisor) for a, c in self.terms if not c % divisor), carry), rest - carry * divisor
+        # A carry that the host has to divide for would only add parameters.
+        if not is_static(carry) and lower(rest.low) >= 0 and not divides(divisor, rest.low):
+            carry = 0
+        return Expr(multiples.items(), carry), rest - carry * divisor
 
     def _common_factor(self, divisor: int) -> tuple[int, Expr, Expr] | None:
-        """(factor, upper, lower) such that this is upper * factor + lower, lower < factor, factor divides `divisor`."""
+        """(factor, above, below) such that this is above * factor + below, below < factor, factor divides `divisor`."""
         factor = divisor
-        for coefficient in sorted((abs(c) for _, c in self.terms), reverse=True):
-            factor = math.gcd(factor, coefficient)
-            if factor == 1:
+        for coefficient in sorted((abs(c) for _, c in self.terms), key=typical, reverse=True):
+            factor = common_factor(factor, coefficient)
+            if known_equal(factor, 1):
                 break
-            upper, lower = self._split(factor)
-            if lower.high < factor:
-                return factor, upper, lower
+            above, below = self._split(factor)
+            if always_at_least(factor - 1, below.high):
+                return factor, above, below
         return None
 
     def coefficient(self, atom: Atom) -> int:
@@ -188,25 +233,49 @@ class Expr:
     @property
     def multiple_of(self) -> int:
         """The largest number that is known to divide every value. It is 0 for the constant 0."""
-        return math.gcd(self.constant, *(c for _, c in self.terms))
+        return common_divisor(self.constant, *(c for _, c in self.terms))
 
     @property
     def magnitude(self) -> int:
         """A bound on every intermediate value of an evaluation, which decides whether 32 bits are enough."""
-        own = abs(self.constant) + sum(abs(c) * max(a.high, 1) for a, c in self.terms)
-        return max([own, *(max(a.operand.magnitude, a.divisor) for a, _ in self.terms if isinstance(a, Division))])
+        own = _size_of(self.constant) + sum(abs(c) * _larger(a.high, 1) for a, c in self.terms)
+        inner = (_larger(a.operand.magnitude, a.divisor) for a, _ in self.terms if isinstance(a, Division))
+        return functools.reduce(_larger, inner, own)
+
+    def largest_steps_first(self) -> list[tuple[Atom, int]]:
+        """The terms in the order in which they are printed. Those that are subtracted come last."""
+        return sorted(self.terms, key=lambda term: (term[1] < 0, -typical(abs(term[1]))))
 
     def format(self, name: Callable[[Var], str] = repr) -> str:
         """Text for dumps, in C's notation and with the largest steps first."""
         text = ""
-        for atom, c in sorted(self.terms, key=lambda term: (term[1] < 0, -abs(term[1]))):
-            text += (" - " if c < 0 else " + ") + _format(atom, name) + (f" * {abs(c)}" if abs(c) != 1 else "")
+        for atom, c in self.largest_steps_first():
+            factor = "" if known_equal(abs(c), 1) else f" * {_grouped(abs(c))}"
+            text += (" - " if c < 0 else " + ") + _format(atom, name) + factor
         if not text or text.startswith(" - "):
             return f"{self.constant}{text}"
+        if not is_static(self.constant):
+            return f"{text[3:]} + {_grouped(self.constant)}"
         return text[3:] + (f" {'-' if self.constant < 0 else '+'} {abs(self.constant)}" if self.constant else "")
 
     def __repr__(self) -> str:
         return self.format()
+
+
+def _size_of(number: int) -> int:
+    """At least the absolute value."""
+    if lower(number) >= 0 or upper(number) <= 0:
+        return abs(number)
+    return number - 2 * lower(number) if lower(number) > -math.inf else abs(number)
+
+
+def _larger(a: int, b: int) -> int:
+    """At least as large as both, which are not negative."""
+    return a if always_at_least(a, b) else b if always_at_least(b, a) else a + b
+
+
+def _grouped(number: int) -> str:
+    return f"({number})" if " " in str(number) else str(number)
 
 
 def total(parts: Iterable[Expr]) -> Expr:
@@ -235,18 +304,18 @@ def _join(expr: Expr) -> Expr | None:
         if not isinstance(atom, Remainder):
             continue
         step = c * atom.divisor
-        above = [a for a, coefficient in expr.terms if coefficient % step == 0 and isinstance(a, Division)]
+        above = [a for a, coefficient in expr.terms if isinstance(a, Division) and divides(step, coefficient)]
         if not above:
             continue
         quotient = atom.operand // atom.divisor
         # a // 8 * 8 + a % 8 is a.
-        if quotient.terms and all(expr.coefficient(a) == k * step for a, k in quotient.terms):
+        if quotient.terms and all(known_equal(expr.coefficient(a), k * step) for a, k in quotient.terms):
             return _sum((expr, atom.expr * -c, quotient * -step, atom.operand * c))
         # a // 8 % 4 * 8 + a % 8 is a % 32.
-        for upper in above:
-            if expr.coefficient(upper) == step and quotient % upper.divisor == upper.expr:
-                both = atom.operand % (atom.divisor * upper.divisor)
-                return _sum((expr, atom.expr * -c, upper.expr * -step, both * c))
+        for other in above:
+            if known_equal(expr.coefficient(other), step) and quotient % other.divisor == other.expr:
+                both = atom.operand % (atom.divisor * other.divisor)
+                return _sum((expr, atom.expr * -c, other.expr * -step, both * c))
     return None
 
 
@@ -263,6 +332,6 @@ def _format(atom: Atom, name: Callable[[Var], str]) -> str:
         return name(atom)
     assert isinstance(atom, Division)
     operand = atom.operand.format(name)
-    if len(atom.operand.terms) > 1 or atom.operand.constant or atom.operand.terms[0][1] < 0:
+    if len(atom.operand.terms) > 1 or not known_equal(atom.operand.constant, 0) or atom.operand.terms[0][1] < 0:
         operand = f"({operand})"
-    return f"{operand} {'/' if isinstance(atom, Quotient) else '%'} {atom.divisor}"
+    return f"{operand} {'/' if isinstance(atom, Quotient) else '%'} {_grouped(atom.divisor)}"

@@ -1,4 +1,4 @@
-"""Strides, spans and the overlap of address ranges, as functions of plain integers. Strides are never negative."""
+"""Strides, spans and the overlap of address ranges, as functions of sizes. Strides are never negative."""
 
 from __future__ import annotations
 
@@ -40,14 +40,9 @@ def may_overlap_itself(shape: Sequence[int], strides: Sequence[int]) -> bool:
     return False
 
 
-def meeting_distances(size_a: int, size_b: int) -> range:
-    """The values of `start_b - start_a` for which two ranges of these sizes share an address."""
-    return range(1 - size_b, size_a) if size_a and size_b else range(0)
-
-
 def ranges_meet(start_a: int, size_a: int, start_b: int, size_b: int) -> bool:
     """Whether two ranges share an address. An empty range meets nothing."""
-    return start_b - start_a in meeting_distances(size_a, size_b)
+    return size_a > 0 and size_b > 0 and -size_b < start_b - start_a < size_a
 
 
 def overlapping_runs(ranges: Iterable[tuple[int, int, Label]]) -> list[list[Label]]:

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from types import MappingProxyType
 from typing import Any
 
 import torch
 
-from .graph import Graph, GraphError, Node, Number, Shape, ancestors
+from ..indexing.sizes import Guards, evaluated
+from .graph import Graph, GraphError, Node, Number, Shape, ancestors, by_symbol, symbol_name
 from .infer import require
 from .ops import OPS
 
@@ -24,6 +26,14 @@ class GraphBuilder:
         self._nodes: list[Node] = []
         self._inputs: list[Node] = []
         self._updates: dict[Node, Node] = {}
+        self._guards = Guards()
+        self._sizes: list[int] = []
+
+    def size(self, value: int) -> int:
+        """A size that changes between calls, and is `value` in this one. Shapes and bounds may be computed from it."""
+        require(type(value) is int, f"size: {value!r} is not an int")
+        self._sizes.append(value)
+        return self._guards.symbol(symbol_name(len(self._sizes) - 1), value, low=min(value, 0))
 
     def input(self, shape: Shape, dtype: torch.dtype) -> Node:
         """A tensor argument."""
@@ -46,7 +56,8 @@ class GraphBuilder:
         """The graph with these outputs. It keeps every input, and drops other nodes that nothing needs."""
         require(all(map(self._owns, outputs)), "an output is not a node of this builder")
         nodes = ancestors([*self._inputs, *outputs, *self._updates.values()])
-        return Graph(tuple(nodes), tuple(self._inputs), outputs, tuple(self._updates.items()))
+        graph = Graph(tuple(nodes), tuple(self._inputs), outputs, tuple(self._updates.items()))
+        return resized(replace(graph, template=graph), self._sizes) if self._sizes else graph
 
     def apply(self, op: str, *operands: Node | Number, **attrs: Any) -> Node:
         require(op in OPS, f"there is no op named {op!r}")
@@ -78,6 +89,19 @@ class GraphBuilder:
         if dtype is None:
             raise GraphError("no operand tells the number's dtype; use constant(value, dtype)")
         return self.constant(operand, dtype)
+
+
+def resized(graph: Graph, sizes: Sequence[int]) -> Graph:
+    """The graph with other values for its template's symbols. Each node keeps its position."""
+    template, values = graph.template, by_symbol(sizes)
+    assert template is not None
+    g = GraphBuilder()
+    new: dict[Node, Node] = {}
+    for node in template.nodes:
+        new[node] = g.apply(node.op, *(new[arg] for arg in node.args), **evaluated(dict(node.attrs), values))
+    for target, value in template.updates:
+        g.update(new[target], new[value])
+    return replace(g.build(*(new[output] for output in template.outputs)), template=template, sizes=tuple(sizes))
 
 
 def number_dtype(op: str, operands: tuple[Any, ...]) -> torch.dtype | None:

@@ -1,4 +1,4 @@
-"""Immutable graphs of single-valued nodes with static shapes."""
+"""Immutable graphs of single-valued nodes."""
 
 from __future__ import annotations
 
@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+
+from ..indexing.sizes import typical
 
 Shape = tuple[int, ...]
 Number = bool | int | float
@@ -48,6 +50,11 @@ class Node:
     def nbytes(self) -> int:
         return self.numel * self.dtype.itemsize
 
+    @property
+    def typical_bytes(self) -> int:
+        """What a heuristic goes by. For static sizes it is `nbytes`."""
+        return typical(self.nbytes)
+
     def __repr__(self) -> str:
         return f"<{self.op} #{self.id} {list(self.shape)} {str(self.dtype).removeprefix('torch.')}>"
 
@@ -58,12 +65,25 @@ class Graph:
 
     Every node reads an input as it was before the call. Each update `(input, value)` then overwrites that input.
     An output that is a view of an input aliases it, and so shows the update.
+
+    If some of its sizes change between calls, `template` is the same graph with the symbols n0, n1, ... in their
+    place, and `sizes` are the values that the symbols have here. It then gets kernels that serve a range of sizes.
     """
 
     nodes: tuple[Node, ...]
     inputs: tuple[Node, ...]
     outputs: tuple[Node, ...]
     updates: tuple[tuple[Node, Node], ...] = ()
+    template: Graph | None = None
+    sizes: tuple[int, ...] = ()
+
+
+def symbol_name(position: int) -> str:
+    return f"n{position}"
+
+
+def by_symbol(sizes: Iterable[int]) -> dict[str, int]:
+    return {symbol_name(position): size for position, size in enumerate(sizes)}
 
 
 def ancestors(roots: Iterable[Node], stop: Callable[[Node], bool] = lambda node: False) -> list[Node]:

@@ -7,6 +7,8 @@ from collections.abc import Callable
 
 import torch
 
+from ..indexing.integers import ceil_div
+from ..indexing.sizes import current, is_integer, is_static
 from .graph import DTYPES, FLOATS, INTEGERS, PRESERVED, SUGGESTED, GraphError, Node, Number, Shape
 
 Type = tuple[Shape, torch.dtype]
@@ -24,7 +26,7 @@ def _supported(dtype: torch.dtype, dtypes: Dtypes = DTYPES) -> torch.dtype:
 
 
 def _sizes(shape: Shape) -> Shape:
-    require(all(type(size) is int and size >= 0 for size in shape), f"{shape} is not a shape")
+    require(all(is_integer(size) and size >= 0 for size in shape), f"{shape} is not a shape")
     return shape
 
 
@@ -34,9 +36,15 @@ def _axes(rank: int, axes: tuple[int, ...]) -> None:
 
 
 def _common_shape(args: tuple[Node, ...]) -> Shape:
-    shapes = {arg.shape for arg in args} - {()}
-    require(len(shapes) <= 1, f"the operands' shapes differ: {sorted(shapes)}")
-    return shapes.pop() if shapes else ()
+    shapes = [arg.shape for arg in args if arg.shape]
+    if not _all_equal(shapes):
+        raise GraphError(f"the operands' shapes differ: {sorted(set(shapes), key=current)}")
+    return shapes[0] if shapes else ()
+
+
+def _all_equal(shapes: list[Shape]) -> bool:
+    """A set would tell apart two symbolic sizes that are equal in this call."""
+    return all(shape == shapes[0] for shape in shapes[1:])
 
 
 def _common_dtype(args: tuple[Node, ...]) -> torch.dtype:
@@ -57,7 +65,7 @@ def constant(*, value: Number, dtype: torch.dtype) -> Type:
 
 
 def iota(*, length: int, start: int, step: int, dtype: torch.dtype) -> Type:
-    require(type(start) is int and type(step) is int, "start and step must be integers")
+    require(is_integer(start) and is_integer(step), "start and step must be integers")
     return _sizes((length,)), _supported(dtype, INTEGERS)
 
 
@@ -120,8 +128,9 @@ def clone_like(x: Node, *like: Node, layout: str) -> Type:
 def slice_(x: Node, *, start: Shape, stop: Shape, step: Shape) -> Type:
     require(len(start) == len(stop) == len(step) == len(x.shape), "needs a start, stop and step for each axis")
     bounds = list(zip(start, stop, step, x.shape, strict=True))
+    require(all(is_integer(number) for numbers in bounds for number in numbers), "the bounds must be integers")
     require(all(0 <= lo <= hi <= size and by > 0 for lo, hi, by, size in bounds), f"reaches outside {x.shape}")
-    return tuple(len(range(lo, hi, by)) for lo, hi, by, _ in bounds), x.dtype
+    return tuple(ceil_div(hi - lo, by) for lo, hi, by, _ in bounds), x.dtype
 
 
 def flip(x: Node, *, axes: tuple[int, ...]) -> Type:
@@ -134,7 +143,7 @@ def cat(*pieces: Node, axis: int) -> Type:
     first = pieces[0].shape
     for piece in pieces:
         _axes(len(piece.shape), (axis,))
-    require(len({p.shape[:axis] + p.shape[axis + 1 :] for p in pieces}) == 1, "the pieces differ off the axis")
+    require(_all_equal([p.shape[:axis] + p.shape[axis + 1 :] for p in pieces]), "the pieces differ off the axis")
     return (*first[:axis], sum(p.shape[axis] for p in pieces), *first[axis + 1 :]), _common_dtype(pieces)
 
 
@@ -142,7 +151,7 @@ def pad(x: Node, value: Node, *, widths: tuple[tuple[int, int, int], ...]) -> Ty
     require(value.shape == (), "the value must have rank 0")
     require(len(widths) == len(x.shape), "needs (before, after, between) for each axis")
     require(all(between >= 0 for _, _, between in widths), "cannot pad by less than 0 between elements")
-    shape = tuple(lo + n + max(n - 1, 0) * gap + hi for n, (lo, hi, gap) in zip(x.shape, widths, strict=True))
+    shape = tuple(lo + n + (gap and max(n - 1, 0) * gap) + hi for n, (lo, hi, gap) in zip(x.shape, widths, strict=True))
     return _sizes(shape), _common_dtype((x, value))
 
 
@@ -191,14 +200,34 @@ def variance(
 def _as_aten_types(function: Callable[..., torch.Tensor], args: tuple[Node, ...]) -> Type:
     dtype = _supported(_common_dtype(args), FLOATS)
     try:
-        return tuple(function(*(torch.empty(arg.shape, device="meta") for arg in args)).shape), dtype
+        return tuple(function(*(torch.empty(current(arg.shape), device="meta") for arg in args)).shape), dtype
     except RuntimeError as error:
         raise GraphError(str(error)) from None
 
 
+def _product_shape(a: Shape, b: Shape) -> Shape:
+    """For symbolic shapes, which ATen has accepted at their current values."""
+    require(a[-1] == b[-min(2, len(b))], "the inner sizes differ")
+    return *broadcast_shapes(a[:-2], b[:-2]), *a[-2:-1], *(b[-1:] if len(b) > 1 else ())
+
+
+def broadcast_shapes(*shapes: Shape) -> Shape:
+    result = [1] * max(map(len, shapes))
+    for shape in shapes:
+        for axis, size in enumerate(shape, len(result) - len(shape)):
+            if result[axis] == 1:
+                result[axis] = size
+            elif size != 1 and size != result[axis]:
+                raise GraphError(f"the shapes {list(shapes)} do not broadcast")
+    return tuple(result)
+
+
 def matmul(a: Node, b: Node) -> Type:
-    return _as_aten_types(torch.matmul, (a, b))
+    shape, dtype = _as_aten_types(torch.matmul, (a, b))
+    return shape if is_static(*a.shape, *b.shape) else _product_shape(a.shape, b.shape), dtype
 
 
 def linear(*args: Node) -> Type:
-    return _as_aten_types(torch.nn.functional.linear, args)
+    shape, dtype = _as_aten_types(torch.nn.functional.linear, args)
+    x, weight = args[0].shape, args[1].shape
+    return shape if is_static(*x, *weight) else _product_shape(x, weight[::-1]), dtype

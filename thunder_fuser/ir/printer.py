@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from .builder import number_dtype
-from .graph import Graph, Node
+from .graph import Graph, Node, by_symbol
 
 _POSITIONAL = ("input", "scalar", "constant")
 
@@ -33,9 +33,10 @@ def format_nodes(nodes: Iterable[Node], names: Mapping[Node, str]) -> list[str]:
 
 def format_graph(graph: Graph) -> str:
     """Statements that leave the graph in `graph`, given `torch` and `GraphBuilder`."""
-    names = node_names(graph)
-    inputs = set(graph.inputs)
-    lines = ["g = GraphBuilder()", *format_nodes([*graph.inputs, *(n for n in graph.nodes if n not in inputs)], names)]
+    lines = ["g = GraphBuilder()", *(f"{name} = g.size({size})" for name, size in by_symbol(graph.sizes).items())]
+    graph = graph.template or graph
+    names, inputs = node_names(graph), set(graph.inputs)
+    lines += format_nodes([*graph.inputs, *(node for node in graph.nodes if node not in inputs)], names)
     lines += [f"g.update({names[target]}, {_name(value, names)})" for target, value in graph.updates]
     lines.append(f"graph = g.build({', '.join(_name(output, names) for output in graph.outputs)})")
     return "\n".join(lines)

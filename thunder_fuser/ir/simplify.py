@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from ..indexing.sizes import known_equal
 from .builder import GraphBuilder
 from .graph import WIDE_FLOATS, Node, Number
 from .numbering import ValueNumbering
@@ -103,12 +104,12 @@ class SimplifyingBuilder(GraphBuilder):
         return None
 
     def _reshape(self, node: Node, x: Node) -> Node | None:
-        if x.op == "reshape" or (x.op == "broadcast" and x.numel == x.args[0].numel):
+        if x.op == "reshape" or (x.op == "broadcast" and known_equal(x.numel, x.args[0].numel)):
             return self.reshape(x.args[0], shape=node.shape)
         # A reshape that only adds axes of size 1 is a broadcast, and so composes with the one that follows it.
         axes: list[int] = []
         for axis, size in enumerate(node.shape):
-            if len(axes) < len(x.shape) and size == x.shape[len(axes)]:
+            if len(axes) < len(x.shape) and known_equal(size, x.shape[len(axes)]):
                 axes.append(axis)
         return self.broadcast(x, shape=node.shape, axes=axes) if len(axes) == len(x.shape) else None
 
@@ -119,7 +120,7 @@ class SimplifyingBuilder(GraphBuilder):
         return x if list(order) == sorted(order) else None
 
     def _slice(self, node: Node, x: Node) -> Node | None:
-        return x if x.shape == node.shape else None
+        return x if known_equal(x.shape, node.shape) else None
 
     def _cat(self, node: Node, *all_pieces: Node) -> Node | None:
         pieces = [piece for piece in all_pieces if piece.numel]
@@ -150,7 +151,7 @@ class SimplifyingBuilder(GraphBuilder):
     def _row_by_row(self, node: Node, x: Node) -> Node | None:
         """Splits a total over many rows of a softmax or a norm, so that each row's sum can join that row's kernel."""
         earlier, axes = self._latest_reduction.get(x), node.attrs["axes"]
-        if earlier is None or earlier.args[0].shape != x.shape or earlier.numel == node.numel:
+        if earlier is None or not known_equal(earlier.args[0].shape, x.shape) or known_equal(earlier.numel, node.numel):
             return None
         along = earlier.attrs["axes"]
         if not set(along) < set(axes):

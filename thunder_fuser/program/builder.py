@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from ..indexing.sizes import Formula
 from ..ir import GraphError
 from ..ir.builder import convert_number, frozen, number_dtype
 from ..ir.graph import Number, Shape
@@ -27,6 +28,8 @@ class ProgramBuilder:
         self.statements: list[Statement] = []
         self.arguments: list[Value] = []
         self.cotangents: list[Value] = []
+        self.counts: dict[str, tuple[Value, int | None]] = {}
+        self._numbers: dict[str, tuple[Value, Formula]] = {}
         self.backward = False
         self.source: Source | None = None
         self.grad_enabled = False
@@ -41,23 +44,30 @@ class ProgramBuilder:
         self.cotangents.append(value)
         return value
 
+    def number(self, formula: Formula) -> Value:
+        """A number that the host computes from the symbols in each call."""
+        return self._numbers.setdefault(str(formula), (Value(fusible=False), formula))[0]
+
     def build(
         self, results: Iterable[Value], gradients: Iterable[Value] = (), overlapping: Iterable[Iterable[Value]] = ()
     ) -> Program:
+        results, gradients, formulas = tuple(results), tuple(gradients), dict(self._numbers.values())
         return Program(
-            tuple(self.arguments),
+            (*self.arguments, *formulas),
             tuple(self.statements),
-            tuple(results),
+            results,
             tuple(self.cotangents),
-            tuple(gradients),
+            gradients,
             tuple(map(tuple, overlapping)),
+            formulas,
+            dict(self.counts),
         )
 
     def apply(self, name: str, *operands: Operand | Number, device: torch.device | None = None, **attrs: Any) -> Value:
         """A Python number takes the other operands' dtype. `device` is needed only if no operand is on it."""
         attrs = {key: frozen(value) for key, value in attrs.items()}
         try:
-            args = tuple(x if isinstance(x, Value | Scalar) else _literal(x, name, operands) for x in operands)
+            args = tuple(self._operand(x, name, operands) for x in operands)
             shape, dtype = type_rule(name)(*args, **attrs)
             device = device or device_among(args)
             require(device, "no operand tells the device; pass `device`")
@@ -104,6 +114,13 @@ class ProgramBuilder:
         self.statements.append(replace(statement, backward=self.backward, source=self.source))
         return statement.results
 
+    def _operand(self, given: Operand | Number, name: str, operands: tuple[Operand | Number, ...]) -> Operand:
+        if isinstance(given, Value):
+            return given
+        scalar = given if isinstance(given, Scalar) else _literal(given, name, operands)
+        source: Any = scalar.source
+        return Scalar(self.number(source), scalar.dtype) if isinstance(source, Formula) else scalar
+
     def _add_op(
         self, name: str, operands: tuple[Operand, ...], result: Value, attrs: dict[str, Any], fusible: bool = True
     ) -> Value:
@@ -131,4 +148,4 @@ def _literal(number: Number, name: str, operands: tuple[Operand | Number, ...]) 
     dtype = number_dtype(name, operands)
     if dtype is None:
         raise GraphError("no operand tells the number's dtype; use Scalar(value, dtype)")
-    return Scalar(convert_number(number, dtype), dtype)
+    return Scalar(number if isinstance(number, Formula) else convert_number(number, dtype), dtype)

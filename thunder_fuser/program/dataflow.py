@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
+from ..indexing.sizes import symbols_in
 from .ops import is_free
-from .statements import AnyStatement, Statement, Value
+from .statements import AnyStatement, Program, Statement, Value
 
 
 def producers(statements: Iterable[AnyStatement]) -> dict[Value, AnyStatement]:
@@ -35,3 +36,19 @@ def needed(
 
 def tensors(values: Iterable[Value]) -> list[Value]:
     return [value for value in values if value.is_tensor]
+
+
+def only_for_backward(program: Program) -> set[Value]:
+    """The results of the forward's regions and calls that it neither returns nor needs any further."""
+    live = set(program.results)
+    for statement in reversed(program.forward):
+        if statement.has_effects or not live.isdisjoint(statement.results):
+            live.update(statement.inputs)
+    return {result for statement in program.forward for result in statement.results} - live
+
+
+def symbols_of(statement: Statement, program: Program) -> set[str]:
+    """The names of the symbols whose values it takes to run an op or a call."""
+    values = (*statement.inputs, *statement.results)
+    parts = [dict(getattr(statement, "attrs", {})), *(program.formulas.get(value, value.shape) for value in values)]
+    return {symbol.text for symbol in symbols_in(parts)}

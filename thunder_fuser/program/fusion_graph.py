@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
+from ..indexing.sizes import evaluated, symbols_in
 from ..ir import Graph, GraphBuilder, Node
+from ..ir.graph import Shape
 from .ops import CONTIGUOUS, PRESERVED, is_always_view
 from .statements import Op, Operand, Region, Source, Value
 
@@ -16,19 +20,27 @@ class FusionGraph:
     graph: Graph
     arguments: list[Value]  # The value for each input. A number that is read in two dtypes is two inputs.
     sources: dict[Node, Source]  # For the nodes that have one.
+    symbols: list[str]  # The program's name for each of the graph's sizes.
 
 
-def fusion_graph(region: Region) -> FusionGraph:
+def fusion_graph(region: Region, strides: Mapping[Value, Shape] | None = None) -> FusionGraph:
+    """If `strides` has symbolic ones for an operand, the graph has sizes that change even if its shapes do not."""
     lowering = _Lowering(region.device)
     for op in region.ops:
         lowering.add(op)
-    return FusionGraph(lowering.build(region.results), lowering.arguments, lowering.sources)
+    if strides and not lowering.sizes:
+        lowering.in_own_sizes([strides.get(value) for value in lowering.arguments])
+    graph = lowering.build(region.results)
+    twins = zip((graph.template or graph).nodes, graph.nodes, strict=True)
+    sources = {node: lowering.sources[twin] for twin, node in twins if twin in lowering.sources}
+    return FusionGraph(graph, lowering.arguments, sources, list(lowering.sizes))
 
 
 class _Lowering:
     def __init__(self, device: torch.device) -> None:
         self.arguments: list[Value] = []
         self.sources: dict[Node, Source] = {}
+        self.sizes: dict[str, int] = {}  # The graph's symbol for each of the program's.
         self._g = GraphBuilder()
         self._device = device
         self._nodes: dict[Value, Node] = {}
@@ -48,6 +60,13 @@ class _Lowering:
         if is_always_view(op) and op.inputs[0] in self._in_memory:
             self._in_memory[op.result] = self._apply(op, self._in_memory[op.inputs[0]])
 
+    def in_own_sizes(self, thing: Any) -> Any:
+        """The graph numbers its symbols as it meets them, so that equal regions give equal graphs."""
+        for symbol in symbols_in(thing):
+            if symbol.text not in self.sizes:
+                self.sizes[symbol.text] = self._g.size(symbol.value)
+        return evaluated(thing, self.sizes) if self.sizes else thing
+
     def build(self, results: tuple[Value, ...]) -> Graph:
         return self._g.build(*(self._in_memory.get(result) or self._nodes[result] for result in results))
 
@@ -56,7 +75,9 @@ class _Lowering:
             return operands[0]
         if op.name == "lay_out" and op.attrs["layout"] == CONTIGUOUS:
             return self._g.contiguous(*operands, order=tuple(range(len(op.result.shape))))
-        return self._g.apply("clone_like" if op.name == "lay_out" else op.name, *operands, **op.attrs)
+        return self._g.apply(
+            "clone_like" if op.name == "lay_out" else op.name, *operands, **self.in_own_sizes(dict(op.attrs))
+        )
 
     def _write(self, op: Op) -> None:
         source, target = op.inputs
@@ -84,7 +105,7 @@ class _Lowering:
         if value not in self._nodes:
             assert value.dtype is not None
             is_passed_by_value = value.device != self._device  # It is a CPU tensor of rank 0.
-            g = self._g
-            self._nodes[value] = g.scalar(value.dtype) if is_passed_by_value else g.input(value.shape, value.dtype)
+            g, shape = self._g, self.in_own_sizes(value.shape)
+            self._nodes[value] = g.scalar(value.dtype) if is_passed_by_value else g.input(shape, value.dtype)
             self.arguments.append(value)
         return self._nodes[value]

@@ -76,7 +76,7 @@ def may_be_view(statement: Statement | None) -> TypeGuard[Op]:
 def is_free(statement: Statement | None) -> TypeGuard[Op]:
     """It costs nothing inside a kernel, and its result is not worth storing."""
     if is_op(statement, "cast"):
-        return statement.result.nbytes >= statement.inputs[0].nbytes
+        return statement.result.typical_bytes >= statement.inputs[0].typical_bytes
     return may_be_view(statement) or is_op(statement, "iota", "full")
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import linecache
 import os
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache, lru_cache
 from typing import Any
@@ -49,12 +49,14 @@ class Provenance:
     lines: Sequence[Line] = ()
     line_of: Mapping[int, Line] = field(default_factory=dict)  # By a node's position in the graph.
     producers: Sequence[Producer] = ()  # One for each input.
+    only_saved: Sequence[int] = ()  # The positions of the outputs that only the backward needs.
 
 
 def provenance_of(
     region: Region,
     lowered: FusionGraph,
     made_by: Mapping[Value, Statement],
+    only_saved: Container[Value],
     locate: Callable[[Source], Source] = lambda source: source,
 ) -> Provenance:
     """`locate` leads from a line of generated code to the user's."""
@@ -66,7 +68,8 @@ def provenance_of(
     sources = {op.source for op in region.ops if op.source}
     lines = sorted(set(map(line_at, sources)))
     line_of = {at: line_at(lowered.sources[x]) for at, x in enumerate(lowered.graph.nodes) if x in lowered.sources}
-    return Provenance(lines, line_of, [producer_of(value, made_by, line_at) for value in lowered.arguments])
+    producers = [producer_of(value, made_by, line_at) for value in lowered.arguments]
+    return Provenance(lines, line_of, producers, [at for at, x in enumerate(region.results) if x in only_saved])
 
 
 def with_text(source: Source) -> Line:

@@ -15,12 +15,13 @@ from typing import Any, TypeVar
 
 import torch
 
+from ..indexing.sizes import Formula, typical
 from ..ir.graph import Number, Shape
 
 Source = tuple[str, int]  # A file and a line of the user's code.
 AnyStatement = TypeVar("AnyStatement", bound="Statement")
 
-UNKNOWN_SIZE = -1  # Of an axis whose size is known only at run time. Only calls touch such a tensor.
+UNKNOWN_SIZE = -1  # Of an axis whose size is known only at run time, and has no symbol. Only calls touch such a tensor.
 
 new_statement_id = itertools.count().__next__
 
@@ -50,6 +51,11 @@ class Value:
     @property
     def nbytes(self) -> int:
         return 0 if self.dtype is None else self.numel * self.dtype.itemsize
+
+    @property
+    def typical_bytes(self) -> int:
+        """What a heuristic goes by. For static sizes it is `nbytes`."""
+        return typical(self.nbytes)
 
     def like(self) -> Value:
         """A new value with the same shape, dtype and device. It does not require a gradient."""
@@ -257,6 +263,10 @@ class Program:
     cotangents: tuple[Value, ...] = ()
     gradients: tuple[Value, ...] = ()
     overlapping: tuple[tuple[Value, ...], ...] = ()  # Groups of arguments that share memory.
+    # With symbolic sizes: the arguments that nobody passes, since each is a number that is computed from the symbols.
+    formulas: Mapping[Value, Formula] = field(default_factory=dict)
+    # For each symbol that depends on data: the result of a call that tells it, and the axis if that is a tensor.
+    counts: Mapping[str, tuple[Value, int | None]] = field(default_factory=dict)
 
     @property
     def returned(self) -> tuple[Value, ...]:
@@ -279,7 +289,7 @@ class Program:
         """The values of the forward that the backward reads."""
         own = {*self.cotangents, *(result for statement in self.backward for result in statement.results)}
         read = [*(value for statement in self.backward for value in statement.inputs), *self.gradients]
-        return [value for value in dict.fromkeys(read) if value not in own]
+        return [value for value in dict.fromkeys(read) if value not in own and value not in self.formulas]
 
     def with_statements(
         self, statements: Iterable[Statement], returning: Mapping[Value, Value] | None = None

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from ..debug_options import Options, current
 from ..ir.graph import Graph
 from ..ir.printer import format_graph
 from ..scheduling.settings import Override
+from ..scheduling.size_ranges import SizeRange
 from ..scheduling.target import Target
 from . import activity, autotune, devices, dumps, plan_cache, planner
 from .cuda import driver
@@ -95,7 +97,9 @@ class Executable:
             if len(self._plans) > _MAX_PLANS:
                 del self._plans[next(iter(self._plans))]
             others = (entry for entry in self._recent if entry[0] is not named.plan)
-            self._recent = ((named.plan, _guarded_launch(named, autotunes=autotunes)), *others)[:_RECENT_PLANS]
+            self._recent = ((named.plan, guarded_launch(named.launch, options, autotunes=autotunes)), *others)[
+                :_RECENT_PLANS
+            ]
             self.last_plan = named.plan
         return named
 
@@ -106,11 +110,15 @@ class Executable:
         target = self._target or devices.describe(self.device)
         request = PlanRequest(self.graph, layouts, self.device, target, options, self._overrides, autotunes)
 
-        def make_plan() -> Plan:
+        def planned(make: Callable[..., Any], *what: Any) -> Any:
             with activity.compiling(f"kernels of {self.name}", self._why_plan(layouts)):
-                return planner.make_plan(request, args, self.name)
+                return make(request, *what, args, self.name)
 
-        plan, is_new = plan_cache.get(request, make_plan)
+        if self.graph.template is None:
+            plan, is_new = plan_cache.get(request, partial(planned, planner.make_plan))
+        else:
+            sizes = SizeRange(self.graph, layouts)
+            plan, is_new = plan_cache.get_for_range(request, sizes, partial(planned, planner.make_range_plan, sizes))
         if not is_new:  # The planner prints these itself, so that they appear even if NVRTC then fails.
             dumps.before_compiling(self.name, plan.kernel_plan, options)
         dumps.after_compiling(self.name, plan.kernel_plan, devices.machine(self.device, target).arch, options)
@@ -121,7 +129,8 @@ class Executable:
 
     def _why_plan(self, layouts: Layouts) -> str:
         if not self._plans:
-            return "its first call"
+            sizes = list(self.graph.sizes)
+            return f"its first call in the range around the sizes {sizes}" if sizes else "its first call"
         known = [key[0] for key in self._plans]
         if layouts in known:
             return "other options"
@@ -133,9 +142,9 @@ class Executable:
         return f"in{position} has another alignment, overlap or device"
 
 
-def _guarded_launch(named: NamedPlan, *, autotunes: bool) -> Launcher:
+def guarded_launch(launch: Callable[..., Any], options: Options, *, autotunes: bool) -> Callable[..., Any]:
     """Deterministic mode turns autotuning off, and may be switched at any time. So under autotune each call checks."""
-    if "autotune" not in named.plan.options.enable:
-        return named.launch
-    launch, is_deterministic = named.launch, torch.are_deterministic_algorithms_enabled
+    if "autotune" not in options.enable:
+        return launch
+    is_deterministic = torch.are_deterministic_algorithms_enabled
     return lambda args: None if is_deterministic() == autotunes else launch(args)

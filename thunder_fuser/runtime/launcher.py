@@ -8,6 +8,9 @@ def launch(args):
     kernel(stream, tensor_in0.data_ptr(), tensor_out0.data_ptr())
     finish(mark)
     return [tensor_out0]
+
+The launcher of a plan for a range of sizes takes the graph's sizes after its arguments, and computes shapes, grids and
+parameters from them. It returns the outputs and the values of the range's symbols.
 """
 
 from __future__ import annotations
@@ -18,14 +21,29 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..codegen.kernel_plan import AtenSegment, Buffer, ByAddress, ByValue, Constant, CopyBack, KernelPlan, Segment, View
-from ..indexing.strides import may_overlap_itself, meeting_distances, overlapping, overlapping_runs
+from ..codegen.kernel_plan import (
+    AtenSegment,
+    Buffer,
+    ByAddress,
+    ByValue,
+    Constant,
+    CopyBack,
+    KernelPlan,
+    Parameter,
+    Segment,
+    View,
+)
+from ..indexing.sizes import is_static
+from ..indexing.strides import may_overlap_itself, overlapping, overlapping_runs
 from ..scheduling.arguments import VECTOR_BYTES
+from ..scheduling.size_ranges import SizeRange
 from . import torch_calls
 from .cuda import driver
 from .flight import recorder
+from .flight.layout import NUMBERS
+from .formulas import Formulas
 from .layouts import Layouts, scalar_value
-from .parameters import BoundKernel, span_bytes
+from .parameters import BoundKernel, span_bytes, varying_parameters
 from .phase_report import report_phases
 from .unwrapping import PLAIN_TYPES
 
@@ -43,17 +61,20 @@ def compile_launcher(
     *,
     nvtx: bool,
     recorded: Sequence[int],
-) -> Callable[[str, recorder.Begin | None], Launcher]:
+    size_range: SizeRange | None = None,
+) -> Callable[[str, recorder.Begin | None], Any]:
     """Returns a function that makes a launcher for the fusion of a given name. All those launchers share their code.
 
     That function also takes what notes each call in the flight record, which gets the `recorded` arguments.
 
     `kernels` has one kernel for each launch of each segment. `updated` lists the arguments that are written in place.
     """
-    writer = _Writer(device)
+    writer = _Writer(device, size_range)
+    symbols = list(size_range.values) if size_range else []
     writer.guard(kernel_plan.arguments, argument_layouts, updated)
     writer.enter_device()
-    writer.add(f"if begin: mark = begin({_listed([_value(kernel_plan.arguments[position]) for position in recorded])})")
+    numbers = [*symbols, *(_value(kernel_plan.arguments[position]) for position in recorded)]
+    writer.add(f"if begin: mark = begin({_listed(numbers[:NUMBERS])})")
     if updated:
         writer.add(f"increment_version(({_listed(_tensor(kernel_plan.arguments[position]) for position in updated)}))")
     needed_as_tensors = {_base(output) for output in kernel_plan.outputs}
@@ -72,7 +93,10 @@ def compile_launcher(
         for buffer in tensors_of(segment):
             if last_use[buffer] is segment and buffer not in kept:
                 writer.add(f"del {_tensor(buffer)}")
-    writer.add("if begin: finish(mark)", f"return [{', '.join(map(_operand, kernel_plan.outputs))}]")
+    outputs = f"[{', '.join(map(writer.operand, kernel_plan.outputs))}]"
+    writer.add(
+        "if begin: finish(mark)", f"return {outputs}, ({_listed(symbols)})" if size_range else f"return {outputs}"
+    )
     return writer.compile()
 
 
@@ -116,9 +140,12 @@ def tensors_of(segment: Segment) -> list[Buffer]:
 class _Writer:
     """Collects the lines of `launch(args)`, and the globals that they use."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, size_range: SizeRange | None = None) -> None:
         self.lines: list[str] = []
-        self._device = device
+        self._device, self._range = device, size_range
+        self._formulas = Formulas()
+        self._opening: list[str] = []  # What gives the symbols their values.
+        self._any_size: set[int] = set()
         self._has_address: set[Buffer] = set()
         self._names: dict[str, Any] = {
             "PLAIN_TYPES": PLAIN_TYPES,
@@ -138,6 +165,7 @@ class _Writer:
             "scalar_tensor": torch_calls.scalar_tensor,
             "scalar_value": scalar_value,
             "start_driver": driver.start,
+            "stride_of": Tensor.stride,
             "view": torch_calls.view,
         }
 
@@ -159,27 +187,43 @@ class _Writer:
 
         Each launcher has its own TensorMatcher, since equal layers may differ in `requires_grad`, for example.
         """
-        body = [f"        {line}" for line in self.lines]
-        head = ["def launcher_for(name, begin):", "    known = TensorMatcher()", "    def launch(args):"]
+        # Writing the other lines may have added guards, so these come last.
+        guards = self._formulas.guards(self._range.guards, "return None") if self._range else []
+        body = [f"        {line}" for line in (*self._opening, *guards, *self._formulas.definitions(), *self.lines)]
+        matcher = f"    known = TensorMatcher({self.constant(self._any_size)})"
+        head = ["def launcher_for(name, begin):", matcher, "    def launch(args):"]
         exec(compile("\n".join([*head, *body, "    return launch"]), "<thunder_fuser launcher>", "exec"), self._names)
         return self._names["launcher_for"]
 
     def guard(self, arguments: Sequence[Buffer], argument_layouts: Layouts, updated: Sequence[int]) -> None:
-        checks = [f"({_listed(map(_tensor, arguments))}) = args"]
+        checks = self._unpack(arguments)
         in_memory = {buffer: layout for buffer, layout in zip(arguments, argument_layouts, strict=True) if layout}
         if in_memory:
             tensors = _listed(map(_tensor, in_memory))
             checks.append(f"if not known.match({tensors}):")
             checks += [f"    {self._metadata_guard(buffer, layout.strides)}" for buffer, layout in in_memory.items()]
             checks.append(f"    known.learn({tensors})")
+        for position, (buffer, layout) in enumerate(in_memory.items()):
+            if not is_static(*buffer.shape, *layout.strides):
+                self._any_size.add(position)
+                checks.append(f"if {self._layout_mismatch(buffer, layout.strides)}: return None")
         for buffer in arguments:
             if buffer not in in_memory:
                 checks += self._scalar_guard(buffer)
             elif span_bytes(buffer):
                 checks += self._address_guard(buffer, in_memory[buffer].misalignment)
-        # A wrong number of arguments raises, as does a tensor without strides or storage. The slow path says why.
-        self.add("try:", *(f"    {check}" for check in checks), "except (RuntimeError, ValueError):", "    return None")
+        self.add(*_or_refuse(checks))
         self._guard_aliasing(arguments, argument_layouts, updated)
+
+    def _unpack(self, arguments: Sequence[Buffer]) -> list[str]:
+        """Returns the line that names the arguments, unless symbols need that to come before all else."""
+        if self._range is None:
+            return [f"({_listed(map(_tensor, arguments))}) = args"]
+        free = self._range.free_strides
+        sizes = [name for name in self._range.values if name not in free]
+        strides = (f"{name} = stride_of({_tensor(arguments[at])}, {axis})" for name, (at, axis) in free.items())
+        self._opening = _or_refuse([f"({_listed([*map(_tensor, arguments), *sizes])}) = args", *strides])
+        return []
 
     def enter_device(self) -> None:
         if self._device.type == "cpu":
@@ -193,20 +237,30 @@ class _Writer:
 
     def segment(self, segment: Segment, kernels: Sequence[BoundKernel]) -> None:
         for buffer in segment.allocations:
-            self.add(
-                f"{_tensor(buffer)} = allocate({_ints(buffer.shape)}, {_ints(buffer.strides)}, {self.dtype(buffer)})"
-            )
+            self.add(f"{_tensor(buffer)} = allocate({self._metadata(buffer)})")
         if isinstance(segment, AtenSegment):
             for step in segment.steps:
                 if isinstance(step, CopyBack):
                     self.add(f"{_tensor(step.target)}.detach().copy_({_tensor(step.source)}.detach())")
                 else:
-                    operands = _listed([repr(step.op), self.constant(step.result), *map(_operand, step.operands)])
+                    operands = _listed([repr(step.op), self._metadata(step.result), *map(self.operand, step.operands)])
                     self.add(f"{_tensor(step.result)} = call_library({operands})")
             return
         for launch, kernel in zip(segment.launches, kernels, strict=True):
-            values = [self._parameter(given) for given in launch.parameters if not isinstance(given, Constant)]
+            values = [] if is_static(launch.grid) else [self._formulas.text(launch.grid)]
+            values += map(self._parameter, varying_parameters(launch))
+            if self._range and self._device.type == "cpu":
+                values.append(f"symbols=dict({_listed(f'{name}={name}' for name in self._range.values)})")
             self.add(f"{self.constant(kernel)}(stream, {_listed(values)})")
+
+    def operand(self, operand: Buffer | View) -> str:
+        if isinstance(operand, Buffer):
+            return _tensor(operand)
+        layout = _listed(map(self._formulas.text, (operand.shape, operand.strides, operand.offset)))
+        return f"view({_tensor(operand.base)}, {layout})"
+
+    def _metadata(self, buffer: Buffer) -> str:
+        return f"{self._formulas.text(buffer.shape)}, {self._formulas.text(buffer.strides)}, {self.dtype(buffer)}"
 
     def report_phases(self, segment: Segment, label: str) -> None:
         for launch in () if isinstance(segment, AtenSegment) else segment.launches:
@@ -232,12 +286,15 @@ class _Writer:
         mismatches = (
             f"type({given}) not in PLAIN_TYPES",
             f"{given}.dtype is not {self.dtype(buffer)}",
-            f"{given}.shape != {_ints(buffer.shape)}",
-            f"{given}.stride() != {_ints(strides)}",
+            self._layout_mismatch(buffer, strides),
             f"{given}.device != device",
             f"{given}.is_neg()",
         )
         return f"if {' or '.join(mismatches)}: return None"
+
+    def _layout_mismatch(self, buffer: Buffer, strides: Sequence[int]) -> str:
+        given, text = _tensor(buffer), self._formulas.text
+        return f"{given}.shape != {text(buffer.shape)} or {given}.stride() != {text(strides)}"
 
     def _address_guard(self, buffer: Buffer, misalignment: int) -> Iterator[str]:
         given, address = _tensor(buffer), self._address(buffer)
@@ -255,8 +312,9 @@ class _Writer:
             if position in present and (layout := argument_layouts[position])
             if not may_overlap_itself(present[position].shape, layout.strides)  # That one always counts as aliased.
         }
+        spans = {position: self._formulas.text(span_bytes(buffer)) for position, buffer in present.items() if expected}
         if len(expected) * len(present) > _MAX_INLINE_PAIRS or any(expected.values()):
-            extents = _listed(f"({self._address(b)}, {span_bytes(b)}, {position})" for position, b in present.items())
+            extents = _listed(f"({self._address(b)}, {spans[at]}, {at})" for at, b in present.items())
             aliased = {position for position in expected if expected[position]}
             differs = f"overlapping(extents) & {self.constant(set(expected))} != {self.constant(aliased)}"
             if not aliased:  # Nearly always each argument is a run of its own, and counting runs is the quicker test.
@@ -265,14 +323,19 @@ class _Writer:
             return
         for a, b in sorted({(min(a, b), max(a, b)) for a in expected for b in present if a != b}):
             distance = f"{self._address(present[b])} - {self._address(present[a])}"
-            meeting = meeting_distances(span_bytes(present[a]), span_bytes(present[b]))
-            self.add(f"if {meeting.start} <= {distance} < {meeting.stop}: return None")
+            self.add(f"if -{spans[b]} < {distance} < {spans[a]}: return None")
 
     def _address(self, buffer: Buffer) -> str:
         self._has_address.add(buffer)
         return f"address_{buffer.name}"
 
-    def _parameter(self, parameter: ByAddress | ByValue) -> str:
+    def _parameter(self, parameter: Parameter) -> str:
+        if isinstance(parameter, Constant):
+            return (
+                self._formulas.text(parameter.value)
+                if type(parameter.value) is not float
+                else self.constant(parameter.value)
+            )
         buffer = parameter.buffer
         if isinstance(parameter, ByValue):
             return _value(buffer)
@@ -291,14 +354,10 @@ def _base(operand: Buffer | View) -> Buffer:
     return operand.base if isinstance(operand, View) else operand
 
 
-def _operand(operand: Buffer | View) -> str:
-    if isinstance(operand, Buffer):
-        return _tensor(operand)
-    return f"view({_tensor(operand.base)}, {_ints(operand.shape)}, {_ints(operand.strides)}, {int(operand.offset)})"
-
-
-def _ints(values: Sequence[int]) -> str:
-    return repr(tuple(map(int, values)))
+def _or_refuse(checks: Sequence[str]) -> list[str]:
+    """A wrong number of arguments raises, as does a tensor without strides or storage. The slow path says why."""
+    errors = "RuntimeError, ValueError, TypeError, IndexError"
+    return ["try:", *(f"    {check}" for check in checks), f"except ({errors}):", "    return None"] if checks else []
 
 
 def _listed(items: Iterator[str] | Sequence[str]) -> str:

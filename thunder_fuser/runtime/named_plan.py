@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from ..codegen.kernel_plan import View
+from ..debug_options import Options
 from . import debugger, dumps, timing, torch_calls
 from .errors import FusionError
 from .flight.recorder import Begin
@@ -17,14 +18,18 @@ from .plan import Plan
 from .unwrapping import needs_copy, plain_arguments
 
 
+def is_watched(options: Options) -> bool:
+    """Whether something has to happen before each launch."""
+    return bool(options.dump & {"launch_params", "perf"}) or "wait_debugger" in options.enable
+
+
 class NamedPlan:
     """A plan under a fusion's name. `launch` is the fast way to call it, and `run` accepts every valid argument."""
 
     def __init__(self, name: str, plan: Plan, begin: Begin | None = None) -> None:
         self.name, self.plan = name, plan
         self._bare_launch = plan.launcher_for(name, begin)
-        is_watched = plan.options.dump & {"launch_params", "perf"} or "wait_debugger" in plan.options.enable
-        self.launch: Launcher = self._watched_launch if is_watched else self._bare_launch
+        self.launch: Launcher = self._watched_launch if is_watched(plan.options) else self._bare_launch
 
     def run(self, args: Sequence[Any]) -> list[Tensor]:
         """Unwraps or copies the arguments if the launcher refuses them. Other layouts than the plan's are an error."""

@@ -10,10 +10,12 @@ from collections.abc import Callable
 import torch
 
 from ..codegen.kernel_plan import Buffer, ByAddress, ByValue, Constant, Launch, Parameter
+from ..indexing.sizes import is_static
 from ..indexing.strides import span
 from ..ir.graph import Number
 
-# `kernel(stream, *values)` makes one launch, given an address or a number for each parameter that is no constant.
+# `kernel(stream, *values)` makes one launch, given an address or a number for each of `varying_parameters`.
+# If the number of blocks changes between calls, it is the first of the values.
 BoundKernel = Callable[..., None]
 
 _SLOT_BYTES = 8
@@ -34,6 +36,21 @@ def span_bytes(buffer: Buffer) -> int:
     return span(buffer.shape, buffer.strides) * buffer.dtype.itemsize
 
 
+def varying_parameters(launch: Launch) -> list[Parameter]:
+    """Those that each call has to give, in the order of their slots."""
+    order, fixed = _slots(launch)
+    return [launch.parameters[position] for position in order[fixed:]]
+
+
+def _slots(launch: Launch) -> tuple[list[int], int]:
+    """The position of each slot's parameter, and how many of the first slots are the same in every call."""
+    is_fixed = [isinstance(parameter, Constant) and is_static(parameter.value) for parameter in launch.parameters]
+    positions = list(range(len(is_fixed)))
+    if launch.is_table:  # A table is these slots, and the first pointer is to it.
+        return positions, [*is_fixed, False].index(False)
+    return sorted(positions, key=lambda position: not is_fixed[position]), sum(is_fixed)
+
+
 class ParameterBlock:
     """The memory of one launch's parameters. Constants are written once, and `fill` writes those in `varying`.
 
@@ -41,19 +58,17 @@ class ParameterBlock:
     """
 
     def __init__(self, launch: Launch) -> None:
-        parameters = launch.parameters
-        # The constants come first, as they do in a table. So a table is these slots, and the first pointer is to it.
-        order = sorted(range(len(parameters)), key=lambda position: not isinstance(parameters[position], Constant))
+        parameters, (order, fixed) = launch.parameters, _slots(launch)
         slots = (ctypes.c_uint64 * len(parameters))()
         self._pointers = (ctypes.c_void_p * len(parameters))()
         for slot, position in enumerate(order):
             self._pointers[position] = ctypes.addressof(slots) + slot * _SLOT_BYTES
-            if isinstance(constant := parameters[position], Constant):
+            if slot < fixed and isinstance(constant := parameters[position], Constant):
                 struct.pack_into(_letter(constant), slots, slot * _SLOT_BYTES, constant.value)
-        self.varying = [parameter for parameter in parameters if not isinstance(parameter, Constant)]
+        self.varying = varying_parameters(launch)
         self.address = ctypes.addressof(self._pointers)
-        start = (len(parameters) - len(self.varying)) * _SLOT_BYTES
-        self.fill = functools.partial(struct.Struct("".join(map(_letter, self.varying))).pack_into, slots, start)
+        letters = (letter + "4x" * (letter in "if") for letter in map(_letter, self.varying))
+        self.fill = functools.partial(struct.Struct("".join(letters)).pack_into, slots, fixed * _SLOT_BYTES)
 
     def filled(self, *values: Number) -> int:
         self.fill(*values)

@@ -1,10 +1,11 @@
-"""A graph compiled and loaded for one set of argument layouts. Fusions with equal graphs share one."""
+"""A graph compiled and loaded for one set of argument layouts or a range of sizes. Equal graphs share a plan."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from ..codegen.kernel_plan import KernelPlan
 from ..debug_options import Options
 from ..ir.graph import Graph
 from ..scheduling.settings import Override
+from ..scheduling.size_ranges import SizeRange
 from ..scheduling.target import Target
 from . import kernels, timing
 from .cuda import driver
@@ -43,7 +45,14 @@ class Plan:
     Each call allocates its own outputs and workspaces, and each thread has its own kernel parameters.
     """
 
-    def __init__(self, request: PlanRequest, kernel_plan: KernelPlan, overrides: Mapping[int, Override]) -> None:
+    def __init__(
+        self,
+        request: PlanRequest,
+        kernel_plan: KernelPlan,
+        overrides: Mapping[int, Override],
+        instance_of: RangePlan | None = None,
+    ) -> None:
+        self.instance_of = instance_of
         self.graph, self.layouts = request.graph, request.layouts
         self.device, self.target, self.options = request.device, request.target, request.options
         self.kernel_plan = kernel_plan
@@ -79,6 +88,39 @@ class Plan:
             if layout != planned:
                 raise FusionError(f"argument {position} is laid out as {layout}, but this plan is for {planned}")
         return plain
+
+
+class RangePlan:
+    """A kernel plan for every call whose sizes and strides pass its guards.
+
+    Its launcher is the fast way to run it. Whatever needs to know more of a call takes the plan `at` that call's sizes.
+    """
+
+    def __init__(
+        self, request: PlanRequest, size_range: SizeRange, kernel_plan: KernelPlan, overrides: Mapping[int, Override]
+    ) -> None:
+        self.request, self.size_range, self.options = request, size_range, request.options
+        self.kernel_plan, self.overrides = kernel_plan, overrides
+
+    def at(self, values: Mapping[str, int]) -> Plan:
+        """It has the same kernels, so it compiles nothing."""
+        graph, layouts = self.size_range.graph_at(values), self.size_range.layouts_at(values)
+        request = replace(self.request, graph=graph, layouts=layouts)
+        return Plan(request, self.kernel_plan.at(values), self.overrides, self)
+
+    @cached_property
+    def launcher_for(self) -> Callable[..., Any]:
+        request, layouts = self.request, self.size_range.layouts
+        return compile_launcher(
+            self.kernel_plan,
+            layouts,
+            updated_positions(request.graph),
+            kernels.load(self.kernel_plan.segments, request.device, request.target, self.options),
+            request.device,
+            nvtx=records_nvtx(self.options),
+            recorded=list(recorded_scalars(request.graph, layouts)),
+            size_range=self.size_range,
+        )
 
 
 def records_nvtx(options: Options) -> bool:

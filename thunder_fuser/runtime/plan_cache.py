@@ -4,21 +4,26 @@ from __future__ import annotations
 
 import os
 import threading
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
 
 from ..ir import OPS, Graph, Node
 from ..ir.printer import format_graph
 from ..scheduling import schedulers
+from ..scheduling.size_ranges import SizeRange
 from . import kernels, torch_calls
-from .plan import Plan, PlanRequest, records_nvtx
+from .plan import Plan, PlanRequest, RangePlan, records_nvtx
+
+P = TypeVar("P", Plan, RangePlan)
 
 MAX_PLANS = 512  # A model has a few dozen distinct fusions. A fusion keeps the plans that it uses even if these go.
+_MAX_PLANS_IN_A_RANGE = 16  # Guards that the compiler adds may divide a range, but seldom more than once.
 
 
 class _Entry:
     def __init__(self) -> None:
-        self.plan: Plan | None = None
+        self.plans: deque[Any] = deque(maxlen=_MAX_PLANS_IN_A_RANGE)
         self.lock = threading.RLock()  # It is held while planning, so that other threads wait for the result.
 
 
@@ -28,19 +33,31 @@ _entries_lock = threading.Lock()
 
 def get(request: PlanRequest, make: Callable[[], Plan]) -> tuple[Plan, bool]:
     """The plan for `request`, and whether this call had to `make` it. A failure is not cached."""
+    return _get(request, (format_graph(request.graph), request.layouts), lambda plan: True, make)
+
+
+def get_for_range(request: PlanRequest, size_range: SizeRange, make: Callable[[], RangePlan]) -> tuple[Plan, bool]:
+    """As `get`, for a graph whose sizes change. Only the plan for the range is kept."""
+    assert request.graph.template is not None
+    values, key = size_range.values, (format_graph(request.graph.template), len(request.graph.sizes), size_range.key)
+    plan, is_new = _get(request, key, lambda plan: plan.size_range.guards.hold(values), make)
+    return plan.at(values), is_new
+
+
+def _get(request: PlanRequest, call: Hashable, fits: Callable[[P], bool], make: Callable[[], P]) -> tuple[P, bool]:
     if "kernel_reuse" in request.options.disable:
         return make(), True
-    key = _key(request)
+    key = call, _key(request)
     with _entries_lock:
         entry = _entries.setdefault(key, _Entry())
         _entries.move_to_end(key)
         if len(_entries) > MAX_PLANS:
             _entries.popitem(last=False)
     with entry.lock:
-        if entry.plan is not None:
-            return entry.plan, False
-        entry.plan = make()
-        return entry.plan, True
+        if (plan := next(filter(fits, entry.plans), None)) is not None:
+            return plan, False
+        entry.plans.append(plan := make())
+        return plan, True
 
 
 def clear() -> None:
@@ -50,11 +67,9 @@ def clear() -> None:
 
 
 def _key(request: PlanRequest) -> Hashable:
-    """Everything that decides a plan. The emulator's card is in `target`, and its thread order is read at launch."""
+    """All else that decides a plan. The emulator's card is in `target`, and its thread order is read at launch."""
     return (
-        format_graph(request.graph),
         _shared_constants(request.graph),
-        request.layouts,
         request.device,
         request.target,
         request.options,

@@ -9,16 +9,33 @@ from ..codegen.kernel_plan import KernelPlan
 from ..compiler import compile_graph
 from ..debug_options import Options
 from ..scheduling.settings import Override, Settings
+from ..scheduling.size_ranges import SizeRange
 from . import autotune, dumps, spills
 from .errors import FusionError
 from .layouts import updated_positions
-from .plan import Plan, PlanRequest
+from .plan import Plan, PlanRequest, RangePlan
 
 
 def make_plan(request: PlanRequest, args: Sequence[Any], name: str) -> Plan:
     """Only autotuning reads `args`, and only errors and dumps state `name`. The plan keeps neither."""
-    graph, layouts, fixed = request.graph, request.layouts, request.overrides
-    device, target, options = request.device, request.target, request.options
+    return Plan(request, *_compile(request, args, name, None))
+
+
+def make_range_plan(request: PlanRequest, size_range: SizeRange, args: Sequence[Any], name: str) -> RangePlan:
+    """The request is that of any call in the range. Autotuning times the kernels on that call."""
+    return RangePlan(request, size_range, *_compile(request, args, name, size_range))
+
+
+def _compile(
+    request: PlanRequest, args: Sequence[Any], name: str, size_range: SizeRange | None
+) -> tuple[KernelPlan, Mapping[int, Override]]:
+    graph, layouts = (
+        (size_range.symbolic_graph(), size_range.layouts) if size_range else (request.graph, request.layouts)
+    )
+    device, target, options, fixed = request.device, request.target, request.options, request.overrides
+
+    def for_this_call(kernel_plan: KernelPlan) -> KernelPlan:
+        return kernel_plan.at(size_range.values) if size_range else kernel_plan
 
     def compile_with(overrides: Mapping[int, Override]) -> KernelPlan:
         try:
@@ -34,14 +51,14 @@ def make_plan(request: PlanRequest, args: Sequence[Any], name: str) -> Plan:
     if request.autotunes:
 
         def with_remedies(tried: Mapping[int, Override]) -> KernelPlan:
-            return compile_with({**remedies, **tried})
+            return for_this_call(compile_with({**remedies, **tried}))
 
         updated = updated_positions(graph)
-        overrides |= autotune.tune(with_remedies, fixed, layouts, args, updated, device, target, options)
+        overrides |= autotune.tune(with_remedies, fixed, request.layouts, args, updated, device, target, options)
     if overrides != fixed:
         kernel_plan = compile_with(overrides)
-    dumps.before_compiling(name, kernel_plan, options)
-    return Plan(request, kernel_plan, overrides)
+    dumps.before_compiling(name, for_this_call(kernel_plan), options)
+    return kernel_plan, overrides
 
 
 def settings_of(options: Options, overrides: Mapping[int, Override]) -> Settings:

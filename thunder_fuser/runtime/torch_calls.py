@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import ctypes
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..codegen.kernel_plan import Buffer
 from ..ir.graph import Number, Shape
 from ..ir.ops import OPS
 from .errors import FusionError, first_line
@@ -27,16 +26,20 @@ class TensorMatcher:
     compares each property in Python.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, any_size: Container[int] = ()) -> None:
+        """It leaves out the shapes and strides of the tensors at the positions `any_size`."""
         self.match: Callable[..., bool] = lambda *tensors: False
-        self._guards = _private("_dynamo.guards.TensorGuards")
+        self._guards, self._any_size = _private("_dynamo.guards.TensorGuards"), any_size
         self._misses = 0
 
     def learn(self, *tensors: Tensor) -> None:
         self._misses += 1
         # Building the guard is slow, so back off exponentially in case it never matches.
         if self._guards and self._misses.bit_count() == 1:
-            sizes, strides = [list(t.shape) for t in tensors], [list(t.stride()) for t in tensors]
+            sizes, strides = (
+                [[None] * t.ndim if at in self._any_size else list(read(t)) for at, t in enumerate(tensors)]
+                for read in (Tensor.size, Tensor.stride)
+            )
             self.match = self._guards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
 
 
@@ -102,7 +105,7 @@ def view(base: Tensor, shape: Shape, strides: Shape, offset: int) -> Tensor:
     return base.as_strided(shape, strides, base.storage_offset() + offset)
 
 
-def call_library(op: str, result: Buffer, *operands: Tensor) -> Tensor:
+def call_library(op: str, shape: Shape, strides: Shape, dtype: torch.dtype, *operands: Tensor) -> Tensor:
     """Runs an ATen op, and gives its result the planned strides.
 
     Autocast is off because the graph already has its casts, and autograd because the caller handles gradients.
@@ -114,13 +117,13 @@ def call_library(op: str, result: Buffer, *operands: Tensor) -> Tensor:
             value = meaning(*operands)
     else:
         value = meaning(*operands)
-    if type(value) is not Tensor or value.shape != result.shape or value.dtype != result.dtype:
-        raise FusionError(f"{op} did not return an ordinary {result.dtype} tensor of shape {list(result.shape)}")
-    if value.stride() == result.strides:
+    if type(value) is not Tensor or value.shape != shape or value.dtype != dtype:
+        raise FusionError(f"{op} did not return an ordinary {dtype} tensor of shape {list(shape)}")
+    if value.stride() == strides:
         return value
-    if all(size == 1 or a == b for size, a, b in zip(result.shape, value.stride(), result.strides, strict=True)):
-        return value.as_strided(result.shape, result.strides).detach()
-    return torch.empty_strided(result.shape, result.strides, dtype=result.dtype, device=value.device).copy_(value)
+    if all(size == 1 or a == b for size, a, b in zip(shape, value.stride(), strides, strict=True)):
+        return value.as_strided(shape, strides).detach()
+    return torch.empty_strided(shape, strides, dtype=dtype, device=value.device).copy_(value)
 
 
 def _private(path: str) -> Any:

@@ -17,7 +17,8 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import cached_property
 
-from ..indexing import NEVER, Expr, Var, extent_of
+from ..indexing import NEVER, Expr, Var, extent_of, typical_extent
+from ..indexing.sizes import is_static, typical
 from ..ir import OPS, Kind, Node
 from ..ir.graph import ancestors
 from .loops.domain import Domain
@@ -117,12 +118,16 @@ class Analysis:
         return tuple(load for load in self.loads if load not in self.streams)
 
     def bytes_of(self, accesses: Iterable[Access]) -> int:
-        """The memory traffic of `accesses`, if no element is moved twice."""
+        """The typical memory traffic of `accesses`, if no element is moved twice."""
+        return sum(min(typical(reached), typical(size)) for reached, size in self.traffic_of(accesses))
+
+    def traffic_of(self, accesses: Iterable[Access]) -> list[tuple[int, int]]:
+        """For each tensor, the bytes that `accesses` reach if they never repeat an address, and the bytes it has."""
         touched: dict[Node, int] = {}
         for access in accesses:
             used = [axis for axis in self.axes if axis in access.offset.variables or access in self.streams]
             touched[access.node] = touched.get(access.node, 0) + extent_of(used)
-        return sum(min(count, node.numel) * node.dtype.itemsize for node, count in touched.items())
+        return [(count * node.dtype.itemsize, node.nbytes) for node, count in touched.items()]
 
     @cached_property
     def bytes_moved(self) -> int:
@@ -163,7 +168,12 @@ def is_reduction(node: Node) -> bool:
 def _inner_axis(access: Access, axes: Iterable[Var]) -> Var | None:
     """The axis along which `access` takes its smallest step."""
     moving = [axis for axis in axes if access.offset.coefficient(axis)]
-    return min(moving, key=lambda axis: abs(access.offset.coefficient(axis)), default=None)
+    return min(moving, key=lambda axis: _step(access, axis), default=None)
+
+
+def _step(access: Access, axis: Var) -> int:
+    step = abs(access.offset.coefficient(axis))
+    return step if is_static(step) else max(typical(step), 1)
 
 
 def analyse(problem: Problem, domain: Domain, is_needed_outside: Callable[[Node], bool]) -> Analysis:
@@ -226,7 +236,7 @@ def _is_stream(access: Access, axes: tuple[Var, ...]) -> bool:
     used = [axis for axis in axes if axis in access.offset.variables]
     has_loaded_index = len(used) < len(access.offset.variables)
     gathers_rows = has_loaded_index and axes[-1:] == tuple(used[-1:])
-    return gathers_rows or 2 * extent_of(used) > extent_of(axes)
+    return gathers_rows or 2 * typical_extent(used) > typical_extent(axes)
 
 
 def _memory_order(domain: Domain, loads: tuple[Access, ...], stores: tuple[Access, ...]) -> tuple[Var, ...]:
@@ -234,13 +244,13 @@ def _memory_order(domain: Domain, loads: tuple[Access, ...], stores: tuple[Acces
     axes = domain.axes
     accesses = [*stores, *loads]
     if any(map(is_reduction, domain.units)):
-        nbytes = {a: extent_of(set(axes) & a.offset.variables) * a.node.dtype.itemsize for a in accesses}
+        nbytes = {a: typical_extent(set(axes) & a.offset.variables) * a.node.dtype.itemsize for a in accesses}
         bytes_along: Counter[Var | None] = Counter()
         for access, size in nbytes.items():
             bytes_along[_inner_axis(access, axes)] += size
         accesses.sort(key=lambda access: (-bytes_along[_inner_axis(access, axes)], -nbytes[access]))
-    strides = [tuple(abs(access.offset.coefficient(axis)) for axis in axes) for access in accesses]
-    return tuple(axes[at] for at in axis_order(tuple(axis.extent for axis in axes), strides))
+    strides = [tuple(_step(access, axis) for axis in axes) for access in accesses]
+    return tuple(axes[at] for at in axis_order(tuple(typical(axis.extent) for axis in axes), strides))
 
 
 def _row_axes(domain: Domain, axes: tuple[Var, ...]) -> frozenset[Var]:

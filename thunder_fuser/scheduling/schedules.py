@@ -29,7 +29,7 @@ def _check_vector(vector: int, extent: int, *, peel: bool = False) -> None:
     """At least one vector has to fit. Peeling can take up to a vector's length away."""
     demand(_is_power_of_two(vector) and vector <= VECTOR_BYTES, "a vector has 1, 2, 4, 8 or 16 lanes")
     usable = extent // 2 if peel else extent
-    demand(usable >= vector, f"{vector} lanes do not fit {usable} elements")
+    demand((vector == 1 and not peel) or usable >= vector, f"{vector} lanes do not fit {usable} elements")
 
 
 def _check_whole_vectors(vector: int, extent: int) -> None:

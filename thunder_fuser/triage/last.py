@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import socket
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from ..diagnostics.arguments import CpuScalar, Input, layouts_of
 from ..diagnostics.call_data import TitledCall, decode
+from ..diagnostics.call_spec import CallSpec
 from ..diagnostics.script import render
 from ..diagnostics.script_files import fingerprint
 from ..diagnostics.script_text import inert
 from ..runtime.flight import records
-from ..runtime.flight.layout import Stage
+from ..runtime.flight.layout import NUMBERS, Stage
 from ..runtime.flight.records import DamagedRecord, Record, RecordedCall
 from ..runtime.flight.sites import recorded_scalars
+from ..scheduling.size_ranges import SizeRange
 
 Warn = Callable[[str], None]
 
@@ -55,12 +57,13 @@ def all_records(warn: Warn) -> list[Record]:
 
 
 def choose(found: Sequence[Record], pid: int | None, rank: int | None) -> Record | None:
-    """By default the newest of a dead process. Of the ranks of a job, the one that most likely failed first."""
+    """By default the newest of a process that crashed. Of the ranks of a job, the one that most likely failed first."""
     if pid is not None or rank is not None:
         named = (each for each in found if pid in (None, each.pid) and rank in (None, each.rank))
         return next(named, None)
     job: list[Record] = []
-    for record in (each for each in found if not each.is_live):
+    dead = [each for each in found if not each.is_live]
+    for record in [each for each in dead if not each.may_have_ended_well] or dead:
         is_near = not job or job[0].calls[-1].time - record.calls[-1].time < _SAME_JOB_SECONDS
         if job and (not is_near or record.rank is None or any(each.rank in (None, record.rank) for each in job)):
             break
@@ -79,10 +82,12 @@ def summary(record: Record) -> str:
     who += f" ({record.program or 'python'}{'' if record.host == socket.gethostname() else ' on ' + record.host})"
     if record.is_live:
         fate = "is alive"
+    elif record.may_have_ended_well:
+        fate = "exited after an error" if record.has_exited else "was a worker, which its parent may have stopped"
     else:
         cause = record.fault or record.exception
         fate = f"died of {cause}" if cause else "was killed or crashed"
-    doing = {Stage.COMPILING: "while compiling", Stage.LAUNCHING: "inside a call of"}[last.stage]
+    doing = {Stage.COMPILING: "while compiling", Stage.LAUNCHING: "inside a call of"}[min(last.stage, Stage.LAUNCHING)]
     try:
         title = decode(record.description(last)).title
     except (DamagedRecord, OSError):
@@ -99,19 +104,26 @@ def _ago(then: float) -> str:
 
 
 def recent_calls(record: Record, warn: Warn) -> Iterator[RecentCall]:
-    """The newest call of each distinct fusion, from the last one back."""
+    """The newest call of each distinct fusion and sizes, from the last one back."""
     problem = "a call was only partly recorded" if record.is_torn and not record.is_live else None
     has_warned, seen, fingerprints = False, set(), set()
+    decoded: dict[tuple[int, int], tuple[TitledCall, SizeRange | None] | None] = {}
     # A compilation that ended is followed by its launch.
-    calls = [c for c in record.calls if c.stage is Stage.LAUNCHING or not c.has_returned or c is record.calls[-1]]
+    calls = [c for c in record.calls if c.stage is not Stage.COMPILING or not c.has_returned or c is record.calls[-1]]
     for age, call in enumerate(reversed(calls)):
         recent = None
-        if call.description not in seen:
-            seen.add(call.description)
-            try:
-                recent = _recent_call(decode(record.description(call)), call, age)
-            except DamagedRecord as error:
-                problem = str(error)
+        try:
+            if call.description not in decoded:
+                decoded[call.description] = None  # A damaged one is tried only once.
+                decoded[call.description] = _with_range(decode(record.description(call)))
+            if described := decoded[call.description]:
+                titled, size_range = described[0], described[1] if call.stage is Stage.LAUNCHING_RESIZED else None
+                identity = call.description, call.words[: len(size_range.values) if size_range else 0]
+                if identity not in seen:
+                    seen.add(identity)
+                    recent = _recent_call(titled, size_range, call, age)
+        except (ValueError, ArithmeticError) as error:  # The sizes in a slot may be damaged too.
+            problem = str(error)
         if problem and not has_warned:
             warn(f"{problem}, so the record of process {record.pid} may lack its last calls")
             has_warned = True
@@ -120,12 +132,34 @@ def recent_calls(record: Record, warn: Warn) -> Iterator[RecentCall]:
             yield recent
 
 
-def _recent_call(titled: TitledCall, recorded: RecordedCall, age: int) -> RecentCall:
-    """The description is of the first call with these layouts, and the slot has this call's own scalars."""
-    call, args = titled.call, list(titled.call.args)
+def _with_range(titled: TitledCall) -> tuple[TitledCall, SizeRange | None]:
+    call = titled.call
+    return titled, SizeRange(call.graph, layouts_of(call.graph, call.args, call.device)) if call.graph.sizes else None
+
+
+def _resized(call: CallSpec, size_range: SizeRange, values: Mapping[str, int]) -> CallSpec:
+    """Tensors that only lay side by side in one storage might overlap at other sizes, so each gets its own."""
+    graph, layouts = size_range.graph_at(values), size_range.layouts_at(values)
+    shares = any(layout and layout.aliased for layout in layouts)
+    args = [
+        replace(arg, shape=node.shape, strides=layout.strides, storage=arg.storage if shares else None)
+        if isinstance(arg, Input) and layout
+        else arg
+        for arg, node, layout in zip(call.args, graph.inputs, layouts, strict=True)
+    ]
+    return replace(call, graph=graph, args=args)
+
+
+def _recent_call(titled: TitledCall, size_range: SizeRange | None, recorded: RecordedCall, age: int) -> RecentCall:
+    """The description is of the first call of a plan, and the slot has this call's own sizes and scalars."""
+    call, symbols = titled.call, len(size_range.values) if size_range else 0
+    if size_range and symbols <= NUMBERS:
+        call = _resized(call, size_range, dict(zip(size_range.values, recorded.words, strict=False)))
+    args = list(call.args)
     layouts = tuple(layouts_of(call.graph, args, call.device))
-    scalars = recorded_scalars(call.graph, layouts) if recorded.stage is Stage.LAUNCHING else {}
-    for word, (position, letter) in enumerate(scalars.items()):
+    scalars = recorded_scalars(call.graph, layouts) if recorded.stage is not Stage.COMPILING else {}
+    scalars = dict(list(scalars.items())[: max(NUMBERS - symbols, 0)])
+    for word, (position, letter) in enumerate(scalars.items(), symbols):
         first, value = args[position], recorded.scalar(word, letter)
         if isinstance(first, CpuScalar):
             args[position] = first if first.value == value else replace(first, value=value)
@@ -135,7 +169,9 @@ def _recent_call(titled: TitledCall, recorded: RecordedCall, age: int) -> Recent
     integers = [f"in{at}" for at, x in enumerate(args) if isinstance(x, Input) and not x.dtype.is_floating_point]
     if integers:
         unknowns.append(f"The values of {', '.join(integers)} are unknown, so a bad index will not repeat.")
-    if scalars and layouts.count(None) > len(scalars):
+    if symbols > NUMBERS:
+        unknowns.append("The sizes and scalars are those of an earlier call with the same kernels.")
+    elif scalars and layouts.count(None) > len(scalars):
         unknowns.append(f"The scalars after the first {len(scalars)} are those of an earlier call.")
     script = render(replace(call, args=args), titled.title, [*titled.comments, *unknowns])
     return RecentCall(inert(titled.title), script, age, call.device, unknowns)

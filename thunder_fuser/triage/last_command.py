@@ -92,5 +92,8 @@ def _run(calls: Sequence[RecentCall], timeout: float) -> bool:
                 return False
     unknown = " So are the values of integer tensors." if any(call.unknowns for call in calls) else ""
     streams.complain(f"All {len(calls)} pass on made-up data. The real data is unknown.{unknown}")
-    streams.complain("The fault may also lie outside our kernels, or in the replay of a CUDA graph.")
+    streams.complain(
+        "The fault may also lie outside our kernels, or in the replay of a CUDA graph. This is the last call."
+    )
+    print(calls[-1].script, end="")
     return True

@@ -9,7 +9,7 @@ from . import display
 
 _SUMMARIES = {
     DEBUG: "All are off by default. The variable takes them as in `print_repros,save_repros=DIR`. It also holds for "
-    "code that is already compiled, and a function's own folder comes before its. For a folder with a comma in its "
+    "code that is already compiled, and a function that names a folder keeps it. For a folder with a comma in its "
     'name, pass a dict: `options(debug={"save_repros": folder})`.',
     DUMP: "Each name shows something, and changes nothing that runs. `launch_params` and `perf` print at each call. "
     "The others print once for each fusion and set of strides, even if its kernels come from the cache.",

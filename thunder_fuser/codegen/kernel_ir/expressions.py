@@ -165,6 +165,7 @@ def as_expression(operand: Operand) -> Expression:
     """A Python int is an index."""
     if isinstance(operand, Expression):
         return operand
+    assert isinstance(operand, int), "a size that changes has to be a parameter"
     return Literal(COUNTER if abs(operand) < 2**31 else INDEX, operand)
 
 

@@ -3,6 +3,7 @@
 
 #include "hardware.cuh"
 #include "numbers.cuh"
+#include "division.cuh"
 #include "special.cuh"
 #include "vectors.cuh"
 #include "reducers.cuh"

@@ -11,9 +11,8 @@ from typing import Any
 import torch
 from torch.autograd import DeviceType
 
-from ...codegen.kernel_plan import KernelSegment
+from ...codegen.kernel_plan import KernelSegment, Segment
 from ...program.sources import Line, Provenance
-from ...runtime.plan import Plan
 from ..repro_writer import format_line
 
 _OP = re.compile(r"\w+::\w+")  # The ranges of fusions and of autograd's nodes have spaces in their names.
@@ -34,7 +33,8 @@ class Row:
 
 @dataclass(frozen=True)
 class FusionCall:
-    plan: Plan
+    segments: Callable[[], Sequence[Segment]]
+    device: torch.device
     provenance: Provenance
 
 
@@ -116,6 +116,10 @@ class Timeline:
             total.calls, total.seconds = total.calls + count, total.seconds + max(seconds[name], 0)
             total.details[_OUTSIDE_OPS] = None
 
+    @property
+    def unseen_calls(self) -> int:
+        return len(self._calls.keys() - {event.name for event in self._on_host})
+
     def _launched_by(self, event: Any) -> Iterator[Work]:
         if self.has_gpu:
             return ((k.name, k.duration / 1e6) for k in event.kernels if k.name not in self._annotations)
@@ -124,7 +128,7 @@ class Timeline:
     def _add_fusion(self, call: FusionCall, work: Sequence[Work]) -> list[Work]:
         """Several segments may have kernels of one name, so the order tells them apart."""
         segments: dict[str, list[KernelSegment]] = defaultdict(list)
-        for segment in call.plan.kernel_plan.segments:
+        for segment in call.segments():
             if isinstance(segment, KernelSegment):
                 for launch in segment.launches:
                     segments[launch.kernel].append(segment)

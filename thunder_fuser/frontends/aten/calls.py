@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import fx
 
+from ...indexing.sizes import Formula
 from ...program import Call, Value
 from .internals.tracing import OpOverload, schema_of, tree_leaves
 
@@ -47,10 +48,12 @@ def call_of(node: fx.Node, args: Any, kwargs: Any, results: Any, origin: Unfused
     operands = tuple(dict.fromkeys(x for x in leaves(args, kwargs) if isinstance(x, Value)))
     flat_results = tuple(tree_leaves(results)) if results is not None else ()
     is_repeatable = not _draws(target, args, kwargs) and not _has_effects(target)
+    formulas = {x: f"size{at}" for at, x in enumerate(x for x in leaves(args, kwargs) if isinstance(x, Formula))}
     writes, aliases = _memory_use(target, args, kwargs, operands, results)
     return Call(
         name=name_of(target),
-        function=_bound(_REPLACEMENTS.get(target, target), args, kwargs, operands, results),
+        function=_bound(_REPLACEMENTS.get(target, target), args, kwargs, operands, formulas, results),
+        attrs={name: formula for formula, name in formulas.items()},
         operands=operands,
         results=flat_results,
         origin=origin,
@@ -107,15 +110,18 @@ def _memory_use(
     return writes, tuple((position, operands.index(args[0])) for position in range(len(tree_leaves(results))))
 
 
-def _bound(target: Any, args: Any, kwargs: Any, operands: Sequence[Value], results: Any) -> Callable[..., Any]:
-    """A function from the operands to the tuple of results. Constants reach it by name, never as text."""
-    parameters = {operand: f"x{position}" for position, operand in enumerate(operands)}
+def _bound(
+    target: Any, args: Any, kwargs: Any, operands: Sequence[Value], formulas: Mapping[Formula, str], results: Any
+) -> Callable[..., Any]:
+    """A function from the operands and the formulas' values to the results. Constants reach it by name, not as text."""
+    parameters: dict[Any, str] = {operand: f"x{position}" for position, operand in enumerate(operands)}
+    parameters |= formulas
     names: dict[str, Any] = {"target": target, "tree_leaves": tree_leaves}
 
     def text(argument: Any) -> str:
-        if isinstance(argument, Value):
+        if isinstance(argument, Value | Formula):
             return parameters[argument]
-        if not any(isinstance(leaf, Value) for leaf in leaves(argument)):
+        if not any(isinstance(leaf, Value | Formula) for leaf in leaves(argument)):
             names[name := f"constant{len(names)}"] = argument
             return name
         if isinstance(argument, dict):

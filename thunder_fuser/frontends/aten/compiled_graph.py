@@ -1,27 +1,28 @@
-"""One graph of AOTAutograd's, ready to run. It is specialized to each set of sizes at the first call that has them."""
+"""One graph of AOTAutograd's, ready to run. It is translated again only for sizes that fail its guards."""
 
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable
-from functools import partial
+from collections import deque
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import fx
 
+from ...indexing.sizes import evaluated
 from ...runtime import activity
 from . import history
 from .graphs import Demand, Expander
 from .internals.aot import TracedGraph
 from .options import BackendOptions
 from .saved import Saved
-from .sizes import Key, SizeReader, Sizes
-from .specialization import Specialization
+from .sizes import Key, SizeReader, Sizes, is_strided
+from .specialization import Specialization, Zeros
 from .to_program import to_program
 from .values import Claims
 
-_MAX_SPECIALIZATIONS = 256
+_MAX_SPECIALIZATIONS = 256  # One usually serves all sizes.
+_MAX_KEYS = 1024
 
 
 class CompiledGraph:
@@ -29,46 +30,53 @@ class CompiledGraph:
         self._claims, self._options, self._traced = claims, options, traced
         self._graph = Expander(claims).analysed(traced.module, Demand.OWN_MEMORY)
         self._reader: SizeReader | None = None  # Torch may still merge symbols, until it has finished compiling.
-        self._specializations: dict[Key, Specialization] = {}  # The oldest comes first.
+        self._specializations: deque[Specialization] = deque(maxlen=_MAX_SPECIALIZATIONS)
+        self._by_key: dict[Key, Specialization] = {}  # For recent sizes, the oldest first.
         self._lock = threading.Lock()
 
     def forward(self, args: list[Any]) -> tuple[list[Any], Any]:
         with self._options.scope():
             self._reader = self._reader or SizeReader(self._traced.module.graph, self._traced.arguments)
             key = self._reader.key(args)
-            specialization = self._specializations.get(key) or self._specialize(key, self._reader.sizes(key))
+            specialization = self._by_key.get(key) or self._specialization_for(self._reader, key)
             history.note(specialization)
             activity.note_unfused(specialization.unfused)
-            results, saved = specialization.forward(args)
-            return results, (specialization, saved)
+            results, saved, key = specialization.forward(args, key)
+            return results, (specialization, saved, key)
 
-    def backward(self, state: tuple[Specialization, Saved], cotangents: list[Any]) -> list[Any]:
-        specialization, saved = state
+    def backward(self, state: tuple[Specialization, Saved, Key], cotangents: list[Any]) -> list[Any]:
+        specialization, saved, key = state
         with self._options.scope():
-            return specialization.backward(saved, cotangents)
+            return specialization.backward(saved, key, cotangents)
 
-    def _specialize(self, key: Key, sizes: Sizes) -> Specialization:
+    def _specialization_for(self, reader: SizeReader, key: Key) -> Specialization:
         with self._lock:
-            if key not in self._specializations:
-                with activity.compiling(
-                    "regions of a graph", f"the new sizes {list(key)}" if self._specializations else "its first call"
-                ):
-                    translation = to_program(self._traced, self._graph, self._claims, sizes)
-                    zeros = [self._zeros(node, sizes) for node in self._traced.cotangents]
-                    self._specializations[key] = Specialization(translation, zeros, self._options.debug)
-                if len(self._specializations) > _MAX_SPECIALIZATIONS:
-                    del self._specializations[next(iter(self._specializations))]
-            return self._specializations[key]
+            values = reader.values(key)
+            found = next((each for each in self._specializations if each.accepts(values)), None)
+            if found is None:
+                cause = f"the sizes {list(key)} fail its guards" if self._specializations else "its first call"
+                with activity.compiling("regions of a graph", cause):
+                    found = self._specialize(Sizes(reader, key, symbolic=True))
+                if len(self._specializations) == _MAX_SPECIALIZATIONS:
+                    self._by_key.clear()
+                self._specializations.append(found)
+            self._by_key[key] = found
+            if len(self._by_key) > _MAX_KEYS:
+                del self._by_key[next(iter(self._by_key))]
+            return found
 
-    def _zeros(self, cotangent: fx.Node, sizes: Sizes) -> Callable[[], Tensor | None]:
+    def _specialize(self, sizes: Sizes) -> Specialization:
+        translation = to_program(self._traced, self._graph, self._claims, sizes)
+        zeros = [self._zeros(node, sizes) for node in self._traced.cotangents]
+        return Specialization(translation, sizes, zeros, self._options.debug)
+
+    def _zeros(self, cotangent: fx.Node, sizes: Sizes) -> Zeros:
         """Where only our kernels read a cotangent, one element stands for all."""
-        return partial(_zeros_like, cotangent.meta.get("val"), sizes, bool(self._graph.demands.get(cotangent)))
-
-
-def _zeros_like(example: Any, sizes: Sizes, is_dense: bool) -> Tensor | None:
-    if not isinstance(example, Tensor):
-        return None
-    shape, dtype, device = sizes.all(example.shape), example.dtype, example.device
-    if not is_dense:
-        return torch.zeros((), dtype=dtype, device=device).expand(shape)
-    return torch.empty_strided(shape, sizes.all(example.stride()), dtype=dtype, device=device).zero_()
+        example: Any = cotangent.meta.get("val")
+        if not is_strided(example):
+            return lambda values: None
+        shape, strides = sizes.all(example.shape), sizes.strides(example)
+        options = {"dtype": example.dtype, "device": example.device}
+        if not self._graph.demands.get(cotangent):
+            return lambda values: torch.zeros((), **options).expand(evaluated(shape, values))
+        return lambda values: torch.empty_strided(*evaluated((shape, strides), values), **options).zero_()

@@ -13,7 +13,7 @@ from torch import Tensor, fx
 
 from .calls import is_aten, leaves, name_of
 from .decompositions import PARTIAL, decomposition_for
-from .internals.tracing import SYMBOLIC, OpOverload, hint_of, schema_of, trace, tree_leaves
+from .internals.tracing import SYMBOLIC, OpOverload, schema_of, trace, tree_leaves
 from .ops import translation_for
 from .sizes import is_strided
 from .substitutes import opaque
@@ -107,8 +107,6 @@ class Expander:
         if not (decomposition := decomposition_for(node)):
             return None
         examples = [x.meta.get("val") for x in leaves(node.args, node.kwargs) if isinstance(x, fx.Node)]
-        if any(hint_of(size) is None for x in examples if isinstance(x, Tensor) for size in x.shape):
-            return None
 
         def decomposed(*operands: Any) -> Any:
             given = iter(operands)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+from ...indexing.sizes import is_static
 from ...indexing.strides import dense_strides, same_layout
 from ...ir.graph import Shape
 from ...program import Call, ProgramBuilder, Statement, Value
@@ -17,6 +18,11 @@ class Memory:
         self._made_by: dict[Value, Statement] = {}
         self.strides: dict[Value, Shape] = {}  # Those that are known. The compiler chooses all others.
         self.promised: dict[Value, Shape] = {}  # To be checked in each call, since a library may differ from its meta.
+        self.changing: dict[Value, Shape] = {}  # Those of the graph's that are symbolic.
+
+    def note_strides(self, value: Value, strides: Shape) -> None:
+        if not is_static(*strides):
+            self.changing[value] = strides
 
     def note(self, statements: Iterable[Statement]) -> None:
         self._made_by.update((result, statement) for statement in statements for result in statement.results)

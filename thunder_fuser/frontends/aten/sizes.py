@@ -1,38 +1,103 @@
-"""The symbolic sizes of a graph, and their values in one call."""
+"""Torch's symbolic sizes as ours, and their values in one call."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from operator import itemgetter
+import math
+import operator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import sympy
 import torch
 from torch import Tensor, fx
 
+from ...indexing.integers import ceil_div
+from ...indexing.sizes import Guards
 from ...program.statements import UNKNOWN_SIZE
-from .internals.tracing import evaluate, expression_of, tree_leaves
+from .internals.tracing import expression_of, tree_leaves
 
 Key = tuple[int, ...]
 
+# The passes weigh one tensor against another as if each size were at least this, since first calls are often small.
+_LEAST_TYPICAL = 256
+# By the name of the class in sympy or torch.
+_OPERATORS: dict[str, Callable[..., Any]] = {
+    "Add": lambda *terms: sum(terms),
+    "Mul": lambda *factors: math.prod(factors),
+    "Max": max,
+    "Min": min,
+    "Identity": lambda size: size,
+    **dict.fromkeys(("FloorDiv", "CleanDiv"), operator.floordiv),
+    **dict.fromkeys(("Mod", "PythonMod"), operator.mod),
+}
+_OF_QUOTIENTS: dict[str, Callable[..., Any]] = {"FloorToInt": operator.floordiv, "CeilToInt": ceil_div}
+
+
+class _Unknown(Exception):
+    """A size depends on data in a way that has no symbol."""
+
 
 class Sizes:
-    """Gives each size its value, or UNKNOWN_SIZE if it depends on data."""
+    """Gives each of torch's sizes as one of ours, or as UNKNOWN_SIZE.
 
-    def __init__(self, bindings: dict[sympy.Basic, sympy.Basic]) -> None:
-        self._bindings = bindings
+    Without `symbolic` those are plain ints. Either way, `guards` hold for the calls that may share the translation.
+    """
+
+    def __init__(self, reader: SizeReader, key: Key, *, symbolic: bool) -> None:
+        self.guards, self.values = Guards(), reader.values(key)
+        self.told_by = reader.told_by if symbolic else {}
         self._known: dict[sympy.Basic, int] = {}
+        for expression, (name, value) in zip(reader.expressions, self.values.items(), strict=True):
+            varies = symbolic and value >= 2
+            low, high = (2, math.inf) if varies else (value, value)
+            symbol = self.guards.symbol(name, value, low, high, max(value, _LEAST_TYPICAL))
+            self._known[expression] = symbol if varies else value
+        self._known |= {
+            symbol: self.guards.count(str(symbol)) for symbols in self.told_by.values() for symbol in symbols
+        }
 
-    def __call__(self, size: int | torch.SymInt) -> int:
-        if isinstance(size, int):
-            return size
-        if (expression := expression_of(size)) not in self._known:
-            value = evaluate(size, self._bindings)
-            self._known[expression] = UNKNOWN_SIZE if value is None else value
-        return self._known[expression]
+    def __call__(self, size: int | torch.SymInt, *, is_stride: bool = False) -> int:
+        try:
+            return size if isinstance(size, int) else self._converted(expression_of(size), is_stride)
+        except _Unknown:
+            return UNKNOWN_SIZE
 
     def all(self, sizes: Iterable[int | torch.SymInt]) -> tuple[int, ...]:
         return tuple(map(self, sizes))
+
+    def strides(self, example: Tensor) -> tuple[int, ...]:
+        return tuple(self(stride, is_stride=True) for stride in example.stride())
+
+    def _converted(self, expression: Any, is_stride: bool) -> int:
+        if expression.is_Integer:
+            return int(expression)
+        if expression in self._known:
+            return self._known[expression]
+        if expression.is_Symbol:
+            raise _Unknown
+        name, parts = type(expression).__name__, expression.args
+        function = _OPERATORS.get(name)
+        if name in _OF_QUOTIENTS and type(parts[0]).__name__ == "IntTrueDiv":
+            function, parts = _OF_QUOTIENTS[name], parts[0].args
+        elif name in ("Pow", "PowByNatural") and parts[1].is_Integer and parts[1] > 0:
+            function = operator.pow
+        if function is None or not all(part.is_integer for part in parts):
+            return self._fixed(expression)
+        operands = [self._converted(part, is_stride) for part in parts]
+        # A count may be 0 or 1 after all. That changes max(1, count) only in the strides of a tensor with no elements.
+        if name in ("Max", "Min") and self.guards.depends_on_data(operands) and not (is_stride and 1 in parts):
+            raise _Unknown
+        return function(*operands)
+
+    def _fixed(self, expression: Any) -> int:
+        """For arithmetic that we lack, such as on floats. The translation then holds only for these sizes."""
+        parts: Mapping[Any, int] = {part: size for part, size in self._known.items() if expression.has(part)}
+        if self.guards.depends_on_data(list(parts.values())):
+            raise _Unknown
+        value = sympy.sympify(expression.xreplace({part: sympy.Integer(int(size)) for part, size in parts.items()}))
+        if value.free_symbols:
+            raise _Unknown
+        return int(value)
 
 
 class SizeReader:
@@ -49,12 +114,30 @@ class SizeReader:
         for expression, reader in sorted(offered, key=lambda pair: not pair[0].is_Symbol):
             if expression.free_symbols & deciding - self._readers.keys():
                 self._readers.setdefault(expression, reader)
+        self.expressions = list(self._readers)
+        self._names = [f"s{position}" for position in range(len(self._readers))]
+        # The symbols that depend on data, by the node whose results tell them.
+        self.told_by: dict[fx.Node, list[sympy.Basic]] = {}
+        unread = deciding.difference(*(expression.free_symbols for expression in self._readers))
+        for node in graph.nodes if unread else ():
+            told = [x for example in tree_leaves(node.meta.get("val")) for x, _ in told_sizes(example) if x in unread]
+            if told and node.op == "call_function":
+                self.told_by[node] = list(dict.fromkeys(told))
+            unread.difference_update(told)
 
     def key(self, args: Sequence[Any]) -> Key:
         return tuple([read(args) for read in self._readers.values()])
 
-    def sizes(self, key: Key) -> Sizes:
-        return Sizes(dict(zip(self._readers, map(sympy.Integer, key), strict=True)))
+    def values(self, key: Key) -> dict[str, int]:
+        return dict(zip(self._names, key, strict=True))
+
+
+def told_sizes(example: Any) -> Iterator[tuple[sympy.Basic, int | None]]:
+    """An integer by itself, or each size of a tensor with its axis."""
+    if isinstance(example, torch.SymInt):
+        yield expression_of(example), None
+    elif is_strided(example):
+        yield from ((expression_of(size), axis) for axis, size in enumerate(example.shape) if type(size) is not int)
 
 
 def symbols_in(examples: Iterable[Any]) -> set[sympy.Basic]:
@@ -72,7 +155,7 @@ def _offered(example: Any, position: int) -> Iterator[tuple[sympy.Basic, Callabl
         return lambda args: method(args[position], axis)
 
     if isinstance(example, torch.SymInt):
-        yield expression_of(example), itemgetter(position)
+        yield expression_of(example), operator.itemgetter(position)
     elif is_strided(example):
         for method, numbers in ((Tensor.size, example.shape), (Tensor.stride, example.stride())):
             yield from ((expression_of(x), along(method, axis)) for axis, x in enumerate(numbers) if type(x) is not int)

@@ -1,8 +1,8 @@
-"""A graph at one set of sizes: its program with regions, their fusions, and the functions that run them."""
+"""A graph for all sizes that pass its guards: its regions, their fusions, and the functions that run them."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -15,31 +15,39 @@ from ...diagnostics.nan_boundary import cause_of, check_results, checks_nans, no
 from ...diagnostics.program_dump import ProgramDump
 from ...fuel import FUEL
 from ...fusion import Fusion
+from ...ir.graph import Shape
 from ...program import Call, Program, Region, Statement, Value
-from ...program.dataflow import producers
+from ...program.dataflow import only_for_backward, producers
 from ...program.fusion_graph import fusion_graph
 from ...program.passes import run_passes
 from ...program.sources import producer_of, provenance_of
 from ...program.storage import Storage
+from ...resizable_fusion import ResizableFusion
 from ...runtime import streams
 from .calls import Unfused
 from .host_code import Step, host_function, step_in_torch
 from .saved import Saved
+from .sizes import Key, Sizes
 from .to_program import Translation
+
+Zeros = Callable[[Mapping[str, int]], Tensor | None]  # It takes the values of the symbols.
 
 
 class Specialization:
     """`zeros` makes the stand-in for each cotangent that autograd leaves out."""
 
-    def __init__(self, translation: Translation, zeros: Sequence[Callable[[], Tensor | None]], debug: Any) -> None:
+    def __init__(self, translation: Translation, sizes: Sizes, zeros: Sequence[Zeros], debug: Any) -> None:
         dumps = debug_options.current().dump
         program = run_passes(translation.program, ProgramDump(translation.program) if "program" in dumps else None)
         self.fusions: list[Fusion] = []
         self.unfused = _reasons(program)
         self._debug, self._zeros, self._made_by = debug, zeros, producers(program.flattened())
-        forward = list(map(self._step, program.forward))
+        self._only_saved = only_for_backward(program)
+        self._guards, self._checks = sizes.guards, translation.checks
+        step = partial(self._step, program, translation.changing_strides)
+        forward = list(map(step, program.forward))
         self.forward_count = len(self.fusions)
-        backward = list(map(self._step, program.backward))
+        backward = list(map(step, program.backward))
         if not self.fusions and "segments" in dumps:
             streams.show("\n  ".join(["thunder_fuser fused nothing:", *self.unfused]) + "\n")
 
@@ -48,52 +56,68 @@ class Specialization:
         self._has_backward = bool(program.cotangents or program.gradients)
         results = _detach(program, forward, self._has_backward)
         promised = translation.promised_strides
-        self._forward = host_function(program.arguments, forward, (results, tensors, others), promised)
-        self._backward = host_function(
-            (*program.cotangents, *tensors, *others), backward, [program.gradients], promised
+        symbols = list(sizes.values)
+        self._forward = host_function(
+            program, program.arguments, symbols, forward, (results, tensors, others), promised
         )
+        self._symbols = [*symbols, *_counts_of(program, forward)]  # Those that the forward hands to the backward.
+        given = (*program.cotangents, *tensors, *others)
+        self._backward = host_function(program, given, self._symbols, backward, [program.gradients], promised)
+        sizes.guards.close()
         self._returned = {"forward": program.results, "backward": program.gradients}
         self._results, self._gradients = _with_constants(translation.results), _with_constants(translation.gradients)
         self._anchor = torch.empty(0, device="cpu", requires_grad=True) if self._has_backward else None
 
-    def forward(self, args: list[Any]) -> tuple[list[Any], Saved | None]:
-        results, tensors, others = self._run("forward", self._forward, args, args)
-        return self._results(results), None if self._anchor is None else Saved(self._anchor, tensors, others)
+    def accepts(self, values: Mapping[str, int]) -> bool:
+        return self._guards.hold(values) and all(check(values) for check in self._checks)
 
-    def backward(self, saved: Saved, cotangents: list[Any]) -> list[Any]:
-        cotangents[:] = [zeros() if x is None else x for x, zeros in zip(cotangents, self._zeros, strict=True)]
+    def forward(self, args: list[Any], key: Key) -> tuple[list[Any], Saved | None, Key]:
+        """Also returns the sizes that the backward needs."""
+        results, tensors, others, key = self._run("forward", self._forward, args, key, args)
+        return self._results(results), None if self._anchor is None else Saved(self._anchor, tensors, others), key
+
+    def backward(self, saved: Saved, key: Key, cotangents: list[Any]) -> list[Any]:
+        for position, zeros in enumerate(self._zeros):
+            if cotangents[position] is None:
+                cotangents[position] = zeros(dict(zip(self._symbols, key, strict=True)))
         given = len(cotangents)
         cotangents += saved.take()
-        return self._gradients(self._run("backward", self._backward, cotangents, islice(cotangents, given))[0])
+        return self._gradients(self._run("backward", self._backward, cotangents, key, islice(cotangents, given))[0])
 
-    def _run(self, direction: str, function: Callable[..., Any], args: list[Any], inputs: Iterable[Any]) -> Any:
+    def _run(
+        self, direction: str, function: Callable[..., Any], args: list[Any], key: Key, inputs: Iterable[Any]
+    ) -> Any:
         if not checks_nans(self._debug):
-            return function(args)
+            return function(args, key)
         note_inputs(inputs)
-        returned, values = function(args), self._returned[direction]
+        returned, values = function(args, key), self._returned[direction]
         check_results(
             f"The compiled {direction}", returned[0], lambda at: cause_of(producer_of(values[at], self._made_by))
         )
         return returned
 
-    def _step(self, statement: Statement) -> Step:
+    def _step(self, program: Program, strides: Mapping[Value, Shape], statement: Statement) -> Step:
         if not isinstance(statement, Region):
-            return step_in_torch(statement)
+            return step_in_torch(statement, program)
         if not FUEL.take():
             self.unfused = list(dict.fromkeys([*self.unfused, "the optimization fuel ran out"]))
-            return step_in_torch(statement)
-        lowered = fusion_graph(statement)
-        fusion = Fusion(
+            return step_in_torch(statement, program)
+        lowered = fusion_graph(statement, strides)
+        fusion = (ResizableFusion if lowered.symbols else Fusion)(
             f"Fusion{len(self.fusions)}",
             lowered.graph,
             statement.device,
             debug_options=self._debug,
             backward=statement.backward,
-            provenance=provenance_of(statement, lowered, self._made_by),
+            provenance=provenance_of(statement, lowered, self._made_by, self._only_saved),
             unfused=() if self.fusions else self.unfused,
         )
         self.fusions.append(fusion)
-        return Step(fusion, lowered.arguments, statement.results)
+        return Step(fusion, lowered.arguments, statement.results, lowered.symbols)
+
+
+def _counts_of(program: Program, steps: Sequence[Step]) -> list[str]:
+    return [name for step in steps for name, (teller, _) in program.counts.items() if teller in step.results]
 
 
 def _reasons(program: Program) -> list[str]:

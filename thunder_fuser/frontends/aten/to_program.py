@@ -1,13 +1,15 @@
-"""AOTAutograd's graph as a program, for one set of sizes."""
+"""AOTAutograd's graph as a program."""
 
 from __future__ import annotations
 
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import fx
 
+from ...indexing.sizes import Formula
 from ...ir.graph import Shape
 from ...program import Program, Value
 from ...program.sources import users_frame
@@ -26,6 +28,8 @@ class Translation:
     results: list[Any]
     gradients: list[Any]
     promised_strides: dict[Value, Shape]
+    changing_strides: dict[Value, Shape]
+    checks: list[Callable[[Mapping[str, int]], bool]]
 
 
 def to_program(traced: TracedGraph, graph: AtenGraph, claims: Claims, sizes: Sizes) -> Translation:
@@ -58,9 +62,12 @@ def to_program(traced: TracedGraph, graph: AtenGraph, claims: Claims, sizes: Siz
         if not builder.backward:
             _mark_checkpoint(t, node, start)
 
-    results, gradients = list(walk.lookup(traced.results)), list(walk.lookup(traced.gradients or []))
+    results, gradients = (
+        [builder.number(x) if isinstance(x, Formula) else x for x in walk.lookup(returned)]
+        for returned in (traced.results, traced.gradients or [])
+    )
     program = builder.build(_values(results), _values(gradients))
-    return Translation(program, results, gradients, t.memory.promised)
+    return Translation(program, results, gradients, t.memory.promised, t.memory.changing, t.checks)
 
 
 def _values(returned: list[Any]) -> list[Value]:

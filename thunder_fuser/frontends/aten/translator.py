@@ -1,11 +1,12 @@
-"""Translates the nodes of ATen graphs to the statements of a program, for one set of sizes."""
+"""Translates the nodes of ATen graphs to the statements of a program."""
 
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from torch import Tensor, fx
 
 from ...composites import Traced
 from ...composites.table import fits
+from ...indexing.sizes import Formula
 from ...ir import GraphError
 from ...ir.infer import require
 from ...program import Call, Op, ProgramBuilder, Value
@@ -24,11 +26,14 @@ from .graphs import SIZE_QUERIES, WRITES, AtenGraph, Demand, is_view, refusal
 from .internals.tracing import SYMBOLIC, OpOverload, tree_leaves
 from .memory import Memory, is_dense
 from .ops import translation_for
-from .sizes import Sizes, is_strided
+from .sizes import Sizes, is_strided, told_sizes
 from .substitutes import opaque
 from .values import Claims, HostScalar
 
 _DTYPES_OF_NUMBERS = {torch.SymInt: torch.int64, torch.SymFloat: torch.float64, torch.SymBool: torch.bool}
+_COMPARISONS = (operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge)
+# What our formulas can compute. Any other function of a size is called on the host in each call.
+_ON_FORMULAS = (operator.add, operator.sub, operator.mul, operator.truediv, operator.neg, torch.sym_float)
 
 
 class Translator:
@@ -39,12 +44,15 @@ class Translator:
         self.memory = Memory(self.builder)
         self.number_dtypes: dict[Value, torch.dtype] = {}
         self._patterns: dict[tuple[Value, tuple[int, int]], MaskPattern] = {}
+        # What the translation takes for granted that no guard can say. Each takes the values of the symbols.
+        self.checks: list[Callable[[Mapping[str, int]], bool]] = []
 
     def new_value(self, example: Any, *, requires_grad: bool = False) -> Value:
         """For an input, or for the result of a call."""
         value = self.claims.new_value(example, self.sizes, requires_grad=requires_grad)
         if value.fusible:
-            self.memory.strides[value] = self.sizes.all(example.stride())
+            self.memory.strides[value] = strides = self.sizes.strides(example)
+            self.memory.note_strides(value, strides)
         elif isinstance(example, SYMBOLIC):
             self.number_dtypes[value] = _DTYPES_OF_NUMBERS[type(example)]
         return value
@@ -63,9 +71,10 @@ class Translator:
     @contextmanager
     def attempt(self) -> Iterator[None]:
         """A block that raises GraphError leaves no statements."""
-        start = len(self.builder.statements)
+        start, guesses = len(self.builder.statements), self.sizes.guards.guesses
         try:
             yield
+            require(self.sizes.guards.guesses == guesses, "a size depends on data")
         except GraphError:
             del self.builder.statements[start:]
             raise
@@ -73,7 +82,11 @@ class Translator:
     def mask_pattern(self, mask: Value, scores: tuple[int, int]) -> MaskPattern:
         if (mask, scores) not in self._patterns:
             program = self.builder.build(())
-            self._patterns[mask, scores] = mask_pattern(mask, scores, program, Storage(program))
+            pattern_at = partial(mask_pattern, mask, scores, program, Storage(program))
+            is_known = not self.sizes.guards.depends_on_data(scores)
+            self._patterns[mask, scores] = pattern = pattern_at(self.sizes.values) if is_known else MaskPattern.OTHER
+            if pattern is not MaskPattern.OTHER:
+                self.checks.append(lambda values: pattern_at(values) is pattern)
         return self._patterns[mask, scores]
 
     def forward_and_backward(self, graph: AtenGraph, operands: Sequence[Value]) -> tuple[Value, opaque.Backward]:
@@ -121,11 +134,12 @@ class Walk:
         found = self._translated(node)
         memory.note(statements[start:])
         if isinstance(found, Value) and is_strided(node.meta.get("val")):
-            strides = self._t.sizes.all(node.meta["val"].stride())
+            strides = self._t.sizes.strides(node.meta["val"])
             if not is_view(node) and node.op != "get_attr":
                 found = memory.as_new_tensor(found, strides, self._demand(node), self._taken)
             elif node.args and self._base_of_view(node) in memory.strides:
                 memory.strides[found] = strides
+            memory.note_strides(found, strides)
         if is_view(node):
             statements[start:] = [replace(s, is_view=True) if isinstance(s, Op) else s for s in statements[start:]]
         self._found[node] = found
@@ -150,8 +164,10 @@ class Walk:
             return args[0][args[1]]
         if target in SIZE_QUERIES and (size := t.sizes(node.meta["val"])) != UNKNOWN_SIZE:
             return size
+        if node in t.sizes.told_by:
+            return self._counting_call(node, args, kwargs)
         if isinstance(node.meta.get("val"), (*SYMBOLIC, int, float)) and not has_values:
-            return target(*args, **kwargs)  # type: ignore[operator]
+            return self._arithmetic(node, args, kwargs)
         if target is opaque.FORWARD:
             results, backward = self._graph.definitions[node](t, [*args[1], *args[2]])
             return [backward, *results]
@@ -167,6 +183,26 @@ class Walk:
                 raise
             return self._call(node, args, kwargs, str(error))
 
+    def _arithmetic(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
+        """A function of constants and sizes."""
+        sizes, example = self._t.sizes, node.meta["val"]
+        formulas = [x for x in leaves(args, kwargs) if isinstance(x, Formula)]
+        is_decided = node.target in _COMPARISONS and not sizes.guards.depends_on_data(formulas)
+        if not formulas or is_decided or node.target in _ON_FORMULAS:
+            return node.target(*args, **kwargs)  # type: ignore[operator]
+        if isinstance(example, torch.SymInt) and (size := sizes(example)) != UNKNOWN_SIZE:
+            return size
+        return self._call(node, args, kwargs, "")
+
+    def _counting_call(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
+        """It has to run even if its results are not read, since other statements may need their sizes."""
+        results, builder = self._call(node, args, kwargs, "it makes a size that depends on data"), self._builder
+        builder.statements[-1] = replace(builder.statements[-1], is_effect=True, recomputable=False)  # type: ignore[call-arg]
+        for result, example in zip(tree_leaves(results), tree_leaves(node.meta["val"]), strict=True):
+            told = (pair for pair in told_sizes(example) if pair[0] in self._t.sizes.told_by[node])
+            builder.counts |= {str(symbol): (result, axis) for symbol, axis in told}
+        return results
+
     def _fused(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
         t, example = self._t, node.meta.get("val")
         translation, expansion = translation_for(node.target), self._graph.expansions.get(node)
@@ -179,7 +215,7 @@ class Walk:
         if node.target in WRITES:
             return self._write(*args[:2])
         if isinstance(example, Tensor) and self._demand(node) and not is_view(node):
-            is_plain = is_dense(outs[0].shape, t.sizes.all(example.stride())) and not t.sizes(example.storage_offset())
+            is_plain = is_dense(outs[0].shape, t.sizes.strides(example)) and not t.sizes(example.storage_offset())
             require(is_plain, "its result has gaps between its elements")
         made = self._expanded(expansion, node) if expansion else self._from_table(node, outs, args, kwargs)
         pairs = zip(made, example, strict=True) if isinstance(example, list | tuple) else [(made, example)]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 from typing import TypeAlias
 
 import thunder.torch as ltorch
@@ -14,7 +15,7 @@ from thunder.core.symbol import BoundSymbol, BoundSymbolTag
 
 from ...ir import Graph
 from ...program import Program, Region, Statement, Value
-from ...program.dataflow import producers, tensors
+from ...program.dataflow import only_for_backward, producers, tensors
 from ...program.fusion_graph import fusion_graph
 from ...program.sources import Provenance, provenance_of
 from ...program.statements import Source
@@ -48,11 +49,12 @@ def from_program(program: Program, translation: Translation, locate: Callable[[S
     emitter = Emitter(t.proxies)
     emitter.proxies((*program.arguments, *program.cotangents))  # They keep their names.
     program, pinned = _with_pinned_forward(program)
-    made_by = producers(program.flattened())
+    made_by, only_saved = producers(program.flattened()), only_for_backward(program)
+    trace_back = partial(provenance_of, made_by=made_by, only_saved=only_saved, locate=locate)
 
     def part(statement: Statement) -> Part:
         if isinstance(statement, Region):
-            return _fused(statement, emitter, made_by, locate)
+            return _fused(statement, emitter, trace_back)
         bsym = emitter.symbol(statement)
         if statement.backward:
             bsym.tags.add(BoundSymbolTag.BACKWARD)
@@ -70,13 +72,11 @@ def from_program(program: Program, translation: Translation, locate: Callable[[S
     return [*parts, ending.bind(returned, emitter.proxies(program.gradients), arguments, pins)]
 
 
-def _fused(
-    region: Region, emitter: Emitter, made_by: dict[Value, Statement], locate: Callable[[Source], Source]
-) -> FusedRegion:
+def _fused(region: Region, emitter: Emitter, trace_back: Callable[..., Provenance]) -> FusedRegion:
     lowered = fusion_graph(region)
     symbols = [emitter.symbol(op) for op in region.ops]
     inputs, results = emitter.proxies(lowered.arguments), emitter.proxies(region.results)
-    provenance = provenance_of(region, lowered, made_by, locate)
+    provenance = trace_back(region, lowered)
     return FusedRegion(lowered.graph, inputs, results, symbols, region.device, region.backward, provenance)
 
 

@@ -9,6 +9,7 @@ from .aliases import resolve_aliases
 from .attention import drop_unread_attention_gradients, fold_constant_masks, reuse_attention_with_dropout
 from .buffers import snapshot_buffers
 from .checkpoints import recompute_checkpoints
+from .counts import order_after_counts
 from .cse import eliminate_common_subexpressions
 from .dead_code import remove_dead_code
 from .directions import split_directions
@@ -38,6 +39,7 @@ PASSES: tuple[Pass, ...] = (
     remove_dead_code,
     snapshot_buffers,
     order_writes,  # The passes after it move statements, and keep to this order.
+    order_after_counts,
     form_regions,
     rematerialize,
     remove_dead_code,

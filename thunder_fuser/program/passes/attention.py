@@ -9,8 +9,10 @@ from enum import Enum, auto
 import torch
 from torch._guards import active_fake_mode
 
+from ...indexing.sizes import evaluated
 from .. import interpreter
-from ..dataflow import needed
+from ..dataflow import needed, symbols_of
+from ..interpreter import Sizes
 from ..ops import is_op
 from ..statements import UNKNOWN_SIZE, Attention, AttentionBackward, Call, Program, Statement, Value
 from ..storage import Storage
@@ -76,7 +78,7 @@ def fold_constant_masks(program: Program) -> Program:
         query, key, _ = call.query_key_value
         scores = query.shape[-2], key.shape[-2]
         if (mask, scores) not in patterns:
-            patterns[mask, scores] = mask_pattern(mask, scores, program, storage)
+            patterns[mask, scores] = mask_pattern(mask, scores, program, storage, {})
         if (pattern := patterns[mask, scores]) is MaskPattern.OTHER:
             return call
         return call.without_mask(is_causal=pattern is MaskPattern.CAUSAL)
@@ -84,23 +86,27 @@ def fold_constant_masks(program: Program) -> Program:
     return program.with_statements(folded(s) if isinstance(s, Attention) else s for s in program.statements)
 
 
-def mask_pattern(mask: Value, scores: tuple[int, int], program: Program, storage: Storage) -> MaskPattern:
-    """What the mask hides in every call, of scores whose last two axes have these sizes."""
-    return _pattern(_constant(mask, program, storage), scores)
+def mask_pattern(mask: Value, scores: tuple[int, int], program: Program, storage: Storage, sizes: Sizes) -> MaskPattern:
+    """What the mask hides in every call with these `sizes`. `scores` are the lengths of the scores' last two axes."""
+    return _pattern(_constant(mask, program, storage, sizes), evaluated(scores, sizes))
 
 
-def _constant(value: Value, program: Program, storage: Storage) -> torch.Tensor | None:
-    """The tensor, if it is the same in every call and can be computed now."""
+def _constant(value: Value, program: Program, storage: Storage, sizes: Sizes) -> torch.Tensor | None:
+    """The tensor, if it is the same in every such call and can be computed now."""
     statements = needed(program.statements, [value])
     made = {result for statement in statements for result in statement.results}
     if value not in made or any(map(storage.is_written, made)):
         return None
-    if not all(_is_computable(statement) and made.issuperset(statement.inputs) for statement in statements):
+    numbers = {x: program.formulas[x] for statement in statements for x in statement.inputs if x in program.formulas}
+    known = made | numbers.keys()
+    if not all(_is_computable(statement) and known.issuperset(statement.inputs) for statement in statements):
+        return None
+    if any(name not in sizes for statement in statements for name in symbols_of(statement, program)):
         return None
     is_cuda = value.device is not None and value.device.type == "cuda"
     if active_fake_mode() or (is_cuda and (not torch.cuda.is_available() or torch.cuda.is_current_stream_capturing())):
         return None
-    return interpreter.run(statements, {})[value]
+    return interpreter.run(statements, evaluated(numbers, sizes), sizes)[value]
 
 
 def _is_computable(statement: Statement) -> bool:

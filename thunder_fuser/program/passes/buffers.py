@@ -11,6 +11,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from ...indexing.sizes import typical
 from ..dataflow import loaded_tensors
 from ..ops import is_op
 from ..statements import Op, Program, Statement, Value
@@ -34,7 +35,7 @@ def snapshot_buffers(program: Program) -> Program:
     for statement in program.statements:
         if is_op(statement, "broadcast") and not statement.backward and statement.inputs:
             small = statement.inputs[0]
-            if small.numel < statement.result.numel and is_unsaved_buffer(loaded.get(small, small)):
+            if typical(small.numel) < typical(statement.result.numel) and is_unsaved_buffer(loaded.get(small, small)):
                 # The buffer may be a CPU scalar, and its copy is on the device.
                 copied = replace(statement.result, shape=small.shape)
                 copy = Op(name="clone", operands=(small,), results=(copied,), source=statement.source)

@@ -18,6 +18,7 @@ from collections.abc import Iterable, Sequence
 
 import torch
 
+from ...indexing.sizes import known_equal, typical
 from ...ir import Kind
 from ..dataflow import loaded_tensors, producers
 from ..ops import has_kind, is_always_view, is_free, is_op, may_be_view
@@ -126,11 +127,11 @@ class _Partitioner:
         loads = Counter(base for op in cone for base in self._loads(op) if self._made_by.get(base) not in inside)
         if not loads and may_be_view(root):  # It is a reshape that copies, and takes the place of its base.
             base = self._base(result)
-            return base.nbytes >= result.nbytes and base not in self._arguments
-        if any(has_kind(op, Kind.REDUCTION) and op.inputs[0].numel > result.numel for op in cone):
+            return base.typical_bytes >= result.typical_bytes and base not in self._arguments
+        if any(has_kind(op, Kind.REDUCTION) and typical(op.inputs[0].numel) > typical(result.numel) for op in cone):
             return True
         freed = (base for base, count in loads.items() if count == self._readers_left[base])
-        return sum(base.nbytes for base in freed if base not in self._arguments) >= result.nbytes
+        return sum(base.typical_bytes for base in freed if base not in self._arguments) >= result.typical_bytes
 
     def _regions(self, statements: Iterable[Statement]) -> list[Statement]:
         """The ops as one region, unless writes or a second device force more."""
@@ -166,7 +167,7 @@ class _Partitioner:
             return True
         maker = self._made_by.get(view.inputs[0])
         while is_always_view(maker):
-            if maker.name == "permute" or maker.result.numel != maker.inputs[0].numel:
+            if maker.name == "permute" or not known_equal(maker.result.numel, maker.inputs[0].numel):
                 return True
             maker = self._made_by.get(maker.inputs[0])
         return False

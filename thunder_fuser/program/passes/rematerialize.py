@@ -19,6 +19,7 @@ from typing import TypeGuard
 
 import networkx
 
+from ...indexing.sizes import known_equal, typical
 from ...ir import Kind
 from ..dataflow import producers, tensors
 from ..ops import alias_in_place_of, has_kind, is_free, is_op, may_be_view
@@ -92,7 +93,7 @@ class _Planner:
                 if backward:
                     self._saved.add(value)
                 maker = self._made_by.get(value)
-                if not may_be_view(maker) or maker.inputs[0].numel != value.numel:
+                if not may_be_view(maker) or not known_equal(maker.inputs[0].numel, value.numel):
                     break
                 value = maker.inputs[0]
 
@@ -157,7 +158,7 @@ class _Planner:
             per_byte += _HOLD
         if _moves_innermost_axis(self._made_by.get(value)):
             per_byte += _READ_TRANSPOSED
-        return per_byte * value.nbytes + 1
+        return per_byte * value.typical_bytes + 1
 
 
 def _shared_by_results(program: Program) -> set[Value]:
@@ -207,7 +208,7 @@ def _note_broadcast(op: Op, under_broadcast: set[Value]) -> None:
     """Adds the inputs of `op` of which the region reads each element more than once."""
     if _is_costly(op):
         return
-    expands = op.name == "broadcast" and op.result.numel > op.operands[0].numel
+    expands = op.name == "broadcast" and typical(op.result.numel) > typical(op.operands[0].numel)
     if expands or op.result in under_broadcast:
         under_broadcast.update(op.inputs)
     else:  # A tensor of rank 0 is read everywhere without a broadcast.

@@ -7,11 +7,13 @@ import functools
 import os
 import threading
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from ...codegen.kernel_plan import Launch
+from ...indexing.sizes import is_static
 from ...ir.graph import Number
 from ..errors import FusionError
 from ..parameters import BoundKernel, ParameterBlock
@@ -105,10 +107,20 @@ class Module:
             own.fill(*values)
             result = launch_kernel(function, grid, 1, 1, block, 1, 1, shared, stream, own.address, 0)
             if result[0]:
-                arguments = function, grid, 1, 1, block, 1, 1, shared, stream, own.address, 0
-                _recover(launch, context, result, functools.partial(launch_kernel, *arguments))
+                recover(stream, grid, result)
 
-        return run
+        def run_on_grid(stream: int, grid: int, *values: Number) -> None:
+            own = parameters.block
+            own.fill(*values)
+            result = launch_kernel(function, grid, 1, 1, block, 1, 1, shared, stream, own.address, 0)
+            if result[0]:
+                recover(stream, grid, result)
+
+        def recover(stream: int, grid: int, result: Result) -> None:
+            arguments = function, grid, 1, 1, block, 1, 1, shared, stream, parameters.block.address, 0
+            _recover(replace(launch, grid=grid), context, result, functools.partial(launch_kernel, *arguments))
+
+        return run if is_static(grid) else run_on_grid
 
     def largest_cluster(self, launch: Launch) -> int:
         """The most blocks of this launch that can form a cluster. Its kernel must not state a cluster size."""

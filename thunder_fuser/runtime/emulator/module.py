@@ -9,12 +9,13 @@ import json
 import re
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from ...codegen.kernel_plan import ByAddress, Launch
-from ...ir.graph import Number
+from ...indexing.sizes import evaluated, is_static
 from ...scheduling.target import H100, Target
 from .. import prelude
 from ..errors import FusionError
@@ -91,16 +92,19 @@ class Module:
         parameters = ParameterBlock(launch)
         pointers = {slot: given for slot, given in enumerate(parameters.varying) if isinstance(given, ByAddress)}
         extents = (_Extent * len(pointers))(
-            *(_Extent(p.buffer.name.encode(), None, span_bytes(p.buffer), p.written) for p in pointers.values())
+            *(_Extent(p.buffer.name.encode(), None, 0, p.written) for p in pointers.values())
         )
-        sizes = (len(extents), launch.grid, launch.block, launch.cluster, launch.shared_bytes)
+        spans = [span_bytes(pointer.buffer) for pointer in pointers.values()]
 
-        def run(stream: int, *values: Number) -> None:
+        def run(stream: int, *values: Any, symbols: Mapping[str, int] | None = None) -> None:
+            """In a plan for a range of sizes, the bounds of the buffers follow from `symbols`."""
+            grid, *given = (launch.grid, *values) if is_static(launch.grid) else values
+            sizes = len(extents), grid, launch.block, launch.cluster, launch.shared_bytes
             with _machine_lock, profiler_range(launch.kernel):  # To a profiler it shows as a GPU's kernel would.
-                for extent, slot in zip(extents, pointers, strict=True):
-                    extent.begin = values[slot]
+                for extent, slot, span in zip(extents, pointers, evaluated(spans, symbols or {}), strict=True):
+                    extent.begin, extent.bytes = given[slot], span
                 request = _Launch(
-                    entry, parameters.filled(*values), ctypes.addressof(extents), *sizes, configuration.reverse
+                    entry, parameters.filled(*given), ctypes.addressof(extents), *sizes, configuration.reverse
                 )
                 fault = self._machine.emulator_launch(ctypes.byref(request))
             if fault:

@@ -21,7 +21,7 @@ SLOT_BYTES = 128
 RING_END = HEADER_BYTES + SLOTS * SLOT_BYTES
 HALF_BYTES = 8 * 2**20
 
-NUMBERS = 11  # A slot has room for this many of a call's scalar arguments.
+NUMBERS = 11  # A slot has room for this many of a call's sizes and scalar arguments.
 RETURNED = SLOT_BYTES - 1  # This byte of a slot is set once the call has returned.
 LENGTH = struct.Struct("<I")
 
@@ -29,6 +29,9 @@ LENGTH = struct.Struct("<I")
 class Stage(IntEnum):
     COMPILING = 1
     LAUNCHING = 2
+    LAUNCHING_RESIZED = (
+        3  # The description is of another call in the same range. The slot starts with this one's sizes.
+    )
 
 
 def slot_format(letters: str) -> struct.Struct:

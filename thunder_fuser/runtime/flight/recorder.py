@@ -79,7 +79,8 @@ class _Recorder:
         fcntl.flock(self._descriptor, fcntl.LOCK_EX)  # It lasts as long as the process, and so tells that it lives.
         self._write(bytes(RING_END), 0)  # On a full disk, a store to a page with no block behind it would be a SIGBUS.
         program = os.path.basename(sys.argv[0] if getattr(sys, "argv", None) else "")[:100]
-        self._update_header(pid=os.getpid(), host=socket.gethostname(), program=program)
+        is_worker = multiprocessing.current_process().daemon
+        self._update_header(pid=os.getpid(), host=socket.gethostname(), program=program, is_worker=is_worker)
         self.ring = mmap.mmap(self._descriptor, RING_END)
         # Unlike atexit, this also runs in the children of multiprocessing.
         multiprocessing.util.Finalize(None, self._at_exit, exitpriority=0)
@@ -115,7 +116,7 @@ class _Recorder:
                 fault, exception = driver.lasting_fault(), _uncaught_exception()
                 calls, _ = records.calls_in(bytes(self.ring))
                 if fault or exception or (calls and not calls[-1].has_returned):
-                    self._update_header(fault=fault, exception=exception)
+                    self._update_header(fault=fault, exception=exception, has_exited=True)
                 else:
                     self._remove()
 

@@ -64,6 +64,14 @@ class Record:
     exception: str | None  # The type of the exception that ended it.
     calls: list[RecordedCall]  # The oldest comes first.
     is_torn: bool  # Some slot was only partly written.
+    has_exited: bool = False  # No signal ended it.
+    is_worker: bool = False  # Its parent kills it when the work is done, as a pool does.
+
+    @property
+    def may_have_ended_well(self) -> bool:
+        return not (self.fault or self.exception) and (
+            self.has_exited or (self.is_worker and self.calls[-1].has_returned)
+        )
 
     def description(self, call: RecordedCall) -> bytes:
         offset, checksum = call.description
@@ -106,7 +114,8 @@ def read(path: Path) -> Record:
         if is_live:  # It is being made.
             return Record(path, True, 0, "", "", None, None, None, [], False)
         raise DamagedRecord(f"{path} is damaged, or from another release") from None
-    return Record(path, is_live, *process, rank, fault, exception, *calls_in(data))
+    ending = (bool(header.get(key)) for key in ("has_exited", "is_worker"))
+    return Record(path, is_live, *process, rank, fault, exception, *calls_in(data), *ending)
 
 
 def calls_in(data: bytes) -> tuple[list[RecordedCall], bool]:

@@ -39,10 +39,14 @@ class Sites:
         if mark is not None:
             recorder.finish(mark)
 
-    def launches(self, graph: Graph, layouts: Layouts, overrides: Overrides) -> recorder.Begin | None:
+    def launches(
+        self, graph: Graph, layouts: Layouts, overrides: Overrides, symbols: int | None = None
+    ) -> recorder.Begin | None:
+        """The launcher of a range gives the values of so many `symbols` ahead of the scalars."""
         description = self._description(overrides) if overrides else self._first
-        letters = "".join(recorded_scalars(graph, layouts).values())
-        return recorder.call_site(description, Stage.LAUNCHING, letters) if description else None
+        letters = "q" * (symbols or 0) + "".join(recorded_scalars(graph, layouts).values())
+        stage = Stage.LAUNCHING if symbols is None else Stage.LAUNCHING_RESIZED
+        return recorder.call_site(description, stage, letters[:NUMBERS]) if description else None
 
     def _description(self, overrides: Overrides) -> bytes | None:
         try:

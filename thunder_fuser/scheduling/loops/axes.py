@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from ...indexing import Var, extent_of
+from ...indexing.sizes import known_equal
 from ..analysis import Analysis, demand
 
 
@@ -36,6 +37,8 @@ def tile_axes(analysis: Analysis) -> tuple[tuple[Var, ...], tuple[Var, ...]]:
     written = axes[axes.index(innermost) + 1 :]
     read = [innermost]
     # An axis continues the load's contiguous run if its stride is the length of the run so far.
-    while following := [a for a in axes if a not in written and load.offset.coefficient(a) == extent_of(read)]:
+    while following := [
+        a for a in axes if a not in written and known_equal(load.offset.coefficient(a), extent_of(read))
+    ]:
         read.insert(0, following[0])
     return written, tuple(read)

@@ -13,7 +13,8 @@ from __future__ import annotations
 from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass
 
-from ...indexing import Expr, Predicate, Var, extent_of, flatten
+from ...indexing import Expr, Predicate, Var, extent_of, flatten, typical_extent
+from ...indexing.sizes import divides, known_equal, upper
 from ...ir import OPS, Kind, Node
 from .inline import Index, Inliner, offset_of
 from .problem import Problem
@@ -99,8 +100,8 @@ def _axis_to_split(domain: Domain) -> tuple[Var, int] | None:
     for expr in exprs:
         for division in expr.divisions():
             for axis, step in _steps(division.operand, domain.axes):
-                inner, uneven = divmod(division.divisor, step)
-                if not uneven and 1 < inner < axis.extent and axis.extent % inner == 0:
+                inner = division.divisor // step if divides(step, division.divisor) else 1
+                if upper(inner) > 1 and divides(inner, axis.extent) and not known_equal(inner, axis.extent):
                     return axis, inner
     return None
 
@@ -115,16 +116,16 @@ def merge(first: Domain, second: Domain) -> Domain | None:
 
     Any one-to-one matching is valid. The analysis checks whether this one lets units pass values to each other.
     """
-    large, small = (first, second) if extent_of(first.axes) >= extent_of(second.axes) else (second, first)
+    large, small = (first, second) if typical_extent(first.axes) >= typical_extent(second.axes) else (second, first)
     matched: dict[Var, Var] = {}  # From each axis of the smaller domain to its counterpart.
     while len(matched) < len(small.axes):
         pair = _next_pair(large, small, matched)
         if pair is None:
             return None
         large_axis, small_axis = pair
-        if large_axis.extent == small_axis.extent:
+        if known_equal(large_axis.extent, small_axis.extent):
             matched[small_axis] = large_axis
-        elif large_axis.extent > small_axis.extent:
+        elif divides(small_axis.extent, large_axis.extent):
             large = large.split(large_axis, small_axis.extent)
         else:
             small = small.split(small_axis, large_axis.extent)
@@ -141,18 +142,18 @@ def _next_pair(large: Domain, small: Domain, matched: Mapping[Var, Var]) -> tupl
 
     # A value that passes between the two must be matched, so it comes first. Then larger tensors save more traffic.
     def priority(node: Node) -> tuple[bool, int]:
-        return node not in large.units and node not in small.units, -node.nbytes
+        return node not in large.units and node not in small.units, -node.typical_bytes
 
     shared = sorted((node for node in small_offsets if node in large_offsets), key=priority)
     offsets = [(large_offsets[node], small_offsets[node]) for node in shared]
     # As a last resort, two sets of axes with equally many points are matched in row-major order.
-    if extent_of(free_large) == extent_of(free_small):
+    if known_equal(extent_of(free_large), extent_of(free_small)):
         offsets.append((_row_major(free_large), _row_major(free_small)))
     for large_offset, small_offset in offsets:
         for small_axis, small_step in _steps(small_offset, free_small):
             for large_axis, large_step in _steps(large_offset, free_large):
-                shorter, longer = sorted((large_axis.extent, small_axis.extent))
-                if large_step == small_step and longer % shorter == 0:
+                a, b = large_axis.extent, small_axis.extent
+                if known_equal(large_step, small_step) and (divides(a, b) or divides(b, a)):
                     return large_axis, small_axis
     return None
 

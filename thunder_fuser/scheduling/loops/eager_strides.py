@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
+from ...indexing.sizes import divides
 from ...indexing.strides import dense_strides, same_layout
 from ...ir import OPS, Kind, Node
 from ...ir.graph import PRESERVED, SUGGESTED, Shape
@@ -47,7 +48,7 @@ def _reshaped(shape: Shape, strides: Shape, new_shape: Shape) -> Shape | None:
     for size in reversed(new_shape):
         if left == 1 and size > 1:
             left, stride = runs.pop()
-        if left % size:
+        if not divides(size, left) and left % size:
             return None
         result.append(stride)
         left, stride = left // size, stride * size

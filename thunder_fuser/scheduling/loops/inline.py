@@ -15,6 +15,7 @@ from collections.abc import Container, Generator, Mapping
 import torch
 
 from ...indexing import ALWAYS, NEVER, Expr, Predicate, conjunction, flatten, total, unflatten
+from ...indexing.sizes import divides, is_static, known_equal, upper
 from ...ir import OPS, Kind, Node
 from .problem import Problem
 from .terms import Access, Rounding, Term, Terms
@@ -109,8 +110,9 @@ class Inliner:
             return terms.uniform(operands[0], operands[1], flatten(index, node.shape))
         term = terms.index(index[0])
         for op, number, neutral in (("mul", node.attrs["step"], 1), ("add", node.attrs["start"], 0)):
-            if number != neutral:
-                term = terms.make(op, (term, terms.constant(number, torch.int64)), torch.int64, Rounding.DEFAULT)
+            if not known_equal(number, neutral):
+                operand = terms.constant(number, torch.int64) if is_static(number) else terms.index(Expr((), number))
+                term = terms.make(op, (term, operand), torch.int64, Rounding.DEFAULT)
         return term if node.dtype == torch.int64 else terms.make("cast", (term,), node.dtype, Rounding.DEFAULT)
 
     def _cat(self, node: Node, index: Index, predicate: Predicate) -> Steps:
@@ -120,8 +122,8 @@ class Inliner:
         stops = list(itertools.accumulate(operand.shape[axis] for operand in node.args))
         for operand, stop in reversed(list(zip(node.args, stops, strict=True))):
             start = stop - operand.shape[axis]
-            from_start = [at - start] if start else []
-            before_stop = [at * -1 + (stop - 1)] if stop < stops[-1] else []
+            from_start = [] if known_equal(start, 0) else [at - start]
+            before_stop = [] if known_equal(stop, stops[-1]) else [at * -1 + (stop - 1)]
             operand_index = (*index[:axis], at - start, *index[axis + 1 :])
             value = yield operand, operand_index, conjunction((*predicate, *from_start, *before_stop))
             result = value if result is None else self.terms.select(conjunction(before_stop), value, result)
@@ -134,9 +136,9 @@ class Inliner:
         for at, size, (before, after, between) in zip(index, x.shape, node.attrs["widths"], strict=True):
             shifted, step = at - before, between + 1
             source_index.append(shifted // step)
-            if before > 0:
+            if upper(before) > 0:
                 conditions.append(shifted)
-            if after > 0:
+            if upper(after) > 0:
                 conditions.append(shifted * -1 + (size - 1) * step)
             conditions.append(shifted % step * -1)  # It holds where the position is not between two elements.
         value = yield x, tuple(source_index), conjunction((*predicate, *conditions))
@@ -186,12 +188,18 @@ def _reshaped_index(index: Index, shape: tuple[int, ...], source: tuple[int, ...
     covered = wanted = 1
     for source_stop, size in enumerate(source, 1):
         wanted *= size
-        while covered < wanted:
+        is_last = source_stop == len(source)
+        while stop < len(shape) and (is_last or not _reaches(covered, wanted)):
             covered *= shape[stop]
             stop += 1
-        if covered == wanted:
+        if is_last or known_equal(covered, wanted):
             group = [(at, n) for at, n in zip(index[start:stop], shape[start:stop], strict=True) if n > 1]
             flat = flatten([at for at, _ in group], [n for _, n in group])
             result += unflatten(flat, source[source_start:source_stop])
             start, source_start = stop, source_stop
     return tuple(result)
+
+
+def _reaches(covered: int, wanted: int) -> bool:
+    """Of two symbolic sizes, either may be the larger in some call. A group ends only where they are always equal."""
+    return covered >= wanted if is_static(covered, wanted) else divides(wanted, covered)

@@ -12,6 +12,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from ...indexing import Expr, Predicate, Var, extent_of, unravel
+from ...indexing.sizes import divides, is_static, lower, typical, upper
 from ...indexing.strides import span
 from ...ir import Node
 from ..analysis import Analysis
@@ -75,6 +76,7 @@ class Lanes:
                 self.head = self.head_variable[0].expr
                 self._aligned = start + self.head
         self.count = (self.extent - self.head.low) // vector  # An upper bound on the whole vectors.
+        self.typical_count = typical(self.count)
         self.position = Var("i", self.count)
         self.lane = Var("e", vector) if vector > 1 else None
         self.element = self.head + self.position.expr * vector + (self.lane.expr if self.lane else 0)
@@ -82,8 +84,14 @@ class Lanes:
 
     @property
     def edge_count(self) -> int:
-        """An upper bound on the elements outside whole vectors."""
-        return 2 * self.vector - 2 if self.head_variable else self.extent - self.count * self.vector
+        """The elements outside whole vectors, unless the head differs between rows."""
+        return self.extent - self.count * self.vector
+
+    @property
+    def most_edges(self) -> int:
+        """An upper bound on those elements, in any row and at any size."""
+        most = 2 * self.vector - 2
+        return most if self.head_variable else min(upper(self.edge_count), most)
 
     def _anchor(self) -> Access | None:
         """The stream that peeling aligns: the widest one that is contiguous and has no loaded index."""
@@ -104,6 +112,8 @@ class Lanes:
         if lane is None or all(lane not in expr.variables for expr in (offset, *access.predicate)):
             return VectorAccess(node, offset, access.predicate, width=1, align=1), Expr()
         step = offset.coefficient(lane)
+        if not is_static(step):
+            return None
         if step == -1:
             place = lane.expr * -1 + lane.high
         elif step == 1 or (step in (2, 4) and step * self.vector * node.dtype.itemsize <= MAX_STRIDED_BYTES):
@@ -114,7 +124,9 @@ class Lanes:
         if any(lane in expr.variables for expr in (base, *access.predicate)):
             return None
         # A strided access takes in the gaps, so the gaps at its ends must belong to the tensor too.
-        if step > 1 and (base.multiple_of % step or span(node.shape, self.analysis.problem.strides[node]) % step):
+        if step > 1 and (
+            base.multiple_of % step or not divides(step, span(node.shape, self.analysis.problem.strides[node]))
+        ):
             return None
         return VectorAccess(node, base, access.predicate, width, self._alignment(node, base, width)), place
 
@@ -179,11 +191,13 @@ def best_lanes(analysis: Analysis, axes: Sequence[Var], target: Target, *, edges
     for vector, peel in _candidates(extent, widest_vector(analysis), target, edges=edges):
         lanes = Lanes(analysis, axes, vector, peel)
         # The edges run one element at a time, which makes them costly in a short row.
-        instructions = lanes.instructions_per_element(target) + lanes.edge_count * len(analysis.streams) / extent
+        instructions = lanes.instructions_per_element(target) + lanes.most_edges * len(analysis.streams) / typical(
+            extent
+        )
         # With no streams to tell the candidates apart, any vector beats none.
         if instructions < fewest or (not analysis.streams and best.vector == 1):
             best, best_peels, fewest = lanes, peel, instructions
-            if not lanes.edge_count and instructions * vector <= scalar_instructions:
+            if not lanes.most_edges and instructions * vector <= scalar_instructions:
                 break  # Every access has the full width, so no narrower vector can do better.
     return best, best_peels
 
@@ -192,9 +206,9 @@ def _candidates(extent: int, widest: int, target: Target, *, edges: bool) -> Ite
     """Each vector width above 1 that can cover `extent` elements, the widest first, and whether to peel."""
     vector = widest
     while vector > 1:
-        if edges and extent >= target.tuning.vectors.min_vectors_with_edges * vector:
+        if edges and lower(extent) >= target.tuning.vectors.min_vectors_with_edges * vector:
             yield vector, False
             yield vector, True
-        elif extent % vector == 0:
+        elif divides(vector, extent):
             yield vector, False
         vector //= 2

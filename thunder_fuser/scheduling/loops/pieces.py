@@ -8,11 +8,12 @@ The axis `j` has become `piece * 64 + k`. One thread takes the same `k` in every
 
 from __future__ import annotations
 
+import functools
 import itertools
-import math
 from collections.abc import Sequence
 
 from ...indexing import Expr, Var, extent_of
+from ...indexing.sizes import common_factor, is_static
 from .domain import Domain
 
 # A thread holds the operands of all its pieces at once, so their number is bounded.
@@ -23,8 +24,9 @@ def split_into_pieces(domain: Domain, candidates: Sequence[Var]) -> tuple[Domain
     """The domain with some of `candidates` split, the innermost first, and the axes that count the pieces."""
     piece_axes: list[Var] = []
     for axis in reversed(candidates):
-        width = math.gcd(axis.extent, *_boundaries(domain, axis))
-        if width == axis.extent or extent_of(piece_axes) * axis.extent // width > MAX_PIECES:
+        width = functools.reduce(common_factor, _boundaries(domain, axis), axis.extent)
+        pieces = axis.extent // width
+        if not is_static(pieces) or pieces == 1 or extent_of(piece_axes) * pieces > MAX_PIECES:
             continue
         at = domain.axes.index(axis)
         if width > 1:

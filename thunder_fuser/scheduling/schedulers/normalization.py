@@ -11,7 +11,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from ...indexing import extent_of
+from ...indexing import typical_extent
 from ...indexing.integers import ceil_div, clamp, next_power_of_two
 from ..analysis import Analysis, Level, demand
 from ..cost import Choice, cost
@@ -45,7 +45,7 @@ class _HeldRows:
     def __init__(self, analysis: Analysis, target: Target) -> None:
         self.analysis, self.target, self.tuning = analysis, target, target.tuning.normalization
         self.lanes, self.peel = best_lanes(analysis, analysis.reduction_axes, target, edges=True)
-        self.rows = extent_of(analysis.kept_axes)
+        self.rows = typical_extent(analysis.kept_axes)
         self.has_few_rows = self.rows < self.tuning.few_rows_per_sm * target.sms
         self.vector_bytes = self.lanes.loaded_bytes()
         # The most vectors that fit in one thread's registers.
@@ -65,10 +65,10 @@ class _HeldRows:
 
     def _blocks_per_row(self) -> int:
         target, tuning = self.target, self.tuning
-        row_bytes = self.lanes.count * self.vector_bytes
+        row_bytes = self.lanes.typical_count * self.vector_bytes
         if self.rows * target.max_cluster <= target.sms and row_bytes > tuning.cluster_block_bytes:
             block_bytes, why = tuning.idle_card_block_bytes, "so few rows would leave the card idle"
-        elif self.lanes.count > self.most_vectors * self.usual_most_threads:
+        elif self.lanes.typical_count > self.most_vectors * self.usual_most_threads:
             block_bytes = min(tuning.cluster_block_bytes, target.shared_per_block // 2)
             why = f"a row of {row_bytes:,} bytes exceeds the registers of a usual block"
         else:
@@ -80,7 +80,7 @@ class _HeldRows:
         return blocks
 
     def _in_registers(self, blocks: int) -> RowSchedule | None:
-        vectors = ceil_div(self.lanes.count, blocks)
+        vectors = ceil_div(self.lanes.typical_count, blocks)
         wanted, why = self._wanted_vectors(blocks)
         row_threads = row_threads_for(vectors, wanted, self.most_vectors, self.target, self._most_threads(vectors))
         if row_threads is None:
@@ -108,7 +108,7 @@ class _HeldRows:
         if blocks > 1:
             return self.most_vectors, "a cluster's threads hold as much as they can"
         vectors, why = tuning.held_bytes // self.vector_bytes, f"about {tuning.held_bytes} bytes a thread are best"
-        if self.lanes.count <= tuning.short_row_vectors:
+        if self.lanes.typical_count <= tuning.short_row_vectors:
             vectors, why = vectors // 2, "a very short row gets twice the threads, so that loads stay whole cache lines"
         return clamp(vectors, 1, tuning.max_wanted_vectors), why
 
@@ -134,7 +134,7 @@ class _HeldRows:
 
     def _in_shared_memory(self, blocks: int) -> RowSchedule | None:
         row_threads = self.usual_most_threads
-        held_bytes = ceil_div(self.lanes.count, blocks * row_threads) * row_threads * self.vector_bytes
+        held_bytes = ceil_div(self.lanes.typical_count, blocks * row_threads) * row_threads * self.vector_bytes
         if held_bytes > self.target.shared_per_block - self.target.tuning.rows.scratch_bytes:
             return None
         self.reasons.append(f"a block's {held_bytes:,} bytes do not fit in its registers, but do in shared memory")
@@ -154,12 +154,12 @@ class _HeldRows:
     def _alternatives(self, chosen: RowSchedule) -> tuple[RowSchedule, ...]:
         """For autotuning: other cluster sizes, other shares for a thread, and both places to hold them."""
         cluster_sizes = {1, max(chosen.blocks // 2, 1), chosen.blocks}
-        if self.lanes.count > self.tuning.cluster_trial_vectors:
+        if self.lanes.typical_count > self.tuning.cluster_trial_vectors:
             cluster_sizes.add(2)
         others = []
         for blocks in sorted(cluster_sizes):
             for held in (1, 2, 4, 8, 16):
-                threads = ceil_div(self.lanes.count, blocks * held)
+                threads = ceil_div(self.lanes.typical_count, blocks * held)
                 threads = next_power_of_two(threads) if threads < WARP else ceil_div(threads, WARP) * WARP
                 other = replace(chosen, row_threads=threads, rows=self._rows_per_block(threads, blocks), blocks=blocks)
                 if held * self.vector_bytes <= self.tuning.max_held_bytes:
@@ -174,7 +174,7 @@ def _held_across_rows(analysis: Analysis, target: Target) -> Choice | None:
     tuning = target.tuning.normalization
     looped = across_rows(analysis, target, splittable=False).schedule
     assert isinstance(looped, ColumnSchedule)
-    lanes, length = Lanes(analysis, analysis.kept_axes, looped.vector), extent_of(analysis.reduction_axes)
+    lanes, length = Lanes(analysis, analysis.kept_axes, looped.vector), typical_extent(analysis.reduction_axes)
     most_vectors = clamp(tuning.max_held_column_bytes // lanes.loaded_bytes(), 1, tuning.max_held_column_vectors)
     narrowest = min(looped.width, target.tuning.rows.min_threads * widest_vector(analysis) // lanes.vector)
 
@@ -187,6 +187,6 @@ def _held_across_rows(analysis: Analysis, target: Target) -> Choice | None:
         if width >= narrowest and width * depth <= target.max_threads and length <= most_vectors * depth:
             held = replace(looped, width=width, depth=depth, hold=True)
             reason = f"rows are not contiguous, and their {length} elements fit in the registers of {depth} threads"
-            estimate = cost(target, analysis.bytes_moved, ceil_div(lanes.count, width))
+            estimate = cost(target, analysis.bytes_moved, ceil_div(lanes.typical_count, width))
             return Choice(held, estimate, (looped,), (reason,))
     return None

@@ -9,8 +9,9 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from ...indexing import extent_of
+from ...indexing import extent_of, typical_extent
 from ...indexing.integers import ceil_div, clamp, next_power_of_two
+from ...indexing.sizes import divides
 from ..analysis import Analysis, demand
 from ..cost import Choice, cost
 from ..loops.axes import across_axes
@@ -25,7 +26,7 @@ def schedule(analysis: Analysis, target: Target) -> Choice:
     tuning = target.tuning.pointwise
     lanes, peel = best_lanes(analysis, analysis.axes, target, edges=True)
     threads = min(tuning.threads, target.max_threads)
-    fills_the_card = lanes.count >= tuning.full_waves * target.sms * target.threads_per_sm
+    fills_the_card = lanes.typical_count >= tuning.full_waves * target.sms * target.threads_per_sm
 
     chosen: MapSchedule | RowSchedule | ColumnSchedule
     if by_rows := _by_rows(analysis, lanes, threads, target):
@@ -57,15 +58,15 @@ def _by_rows(analysis: Analysis, flat: Lanes, threads: int, target: Target) -> R
     best, fewest_instructions = None, tuning.row_instruction_share * flat.instructions_per_element(target)
     for inner_axes in range(1, len(analysis.axes)):
         axes = analysis.axes[-inner_axes:]
-        if extent_of(axes) % widest_vector(analysis) == 0 or extent_of(axes) < tuning.min_row_elements:
+        if divides(widest_vector(analysis), extent_of(axes)) or typical_extent(axes) < tuning.min_row_elements:
             continue
         lanes, peel = best_lanes(analysis, axes, target, edges=True)
         if lanes.instructions_per_element(target) >= fewest_instructions:
             continue
         fewest_instructions = lanes.instructions_per_element(target)
         unroll = tuning.row_unroll_factor * _unroll(lanes, target)
-        row_threads = clamp(next_power_of_two(ceil_div(lanes.count, unroll)), WARP, threads)
-        blocks = ceil_div(lanes.count, row_threads * unroll)
+        row_threads = clamp(next_power_of_two(ceil_div(lanes.typical_count, unroll)), WARP, threads)
+        blocks = ceil_div(lanes.typical_count, row_threads * unroll)
         best = RowSchedule(
             inner_axes=inner_axes,
             vector=lanes.vector,
@@ -82,14 +83,14 @@ def _by_columns(analysis: Analysis, target: Target) -> ColumnSchedule | None:
     """Where broadcast operands outweigh the streams, a thread keeps its columns and reads those operands once."""
     tuning = target.tuning.pointwise
     column_axes = across_axes(analysis)
-    rows = extent_of(analysis.axes) // extent_of(column_axes)
+    rows = typical_extent(analysis.axes) // typical_extent(column_axes)
     per_column = [load for load in analysis.cached_loads if load.offset.variables & {*analysis.axes[-1:]}]
     broadcast_bytes = sum(load.node.dtype.itemsize for load in per_column)
     streamed_bytes = sum(access.node.dtype.itemsize for access in analysis.streams)
     if broadcast_bytes <= streamed_bytes or analysis.piece_axes or rows < tuning.min_column_rows:
         return None
     lanes, _ = best_lanes(analysis, column_axes, target, edges=False)
-    width = min(next_power_of_two(lanes.count), WARP)
+    width = min(next_power_of_two(lanes.typical_count), WARP)
     depth = min(tuning.column_threads, target.max_threads) // width
     splits = ceil_div(rows, depth * tuning.column_unroll)
     return ColumnSchedule(vector=lanes.vector, width=width, depth=depth, unroll=tuning.column_unroll, splits=splits)

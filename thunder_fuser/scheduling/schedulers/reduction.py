@@ -11,7 +11,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from ...indexing import extent_of
+from ...indexing import typical_extent
 from ...indexing.integers import ceil_div, clamp, next_power_of_two, previous_power_of_two
 from ..analysis import Analysis, Level, demand
 from ..arguments import VECTOR_BYTES
@@ -36,22 +36,22 @@ def along_rows(analysis: Analysis, target: Target, *, splittable: bool) -> Choic
     """Threads loop along contiguous rows. Unless `splittable` allows a second kernel, only a cluster shares a row."""
     tuning = target.tuning.reduction
     lanes, peel = best_lanes(analysis, analysis.reduction_axes, target, edges=True)
-    rows = extent_of(analysis.kept_axes)
+    rows = typical_extent(analysis.kept_axes)
 
     most_threads, unroll, why = _row_limits(lanes, rows, target)
     reasons = [why]
-    is_tiny = lanes.count * lanes.loaded_bytes() <= tuning.one_thread_row_bytes
-    fewest_threads = 1 if is_tiny else min(next_power_of_two(lanes.count), target.tuning.rows.min_threads)
-    wanted_threads = next_power_of_two(ceil_div(lanes.count, unroll))
+    is_tiny = lanes.typical_count * lanes.loaded_bytes() <= tuning.one_thread_row_bytes
+    fewest_threads = 1 if is_tiny else min(next_power_of_two(lanes.typical_count), target.tuning.rows.min_threads)
+    wanted_threads = next_power_of_two(ceil_div(lanes.typical_count, unroll))
     row_threads = clamp(wanted_threads, fewest_threads, min(most_threads, target.max_threads))
-    unroll = min(unroll, ceil_div(lanes.count, row_threads))
+    unroll = min(unroll, ceil_div(lanes.typical_count, row_threads))
 
     block_rows = rows_per_block(row_threads, tuning.min_threads, target)
     blocks, splits = ceil_div(rows, block_rows), 1
     if block_rows > 1:
         reasons.append(f"rows are short, so {block_rows} share a block")
     else:
-        trips = lanes.count // (row_threads * unroll)
+        trips = lanes.typical_count // (row_threads * unroll)
         splits = _splits(blocks, row_threads, tuning.row_registers, trips, target)
     if not splittable:
         splits = min(previous_power_of_two(splits), target.max_cluster)
@@ -78,21 +78,21 @@ def along_rows(analysis: Analysis, target: Target, *, splittable: bool) -> Choic
 def _row_limits(lanes: Lanes, rows: int, target: Target) -> tuple[int, int, str]:
     """The most threads on a row, the most vectors in flight for each of them, and why."""
     tuning, unroll = target.tuning.reduction, _unroll(lanes, target)
-    if rows < target.sms and lanes.count < tuning.split_row_vectors:
+    if rows < target.sms and lanes.typical_count < tuning.split_row_vectors:
         return target.max_threads, unroll, "there are fewer rows than SMs, so a row may take the largest block"
     if rows < target.sms:
         return tuning.threads, unroll, "there are fewer rows than SMs, but they are long enough for many usual blocks"
-    if lanes.count >= tuning.long_row_vectors:
-        why = f"a row of {lanes.count:,} vectors is long, so it gets twice the threads and bytes in flight"
+    if lanes.typical_count >= tuning.long_row_vectors:
+        why = f"a row of {lanes.typical_count:,} vectors is long, so it gets twice the threads and bytes in flight"
         return 2 * tuning.threads, min(2 * unroll, tuning.max_unroll), why
-    return tuning.threads, unroll, f"a row of {lanes.count:,} vectors gets at most {tuning.threads} threads"
+    return tuning.threads, unroll, f"a row of {lanes.typical_count:,} vectors gets at most {tuning.threads} threads"
 
 
 def across_rows(analysis: Analysis, target: Target, *, splittable: bool) -> Choice:
     """Vectors run across rows that are not contiguous. `splittable` allows a second kernel."""
     tuning = target.tuning.reduction
     lanes, _ = best_lanes(analysis, analysis.kept_axes, target, edges=False)
-    length, unroll = extent_of(analysis.reduction_axes), _unroll(lanes, target)
+    length, unroll = typical_extent(analysis.reduction_axes), _unroll(lanes, target)
     threads = min(tuning.threads, target.max_threads)
 
     width, why = _block_width(lanes, threads, ceil_div(length, unroll), target, splittable=splittable)
@@ -100,7 +100,7 @@ def across_rows(analysis: Analysis, target: Target, *, splittable: bool) -> Choi
     depth = threads // width
     unroll = min(unroll, next_power_of_two(ceil_div(length, depth)))
 
-    blocks, splits = ceil_div(lanes.count, width), 1
+    blocks, splits = ceil_div(lanes.typical_count, width), 1
     if splittable:
         splits = _splits(blocks, threads, _column_registers(lanes, unroll, target), length // (depth * unroll), target)
     if splits > 1:
@@ -112,7 +112,7 @@ def across_rows(analysis: Analysis, target: Target, *, splittable: bool) -> Choi
 
     # An odd count of columns leaves narrow vectors, and then the instructions cost more than the bytes.
     per_element = lanes.instructions_along(analysis.reduction_axes)
-    instruction_bytes = int(target.tuning.cost.instruction_bytes * per_element * extent_of(analysis.axes))
+    instruction_bytes = int(target.tuning.cost.instruction_bytes * per_element * typical_extent(analysis.axes))
     saturated_sms = blocks * splits * threads / min(tuning.saturating_threads, target.threads_per_sm)
     launches = 2 if splits > 1 else 1
     estimate = cost(target, max(_traffic(analysis), instruction_bytes), saturated_sms, launches)
@@ -122,7 +122,7 @@ def across_rows(analysis: Analysis, target: Target, *, splittable: bool) -> Choi
 def _block_width(lanes: Lanes, threads: int, useful_depth: int, target: Target, *, splittable: bool) -> tuple[int, str]:
     """How many of a block's threads lie side by side across the rows, and why. The others make its depth."""
     many_vectors = target.tuning.reduction.wide_block_vectors if splittable else WARP * target.sms
-    if lanes.count >= many_vectors:
+    if lanes.typical_count >= many_vectors:
         width, why = WARP, "there are many results, so a block is a warp wide"
     else:
         # Narrow blocks are more blocks, which leaves fewer partial results or none.
@@ -131,8 +131,8 @@ def _block_width(lanes: Lanes, threads: int, useful_depth: int, target: Target, 
     width_when_shallow = threads // next_power_of_two(useful_depth)
     if width_when_shallow > width:
         width, why = width_when_shallow, "the reduction is short, so a block is wide and shallow"
-    if next_power_of_two(lanes.count) < width:
-        width, why = next_power_of_two(lanes.count), "one block is wide enough for all the results"
+    if next_power_of_two(lanes.typical_count) < width:
+        width, why = next_power_of_two(lanes.typical_count), "one block is wide enough for all the results"
     return width, why
 
 

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from ...indexing import extent_of
+from ...indexing import typical_extent
 from ...indexing.integers import ceil_div
 from ..analysis import Analysis, Level, demand
 from ..cost import Choice, cost
@@ -71,13 +71,13 @@ def _prefetches(lanes: Lanes) -> tuple[bool, str]:
 
 
 def _columns_per_vector(lanes: Lanes) -> int:
-    return lanes.vector * extent_of(lanes.analysis.piece_axes)
+    return lanes.vector * typical_extent(lanes.analysis.piece_axes)
 
 
 def _wanted_columns(lanes: Lanes, target: Target, *, prefetches: bool) -> tuple[int, str]:
     """The columns that a thread takes if it has the choice, and why."""
     tuning = target.tuning.resident
-    row_threads = lanes.count * _columns_per_vector(lanes) / tuning.few_columns
+    row_threads = lanes.typical_count * _columns_per_vector(lanes) / tuning.few_columns
     if WARP < row_threads < tuning.block_threads and lanes.vector > 1:
         return tuning.more_columns, "threads take more columns, since rows that share a block wait at its barrier"
     if prefetches:
@@ -87,7 +87,7 @@ def _wanted_columns(lanes: Lanes, target: Target, *, prefetches: bool) -> tuple[
 
 def _operand_registers(analysis: Analysis, *, prefetches: bool) -> int:
     """An estimate of the registers for each column, beside its sums."""
-    packed = ceil_div(len(analysis.streamed_loads), 2 * extent_of(analysis.piece_axes))
+    packed = ceil_div(len(analysis.streamed_loads), 2 * typical_extent(analysis.piece_axes))
     between_passes = max(analysis.passes - 2, 0)
     return (packed if prefetches else 2 * packed) + between_passes
 
@@ -98,11 +98,13 @@ def _candidate(
     """Rows in registers, with at most `most_threads` on each. None if the columns do not fit."""
     tuning, per_vector = target.tuning.resident, _columns_per_vector(lanes)
     most_vectors = min(tuning.max_columns, tuning.max_column_registers // words) // per_vector
-    row_threads = row_threads_for(lanes.count, max(wanted_columns // per_vector, 1), most_vectors, target, most_threads)
+    row_threads = row_threads_for(
+        lanes.typical_count, max(wanted_columns // per_vector, 1), most_vectors, target, most_threads
+    )
     if not row_threads:
         return None
     rows = rows_per_block(row_threads, tuning.block_threads, target)
-    threads, columns = row_threads * rows, ceil_div(lanes.count, row_threads) * per_vector
+    threads, columns = row_threads * rows, ceil_div(lanes.typical_count, row_threads) * per_vector
     fitting = blocks_that_fit(threads, tuning.base_registers + columns * registers_per_column, target)
     # The registers are only an estimate, so a block of ordinary size gets its chance even if they seem not to fit.
     if not fitting and row_threads > target.tuning.rows.max_threads:
@@ -136,7 +138,7 @@ def _rank(schedule: ResidentRowSchedule, target: Target) -> tuple[int, bool]:
 def _with_prefetching(schedule: ResidentRowSchedule, lanes: Lanes, words: int, target: Target) -> ResidentRowSchedule:
     """Holds the rows in shared memory, and gives up blocks until each has room for two stages."""
     tuning = target.tuning.resident
-    stage_bytes = ceil_div(lanes.count, schedule.row_threads) * schedule.threads * lanes.loaded_bytes()
+    stage_bytes = ceil_div(lanes.typical_count, schedule.row_threads) * schedule.threads * lanes.loaded_bytes()
     scratch_bytes = target.tuning.rows.scratch_bytes
     if schedule.rows > 1:  # The block's rows join their column sums at the end.
         scratch_bytes += schedule.threads * lanes.vector * words * REGISTER_BYTES
@@ -155,9 +157,9 @@ def _with_prefetching(schedule: ResidentRowSchedule, lanes: Lanes, words: int, t
 
 def _cost(analysis: Analysis, schedule: ResidentRowSchedule, words: int, target: Target) -> float:
     tuning = target.tuning.resident
-    groups = ceil_div(extent_of(analysis.kept_axes), schedule.rows)
+    groups = ceil_div(typical_extent(analysis.kept_axes), schedule.rows)
     grid = min(groups, schedule.resident * target.sms)
-    partial_bytes = grid * extent_of(analysis.reduction_axes) * words * REGISTER_BYTES
+    partial_bytes = grid * typical_extent(analysis.reduction_axes) * words * REGISTER_BYTES
     # Partial sums mostly stay in L2, so they count half. Few rows would stay there too, and a separate reduction that
     # reads them again is then cheaper than the partial sums.
     if schedule.rows == 1 and groups < target.sms // tuning.few_rows_sms:

@@ -6,10 +6,10 @@ a + b.T  ->  a block reads a square tile of b along b's rows into shared memory,
 
 from __future__ import annotations
 
-import math
 from dataclasses import replace
 
 from ...indexing import extent_of
+from ...indexing.sizes import common_divisor, typical
 from ..analysis import Analysis, demand
 from ..cost import Choice, cost
 from ..loops.axes import tile_axes
@@ -23,12 +23,13 @@ def schedule(analysis: Analysis, target: Target) -> Choice:
     demand(not analysis.reductions(), "it has a reduction")
     demand(not analysis.piece_axes, "its axes are split into pieces")
     demand(analysis.problem.settings.expr_simplify, "tiles need simplified indices")
-    written_run, read_run = map(extent_of, tile_axes(analysis))
+    runs = list(map(extent_of, tile_axes(analysis)))
+    written_run, read_run = map(typical, runs)
     demand(min(written_run, read_run) >= tuning.min_run, f"a contiguous run is shorter than {tuning.min_run} elements")
     demand(analysis.stores_agree, "its results disagree on the innermost axis")
 
     # Whole vectors have to fit both runs.
-    vector = math.gcd(widest_vector(analysis), tuning.max_vector, written_run, read_run)
+    vector = common_divisor(widest_vector(analysis), tuning.max_vector, *runs)
     tile = TileSchedule(vector=vector, threads=min(tuning.threads, target.max_threads))
     tile_bytes = tile.edge**2 * sum(load.node.dtype.itemsize for load in analysis.streamed_loads)
     demand(tile_bytes <= target.shared_per_block, "its tiles do not fit in shared memory")

@@ -21,7 +21,7 @@ def alternate_directions(launches: list[list[Group]], target: Target) -> None:
     previous_tensors: set[Node] = set()
     previous_ran_backwards = False
     for group, *_ in launches:
-        large_tensors = {node for node in (*group.reads, *group.units) if node.nbytes > large_bytes}
+        large_tensors = {node for node in (*group.reads, *group.units) if node.typical_bytes > large_bytes}
         if not large_tensors or group.scheduled is None:
             continue
         choice = group.scheduled.choice

@@ -69,7 +69,7 @@ def _of_few_kinds(first: Group, others: Iterable[Group]) -> list[Group]:
 def _kind(group: Group) -> Hashable:
     """An estimate of what decides its source. The size of a tensor that is read whole, or is a scalar, does not."""
     assert group.scheduled is not None
-    nodes, whole = group.scheduled.analysis.nodes, (1, group.units[0].numel)
+    nodes, whole = group.scheduled.analysis.nodes, {1, group.units[0].numel}
     ops = tuple((node.op, node.dtype, None if node.numel in whole else node.shape) for node in nodes)
     return ops, group.scheduled.choice.schedule
 

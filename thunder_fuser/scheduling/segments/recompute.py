@@ -13,6 +13,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Collection, Sequence
 
+from ...indexing.sizes import typical
 from ...ir import Node
 from ...ir.graph import ancestors
 from ..target import Target
@@ -21,7 +22,7 @@ from ..target import Target
 def narrowest_chain(node: Node, units: Collection[Node]) -> list[Node]:
     """The chain from `node` back through widening casts and broadcasts. Its end takes the fewest bytes to store."""
     chain = [node]
-    while node not in units and node.op in ("cast", "broadcast") and node.args[0].nbytes <= node.nbytes:
+    while node not in units and node.op in ("cast", "broadcast") and node.args[0].typical_bytes <= node.typical_bytes:
         node = node.args[0]
         chain.append(node)
     return chain
@@ -32,7 +33,7 @@ def repeats_too_much_arithmetic(user: Node, value: Node, instructions: int, targ
     if user.op != "broadcast" or not _varies_along_last_axis(user):
         return False
     tuning = target.tuning.cost
-    repeats = user.numel - value.numel
+    repeats = typical(user.numel) - typical(value.numel)
     return instructions > tuning.free_instructions and repeats * instructions > tuning.instructions_per_launch
 
 
@@ -61,11 +62,11 @@ def values_that_repeat_loads(kernels: Sequence[Collection[Node]]) -> set[Node]:
         if not value.args or value in units:
             continue
         # One kernel computes the value either way. It adds a write, and each of the others a read.
-        if (count - 1) * _bytes_to_compute(value, units) > count * value.nbytes:
+        if (count - 1) * _bytes_to_compute(value, units) > count * value.typical_bytes:
             found.add(value)
     return found
 
 
 def _bytes_to_compute(value: Node, units: Collection[Node]) -> int:
     leaves = [node for node in ancestors([value], units.__contains__) if node in units or not node.args]
-    return sum(min(leaf.nbytes, value.numel * leaf.dtype.itemsize) for leaf in leaves)
+    return sum(min(leaf.typical_bytes, typical(value.numel) * leaf.dtype.itemsize) for leaf in leaves)

@@ -105,7 +105,7 @@ class _Segmenter:
 
         Producers come first. Then come the other readers of its operands, and of whatever else its producers compute.
         """
-        operands = sorted(group.reads, key=lambda node: -node.nbytes)
+        operands = sorted(group.reads, key=lambda node: -node.typical_bytes)
         siblings = [unit for producer in self._producers(group) for unit in producer.units]
         shared = [*operands, *siblings]
         if all(unit in self.problem.updates and unit.numel > 1 for unit in group.units):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import sympy
@@ -41,11 +41,6 @@ def expression_of(number: Any) -> sympy.Basic:
 def hint_of(size: int | torch.SymInt) -> int | None:
     """Its value in the call that is being traced, or None if it depends on data. It adds no guard."""
     return size.node.hint if isinstance(size, torch.SymInt) else size
-
-
-def evaluate(size: torch.SymInt, bindings: Mapping[sympy.Basic, sympy.Basic]) -> int | None:
-    value = sympy.sympify(size.node.expr.xreplace(bindings))
-    return None if value.free_symbols else int(value)
 
 
 def schema_of(op: OpOverload) -> torch.FunctionSchema:

@@ -8,6 +8,7 @@ import torch
 
 from ....composites import COMPOSITES, Traced, distributions
 from ....composites.values import where
+from ....indexing.sizes import is_integer
 from ....ir.graph import FLOATS, INTEGERS, Number
 from ....ir.infer import require
 from .table import aten, prims, translates
@@ -34,11 +35,11 @@ def _empty(out: Traced, *args: Any, **options: Any) -> Traced:
 
 
 @translates(aten.arange)
-def _arange(out: Traced, *bounds: Number, **options: Any) -> Traced:
+def _arange(out: Traced, *bounds: Any, **options: Any) -> Traced:
     start, step = bounds[0] if len(bounds) > 1 else 0, bounds[2] if len(bounds) > 2 else options.get("step", 1)
     if out.dtype in INTEGERS:
-        require(type(start) is int and type(step) is int, "its bounds are not integers")
-        return _iota(out, out.numel, start=int(start), step=int(step))
+        require(is_integer(start) and is_integer(step), "its bounds are not integers")
+        return _iota(out, out.numel, start=start, step=step)
     # Eager computes each element in the device's accumulator type.
     is_wide = out.dtype == torch.float64 or (out.dtype, out.device.type) == (torch.float32, "cpu")
     positions = out.arange(out.numel, torch.int64).to(torch.float64 if is_wide else torch.float32)

@@ -10,6 +10,8 @@ import torch
 
 from ....composites import COMPOSITES, Traced
 from ....composites.values import where
+from ....indexing.sizes import known_equal
+from ....indexing.slices import Selection
 from ....ir.graph import Number
 from ....ir.infer import require
 from .table import aten, axis_of, prims, translates
@@ -44,18 +46,14 @@ def _transpose(out: Traced, a: Traced, first: int = 0, second: int = -1) -> Trac
     return _permute(out, a, order)
 
 
-def _positions(size: int, start: int | None, end: int | None, step: int) -> range:
-    return range(size)[start:end:step] or range(0)
-
-
 @translates(aten.slice.Tensor, is_view=True)
 def _slice(out: Traced, a: Traced, dim: int = 0, start: Any = None, end: Any = None, step: int = 1) -> Traced:
     axis = axis_of(a, dim)
-    positions = _positions(a.shape[axis], start, end, step)
-    if len(positions) == a.shape[axis]:
+    positions = Selection.of(a.shape[axis], start, end, step)
+    if known_equal(positions.count, a.shape[axis]):
         return a
     starts, stops, steps = [0] * a.ndim, list(a.shape), [1] * a.ndim
-    starts[axis], stops[axis], steps[axis] = positions.start, min(positions.stop, a.shape[axis]), positions.step
+    starts[axis], stops[axis], steps[axis] = positions.start, positions.stop, positions.step
     return a.slice(starts, stops, steps)
 
 
@@ -101,19 +99,20 @@ def _pad(out: Traced, a: Traced, pad: Sequence[int], value: Number = 0) -> Trace
     return a.apply("pad", value, widths=[(*pair, 0) for pair in zip(ends[-2::-2], ends[::-2], strict=True)])
 
 
-def _placed(out: Traced, a: Traced, axis: int, positions: range) -> Traced:
+def _placed(out: Traced, a: Traced, axis: int, positions: Selection) -> Traced:
     """Zeros of the shape of `out`, with `a` at these positions along the axis."""
-    if not positions:
+    if not positions.count:
         return out.full(0, out.shape, a.dtype)
     widths = [(0, 0, 0)] * a.ndim
-    widths[axis] = positions[0], out.shape[axis] - positions[-1] - 1, positions.step - 1 if len(positions) > 1 else 0
-    return a if a.shape == out.shape else a.apply("pad", 0, widths=widths)
+    start, count, step = positions.start, positions.count, positions.step
+    widths[axis] = start, out.shape[axis] - start - (count - 1) * step - 1, step - 1 if step > 1 and count > 1 else 0
+    return a if known_equal(a.shape, out.shape) else a.apply("pad", 0, widths=widths)
 
 
 @translates(aten.slice_backward)
 def _slice_backward(out: Traced, g: Traced, sizes: Any, dim: int, start: int, end: int, step: int) -> Traced:
     axis = axis_of(out, dim)
-    return _placed(out, g, axis, _positions(out.shape[axis], start, end, step))
+    return _placed(out, g, axis, Selection.of(out.shape[axis], start, end, step))
 
 
 @translates(aten.select_backward)
@@ -126,11 +125,11 @@ def _slice_scatter(
     out: Traced, base: Traced, part: Traced, dim: int = 0, start: Any = None, end: Any = None, step: int = 1
 ) -> Traced:
     axis = axis_of(out, dim)
-    positions = _positions(out.shape[axis], start, end, step)
-    if len(positions) == out.shape[axis]:
+    positions = Selection.of(out.shape[axis], start, end, step)
+    if known_equal(positions.count, out.shape[axis]):
         return part.to(out.dtype)
     line = out.full(False, (out.shape[axis],), torch.bool)
-    is_inside = _placed(line, out.full(True, (len(positions),), torch.bool), 0, positions)
+    is_inside = _placed(line, out.full(True, (positions.count,), torch.bool), 0, positions)
     return where(is_inside.broadcast(out.shape, (axis,)), _placed(out, part.to(out.dtype), axis, positions), base)
 
 
