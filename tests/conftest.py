@@ -6,7 +6,8 @@ import os
 import pytest
 import torch
 
-from thunder_fuser.runtime import plan_cache
+from thunder_fuser.runtime import activity, plan_cache
+from thunder_fuser.scheduling import size_ranges
 
 HAS_GPU = torch.cuda.is_available()
 
@@ -54,6 +55,22 @@ def seeded():
 def no_plans_of_other_tests():
     """A test that patches the compiler must neither get a plan from before the patch, nor leave one behind."""
     plan_cache.clear()
+
+
+@pytest.fixture
+def compilations(monkeypatch):
+    """The subject of each translation, trace and plan from here on."""
+    subjects, compiling = [], activity.compiling
+    monkeypatch.setattr(
+        activity, "compiling", lambda subject, cause: subjects.append(subject) or compiling(subject, cause)
+    )
+    return subjects
+
+
+@pytest.fixture
+def nothing_is_small(monkeypatch):
+    """The tensors of a test then get the ranges that large ones would."""
+    monkeypatch.setattr(size_ranges, "_FEW_ELEMENTS", 4)
 
 
 def pytest_runtest_setup(item):

@@ -53,6 +53,7 @@ COMPILER_OPTIONS: dict[str, dict[str, str]] = {
         "expr_simplify": "Simplifying index expressions.",
         "resize_scheduler": "The resize scheduler. The others take its segments.",
         "clusters": "Thread block clusters. Long rows are scheduled as for a card that has none.",
+        "size_ranges": "Kernels for ranges of sizes. Each set of sizes is then planned and compiled by itself.",
         "kernel_reuse": "Reusing a kernel that was compiled before.",
         "disk_cache": "Reading and writing the disk cache.",
         "parallel_compile": "Compiling a fusion's segments in parallel.",

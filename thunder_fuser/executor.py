@@ -15,6 +15,7 @@ from thunder.extend import FUEL_LEVEL, FusionExecutor, register_executor
 from . import __version__, debug_options
 from .frontends.thunder import gradients, refusals
 from .frontends.thunder.aliases import written_by
+from .frontends.thunder.changing_sizes import with_changing_sizes
 from .frontends.thunder.claims import refusal
 from .frontends.thunder.execution import attention
 from .frontends.thunder.executor_list import NAME, has_later_fuser
@@ -91,9 +92,10 @@ class Fuser(FusionExecutor):
         from .fusion import Fusion  # With it comes the whole compiler, which an import need not wait for.
 
         compile_data = get_compile_data()
+        graph, numbers = with_changing_sizes(part.graph, number, compile_data)
         fusion = Fusion(
             f"Fusion{number}",
-            part.graph,
+            graph,
             part.device,
             debug_options=compile_data and compile_data.debug_options,
             backward=part.backward,
@@ -101,7 +103,7 @@ class Fuser(FusionExecutor):
             unfused=refusals.noted(compile_data) if number == 0 else (),
         )
         bsym = self.register_temporary_operation(
-            fusion.name, fusion, inputs=part.arguments, outputs=part.results, bsyms=part.symbols
+            fusion.name, fusion, inputs=[*part.arguments, *numbers], outputs=part.results, bsyms=part.symbols
         )
         if has_later_fuser():
             # Its pass would rewrite every fusion in the trace. It leaves an opaque operator alone.

@@ -8,6 +8,7 @@ import re
 import subprocess
 import sys
 import types
+import warnings
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -320,6 +321,19 @@ def observation(device):
     with thunder_fuser.profile() as profile:
         jit(torch.sin)(torch.ones(2, device=device))
     assert "Thunder's trace of sin" in [row.name for row in profile.rows]
+
+
+@needs_its_patch
+def many_traces(device):
+    jitted, x = jit(torch.mul), torch.ones(2, device=device)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for number in range(9):
+            jitted(x, number)
+    assert (
+        sum("traced mul 8 times, since an argument keeps changing, as from 6 to 7" in str(w.message) for w in caught)
+        == 1
+    )
 
 
 def graphed_regions(fn, *args):

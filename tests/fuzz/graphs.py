@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from thunder_fuser.ir import GraphBuilder
-from thunder_fuser.ir.graph import FLOATS, NARROW_FLOATS
+from thunder_fuser.ir.graph import FLOATS, NARROW_FLOATS, ancestors
 from thunder_fuser.scheduling.arguments import VECTOR_BYTES, ArgumentLayout
 
 from .tensors import SMALL_SIZES, Layout, random_layout, random_shape, random_values, reshaped, some_axes
@@ -30,8 +30,8 @@ class RandomGraph:
     def __init__(self, seeds, *, most=3000, sizes=SMALL_SIZES):
         self.g, self.sources, self.most, self.sizes = GraphBuilder(), {}, most, sizes
         self.rng = random.Random(seeds[0])
-        self.pool = [self.input(random_shape(self.rng, most, sizes), self.rng.choice(DTYPES))]
-        steps = [step for step, weight in STEPS.items() for _ in range(weight)]
+        self.pool = [self.input(self.first_shape(self.rng), self.rng.choice(DTYPES))]
+        steps = [step for step, weight in self.steps().items() for _ in range(weight)]
         for seed in seeds[1:]:
             self.rng = rng = random.Random(seed)
             x = self.pool[-1] if rng.random() < 0.7 else rng.choice(self.pool)
@@ -40,6 +40,12 @@ class RandomGraph:
                 self.pool.append(made)
         self.rng = random.Random(f"{seeds[0]} results")
         self.graph = self._finished(self.rng)
+
+    def first_shape(self, rng):
+        return random_shape(rng, self.most, self.sizes)
+
+    def steps(self):
+        return STEPS
 
     def _finished(self, rng):
         for target, source in list(self.sources.items()):
@@ -57,7 +63,8 @@ class RandomGraph:
                 later = [n for n in twins if n.id > target.id and not self._is_shared(n)]
                 if later and rng.random() < 0.3:
                     self.sources[rng.choice(later)].shares = target
-        read = {arg for node in self.g.build(*self.pool).nodes for arg in node.args}
+        updates = self.g.build().template or self.g.build()
+        read = {arg for node in (*ancestors(self.pool), *updates.nodes) for arg in node.args}
         return self.g.build(*(node for node in self.pool if node not in read or rng.random() < 0.15))
 
     def _is_shared(self, node):

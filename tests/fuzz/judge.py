@@ -1,9 +1,10 @@
 """Judges one program: it is compiled through one way in, and what that run gave is held against eager."""
 
 import linecache
+import os
 import random
 import re
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 
 import thunder
@@ -114,15 +115,24 @@ class Expected:
         assert not strided, f"eager's {', '.join(strided)} is contiguous, and ours is not"
 
 
+def changes_sizes(program):
+    """One program in three is called at several sizes. The backend traces it with symbolic ones."""
+    return random.Random(program.seed).random() < float(os.environ.get("FUZZ_RESIZED_SHARE", 1 / 3))
+
+
 def judge(program, device, way="thunder"):
     """Returns PASSED, or the reason why the program proves nothing. Raises if it fails."""
     seeds = [f"{program.seed} call {number}" for number in range(2)]
+    size = program.resizable() if changes_sizes(program) else None
     try:
         calls = [Expected(program, seed, device) for seed in seeds]
     except RuntimeError as error:
         if device == "cuda":
             torch.cuda.synchronize()  # After a fault on the device this raises, and eager is not to blame.
         return f"eager rejects it: {re.sub(r'[0-9]+', 'N', str(error))[:60]}"
+    for other in (size + 1, size + 8, 1 + size // 2) if size else ():
+        with suppress(RuntimeError, IndexError, ValueError):  # The CPU is tried first, so no GPU sees a bad index.
+            calls.append(Expected(program.resized(size, other), seeds[0], device))
     if not all(result.isfinite().all() for call in calls for result in call.eager.unused):
         return "a result that the loss leaves out is not finite"  # Its cotangent of zero then gives NaN.
     return WAYS[way](program, calls, device)
@@ -132,9 +142,9 @@ def _through_thunder(program, calls, device):
     compiled = thunder.jit(function_of(program.source), executors=[fuser_ex])
     for call in calls:
         try:
-            actual = observe(compiled, program, call.seed, device, tracked=call.eager.tracked)
+            actual = observe(compiled, call.program, call.seed, device, tracked=call.eager.tracked)
         except Exception as error:
-            if name := _known_thunder_fault(error, program, call.seed, device):
+            if name := _known_thunder_fault(error, call.program, call.seed, device):
                 return f"Thunder fails too: {name}"
             raise
         call.check(actual)
@@ -144,19 +154,17 @@ def _through_thunder(program, calls, device):
 
 
 def _through_backend(program, calls, device):
-    """One program in three is traced with symbolic sizes."""
-
     def compiled_by(backend):
         torch._dynamo.reset()
-        is_symbolic = random.Random(program.seed).random() < 1 / 3
+        is_symbolic = changes_sizes(program)
         return torch.compile(function_of(program.source), backend=backend, dynamic=is_symbolic or None, fullgraph=True)
 
     compiled = compiled_by("thunder_fuser")
     for call in calls:
         try:
-            actual = observe(compiled, program, call.seed, device)
+            actual = observe(compiled, call.program, call.seed, device)
         except Exception as error:
-            if _torch_fails_alike(error, compiled_by("aot_eager"), program, calls, device):
+            if _torch_fails_alike(error, compiled_by("aot_eager"), calls, device):
                 return f"torch fails too: {re.sub(r'[0-9]+', 'N', _cause(error))[:60]}"
             raise
         assert actual.tracked == call.eager.tracked, "other results require grad"
@@ -167,10 +175,10 @@ def _through_backend(program, calls, device):
     return PASSED
 
 
-def _torch_fails_alike(ours, reference, program, calls, device):
+def _torch_fails_alike(ours, reference, calls, device):
     try:
         for call in calls:
-            observe(reference, program, call.seed, device)
+            observe(reference, call.program, call.seed, device)
     except Exception as torchs:
         return _cause(torchs) == _cause(ours)
     return False

@@ -3,8 +3,10 @@
 Eager runs each statement as it is made, which tells its shape, and drops those that PyTorch rejects.
 """
 
+import copy
 import random
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
@@ -73,6 +75,29 @@ class RandomProgram:
 
     def __str__(self):
         return self.source + "\n".join(f"{name}: {spec}" for name, spec in self.inputs.items())
+
+    def resizable(self):
+        """Makes one size of the first input follow that input wherever the source names it, and returns that size."""
+        shape = self.inputs["x0"].shape
+        if max(shape, default=0) < 5:  # A smaller number may be an axis.
+            return None
+        header, body = self.source.split("\n", 1)
+        body = re.sub(rf"(?<![\w.]){max(shape)}(?![\w.])", "n", body)
+        self.source = f"{header}\n    n = x0.shape[{shape.index(max(shape))}]\n{body}"
+        return max(shape)
+
+    def resized(self, old, new):
+        """The same source with other inputs. Eager may well reject it."""
+        other = copy.copy(self)
+        other.inputs = {
+            name: replace(
+                spec,
+                shape=tuple(new if size == old else size for size in spec.shape),
+                limit=new if spec.limit == old else spec.limit and min(spec.limit, new),
+            )
+            for name, spec in self.inputs.items()
+        }
+        return other
 
     def arguments(self, seed, device):
         """The same values and layouts for the same seed. Two inputs may be one tensor, or overlap."""

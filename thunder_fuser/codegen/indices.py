@@ -22,7 +22,7 @@ class Reciprocal:
     @property
     def value(self) -> int:
         """See `quotient` in the prelude."""
-        return -(-(2**62) // self.divisor)
+        return (2**62 - 1) // self.divisor + 1
 
 
 # What gets its value from the kernel's builder: an index variable, a size that changes, or its reciprocal.

@@ -81,7 +81,7 @@ class Traced:
 
     def broadcast(self, shape: Sequence[int], axes: Iterable[int] | None = None) -> Traced:
         """`axes` are those of the result that this tensor has. By default they are the last."""
-        if tuple(shape) == self.shape:
+        if known_equal(tuple(shape), self.shape):
             return self
         own = range(len(shape) - self.ndim, len(shape)) if axes is None else axes
         return self.apply("broadcast", shape=tuple(shape), axes=tuple(own))

@@ -141,7 +141,7 @@ class Expr:
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Expr):
             return False
-        if type(self.high) is int and type(other.high) is int:
+        if type(self.high) is type(other.high) is type(self.constant) is type(other.constant) is int:
             return self.constant == other.constant and self.terms == other.terms
         return self.key == other.key
 
@@ -264,8 +264,10 @@ class Expr:
 
 def _size_of(number: int) -> int:
     """At least the absolute value."""
-    if lower(number) >= 0 or upper(number) <= 0:
-        return abs(number)
+    if lower(number) >= 0:
+        return number
+    if upper(number) <= 0:
+        return -number
     return number - 2 * lower(number) if lower(number) > -math.inf else abs(number)
 
 

@@ -1,10 +1,11 @@
-"""Rounding and bounding of plain integers."""
+"""Rounding and bounding of integers."""
 
 from __future__ import annotations
 
 
 def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
+    """`b` is positive. This is the form that torch gives to symbolic sizes too."""
+    return (a + b - 1) // b
 
 
 def next_power_of_two(at_least: int) -> int:

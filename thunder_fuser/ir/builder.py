@@ -101,7 +101,8 @@ def resized(graph: Graph, sizes: Sequence[int]) -> Graph:
         new[node] = g.apply(node.op, *(new[arg] for arg in node.args), **evaluated(dict(node.attrs), values))
     for target, value in template.updates:
         g.update(new[target], new[value])
-    return replace(g.build(*(new[output] for output in template.outputs)), template=template, sizes=tuple(sizes))
+    built = g.build(*(new[output] for output in template.outputs))
+    return replace(built, inputs=tuple(new[node] for node in template.inputs), template=template, sizes=tuple(sizes))
 
 
 def number_dtype(op: str, operands: tuple[Any, ...]) -> torch.dtype | None:

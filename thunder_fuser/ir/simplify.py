@@ -80,7 +80,7 @@ class SimplifyingBuilder(GraphBuilder):
         """Eager replaces pow() for these same exponents, so the results round alike."""
         is_tensor = exponent.op == "broadcast"
         exponent = exponent.args[0] if is_tensor else exponent
-        if exponent.op != "constant" or x.shape != node.shape or x.dtype not in WIDE_FLOATS:
+        if exponent.op != "constant" or len(x.shape) != len(node.shape) or x.dtype not in WIDE_FLOATS:
             return None
         if is_tensor and abs(exponent.attrs["value"]) == 0.5:  # Eager keeps pow(), which differs at -inf and -0.
             return None
@@ -96,7 +96,7 @@ class SimplifyingBuilder(GraphBuilder):
         return forms.get(exponent.attrs["value"], lambda: None)()
 
     def _broadcast(self, node: Node, x: Node) -> Node | None:
-        if x.shape == node.shape:
+        if known_equal(x.shape, node.shape):
             return x
         if x.op == "broadcast":
             axes = [node.attrs["axes"][axis] for axis in x.attrs["axes"]]
@@ -138,7 +138,7 @@ class SimplifyingBuilder(GraphBuilder):
         (x,), axes = node.args, node.attrs["axes"]
         if x.numel == 0:
             return self._filled(node, {"sum": 0, "prod": 1}.get(node.op, math.nan))
-        if x.numel == node.numel:
+        if all(x.shape[axis] == 1 for axis in axes):
             return self._of_one_element(node, self.reshape(x, shape=node.shape))
         if node.op == "sum" and x.op == "exp" and x.args[0].op == "sub" and x.dtype in WIDE_FLOATS:
             values, shift = x.args[0].args

@@ -14,6 +14,7 @@ from typing import Any, TypeGuard
 
 import torch
 
+from ..indexing.sizes import known_equal
 from ..ir import OPS, Kind, infer
 from ..ir.graph import PRESERVED as PRESERVED
 from ..ir.graph import SUGGESTED as SUGGESTED
@@ -60,12 +61,12 @@ def has_kind(statement: Statement | None, *kinds: Kind) -> TypeGuard[Op]:
 def is_always_view(statement: Statement | None) -> TypeGuard[Op]:
     """Its result shares its operand's memory, whatever the strides are."""
     if is_op(statement, "reshape"):
-        return _squeezed(statement.result) == _squeezed(statement.inputs[0])
+        return known_equal(_squeezed(statement.result), _squeezed(statement.inputs[0]))
     return is_op(statement, "alias", "broadcast", "permute", "slice")
 
 
-def _squeezed(value: Value) -> list[int]:
-    return [size for size in value.shape if size != 1]
+def _squeezed(value: Value) -> Shape:
+    return tuple(size for size in value.shape if size != 1)
 
 
 def may_be_view(statement: Statement | None) -> TypeGuard[Op]:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import threading
+import warnings
 from collections import deque
 from typing import Any
 
 import torch
 from torch import fx
 
+from ... import debug_options
 from ...indexing.sizes import evaluated
 from ...runtime import activity
 from . import history
@@ -56,7 +58,7 @@ class CompiledGraph:
             if found is None:
                 cause = f"the sizes {list(key)} fail its guards" if self._specializations else "its first call"
                 with activity.compiling("regions of a graph", cause):
-                    found = self._specialize(Sizes(reader, key, symbolic=True))
+                    found = self._specialize(reader, key)
                 if len(self._specializations) == _MAX_SPECIALIZATIONS:
                     self._by_key.clear()
                 self._specializations.append(found)
@@ -65,7 +67,22 @@ class CompiledGraph:
                 del self._by_key[next(iter(self._by_key))]
             return found
 
-    def _specialize(self, sizes: Sizes) -> Specialization:
+    def _specialize(self, reader: SizeReader, key: Key) -> Specialization:
+        """A graph that cannot be translated for all sizes may still run, at a cost for each new one."""
+        is_static = not (key or reader.told_by) or "size_ranges" in debug_options.current().disable
+        if not is_static:
+            try:
+                return self._translated(Sizes(reader, key, symbolic=True))
+            except Exception as error:
+                cause = f"{type(error).__name__}: {error}"
+        specialization = self._translated(Sizes(reader, key, symbolic=False))
+        if not is_static:
+            warnings.warn(
+                f"thunder_fuser compiles a graph anew for each size ({cause}); please report it", stacklevel=1
+            )
+        return specialization
+
+    def _translated(self, sizes: Sizes) -> Specialization:
         translation = to_program(self._traced, self._graph, self._claims, sizes)
         zeros = [self._zeros(node, sizes) for node in self._traced.cotangents]
         return Specialization(translation, sizes, zeros, self._options.debug)

@@ -264,7 +264,7 @@ def _floor_divide(dividend: Any, divisor: Any, guards: Guards) -> Any:
     if not (isinstance(dividend, Size | int) and isinstance(divisor, Size | int)):
         return float(dividend) // float(divisor) if {type(dividend), type(divisor)} & {float, Real} else NotImplemented
     value = _value(dividend) // _value(divisor)
-    if not divisor > 0:
+    if not divisor > 0 and divisor < 0:  # Either way the guards exclude zero.
         dividend, divisor = -dividend, -divisor
     return Size.of(polynomials.floor_divide(terms_of(dividend), terms_of(divisor)), value, guards)
 

@@ -1,6 +1,17 @@
 """Every change that we make to Thunder. A function that does not list our executor passes through all of them."""
 
-from . import aliasing, autograd, cuda_graphs, indexing, observation, promotion, splitter, tracing, written_gradients
+from . import (
+    aliasing,
+    autograd,
+    cuda_graphs,
+    indexing,
+    many_traces,
+    observation,
+    promotion,
+    splitter,
+    tracing,
+    written_gradients,
+)
 from .registry import Registry
 
 REGISTRY = Registry(
@@ -14,6 +25,7 @@ REGISTRY = Registry(
         autograd,
         splitter,
         cuda_graphs,
+        many_traces,
         observation,
     )
     for patch in module.PATCHES

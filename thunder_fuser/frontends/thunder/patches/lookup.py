@@ -32,6 +32,15 @@ def _belongs_to_our_function(function: Callable[..., Any]) -> bool:
 
 def compile_data_of(look_up: Lookup) -> Any:
     """A weak reference to it, or None for a function that is no lookup."""
+    return _free_variable(look_up, "weakref_cd")
+
+
+def statistics_of(look_up: Lookup) -> Any:
+    """A weak reference to the object that holds the function's traces."""
+    return _free_variable(look_up, "weakref_cs")
+
+
+def _free_variable(look_up: Lookup, name: str) -> Any:
     function = inspect.unwrap(look_up)
     cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
-    return cells["weakref_cd"].cell_contents if "weakref_cd" in cells else None
+    return cells[name].cell_contents if name in cells else None
