@@ -15,8 +15,9 @@ LABELS = {
     "thunder": "Thunder's defaults",
     "fuser": "thunder_fuser",
     "backend": "thunder_fuser's backend",
+    "ranges": "the backend, with outer axes dynamic",
 }
-_RUNNERS = (*PEERS, "backend", "fuser")
+_RUNNERS = (*PEERS, "ranges", "backend", "fuser")
 _PARTS = {"yardstick": "Yardstick", "held_out": "Held-out shapes and patterns", "sweep": "Sweep"}
 
 
@@ -42,9 +43,10 @@ def faults(records):
     """A line for each failure and each wrong result."""
     found = [f"{title(r)}{who} FAILED: {why}" for r in records for who, why in _failures(r).items()]
     return found + [
-        f"{title(row)} is INACCURATE: {cell(row, 'fuser', 'error'):.1e}; eager's is {cell(row, 'eager', 'error')}"
+        f"{title(row)} is INACCURATE: {cell(row, runner, 'error'):.1e}; eager's is {cell(row, 'eager', 'error')}"
         for row in records
-        if is_accurate(row) is False
+        for runner in ("fuser", "backend", "ranges")
+        if is_accurate(row, runner) is False
     ]
 
 

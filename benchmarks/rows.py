@@ -53,7 +53,7 @@ class Row:
         self._device, self._compiled = device, {}
         peers = runners.PEERS if part == "yardstick" else ("eager", "inductor")
         # Eager always runs, since its error is the measure of the others'.
-        self._runners = [r for r in ("fuser", "backend", *peers) if r == "eager" or r in wanted]
+        self._runners = [r for r in ("fuser", "backend", "ranges", *peers) if r == "eager" or r in wanted]
         if not self._workload.liger and "liger" in self._runners:
             self._runners.remove("liger")
 
@@ -89,6 +89,8 @@ class Row:
             cells[runner]["error"] = error
         if "fuser" in self._compiled:
             cells["fuser"]["segments"] = runners.our_segments(self._compiled["fuser"])
+        if "ranges" in self._compiled and not runners.has_only_range_plans(self._compiled["ranges"]):
+            cells["ranges"]["failed"] = "Dynamo has made its sizes static"
         return {"shapes": [list(arg.shape) for arg in args], "bytes": moved, "runners": cells}
 
     def _first_call(self, runner, args, cotangents):
@@ -101,7 +103,9 @@ class Row:
         args, cotangents = clones(args), clones(cotangents)  # Liger overwrites both.
 
         def first_call():
-            self._compiled[runner] = workload.liger if runner == "liger" else runners.build(runner, workload.fn)
+            self._compiled[runner] = (
+                workload.liger if runner == "liger" else runners.build(runner, workload.fn, workload.transposes)
+            )
             run_pass(self._compiled[runner], args, cotangents)
 
         synchronize(self._device)

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 from .gpu_lock import guard_inductor_autotuning
 from .targets import PEERS
 
-RUNNERS = (*PEERS, "backend", "fuser")
+RUNNERS = (*PEERS, "ranges", "backend", "fuser")
 
 
 def installed(runner):
@@ -32,7 +32,28 @@ def through_backend(fn, **options):
     return torch.compile(fn, backend="thunder_fuser", **options)
 
 
-def build(runner, fn):
+def with_outer_axes_dynamic(compiled, every_axis):
+    """All but the innermost axis of each activation, and the one axis of a vector of labels."""
+
+    @functools.wraps(compiled)
+    def call(*args):
+        for x in args:
+            for axis in range(x.ndim):
+                if x.size(axis) > 1 and (every_axis or x.stride(axis) > 1 or not x.is_floating_point()):
+                    torch._dynamo.maybe_mark_dynamic(x, axis)
+        return compiled(*args)
+
+    call.compiled = compiled
+    return call
+
+
+def has_only_range_plans(runner):
+    from thunder_fuser import fusions
+
+    return all(fusion.graph.sizes for fusion in fusions(runner.compiled))
+
+
+def build(runner, fn, transposes=False):
     if runner == "eager":
         return fn
     if runner == "fuser":
@@ -41,6 +62,8 @@ def build(runner, fn):
     copy = types.FunctionType(fn.__code__.replace(), fn.__globals__, fn.__name__, fn.__defaults__, fn.__closure__)
     if runner == "backend":
         return through_backend(copy, dynamic=False, fullgraph=True)
+    if runner == "ranges":
+        return with_outer_axes_dynamic(through_backend(copy, dynamic=False, fullgraph=True), transposes)
     guard_inductor_autotuning()
     options = {"coordinate_descent_tuning": True} if runner == "inductor_tuned" else None
     return torch.compile(copy, dynamic=False, fullgraph=True, options=options)

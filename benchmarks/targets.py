@@ -41,9 +41,9 @@ def speed(row, runner, other):
     return theirs / cell(row, runner) if theirs and cell(row, runner) else None
 
 
-def is_accurate(row):
+def is_accurate(row, runner="fuser"):
     """None where there is nothing to compare."""
-    ours, eager = cell(row, "fuser", "error"), cell(row, "eager", "error")
+    ours, eager = cell(row, runner, "error"), cell(row, "eager", "error")
     if ours == math.inf:
         return False
     return None if ours is None or eager is None else ours <= 1.5 * eager or ours < 1e-6
@@ -57,8 +57,8 @@ def _target(measure, comparison, goal, figure, form="{:.2f}x", note="", complete
     return Target(measure, wanted, form.format(figure) + note, met if complete or not met else None)
 
 
-def _over_rows(measure, rows, other, goal, *, worst=False, form="{:.2f}x"):
-    ratios = {title(row): ratio for row in rows if (ratio := speed(row, "fuser", other))}
+def _over_rows(measure, rows, other, goal, *, worst=False, form="{:.2f}x", runner="fuser"):
+    ratios = {title(row): ratio for row in rows if (ratio := speed(row, runner, other))}
     if not ratios:
         return _target(measure, "at least", goal, None, form)
     figure = min(ratios.values()) if worst else statistics.geometric_mean(ratios.values())
@@ -95,6 +95,9 @@ def _yardstick(rows):
     yield _over_rows(f"{label}: speed over the best peer of each row", rows, "best", 1.17)
     yield _over_rows(f"{label}: speed over torch.compile", rows, "inductor", 1.33)
     yield _over_rows(f"{label}: worst row over its best peer", rows, "best", 0.97, worst=True)
+    if any(cell(row, "ranges") for row in rows):
+        measure = f"{label}: speed of kernels for a range of sizes over the static ones"
+        yield _over_rows(measure, rows, "backend", 0.95, form="{:.1%}", runner="ranges")
     yield from _correctness(label, rows)
     pairs = [(cell(row, "fuser", "first_call_s"), cell(row, "inductor", "first_call_s")) for row in rows]
     medians = [statistics.median(side) for side in zip(*filter(all, pairs), strict=True)]

@@ -20,6 +20,7 @@ class Workload:
     rereads: int = 1  # Backward has to read as many bytes as this many leading arguments hold.
     tiny_args: tuple[Argument, ...] = ()  # Where shrinking `args` would not suit `fn`.
     only_mode: str | None = None
+    transposes: bool = False  # The outer axis of one argument is the inner one of another.
 
     @property
     def modes(self):
@@ -144,7 +145,7 @@ YARDSTICK = {
     "cross_entropy_50257": Workload(cross_entropy, loss_args(8192, 50257), LIGER_CE),
     "rope": Workload(rope, rope_args(2, 8192, 32, 8, 128), LIGER_ROPE, rereads=0),
     "qk_norm_rope": Workload(qk_norm_rope, rope_args(2, 8192, 32, 8, 128, normed=True), rereads=2),
-    "transpose_add": Workload(transpose_add, (const(8192, 8192), const(8192, 8192))),
+    "transpose_add": Workload(transpose_add, (const(8192, 8192), const(8192, 8192)), transposes=True),
     "column_sum": Workload(column_sum, (const(32768, 4096),)),
     "squared_norm": Workload(squared_norm, (const(16384, 8192),)),
     "batch_norm_relu": Workload(

@@ -31,6 +31,30 @@ def test_the_judge_sees_one_wrong_gradient(device):
         assert_same_step(model.to(device), loss_of, planted)
 
 
+def test_of_many_padded_lengths_few_of_the_later_ones_compile_anything(device, compilations, nothing_is_small):
+    model = models.llama(device)[0].to(device)
+    compiled, parameters, compiling = backend(model), list(model.parameters()), []
+    for turn in range(24):
+        batch = models.padded(17 + turn * 7 % 16, device)
+        del compilations[:]
+        ours, theirs = (torch.autograd.grad(each(**batch).loss, parameters) for each in (compiled, model))
+        torch.testing.assert_close(ours, theirs, atol=1e-5, rtol=1e-3)
+        compiling += [turn] * bool(compilations)
+    assert launches(compiled) and compiling[:2] == [0, 1] and len(compiling) <= 4 and compiling[-1] < 6
+
+
+def test_generate_compiles_only_for_its_first_tokens(device, compilations):
+    model = hf.LlamaForCausalLM(hf.LlamaConfig(initializer_range=0.3, **models.DECODER | {"use_cache": True}))
+    prompt, counts = models.padded(6, device), []
+    options = {"min_new_tokens": 16, "max_new_tokens": 16, "do_sample": False, "pad_token_id": 0}
+    options |= {"attention_mask": prompt["attention_mask"].flip(1)}
+    expected = model.to(device).eval().generate(prompt["input_ids"], **options)
+    model.forward = backend(model.forward)
+    model.register_forward_hook(lambda *_: counts.append(len(compilations)))
+    assert torch.equal(model.generate(prompt["input_ids"], **options), expected)
+    assert launches(model) and counts[1] < counts[2] == counts[-1]
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
 def test_generate(cache, device):

@@ -25,6 +25,7 @@ Layouts = Sequence[ArgumentLayout | None]
 
 # A kernel on tensors of so few elements takes no longer than its launch, so one plan serves all smaller sizes.
 _FEW_ELEMENTS = 2**15
+_NEGLIGIBLE_PART = 64  # The alignment of a tensor that is so much smaller than another is not worth a plan.
 # A stride up to this one stays a literal, since it decides whether the lanes of a vector are neighbours.
 _LARGEST_LITERAL_STRIDE = 16
 _TYPICAL_STRIDE = 2**20
@@ -61,7 +62,7 @@ class SizeRange:
         alignments = {} if are_small else dict(self._alignments(layouts))
         sizes = {}
         for name, value in self.values.items():
-            high = small if are_small else max(next_power_of_two(value), 4)
+            high = small if are_small else _top(value)
             low = 2 if are_small or high == 4 else high // 2 + 1
             if name not in used:
                 sizes[name] = 0
@@ -82,10 +83,14 @@ class SizeRange:
             for size, stride in zip(node.shape, layout.strides if layout else (), strict=True):
                 if stride == 1 and not is_static(size):
                     rows[node] = size
-        rows |= {node: node.shape[-1] for node in template.outputs if node.shape and node not in rows}
-        tops = {name: max(next_power_of_two(value), 4) for name, value in self.values.items()}
-        for node in sorted(rows, key=lambda node: _at(node.nbytes, tops)):
-            if (found := as_symbol_plus_offset(rows[node])) and _at(node.numel, tops) > _FEW_ELEMENTS:
+        # An output with an input's shape most likely has its layout too.
+        shapes = {node.shape for node in template.inputs}
+        rows |= {node: node.shape[-1] for node in template.outputs if node.shape and node.shape not in shapes}
+        tops = {name: _top(value) for name, value in self.values.items()}
+        counts = {node: _at(node.numel, tops) for node in (*template.inputs, *template.outputs)}
+        few = max(_FEW_ELEMENTS, max(counts.values(), default=0) // _NEGLIGIBLE_PART)
+        for node in sorted(rows, key=counts.__getitem__):
+            if (found := as_symbol_plus_offset(rows[node])) and counts[node] > few:
                 name, offset = found
                 yield name, (_lanes(node), offset)
 
@@ -123,6 +128,10 @@ def _nesting(shape: Shape, strides: Shape) -> list[tuple[int, int | None]]:
         nesting.append(next(continuing, None) or (min(left, key=strides.__getitem__), None))
         left.remove(nesting[-1][0])
     return nesting
+
+
+def _top(size: int) -> int:
+    return max(next_power_of_two(size), 4)
 
 
 def _lanes(node: Node) -> int:

@@ -121,9 +121,9 @@ class SizeReader:
         unread = deciding.difference(*(expression.free_symbols for expression in self._readers))
         for node in graph.nodes if unread else ():
             told = [x for example in tree_leaves(node.meta.get("val")) for x, _ in told_sizes(example) if x in unread]
-            if told and node.op == "call_function":
+            if told and node.op == "call_function":  # A cotangent has such a size too, but comes later.
                 self.told_by[node] = list(dict.fromkeys(told))
-            unread.difference_update(told)
+                unread.difference_update(told)
 
     def key(self, args: Sequence[Any]) -> Key:
         return tuple([read(args) for read in self._readers.values()])
