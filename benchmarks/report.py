@@ -53,7 +53,7 @@ def faults(records):
 def one_line(record):
     times = {"copy": record.get("copy_us")} | {runner: cell(record, runner) for runner in _RUNNERS}
     cells = [f"{name} {_microseconds(us)}" for name, us in times.items() if us]
-    cells += [f"{key} {record[key]:.1f}" for key in ("first_step_s", "step_ms", "other_ms") if key in record]
+    cells += [f"{key} {record[key]:.1f}" for key in ("first_step_s", "cold_s", "step_ms", "other_ms") if key in record]
     return " | ".join([title(record), *cells, *faults([record])])
 
 

@@ -121,6 +121,19 @@ def _models(records):
         yield _target(f"{name}: peak memory over torch.compile's", "at most", 1.05, over("inductor", "peak_gib"))
 
 
+def _lengths(records):
+    ours, theirs = (next((r for r in records if r["runner"] == runner), {}) for runner in ("backend", "inductor"))
+    for measure, key, goal in (
+        ("three passes from cold caches", "cold_s", 0.5),
+        ("time outside matmul and attention", "other_ms", 0.75),
+    ):
+        yield _target(
+            f"many lengths: {measure}, over torch.compile's", "at most", goal, _ratio(ours.get(key), theirs.get(key))
+        )
+    late = sum(4 * position >= ours["lengths"] for position in ours["compiling"]) if "compiling" in ours else None
+    yield _target("many lengths: those of the last three quarters that compile anything", "at most", 5, late, "{}")
+
+
 def targets(records):
     """Means are geometric. Parts that were not asked for are left out."""
     if rows := part_of(records, "yardstick"):
@@ -142,3 +155,5 @@ def targets(records):
         note = f" ({counts.get('cold')} in the first)"
         yield _target("compilations in a second process", "at most", 0, figure, "{}", note)
     yield from _models(part_of(records, "models"))
+    if runs := part_of(records, "lengths"):
+        yield from _lengths(runs)

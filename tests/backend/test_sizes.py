@@ -92,6 +92,17 @@ def test_new_sizes_in_a_range_compile_nothing(fn, device, compilations, nothing_
     assert compilations.count("regions of a graph") == 1
 
 
+@pytest.mark.parametrize(("scale", "translations"), [(2.0, 1), (0.5, 1), (0.6, 3)])
+def test_a_size_that_is_scaled_by_a_float(scale, translations, device, compilations):
+    def fn(x):
+        return F.interpolate(x, scale_factor=scale).sin()
+
+    compiled = backend(fn, dynamic=True)
+    for length in (11, 15, 20):
+        assert_same(compiled, fn, [randn(device, 2, 3, length, grad=False)])
+    assert launches(compiled) and compilations.count("regions of a graph") == translations
+
+
 def test_thousands_of_sizes_take_a_few_plans_and_no_more_memory(device, compilations):
     compiled = backend(lambda x: (x * 2).sum(0), dynamic=True)
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from benchmarks import __main__ as kernels
-from benchmarks import models, report
+from benchmarks import lengths, models, report
 from benchmarks.gpu_lock import GpuLock
 from benchmarks.model_steps import MODELS, breakdown, make
 from benchmarks.pool import Pool
@@ -175,3 +175,10 @@ def test_bad_options_are_named(option, message, capsys):
     with pytest.raises(SystemExit):
         kernels.main(["--cpu", option])
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_the_run_over_many_lengths_counts_those_that_compile(tmp_path, capsys):
+    assert lengths.main(["--cpu", "--runners", "backend", "--json", str(tmp_path / "run.json")]) == 0
+    (record,) = json.loads((tmp_path / "run.json").read_text())["records"]
+    assert record["compiling"] == [0, 1] and "compile anything | at most 5 | 0 | met" in capsys.readouterr().out

@@ -11,9 +11,11 @@ import torch
 from thunder import DebugOptions
 
 from thunder_fuser.cli import main
+from thunder_fuser.diagnostics.script import render
 from thunder_fuser.diagnostics.trial_inputs import first_arguments
 from thunder_fuser.fusion import Fusion
-from thunder_fuser.repro import Input, Repro
+from thunder_fuser.indexing.sizes import is_static
+from thunder_fuser.repro import GraphBuilder, Input, Repro
 from thunder_fuser.scheduling.target import H100
 from thunder_fuser.triage import trials
 from thunder_fuser.triage.edits import Case
@@ -152,6 +154,23 @@ def test_sizes_shrink_through_reshapes_slices_and_lookups():
     case = smallest(function, inputs, lambda case: len(case.ops) == 5 and case.graph.outputs[0].numel)
     assert max(node.numel for node in case.graph.nodes) <= 16
     replace(case.repro, device="cpu").check()
+
+
+def test_a_fault_of_a_kernel_for_a_range_keeps_its_symbol():
+    g = GraphBuilder()
+    rows = g.size(731)
+    x = g.reshape(g.sin(g.input((4, rows, 64), torch.float32)), shape=(4 * rows, 64))
+    graph = g.build(g.erf(g.slice(g.cos(x), start=(1, 0), stop=(4 * rows, 64), step=(1, 1))))
+    case = Case(Repro(graph, args=[Input((4, 731, 64), (731 * 64, 64, 1), torch.float32)], target=H100))
+
+    def fails(case):
+        template = case.graph.template
+        has_symbol = template and any(node.op == "erf" and not is_static(*node.shape) for node in template.nodes)
+        return bool(has_symbol) and case.graph.sizes[0] > 8
+
+    smallest = Search(case, fails, lambda case: None).run()
+    assert [node.op for node in smallest.ops] == ["erf"] and smallest.graph.sizes == (11,)
+    assert smallest.ops[0].numel < 44 and fails(Case(loaded(render(smallest.repro, "small", ()))))
 
 
 def test_minify_while_a_command_holds_with_saved_data(tmp_path, device):

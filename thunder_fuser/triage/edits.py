@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -13,8 +14,10 @@ from torch import Tensor
 from ..diagnostics.arguments import Argument, Input, Values, bounds, read_values
 from ..diagnostics.make_inputs import make_arguments
 from ..diagnostics.reference import Reference
+from ..indexing.sizes import current
 from ..indexing.strides import dense_strides
 from ..ir import Graph, GraphBuilder, GraphError, Node
+from ..ir.builder import resized
 from ..ir.graph import Shape, ancestors
 from ..repro import Repro
 
@@ -116,20 +119,45 @@ def resize(case: Case, old: int, new: int, *, keep_strides: bool = False) -> Cas
         elif node.op == "slice":
             scales = list(zip(operands[0].shape, node.args[0].shape, strict=True))
             for end in ("start", "stop"):
-                attrs[end] = tuple(at * now // max(was, 1) for at, (now, was) in zip(attrs[end], scales, strict=True))
+                attrs[end] = tuple(_scaled(at, now, was) for at, (now, was) in zip(attrs[end], scales, strict=True))
         return attrs
 
+    shapes = [mapped(node.shape) for node in case.graph.inputs]
+    return _rebuild(case, case.results, sources=_shortened(case, shapes, old, new, keep_strides), attributes=attributes)
+
+
+def resize_symbol(case: Case, old: int, new: int, *, keep_strides: bool = False) -> Case:
+    """Gives the value `new` to each size that changes between calls and is `old` in this one."""
+    values = [new if size == old else size for size in case.graph.sizes]
+    try:
+        shapes = [node.shape for node in resized(case.graph, values).inputs]
+    except ZeroDivisionError:
+        raise GraphError("a divisor has become zero") from None
+    if any(any(map(operator.gt, shape, node.shape)) for shape, node in zip(shapes, case.graph.inputs, strict=True)):
+        raise GraphError("an input has grown")
+    return _rebuild(case, case.results, sources=_shortened(case, shapes, old, new, keep_strides), symbols=values)
+
+
+def make_static(case: Case) -> Case:
+    """The kernels are then made for these sizes alone."""
+    return Case(replace(case.repro, graph=replace(case.graph, template=None, sizes=())), case.data)
+
+
+def _scaled(position: int, now: int, was: int) -> int:
+    return position if now == was else position * now // max(was, 1)
+
+
+def _shortened(case: Case, shapes: Sequence[Shape], old: int, new: int, keep_strides: bool) -> dict[Node, Source]:
     sources = _sources(case)
-    for node, (arg, value) in sources.items():
+    for shape, (node, (arg, value)) in zip(shapes, sources.items(), strict=True):
         if isinstance(arg, Input):
-            shape = mapped(arg.shape)
             strides = arg.strides if keep_strides or shape == arg.shape else _dense_like(shape, arg.strides)
             value = None if value is None else value[tuple(map(slice, shape))]
             values = arg.values
             if values and new <= bounds(values)[-1][1] < old:  # They may be indices into a shortened axis.
                 values, value = _capped(values, new - 1), None if value is None else value.clamp(max=new - 1)
             sources[node] = replace(arg, shape=shape, strides=strides, values=values), value
-    return _rebuild(case, case.results, sources=sources, attributes=attributes)
+    return sources
 
 
 def plain_layout(case: Case, nodes: Collection[Node]) -> Case:
@@ -180,10 +208,12 @@ def _rebuild(
     sources: Mapping[Node, Source] | None = None,
     stand_ins: Mapping[Node, Node] | None = None,
     attributes: Attributes = lambda node, operands: node.attrs,
+    symbols: Sequence[int] | None = None,
 ) -> Case:
     """Builds the graph of `results`, without the inputs that it does not need.
 
     Nodes in `sources` become inputs, and those in `stand_ins` are replaced. `attributes` gives each op's new ones.
+    Sizes that change between calls go on doing so, with the values `symbols` if those are given.
     """
     if not results:
         raise GraphError("nothing is left")
@@ -194,13 +224,20 @@ def _rebuild(
             needed.update([stand_ins[node]] if node in stand_ins else node.args)
 
     builder, new = GraphBuilder(), dict[Node, Node]()
+    own_sizes = [builder.size(size) for size in symbols or case.graph.sizes]
+    symbolic = dict(
+        zip(case.graph.nodes, (resized(case.graph, own_sizes) if own_sizes else case.graph).nodes, strict=True)
+    )
     args: list[Argument] = []
     data = {}
     for node in filter(needed.__contains__, case.graph.nodes):
         if node in sources:
             arg, value = sources[node]
-            is_tensor = isinstance(arg, Input) and node.op != "scalar"
-            new[node] = builder.input(arg.shape, node.dtype) if is_tensor else builder.scalar(node.dtype)  # type: ignore[union-attr]
+            if isinstance(arg, Input) and node.op != "scalar":
+                pairs = zip(symbolic[node].shape, arg.shape, strict=True)
+                new[node] = builder.input(tuple(a if current(a) == b else b for a, b in pairs), node.dtype)
+            else:
+                new[node] = builder.scalar(node.dtype)
             if value is not None:
                 data[len(args)] = value
             args.append(arg)
@@ -208,7 +245,7 @@ def _rebuild(
             new[node] = new[stand_ins[node]]
         else:
             operands = [new[arg] for arg in node.args]
-            new[node] = builder.apply(node.op, *operands, **attributes(node, operands))
+            new[node] = builder.apply(node.op, *operands, **attributes(symbolic[node], operands))
     for target, update in (result for result in results if isinstance(result, tuple)):
         builder.update(new[target], new[update])
     graph = builder.build(*(new[result] for result in results if isinstance(result, Node)))

@@ -41,7 +41,10 @@ class Search:
         before = None
         while before is not self.best:
             before = self.best
-            self._shrink_sizes()  # This comes first, since it makes every later trial cheaper.
+            self._attempt(edits.make_static)
+            # These come early, since they make every later trial cheaper.
+            self._shrink_sizes(edits.resize_symbol, lambda case: sorted(set(case.graph.sizes), reverse=True))
+            self._shrink_sizes(edits.resize, edits.sizes)
             self._drop_results()
             self._drop_later_ops()
             self._in_chunks(lambda case: case.ops, edits.cut)
@@ -95,10 +98,10 @@ class Search:
             if self._attempt(edits.keep_results, [node]):
                 return
 
-    def _shrink_sizes(self) -> None:
+    def _shrink_sizes(self, resize: Callable[..., Case], sizes: Callable[[Case], list[int]]) -> None:
         while any(
-            self._attempt(partial(edits.resize, keep_strides=keep_strides), old, new)
-            for old in edits.sizes(self.best)
+            self._attempt(partial(resize, keep_strides=keep_strides), old, new)
+            for old in sizes(self.best)
             for new in _shorter(old, edits.sizes(self.best))
             for keep_strides in (False, True)
         ):

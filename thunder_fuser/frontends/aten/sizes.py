@@ -30,7 +30,12 @@ _OPERATORS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("FloorDiv", "CleanDiv"), operator.floordiv),
     **dict.fromkeys(("Mod", "PythonMod"), operator.mod),
 }
-_OF_QUOTIENTS: dict[str, Callable[..., Any]] = {"FloorToInt": operator.floordiv, "CeilToInt": ceil_div}
+_OF_QUOTIENTS: dict[str, Callable[..., Any]] = {
+    "FloorToInt": operator.floordiv,
+    "TruncToInt": lambda a, b: a // b if a >= 0 else -(-a // b),
+    "CeilToInt": ceil_div,
+}
+_LARGEST_EXACT = 2**12  # A float that is the ratio of such integers multiplies any size without rounding.
 
 
 class _Unknown(Exception):
@@ -77,8 +82,8 @@ class Sizes:
             raise _Unknown
         name, parts = type(expression).__name__, expression.args
         function = _OPERATORS.get(name)
-        if name in _OF_QUOTIENTS and type(parts[0]).__name__ == "IntTrueDiv":
-            function, parts = _OF_QUOTIENTS[name], parts[0].args
+        if name in _OF_QUOTIENTS and (fraction := _as_fraction(parts[0])):
+            function, parts = _OF_QUOTIENTS[name], fraction
         elif name in ("Pow", "PowByNatural") and parts[1].is_Integer and parts[1] > 0:
             function = operator.pow
         if function is None or not all(part.is_integer for part in parts):
@@ -98,6 +103,17 @@ class Sizes:
         if value.free_symbols:
             raise _Unknown
         return int(value)
+
+
+def _as_fraction(real: Any) -> tuple[Any, Any] | None:
+    """Two integers, for a quotient of sizes or for a size times a factor such as 2.0 or 0.5."""
+    if type(real).__name__ == "IntTrueDiv":
+        return real.args
+    factor, rest = real.as_coeff_Mul()
+    numerator, denominator = float(factor).as_integer_ratio()
+    if type(rest).__name__ == "ToFloat" and max(abs(numerator), denominator) <= _LARGEST_EXACT:
+        return numerator * rest.args[0], sympy.Integer(denominator)
+    return None
 
 
 class SizeReader:

@@ -118,6 +118,8 @@ def _without(monomial: Monomial, part: Monomial) -> Monomial | None:
 def floor_divide(p: Polynomial, q: Polynomial) -> Polynomial:
     """`p // q` for a positive `q`. Only what is not a known multiple of `q` stays under the division."""
     whole, rest = long_division(p, q)
+    if not rest:
+        return whole
     if is_constant(q):
         carry, offset = divmod(rest.pop((), 0), q[()])
         whole, rest = add(whole, constant(carry)), add(rest, constant(offset))
