@@ -214,7 +214,7 @@ def test_a_number_that_is_no_size_needs_no_new_plan(device):
 def test_sizes_that_depend_on_data(captured, device):
     def fn(x):
         chosen = x.sin()[x[:, 0] > 0]
-        return F.gelu(chosen).sum(0) * 2 + x.abs().max().item(), chosen.exp()
+        return F.gelu(chosen).sum(0) * 2 + x.abs().max().item(), chosen.exp(), chosen.mean(0), x / chosen.shape[0]
 
     flags = {"capture_dynamic_output_shape_ops": captured, "capture_scalar_outputs": captured}
     with torch._dynamo.config.patch(flags):
@@ -223,6 +223,41 @@ def test_sizes_that_depend_on_data(captured, device):
             assert_same(compiled, fn, [(randn(device, 12, 4, grad=False) + shift).requires_grad_()])
     assert launches(compiled)
     assert not left_to_torch(compiled) & {"exp", "gelu", "sum"}
+
+
+def arithmetic_on_a_count(x, chosen):
+    n = chosen.shape[0]
+    return (
+        x + int((n - 1) / 2),
+        x * (2 // (n + 1)),
+        x + 3 % (n + 1),
+        x + min(n, 1),
+        torch.arange(4, device=x.device) < n,
+    )
+
+
+def along_a_count(x, chosen):
+    every_other = chosen.flatten()[::2].sin()
+    return (
+        (chosen > 0).any(),
+        (chosen > 0).all(0),
+        chosen.softmax(0),
+        chosen.logsumexp(0),
+        chosen.norm(dim=0),
+        every_other,
+    )
+
+
+@pytest.mark.parametrize("body", [arithmetic_on_a_count, along_a_count])
+def test_a_count_may_be_zero_or_one(body, device):
+    def fn(x, keep):
+        return body(x, x[keep].tanh())
+
+    compiled = backend(fn, fullgraph=True)
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True, capture_scalar_outputs=True):
+        for count in (3, 0, 1, 2):
+            assert_same(compiled, fn, [randn(device, 4, 3), torch.arange(4, device=device) < count])
+    assert launches(compiled) and "tanh" not in left_to_torch(compiled)
 
 
 def routed(x, weights):

@@ -49,6 +49,18 @@ def test_two_sizes_that_first_changed_in_step_are_told_apart(device, compilation
     assert not plans(compilations)
 
 
+def with_distances(x):
+    return x + torch.arange(1 - x.shape[0], 1, device=x.device) * 0.1
+
+
+def test_negative_bounds_and_python_numbers_that_change_share_plans(device, compilations):
+    by_length, by_number = jit(with_distances), jit(torch.mul)
+    for n in range(5, 9):
+        x, fixed = randn(device, n), randn(device, 4)
+        torch.testing.assert_close((by_length(x), by_number(fixed, n / 7)), (with_distances(x), fixed * (n / 7)))
+    assert launches(by_length) and launches(by_number) and plans(compilations) == 4
+
+
 def test_the_first_sizes_and_those_under_the_switch_keep_static_kernels(device):
     compiled = jit(torch.sin)
     compiled(torch.ones(4, device=device))

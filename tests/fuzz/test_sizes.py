@@ -3,6 +3,7 @@
 import itertools
 import operator
 import random
+from contextlib import suppress
 
 import pytest
 from hypothesis import given, note
@@ -164,6 +165,18 @@ def test_sizes_compute_as_ints_do_wherever_their_guards_hold():
                 assert lower(size) <= formula(n, m) <= upper(size), (number, size)
                 assert not divides(4, size) or formula(n, m) % 4 == 0
     assert checked > 40_000
+
+
+def test_counts_compute_as_ints_do_unless_that_took_a_guess():
+    checked = 0
+    for number in range(1500):
+        formula, guards = random_formula(random.Random(number), 3), Guards()
+        with suppress(ZeroDivisionError):
+            size = formula(guards.count("n"), guards.count("m"))
+            for n, m in itertools.product(range(4), repeat=2) if not guards.guesses else ():
+                checked += 1
+                assert evaluated(size, {"n": n, "m": m}) == formula(n, m) >= lower(size), (number, size)
+    assert checked > 5000
 
 
 def value_of(expr, values, variables):

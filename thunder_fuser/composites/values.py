@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from ..indexing.sizes import Formula, current, known_equal
+from ..indexing.sizes import Formula, current, is_count, known_equal, upper
 from ..ir import OPS, Kind
 from ..ir.graph import NARROW_FLOATS, Number, Shape
 from ..ir.infer import broadcast_shapes
@@ -100,7 +100,7 @@ class Traced:
 
     def laid_out(self, layout: str = CONTIGUOUS, *like: Traced) -> Traced:
         """With the strides that eager gives the composite's result. It may be a view, so call it on a new tensor."""
-        if self.numel < 2 or self.ndim < 2:
+        if upper(self.numel) < 2 or self.ndim < 2:
             return self
         if layout == CONTIGUOUS or (layout == SUGGESTED and self.ndim not in (4, 5)):
             return self.apply("lay_out", layout=CONTIGUOUS)
@@ -241,7 +241,7 @@ def where(condition: Traced, a: Traced | Number, b: Traced | Number, dtype: torc
 def one_hot(index: Traced, values: Traced, axis: int) -> Traced:
     """`values` where the position along `axis` is `index`, and zero elsewhere. Both have the result's shape."""
     count = index.shape[axis]
-    dtype = torch.int32 if count < 2**31 else torch.int64
+    dtype = torch.int32 if not is_count(count) and count < 2**31 else torch.int64
     return where(index.arange(count, dtype).broadcast(index.shape, (axis,)).eq(index.to(dtype)), values, 0.0)
 
 

@@ -6,7 +6,7 @@ import sys
 from dataclasses import dataclass
 
 from .integers import ceil_div
-from .sizes import is_static
+from .sizes import always_at_least, is_static
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Selection:
     @staticmethod
     def of(size: int, start: int | None, stop: int | None, step: int | None) -> Selection:
         first, end = _position(size, start, 0), _position(size, stop, size)
-        return Selection(first, end, step or 1) if first < end else Selection(0, 0)
+        return Selection(first, end, step or 1) if always_at_least(end, first) or first < end else Selection(0, 0)
 
 
 def _position(size: int, index: int | None, default: int) -> int:

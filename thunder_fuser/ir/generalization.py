@@ -25,6 +25,7 @@ Samples = tuple[int, ...]  # One number in each of the graphs. The last is the p
 _SIZE_ATTRIBUTES = frozenset({"shape", "start", "stop", "length", "widths"})
 # With two graphs, any number is some multiple of any other plus an offset. So only a small offset is believed.
 _LARGEST_OFFSET = 16
+_MOST_COMBINED = 12  # Sums and products are tried of this many of the smallest sizes, which keeps the search linear.
 
 
 def structure(graph: Graph) -> Hashable:
@@ -41,21 +42,27 @@ def structure(graph: Graph) -> Hashable:
 
 
 def generalized(graph: Graph, earlier: Sequence[Graph]) -> tuple[Graph, list[Number]]:
-    """The graph, with a template if any size differs, and the values of the scalar inputs that it then gains."""
+    """The graph, with a template if any size differs, and the value of each constant that became an input."""
     twins = list(zip(*(each.nodes for each in (*earlier, graph)), strict=True))
     numbers = [list(zip(*map(_sizes_of, nodes), strict=True)) for nodes in twins]
     changing = dict.fromkeys(samples for of_node in numbers for samples in of_node if len(set(samples)) > 1)
-    if not changing:
+    differing = {
+        node
+        for *others, node in twins
+        if node.op == "constant" and any(repr(x.attrs) != repr(node.attrs) for x in others)
+    }
+    if not changing and not differing:
         return graph, []
     g = GraphBuilder()
     sizes: dict[Samples, int] = {}
-    for samples in sorted(changing, key=lambda samples: max(map(abs, samples))):
+    for samples in sorted(changing, key=lambda samples: (min(samples) < 0, max(map(abs, samples)))):
         formula = next(_formulas_for(samples, sizes), None)
-        sizes[samples] = g.size(samples[-1]) if formula is None else formula
+        sign = -1 if samples[-1] < 0 else 1  # Only a positive symbol gets a range.
+        sizes[samples] = sign * g.size(abs(samples[-1])) if formula is None else formula
     new: dict[Node, Node] = {}
     scalars: dict[Node, Number] = {}
-    for (*others, node), of_node in zip(twins, numbers, strict=True):
-        if node.op == "constant" and any(repr(other.attrs) != repr(node.attrs) for other in others):
+    for node, of_node in zip(graph.nodes, numbers, strict=True):
+        if node in differing:
             new[node], scalars[node] = g.scalar(node.dtype), node.attrs["value"]
             continue
         own = (sizes.get(samples, samples[-1]) for samples in of_node)
@@ -67,9 +74,8 @@ def generalized(graph: Graph, earlier: Sequence[Graph]) -> tuple[Graph, list[Num
     for target, value in graph.updates:
         g.update(new[target], new[value])
     built = g.build(*(new[output] for output in graph.outputs))
-    assert built.template is not None
-    template = replace(built.template, inputs=tuple(new[node] for node in (*graph.inputs, *scalars)))
-    return resized(replace(built, template=template), built.sizes), list(scalars.values())
+    ordered = replace(built.template or built, inputs=tuple(new[node] for node in (*graph.inputs, *scalars)))
+    return resized(replace(built, template=ordered), built.sizes) if changing else ordered, list(scalars.values())
 
 
 def _open_constants(graph: Graph) -> set[Node]:
@@ -92,10 +98,12 @@ def _sizes_of(node: Node) -> list[int]:
 
 def _formulas_for(wanted: Samples, known: Mapping[Samples, int]) -> Iterator[int]:
     """Sizes that have the wanted value in every graph, the simplest first."""
-    pairs = list(itertools.combinations_with_replacement(known, 2))
-    products = ((tuple(map(operator.mul, a, b)), known[a] * known[b]) for a, b in pairs)
-    sums = ((tuple(map(operator.add, a, b)), known[a] + known[b]) for a, b in pairs)
-    for samples, size in itertools.chain(known.items(), products, sums):
+    pairs = itertools.combinations_with_replacement(itertools.islice(known, _MOST_COMBINED), 2)
+    combined = (
+        (tuple(map(op, a, b)), op(known[a], known[b]))
+        for op, (a, b) in itertools.product((operator.mul, operator.add), pairs)
+    )
+    for samples, size in itertools.chain(known.items(), combined):
         if other := next((at for at, number in enumerate(samples) if number != samples[0]), None):
             factor = (wanted[other] - wanted[0]) // (samples[other] - samples[0])
             offset = wanted[0] - factor * samples[0]

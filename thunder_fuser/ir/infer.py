@@ -8,7 +8,7 @@ from collections.abc import Callable
 import torch
 
 from ..indexing.integers import ceil_div
-from ..indexing.sizes import current, is_integer, is_static
+from ..indexing.sizes import current, is_count, is_integer, is_static
 from .graph import DTYPES, FLOATS, INTEGERS, PRESERVED, SUGGESTED, GraphError, Node, Number, Shape
 
 Type = tuple[Shape, torch.dtype]
@@ -181,6 +181,7 @@ def reduction(
     _supported(x.dtype, dtypes)
     require(list(axes) == sorted(axes), "the axes must rise")
     require(allows_empty or all(x.shape[axis] for axis in axes), "cannot reduce an empty axis")
+    require(allows_empty or not any(is_count(x.shape[axis]) for axis in axes), "the axis may turn out to be empty")
     return tuple(size for axis, size in enumerate(x.shape) if axis not in axes), result or x.dtype
 
 

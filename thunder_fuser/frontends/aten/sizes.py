@@ -62,10 +62,17 @@ class Sizes:
         }
 
     def __call__(self, size: int | torch.SymInt, *, is_stride: bool = False) -> int:
+        """A stride may be a guess, such as `count` for `max(1, count)`, since no value depends on it."""
+        if isinstance(size, int):
+            return size
+        guesses = self.guards.guesses
         try:
-            return size if isinstance(size, int) else self._converted(expression_of(size), is_stride)
+            converted = self._converted(expression_of(size))
+            return converted if is_stride or self.guards.guesses == guesses else UNKNOWN_SIZE
         except _Unknown:
             return UNKNOWN_SIZE
+        finally:
+            self.guards.guesses = guesses
 
     def all(self, sizes: Iterable[int | torch.SymInt]) -> tuple[int, ...]:
         return tuple(map(self, sizes))
@@ -73,7 +80,7 @@ class Sizes:
     def strides(self, example: Tensor) -> tuple[int, ...]:
         return tuple(self(stride, is_stride=True) for stride in example.stride())
 
-    def _converted(self, expression: Any, is_stride: bool) -> int:
+    def _converted(self, expression: Any) -> int:
         if expression.is_Integer:
             return int(expression)
         if expression in self._known:
@@ -88,11 +95,7 @@ class Sizes:
             function = operator.pow
         if function is None or not all(part.is_integer for part in parts):
             return self._fixed(expression)
-        operands = [self._converted(part, is_stride) for part in parts]
-        # A count may be 0 or 1 after all. That changes max(1, count) only in the strides of a tensor with no elements.
-        if name in ("Max", "Min") and self.guards.depends_on_data(operands) and not (is_stride and 1 in parts):
-            raise _Unknown
-        return function(*operands)
+        return function(*map(self._converted, parts))
 
     def _fixed(self, expression: Any) -> int:
         """For arithmetic that we lack, such as on floats. The translation then holds only for these sizes."""
@@ -123,7 +126,8 @@ class SizeReader:
     """
 
     def __init__(self, graph: fx.Graph, arguments: Sequence[fx.Node]) -> None:
-        deciding = symbols_in(example for node in graph.nodes for example in tree_leaves(node.meta.get("val")))
+        examples = [example for node in graph.nodes for example in tree_leaves(node.meta.get("val"))]
+        deciding = symbols_in(examples)
         self._readers: dict[sympy.Basic, Callable[[Sequence[Any]], int]] = {}
         offered = [pair for position, node in enumerate(arguments) for pair in _offered(node.meta.get("val"), position)]
         # A lone symbol comes before the expressions that hold it, and makes them needless.
@@ -134,7 +138,9 @@ class SizeReader:
         self._names = [f"s{position}" for position in range(len(self._readers))]
         # The symbols that depend on data, by the node whose results tell them.
         self.told_by: dict[fx.Node, list[sympy.Basic]] = {}
-        unread = deciding.difference(*(expression.free_symbols for expression in self._readers))
+        # An integer from `item` may be negative, unless it is the length of an axis.
+        lengths = {size for example in examples for size, axis in told_sizes(example) if axis is not None}
+        unread = (deciding & lengths).difference(*(expression.free_symbols for expression in self._readers))
         for node in graph.nodes if unread else ():
             told = [x for example in tree_leaves(node.meta.get("val")) for x, _ in told_sizes(example) if x in unread]
             if told and node.op == "call_function":  # A cotangent has such a size too, but comes later.

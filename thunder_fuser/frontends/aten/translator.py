@@ -14,7 +14,7 @@ from torch import Tensor, fx
 
 from ...composites import Traced
 from ...composites.table import fits
-from ...indexing.sizes import Formula
+from ...indexing.sizes import Formula, current, is_count
 from ...ir import GraphError
 from ...ir.infer import require
 from ...program import Call, Op, ProgramBuilder, Value
@@ -215,7 +215,11 @@ class Walk:
         if node.target in WRITES:
             return self._write(*args[:2])
         if isinstance(example, Tensor) and self._demand(node) and not is_view(node):
-            is_plain = is_dense(outs[0].shape, t.sizes.strides(example)) and not t.sizes(example.storage_offset())
+            layout = outs[0].shape, t.sizes.strides(example)
+            # Whether it has gaps does not depend on a count, so any value of that will do.
+            is_plain = is_dense(*current(layout) if is_count(outs[0].numel) else layout) and not t.sizes(
+                example.storage_offset()
+            )
             require(is_plain, "its result has gaps between its elements")
         made = self._expanded(expansion, node) if expansion else self._from_table(node, outs, args, kwargs)
         pairs = zip(made, example, strict=True) if isinstance(example, list | tuple) else [(made, example)]

@@ -28,8 +28,8 @@ def with_changing_sizes(graph: Graph, number: int, compile_data: Any) -> tuple[G
     if len(regions) > _MOST_REGIONS:
         regions.popitem(last=False)
     general, numbers = generalized(graph, twins)
-    if general.template and len(twins) < _MOST_TWINS:
-        before = generalized(twins[-1], twins)[0].template
-        if before is None or format_graph(before) != format_graph(general.template):
+    if general is not graph and len(twins) < _MOST_TWINS:
+        before, _ = generalized(twins[-1], twins)
+        if format_graph(before.template or before) != format_graph(general.template or general):
             twins.append(graph)
     return general, numbers

@@ -5,16 +5,18 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator
 from fractions import Fraction
+from functools import lru_cache
 from typing import Any
 
 
 class Factor:
     """A symbol or a quotient, in [low, high]. The bounds may be infinite. Its Python source identifies it."""
 
-    __slots__ = ("high", "low", "text")
+    __slots__ = ("high", "low", "ranges", "text")
 
     def __init__(self, text: str, low: float, high: float) -> None:
         self.text, self.low, self.high = text, low, high
+        self.ranges = frozenset({(text, low, high)})  # Its own, and those of the factors within it.
 
     def __hash__(self) -> int:
         return hash(self.text)
@@ -50,6 +52,11 @@ class Floor(Factor):
         high = _rounded_down(most, smallest if most >= 0 else largest)
         super().__init__(f"({quotient_source(dividend, divisor)})", low, high)
         self.dividend, self.divisor = dividend, divisor
+        self.ranges |= _ranges(dividend) | _ranges(divisor)
+
+
+def _ranges(p: Polynomial) -> frozenset[tuple[str, float, float]]:
+    return frozenset().union(*(factor.ranges for monomial in p for factor in monomial))
 
 
 def _rounded_down(dividend: float, divisor: float) -> float:
@@ -138,7 +145,13 @@ def bounds(p: Polynomial) -> tuple[float, float]:
     """Integers or infinities between which every value lies. They need not be reached."""
     if is_constant(p):
         return p.get((), 0), p.get((), 0)
-    low, high = _interval(p)
+    return _bounds(frozenset(p.items()), _ranges(p))
+
+
+@lru_cache(maxsize=4096)
+def _bounds(terms: frozenset[tuple[Monomial, int]], ranges: object) -> tuple[float, float]:
+    """`ranges` is only a part of the key, since two plans may have symbols of the same name."""
+    low, high = _interval(p := dict(terms))
     # The interval of n - 8 * (n // 8) is wide. With (n - remainder) / 8 for the quotient, only the remainder is left.
     if len(p) > 1 and any(isinstance(f, Floor) and is_constant(f.divisor) for monomial in p for f in monomial):
         other_low, other_high = _interval(_replaced(p, _by_remainder))

@@ -6,7 +6,7 @@ import math
 from typing import Any
 
 from . import polynomials
-from .size import Size, terms_of
+from .size import Formula, Size, terms_of
 
 
 def is_static(*numbers: Any) -> bool:
@@ -78,3 +78,8 @@ def common_factor(a: int, b: int) -> int:
         if factor.low > 0 and divides(shared * part, a) and divides(shared * part, b):
             shared *= part
     return shared
+
+
+def is_count(number: Any) -> bool:
+    """Whether it depends on data. It may then be 0 or 1, although it compares as unequal to both."""
+    return isinstance(number, Formula) and number.guards.depends_on_data(number)

@@ -40,10 +40,11 @@ class Guards:
     def count(self, name: str) -> int:
         """A size that is known only in the middle of a call, so that no guard can test it.
 
-        As in torch, it is taken to be at least 2, and to differ from whatever it is not known to equal.
+        It compares as unequal to whatever it is not known to equal, as in torch. Any other answer that is not proven
+        adds to `guesses`, and no value may depend on one.
         """
         self.counts.add(name)
-        return Size.of({(Symbol(name, _SOME_COUNT, 2, math.inf, _SOME_COUNT),): 1}, _SOME_COUNT, self)
+        return Size.of({(Symbol(name, _SOME_COUNT, 0, math.inf, _SOME_COUNT),): 1}, _SOME_COUNT, self)
 
     def depends_on_data(self, thing: Any) -> bool:
         return bool(self.counts) and any(symbol.text in self.counts for symbol in symbols_in(thing))

@@ -12,6 +12,7 @@ import torch
 from ....composites import Traced
 from ....composites.activations import sigmoid_of_minus
 from ....composites.values import elementwise, promoted, tensors, where
+from ....indexing.sizes import is_count
 from ....ir import OPS, Kind
 from ....ir.graph import NARROW_FLOATS, Number
 from ....ir.infer import require
@@ -62,7 +63,8 @@ def _comparison(op: str, out: Traced, a: Operand, b: Operand) -> Traced:
     dtype = promoted([(x.dtype, x.ndim) for x in typed], numbers)
     if not dtype.is_floating_point and dtype != torch.bool:
         limits = torch.iinfo(dtype)
-        require(all(limits.min <= x <= limits.max for x in numbers), "the number does not fit the tensor's dtype")
+        checked = (x for x in numbers if not (is_count(x) and dtype == torch.int64))
+        require(all(limits.min <= x <= limits.max for x in checked), "the number does not fit the tensor's dtype")
     return elementwise(op, a, b, dtype=dtype)
 
 
@@ -120,8 +122,8 @@ def _rsub(out: Traced, a: Operand, b: Operand, /, alpha: Operand = 1) -> Traced:
 @arithmetic(aten.div)
 def _div(out: Traced, a: Operand, b: Operand, *, rounding_mode: str | None = None) -> Traced:
     if rounding_mode is None:
-        # On a GPU, eager multiplies by the reciprocal of a number.
-        is_product = out.device.type == "cuda" and not isinstance(b, Traced) and b != 0
+        # On a GPU, eager multiplies by the reciprocal of a number. The host must not compute that of zero.
+        is_product = out.device.type == "cuda" and not isinstance(b, Traced) and not is_count(b) and b != 0
         return _same_op("mul", out, a, 1 / b) if is_product else _same_op("div", out, a, b)
     require(out.dtype not in NARROW_FLOATS, "its rounding of 16-bit quotients differs between devices")
     like = tensors((a, b))[0]
