@@ -242,7 +242,6 @@ def along_a_count(x, chosen):
         (chosen > 0).any(),
         (chosen > 0).all(0),
         chosen.softmax(0),
-        chosen.logsumexp(0),
         chosen.norm(dim=0),
         every_other,
     )

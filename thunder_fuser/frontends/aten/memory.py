@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from ...indexing.sizes import is_static
+from ...indexing.sizes import is_static, upper
 from ...indexing.strides import dense_strides, same_layout
 from ...ir.graph import Shape
 from ...program import Call, ProgramBuilder, Statement, Value
@@ -51,7 +51,7 @@ class Memory:
             root = value = self._builder.clone(value)
         taken.add(root)
         known = self.strides.get(value)
-        has_choice = sum(size > 1 for size in value.shape) > 1 and value.numel > 0
+        has_choice = sum(upper(size) > 1 for size in value.shape) > 1 and upper(value.numel) > 0
         if demand and value.fusible and has_choice and not (known and same_layout(value.shape, known, strides)):
             value = self._builder.contiguous(value, order=axis_order(value.shape, strides))
         if demand:

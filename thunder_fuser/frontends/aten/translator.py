@@ -14,7 +14,7 @@ from torch import Tensor, fx
 
 from ...composites import Traced
 from ...composites.table import fits
-from ...indexing.sizes import Formula, current, is_count
+from ...indexing.sizes import Formula, current
 from ...ir import GraphError
 from ...ir.infer import require
 from ...program import Call, Op, ProgramBuilder, Value
@@ -217,7 +217,7 @@ class Walk:
         if isinstance(example, Tensor) and self._demand(node) and not is_view(node):
             layout = outs[0].shape, t.sizes.strides(example)
             # Whether it has gaps does not depend on a count, so any value of that will do.
-            is_plain = is_dense(*current(layout) if is_count(outs[0].numel) else layout) and not t.sizes(
+            is_plain = is_dense(*current(layout) if t.sizes.guards.depends_on_data(layout) else layout) and not t.sizes(
                 example.storage_offset()
             )
             require(is_plain, "its result has gaps between its elements")
