@@ -96,7 +96,7 @@ def pooled():
 def resized():
     """The last call goes to the launcher of a range, with other sizes and strides than the call that is described."""
     compiled = torch.compile(
-        lambda x, scale: x[:, 1:].sin() * scale / x.shape[0], backend="thunder_fuser", dynamic=True
+        lambda x, scale: x[:, 1:].sin() * scale + x.shape[0], backend="thunder_fuser", dynamic=True
     )
     for rows, columns in ((3, 25), (7, 37)):
         compiled(torch.ones(rows, 2 * columns, device=DEVICE)[:, :columns], columns)
