@@ -13,7 +13,7 @@ from torch import Tensor
 from .codegen.kernel_plan import Segment
 from .debug_options import current, debug_entries
 from .fusion import Fusion
-from .ir import Graph
+from .ir import Graph, GraphError
 from .ir.builder import resized
 from .runtime.errors import FusionError
 from .runtime.executable import guarded_launch
@@ -98,7 +98,10 @@ class ResizableFusion(Fusion):
         count, sizes = len(self._graph.inputs), len(self._graph.sizes)
         if len(args) != count + sizes:
             raise FusionError(f"the fusion takes {count} arguments and {sizes} sizes, but was given {len(args)} in all")
-        self._last_fixed = fusion = self._fixed(tuple(args[count:]))
+        try:
+            self._last_fixed = fusion = self._fixed(tuple(args[count:]))
+        except GraphError as error:
+            raise FusionError(f"{self.name} was not traced for the sizes {tuple(args[count:])}: {error}") from error
         return fusion, args[:count]
 
     def _add_launcher(self, fusion: Fusion, operands: Sequence[Any]) -> None:

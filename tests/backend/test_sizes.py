@@ -11,7 +11,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 from tests.backend.support import assert_same, backend, launches, left_to_torch, randn
 from tests.tools.support import loaded
-from thunder_fuser import fusions, options, profile
+from thunder_fuser import FusionError, fusions, options, profile
 from thunder_fuser.diagnostics.replay import kernel_plan_of
 from thunder_fuser.frontends.aten import compiled_graph
 from thunder_fuser.indexing.sizes import Size
@@ -280,6 +280,10 @@ def test_counts_that_depend_on_data_share_their_kernels_down_to_zero(device, com
         x[range(12), [expert for expert, count in enumerate(counts) for _ in range(count)]] += 1
         del compilations[:]
         with torch._dynamo.config.patch(flags):
+            if 0 in counts and torch.__version__ < "2.11":  # It traces a slice as if the count were at least 2.
+                with pytest.raises(FusionError):
+                    compiled(x.requires_grad_(), weights)
+                continue
             assert_same(compiled, routed, [x.requires_grad_(), weights], rtol=1e-4, atol=1e-4)
         assert turn not in (1, 2) or not compilations
     assert not left_to_torch(compiled) & {"silu", "_softmax", "tanh", "arange"}

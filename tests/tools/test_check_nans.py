@@ -71,7 +71,11 @@ def test_a_planted_root_in_the_backward_of_four_layers(way, device, checked):
         assert "(`x = PlantedRoot.apply(x, radicand)`)" in message
     else:
         assert "backward, makes a NaN: sqrt(-4), at element [2, 5] of shape [4, 8]" in message
-        assert line_of("root = torch.sqrt(radicand)") in message
+        has_inner_lines = way.__name__ != "backend" or torch.__version__ >= "2.11"
+        assert (
+            line_of("root = torch.sqrt(radicand)" if has_inner_lines else "x = PlantedRoot.apply(x, radicand)")
+            in message
+        )
 
 
 def test_a_forward_names_the_op_that_makes_it_and_not_those_that_pass_it_on(way, device, checked):
