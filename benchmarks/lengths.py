@@ -10,11 +10,10 @@ import torch
 
 from . import session
 from .gpu_lock import GPU
-from .model_steps import RUNNERS, breakdown, build
+from .model_steps import MODELS, RUNNERS, TINY, breakdown, build
 from .timing import events_of, synchronize
 
-_LLAMA = dict(hidden_size=2048, intermediate_size=8192, num_attention_heads=32, num_key_value_heads=8, vocab_size=32000)
-_TINY = dict(hidden_size=32, intermediate_size=64, num_attention_heads=2, vocab_size=64, num_hidden_layers=1)
+_LLAMA = MODELS["llama"][-1] | {"vocab_size": 32000, "num_hidden_layers": 4}
 _PROFILED_STEPS = 8
 
 
@@ -46,7 +45,7 @@ class ManyLengths:
         from thunder_fuser.runtime import activity
 
         is_tiny = self._device == "cpu"
-        config = transformers.LlamaConfig(use_cache=False, **_TINY if is_tiny else _LLAMA | {"num_hidden_layers": 4})
+        config = transformers.LlamaConfig(**TINY | {"use_cache": False} if is_tiny else _LLAMA)
         lengths = range(6, 14) if is_tiny else [300 + n * 367 % 723 for n in range(200)]
         torch.manual_seed(0)
         with torch.device(self._device):

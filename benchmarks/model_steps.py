@@ -34,7 +34,7 @@ MODELS = {
         problem_type="single_label_classification",
     )),
 }  # fmt: skip
-_TINY = dict(num_hidden_layers=1, hidden_size=32, intermediate_size=64, num_attention_heads=2, vocab_size=64)
+TINY = dict(num_hidden_layers=1, hidden_size=32, intermediate_size=64, num_attention_heads=2, vocab_size=64)
 _TINY_IF_SET = dict(num_key_value_heads=1, head_dim=16)
 
 
@@ -45,7 +45,7 @@ def make(name, device):
     is_vision = len(shape) == 4
     sizes = sizes | {"num_hidden_layers": 4}
     if device == "cpu":
-        sizes |= _TINY | {key: value for key, value in _TINY_IF_SET.items() if key in sizes} | {"image_size": 32}
+        sizes |= TINY | {key: value for key, value in _TINY_IF_SET.items() if key in sizes} | {"image_size": 32}
         shape = (2, 3, 32, 32) if is_vision else (2, 8)
     config = getattr(transformers, config_class)(**sizes)
     torch.manual_seed(0)

@@ -63,8 +63,8 @@ class RandomGraph:
                 later = [n for n in twins if n.id > target.id and not self._is_shared(n)]
                 if later and rng.random() < 0.3:
                     self.sources[rng.choice(later)].shares = target
-        updates = self.g.build().template or self.g.build()
-        read = {arg for node in (*ancestors(self.pool), *updates.nodes) for arg in node.args}
+        updates = self.g.build()
+        read = {arg for node in (*ancestors(self.pool), *(updates.template or updates).nodes) for arg in node.args}
         return self.g.build(*(node for node in self.pool if node not in read or rng.random() < 0.15))
 
     def _is_shared(self, node):

@@ -87,7 +87,7 @@ def summary(record: Record) -> str:
     else:
         cause = record.fault or record.exception
         fate = f"died of {cause}" if cause else "was killed or crashed"
-    doing = {Stage.COMPILING: "while compiling", Stage.LAUNCHING: "inside a call of"}[min(last.stage, Stage.LAUNCHING)]
+    doing = "while compiling" if last.stage is Stage.COMPILING else "inside a call of"
     try:
         title = decode(record.description(last)).title
     except (DamagedRecord, OSError):

@@ -67,6 +67,11 @@ def _with_attributes(function: Callable[..., Sequence[Any]], statement: Op | Cal
     return Step(partial(function, **fixed) if fixed else function, statement.inputs, statement.results, (), changing)
 
 
+def counts_told_by(step: Step, program: Program) -> list[str]:
+    """In the order in which a host function learns and returns them."""
+    return [name for name, (teller, _) in program.counts.items() if teller in step.results]
+
+
 def host_function(
     program: Program,
     inputs: Sequence[Value],
@@ -101,10 +106,10 @@ def host_function(
             return f"evaluated({name}, dict({', '.join(f'{symbol}={symbol}' for symbol in known)}))"
 
     def take_note_of(values: Sequence[Value], read: Sequence[Value], step: Step | None) -> None:
-        for name, (teller, axis) in program.counts.items():
-            if step and teller in values:
-                known.append(name)
-                add(f"{name} = {names[teller]}" + ("" if axis is None else f".size({axis})"))
+        for name in counts_told_by(step, program) if step else ():
+            teller, axis = program.counts[name]
+            known.append(name)
+            add(f"{name} = {names[teller]}" + ("" if axis is None else f".size({axis})"))
         for value in values:
             if value in promised_strides:
                 x, strides = names[value], formulas.text(promised_strides[value])

@@ -25,7 +25,7 @@ from ...program.storage import Storage
 from ...resizable_fusion import ResizableFusion
 from ...runtime import streams
 from .calls import Unfused
-from .host_code import Step, host_function, step_in_torch
+from .host_code import Step, counts_told_by, host_function, step_in_torch
 from .saved import Saved
 from .sizes import Key, Sizes
 from .to_program import Translation
@@ -60,7 +60,8 @@ class Specialization:
         self._forward = host_function(
             program, program.arguments, symbols, forward, (results, tensors, others), promised
         )
-        self._symbols = [*symbols, *_counts_of(program, forward)]  # Those that the forward hands to the backward.
+        counts = [name for each in forward for name in counts_told_by(each, program)]
+        self._symbols = [*symbols, *counts]  # Those that the forward hands to the backward.
         given = (*program.cotangents, *tensors, *others)
         self._backward = host_function(program, given, self._symbols, backward, [program.gradients], promised)
         sizes.guards.close()
@@ -114,10 +115,6 @@ class Specialization:
         )
         self.fusions.append(fusion)
         return Step(fusion, lowered.arguments, statement.results, lowered.symbols)
-
-
-def _counts_of(program: Program, steps: Sequence[Step]) -> list[str]:
-    return [name for step in steps for name, (teller, _) in program.counts.items() if teller in step.results]
 
 
 def _reasons(program: Program) -> list[str]:

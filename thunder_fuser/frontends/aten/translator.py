@@ -216,10 +216,9 @@ class Walk:
             return self._write(*args[:2])
         if isinstance(example, Tensor) and self._demand(node) and not is_view(node):
             layout = outs[0].shape, t.sizes.strides(example)
-            # Whether it has gaps does not depend on a count, so any value of that will do.
-            is_plain = is_dense(*current(layout) if t.sizes.guards.depends_on_data(layout) else layout) and not t.sizes(
-                example.storage_offset()
-            )
+            if t.sizes.guards.depends_on_data(layout):
+                layout = current(layout)  # Whether it has gaps does not depend on a count, so any value will do.
+            is_plain = is_dense(*layout) and not t.sizes(example.storage_offset())
             require(is_plain, "its result has gaps between its elements")
         made = self._expanded(expansion, node) if expansion else self._from_table(node, outs, args, kwargs)
         pairs = zip(made, example, strict=True) if isinstance(example, list | tuple) else [(made, example)]
