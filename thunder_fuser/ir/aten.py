@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import reduce
 
 import torch
@@ -74,6 +74,10 @@ def flip(x: Tensor, *, axes: Axes) -> Tensor:
     return x.flip(axes)
 
 
+def window(x: Tensor, *, axis: int, size: int, step: int, dilation: int) -> Tensor:
+    return x.unfold(axis, (size - 1) * dilation + 1, step)[..., ::dilation]
+
+
 def cat(*pieces: Tensor, axis: int) -> Tensor:
     return torch.cat(pieces, axis)
 
@@ -97,6 +101,75 @@ def take(x: Tensor, index: Tensor, *, axis: int) -> Tensor:
 
 def gather(x: Tensor, index: Tensor, *, axis: int) -> Tensor:
     return x.gather(axis, index.long())
+
+
+def scatter_positions(shape: Shape, indices: Sequence[Tensor], axes: Axes) -> Tensor:
+    """For each value of a scatter, its row-major position in the base. An index out of range raises."""
+    device, given = indices[0].device, dict(zip(axes, indices, strict=True))
+    positions = torch.zeros(indices[0].shape, dtype=torch.int64, device=device)
+    for axis, size in enumerate(shape):
+        if axis in given:
+            at = take(torch.arange(size, device=device), given[axis], axis=0)
+        else:
+            at = broadcast(torch.arange(positions.shape[axis], device=device), shape=positions.shape, axes=(axis,))
+        positions = positions * size + at
+    return positions
+
+
+def scatter(base: Tensor, values: Tensor, *indices: Tensor, axes: Axes, combine: str, ordered: bool) -> Tensor:
+    """Of several values that are set at one position, the last stays."""
+    positions, old, new = scatter_positions(base.shape, indices, axes).flatten(), base.flatten(), values.flatten()
+    if not new.numel():
+        return base.clone(memory_format=torch.contiguous_format)
+    if combine == "set":
+        order = torch.arange(len(new), device=new.device)
+        last = torch.full(old.shape, -1, device=new.device).scatter_reduce(0, positions, order, "amax")
+        return torch.where(last < 0, old, new[last]).view(base.shape)
+    if combine == "add":
+        return old.index_put((positions,), new, accumulate=True).view(base.shape)
+    reducer = {"mul": "prod", "maximum": "amax", "minimum": "amin"}[combine]
+    return old.scatter_reduce(0, positions, new, reducer).view(base.shape)
+
+
+def segment_sum(x: Tensor, starts: Tensor, stops: Tensor, *, axis: int) -> Tensor:
+    starts, stops = (bounds.long().clamp(0, x.shape[axis]) for bounds in (starts, stops))
+    counts = (stops - starts).clamp(min=0)
+    segments = torch.repeat_interleave(counts)
+    positions = torch.arange(len(segments), device=x.device) + (starts - counts.cumsum(0) + counts)[segments]
+    sums = x.new_zeros((*x.shape[:axis], len(counts), *x.shape[axis + 1 :]))
+    return sums.index_add(axis, segments, x.index_select(axis, positions))
+
+
+def argsort(keys: Tensor) -> Tensor:
+    return keys.argsort(stable=True)
+
+
+def _scan(function: Callable[[Tensor, int], Tensor]) -> Callable[..., Tensor]:
+    return lambda x, *, axis: function(x, axis).to(x.dtype).contiguous()
+
+
+cumsum, cumprod, logcumsumexp = map(_scan, (torch.cumsum, torch.cumprod, torch.logcumsumexp))
+cummax = _scan(lambda x, axis: x.cummax(axis).values)
+cummin = _scan(lambda x, axis: x.cummin(axis).values)
+
+
+def argtopk(x: Tensor, *, axis: int, k: int, largest: bool) -> Tensor:
+    keys = x
+    if x.is_floating_point():  # As integers that are ordered like the floats.
+        bits = torch.where(x.isnan(), math.nan, x.double()).view(torch.int64)
+        keys = torch.where(bits < 0, bits ^ (2**63 - 1), bits)
+    return keys.argsort(dim=axis, descending=largest, stable=True).narrow(axis, 0, k).contiguous()
+
+
+def topk(x: Tensor, *, axis: int, k: int, largest: bool) -> Tensor:
+    return x.gather(axis, argtopk(x, axis=axis, k=k, largest=largest))
+
+
+def _one_rank(top: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    return lambda x, *, axes, rank, **attrs: top(x, axis=axes[0], **attrs).select(axes[0], rank).contiguous()
+
+
+ranked, argranked = _one_rank(topk), _one_rank(argtopk)
 
 
 def _rows(x: Tensor, axes: Axes) -> Tensor:

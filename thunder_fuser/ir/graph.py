@@ -20,7 +20,14 @@ FLOATS = (*NARROW_FLOATS, *WIDE_FLOATS)
 INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 BITS = (torch.bool, *INTEGERS)
 NUMBERS = (*INTEGERS, *FLOATS)
+WIDE_NUMBERS = (torch.int32, torch.int64, *WIDE_FLOATS)
 DTYPES = (torch.bool, *NUMBERS)
+# These have no arithmetic. They are only cast to and from, and moved.
+FLOAT8S = (torch.float8_e4m3fn, torch.float8_e5m2)
+STORABLE = (*DTYPES, *FLOAT8S)
+
+MAX_TOP_K = 16  # A thread keeps so many candidates in registers.
+COMBINERS = ("set", "add", "mul", "maximum", "minimum")  # How a scatter joins a value with the one that is there.
 
 # The layouts of `clone_like`.
 PRESERVED = "preserved"  # As an elementwise op on the tensors `like` would lay it out.

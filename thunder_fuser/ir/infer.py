@@ -9,7 +9,20 @@ import torch
 
 from ..indexing.integers import ceil_div
 from ..indexing.sizes import current, is_count, is_integer, is_static
-from .graph import DTYPES, FLOATS, INTEGERS, PRESERVED, SUGGESTED, GraphError, Node, Number, Shape
+from .graph import (
+    COMBINERS,
+    FLOATS,
+    INTEGERS,
+    MAX_TOP_K,
+    PRESERVED,
+    STORABLE,
+    SUGGESTED,
+    WIDE_NUMBERS,
+    GraphError,
+    Node,
+    Number,
+    Shape,
+)
 
 Type = tuple[Shape, torch.dtype]
 Dtypes = tuple[torch.dtype, ...]
@@ -20,7 +33,7 @@ def require(holds: object, complaint: str) -> None:
         raise GraphError(complaint)
 
 
-def _supported(dtype: torch.dtype, dtypes: Dtypes = DTYPES) -> torch.dtype:
+def _supported(dtype: torch.dtype, dtypes: Dtypes = STORABLE) -> torch.dtype:
     require(dtype in dtypes, f"{dtype} is not supported")
     return dtype
 
@@ -138,6 +151,15 @@ def flip(x: Node, *, axes: tuple[int, ...]) -> Type:
     return x.shape, x.dtype
 
 
+def window(x: Node, *, axis: int, size: int, step: int, dilation: int) -> Type:
+    """As `Tensor.unfold`: `axis` counts the windows, and a new last axis runs along each."""
+    _axes(len(x.shape), (axis,))
+    require(all(is_integer(n) and n > 0 for n in (size, step, dilation)), "size, step and dilation must be positive")
+    reach = (size - 1) * dilation + 1
+    require(reach <= x.shape[axis], f"a window over {reach} elements does not fit in {x.shape[axis]}")
+    return (*x.shape[:axis], (x.shape[axis] - reach) // step + 1, *x.shape[axis + 1 :], size), x.dtype
+
+
 def cat(*pieces: Node, axis: int) -> Type:
     require(pieces, "needs a piece")
     first = pieces[0].shape
@@ -172,6 +194,69 @@ def gather(x: Node, index: Node, *, axis: int) -> Type:
     fits = all(i == axis or size <= x.shape[i] for i, size in enumerate(index.shape))
     require(fits, "the index is larger than the operand off the axis")
     return index.shape, x.dtype
+
+
+def scatter(base: Node, values: Node, *indices: Node, axes: Shape, combine: str, ordered: bool) -> Type:
+    """Each value goes to its own position in `base`, except along `axes`, where `indices` give the position.
+
+    With `ordered`, the result repeats bit for bit although several values go to one position.
+    """
+    require(combine in COMBINERS, f"{combine!r} is none of {COMBINERS}")
+    require(type(ordered) is bool, "ordered must be a bool")
+    require(indices and len(indices) == len(axes) and list(axes) == sorted(axes), "needs a rising axis for each index")
+    _axes(len(base.shape), axes)
+    require(len(values.shape) == len(base.shape), "the values must have the rank of the base")
+    for index, axis in zip(indices, axes, strict=True):
+        require(index.shape == values.shape, "an index must have the shape of the values")
+        _indexable(base, index, axis)
+    fits = all(axis in axes or size <= base.shape[axis] for axis, size in enumerate(values.shape))
+    require(fits, "the values are larger than the base off the axes")
+    return base.shape, _supported(_common_dtype((base, values)), STORABLE if combine == "set" else WIDE_NUMBERS)
+
+
+def segment_sum(x: Node, starts: Node, stops: Node, *, axis: int) -> Type:
+    """The sums of `x` over ranges of `axis`. A range that reaches outside the axis is cut to it."""
+    _axes(len(x.shape), (axis,))
+    require(len(starts.shape) == 1 and starts.shape == stops.shape, "the bounds must be two vectors of one length")
+    _supported(_common_dtype((starts, stops)), INTEGERS)
+    return (*x.shape[:axis], *starts.shape, *x.shape[axis + 1 :]), _supported(x.dtype, WIDE_NUMBERS)
+
+
+def argsort(keys: Node) -> Type:
+    require(len(keys.shape) == 1, "the keys must be a vector")
+    _supported(keys.dtype, INTEGERS)
+    return keys.shape, torch.int64
+
+
+def searchsorted(keys: Node, wanted: Node) -> Type:
+    argsort(keys)
+    _common_dtype((keys, wanted))
+    return wanted.shape, torch.int64
+
+
+def scan(dtypes: Dtypes, x: Node, *, axis: int) -> Type:
+    _axes(len(x.shape), (axis,))
+    return x.shape, _supported(x.dtype, dtypes)
+
+
+def topk(result: torch.dtype | None, x: Node, *, axis: int, k: int, largest: bool) -> Type:
+    """The best come first, and of equal ones the earlier. NaN is above every number, and 0.0 above -0.0."""
+    _axes(len(x.shape), (axis,))
+    _supported(x.dtype, (torch.float32, torch.int32))
+    require(type(largest) is bool, "largest must be a bool")
+    require(type(k) is int and 1 <= k <= MAX_TOP_K, f"k must be from 1 to {MAX_TOP_K}")
+    require(
+        not is_count(x.shape[axis]) and k <= x.shape[axis] < 2**31, f"the axis must have from {k} to 2**31 elements"
+    )
+    return (*x.shape[:axis], k, *x.shape[axis + 1 :]), result or x.dtype
+
+
+def ranked(result: torch.dtype | None, x: Node, *, axes: Shape, k: int, rank: int, largest: bool) -> Type:
+    """Element `rank` of the top `k`."""
+    require(len(axes) == 1, "needs one axis")
+    shape, dtype = topk(result, x, axis=axes[0], k=k, largest=largest)
+    require(type(rank) is int and 0 <= rank < k, "the rank must be below k")
+    return (*shape[: axes[0]], *shape[axes[0] + 1 :]), dtype
 
 
 def reduction(

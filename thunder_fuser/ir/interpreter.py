@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from .builder import convert_number
-from .graph import Graph, Node, Number
-from .ops import OPS
+from .graph import FLOAT8S, Graph, Node, Number
+from .ops import OPS, Kind
 
 
 def evaluate(
@@ -79,6 +79,8 @@ def _value(node: Node, dtype: torch.dtype, given: Any, args: list[Tensor], devic
         attrs = {"dtype": dtype}
     if node.op == "nextafter":
         args = [arg.to(node.dtype) for arg in args]
+    if node.op != "cast" and (OPS[node.op].kind is not Kind.REINDEX or node.op == "flip"):
+        args = [arg.float() if arg.dtype in FLOAT8S else arg for arg in args]  # ATen has few ops for these.
     meaning = OPS[node.op].aten
     assert meaning is not None
     return meaning(*args, **attrs)

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from . import aten, infer
-from .graph import BITS, DTYPES, FLOATS, INTEGERS, NUMBERS, WIDE_FLOATS, Shape
+from .graph import BITS, DTYPES, FLOATS, INTEGERS, NUMBERS, STORABLE, WIDE_FLOATS, WIDE_NUMBERS, Shape
 
 
 class Kind(Enum):
@@ -21,6 +21,10 @@ class Kind(Enum):
     SELECT = auto()  # Each element comes from one of several operands.
     INDIRECT = auto()  # Another tensor holds the positions to read.
     REDUCTION = auto()
+    SCAN = auto()  # Each element joins all those up to it along one axis.
+    SCATTER = auto()  # Other tensors hold the positions to write.
+    SEGMENTED = auto()  # Each element joins a range of the operand's, whose bounds other tensors hold.
+    SELECTION = auto()  # The best few elements along one axis.
     LIBRARY = auto()  # Only ATen evaluates it.
 
 
@@ -30,6 +34,7 @@ class OpDefinition:
 
     An elementwise op's `cuda` is a C++ expression of `{0}`, `{1}`, ..., where `{f}` is the suffix of a float math
     function. A reduction's names the reducer of the prelude that holds its state, and the method that reads it.
+    A scan's names the prelude's functor that joins two values.
     """
 
     kind: Kind
@@ -79,6 +84,12 @@ def reduction(
     return OpDefinition(Kind.REDUCTION, partial(rule, dtypes, result, allows_empty), meaning, cuda, **traits)
 
 
+def scan(
+    meaning: Callable[..., Any], cuda: str, dtypes: tuple[torch.dtype, ...] = WIDE_NUMBERS, **traits: Any
+) -> OpDefinition:
+    return OpDefinition(Kind.SCAN, partial(infer.scan, dtypes), meaning, cuda, **traits)
+
+
 OPS: dict[str, OpDefinition] = {
     "input": OpDefinition(Kind.SOURCE, infer.tensor),
     "scalar": OpDefinition(Kind.SOURCE, infer.scalar),
@@ -87,7 +98,7 @@ OPS: dict[str, OpDefinition] = {
     "uniform": OpDefinition(Kind.SOURCE, infer.uniform, aten.uniform, cost=14),
     "full": OpDefinition(Kind.SOURCE, infer.full, aten.full, cost=0),
     "cast": OpDefinition(Kind.ELEMENTWISE, infer.cast, aten.cast),
-    "clone": elementwise(1, torch.clone, "{0}", DTYPES, exact=True, cost=0),
+    "clone": elementwise(1, torch.clone, "{0}", STORABLE, exact=True, cost=0),
     "where": OpDefinition(Kind.ELEMENTWISE, infer.where, torch.where, "{0} ? {1} : {2}", exact=True),
     "abs": elementwise(1, aten.absolute, "fabs{f}({0})", DTYPES, cuda_integer="wrapping_abs({0})", exact=True),
     "neg": elementwise(1, torch.neg, "-{0}", NUMBERS, cuda_integer="wrapping_neg({0})", exact=True),
@@ -164,12 +175,26 @@ OPS: dict[str, OpDefinition] = {
     "permute": OpDefinition(Kind.REINDEX, infer.permute, aten.permute, cost=0),
     "slice": OpDefinition(Kind.REINDEX, infer.slice_, aten.slice_, cost=0),
     "flip": OpDefinition(Kind.REINDEX, infer.flip, aten.flip, cost=0),
+    "window": OpDefinition(Kind.REINDEX, infer.window, aten.window, cost=0),
     "contiguous": OpDefinition(Kind.REINDEX, infer.contiguous, aten.contiguous, cost=0),
     "clone_like": OpDefinition(Kind.REINDEX, infer.clone_like, aten.clone_like, cost=0),
     "cat": OpDefinition(Kind.SELECT, infer.cat, aten.cat),
     "pad": OpDefinition(Kind.SELECT, infer.pad, aten.pad),
     "take": OpDefinition(Kind.INDIRECT, infer.take, aten.take),
     "gather": OpDefinition(Kind.INDIRECT, infer.gather, aten.gather),
+    "scatter": OpDefinition(Kind.SCATTER, infer.scatter, aten.scatter),
+    "segment_sum": OpDefinition(Kind.SEGMENTED, infer.segment_sum, aten.segment_sum, cost=100),
+    "cumsum": scan(aten.cumsum, "Plus"),
+    "cumprod": scan(aten.cumprod, "Times"),
+    "cummax": scan(aten.cummax, "Larger", exact=True),
+    "cummin": scan(aten.cummin, "Smaller", exact=True),
+    "logcumsumexp": scan(aten.logcumsumexp, "LogPlus", WIDE_FLOATS),
+    "topk": OpDefinition(Kind.SELECTION, partial(infer.topk, None), aten.topk, exact=True),
+    "argtopk": OpDefinition(Kind.SELECTION, partial(infer.topk, torch.int64), aten.argtopk, smooth=False),
+    "ranked": OpDefinition(Kind.REDUCTION, partial(infer.ranked, None), aten.ranked, "Top.value", exact=True),
+    "argranked": OpDefinition(
+        Kind.REDUCTION, partial(infer.ranked, torch.int64), aten.argranked, "Top.position", smooth=False
+    ),
     "sum": reduction(aten.sum_, "Sum.value"),
     "prod": reduction(aten.prod, "Product.value"),
     "amax": reduction(aten.amax, "Max.value", allows_empty=False, exact=True),
@@ -179,6 +204,8 @@ OPS: dict[str, OpDefinition] = {
     "mean": reduction(aten.mean, "Moments.mean", FLOATS),
     "var": reduction(aten.var, "Moments.variance", FLOATS),
     "sum_exp": reduction(aten.sum_exp, "MaxSum.sum", WIDE_FLOATS, allows_empty=False),
+    "argsort": OpDefinition(Kind.LIBRARY, infer.argsort, aten.argsort, smooth=False),
+    "searchsorted": OpDefinition(Kind.LIBRARY, infer.searchsorted, torch.searchsorted, smooth=False),
     "matmul": OpDefinition(Kind.LIBRARY, infer.matmul, torch.matmul),
     "linear": OpDefinition(Kind.LIBRARY, infer.linear, torch.nn.functional.linear),
 }  # fmt: skip

@@ -62,7 +62,7 @@ def is_always_view(statement: Statement | None) -> TypeGuard[Op]:
     """Its result shares its operand's memory, whatever the strides are."""
     if is_op(statement, "reshape"):
         return known_equal(_squeezed(statement.result), _squeezed(statement.inputs[0]))
-    return is_op(statement, "alias", "broadcast", "permute", "slice")
+    return is_op(statement, "alias", "broadcast", "permute", "slice", "window")
 
 
 def _squeezed(value: Value) -> Shape:
@@ -71,7 +71,7 @@ def _squeezed(value: Value) -> Shape:
 
 def may_be_view(statement: Statement | None) -> TypeGuard[Op]:
     """Its result shares its operand's memory if the strides allow that, and is else a copy."""
-    return is_op(statement, "alias", "broadcast", "permute", "slice", "reshape", "contiguous", "lay_out")
+    return is_op(statement, "alias", "broadcast", "permute", "slice", "window", "reshape", "contiguous", "lay_out")
 
 
 def is_free(statement: Statement | None) -> TypeGuard[Op]:

@@ -27,6 +27,10 @@ def view_strides(node: Node, strides: Shape) -> tuple[Shape, int] | None:
     if node.op == "slice":
         offset = sum(start * stride for start, stride in zip(attrs["start"], strides, strict=True))
         return tuple(step * stride for step, stride in zip(attrs["step"], strides, strict=True)), offset
+    if node.op == "window":
+        axis = attrs["axis"]
+        along = strides[axis]
+        return (*strides[:axis], along * attrs["step"], *strides[axis + 1 :], along * attrs["dilation"]), 0
     if node.op == "contiguous" and same_layout(source, strides, dense_strides(source, attrs["order"])):
         return strides, 0
     if node.op == "reshape":

@@ -173,6 +173,10 @@ def _source_index(node: Node, index: Index) -> Index:
             return tuple(
                 at * step + start for at, start, step in zip(index, attrs["start"], attrs["step"], strict=True)
             )
+        case "window":
+            axis, (*outer, within) = attrs["axis"], index
+            at = outer[axis] * attrs["step"] + within * attrs["dilation"]
+            return *outer[:axis], at, *outer[axis + 1 :]
         case "flip":
             return tuple(at * -1 + (source[a] - 1) if a in attrs["axes"] else at for a, at in enumerate(index))
     return _reshaped_index(index, node.shape, source)
