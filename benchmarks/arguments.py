@@ -1,9 +1,23 @@
 """Describes the tensors that a workload takes, so that one description serves every device and size."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import torch
+
+
+def uniform(count, below, device):
+    return torch.randint(below, (count,), device=device)
+
+
+def zipf(count, below, device):
+    """Like the tokens of a text: the chance of an index falls as its reciprocal."""
+    return ((below + 1) ** torch.rand(count, device=device)).long().clamp(max=below) - 1
+
+
+def consecutive(count, below, device):
+    return torch.arange(count, device=device) + (below - count) // 2
 
 
 @dataclass(frozen=True)
@@ -13,7 +27,12 @@ class Argument:
     requires_grad: bool = False
     values: Callable[[torch.Tensor], torch.Tensor] | None = None  # Applied to normal noise.
     below: int = 0  # For an integer tensor.
+    draw: Callable[[int, int, str], torch.Tensor] = uniform  # Gives an integer tensor's elements.
     memory_format: torch.memory_format = torch.contiguous_format
+
+    @property
+    def nbytes(self):
+        return math.prod(self.shape) * self.dtype.itemsize
 
     def empty(self, device):
         tensor = torch.empty(self.shape, dtype=self.dtype, device=device, memory_format=self.memory_format)
@@ -23,7 +42,7 @@ class Argument:
         tensor = self.empty(device)
         with torch.no_grad():
             if not self.dtype.is_floating_point:
-                return tensor.random_(self.below)
+                return tensor.copy_(self.draw(tensor.numel(), self.below, device).view(self.shape))
             tensor.normal_()
             return tensor.copy_(self.values(tensor)) if self.values else tensor
 
@@ -44,8 +63,13 @@ def const(*shape, **details):
     return Argument(shape, **details)
 
 
-def indices(*shape, below):
-    return Argument(shape, torch.int64, below=below)
+def weight(*shape):
+    """A linear layer's, small enough that its results stay near 1."""
+    return const(*shape, values=lambda noise: noise / 64)
+
+
+def indices(*shape, below, **details):
+    return Argument(shape, torch.int64, below=below, **details)
 
 
 def norm_args(rows, width, tensors=1, params=2, **details):

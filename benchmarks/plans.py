@@ -11,8 +11,10 @@ from unittest import mock
 
 import thunder
 import torch
+from torch._guards import active_fake_mode
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 import thunder_fuser
 from thunder_fuser.codegen.kernel_plan import View
@@ -85,13 +87,29 @@ class Planned:
             return [tensor(output) for output in kernel_plan.outputs]
 
 
+def _without_computing(op, args, kwargs):
+    """The operands hold no values, and at their real sizes the CPU would need much time and memory."""
+    if op.is_view or op in _SEED or not any(isinstance(x, torch.Tensor) and x.is_cpu for x in tree_leaves(args)):
+        return op(*args, **kwargs)
+    if op._schema.is_mutable:
+        return args[0]
+
+    def like(device):
+        return lambda x: torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=device)
+
+    args, kwargs = tree_map_only(torch.Tensor, like("meta"), (args, kwargs))
+    return tree_map_only(torch.Tensor, like("cpu"), op(*args, **kwargs))
+
+
 class _NoteAten(TorchDispatchMode):
     def __init__(self, noted):
         super().__init__()
         self._noted = noted
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        result = op(*args, **kwargs or {})
+        if active_fake_mode():  # Thunder is finding the shape of an op's result.
+            return op(*args, **kwargs or {})
+        result = _without_computing(op, args, kwargs or {})
         has_no_data = isinstance(result, torch.Tensor) and (result.is_meta or not result.numel())
         if not (op.is_view or has_no_data or op in _SEED or op is torch.ops.aten.promote_types.default):
             self._noted.append(str(op))

@@ -18,7 +18,13 @@ LABELS = {
     "ranges": "the backend, with outer axes dynamic",
 }
 _RUNNERS = (*PEERS, "ranges", "backend", "fuser")
-_PARTS = {"yardstick": "Yardstick", "held_out": "Held-out shapes and patterns", "sweep": "Sweep"}
+_PARTS = {
+    "yardstick": "Yardstick",
+    "frontier": "Frontier",
+    "patterns": "More patterns",
+    "held_out": "Held-out shapes and patterns",
+    "sweep": "Sweep",
+}
 
 
 def table(header, rows, text_columns=1):
@@ -34,14 +40,15 @@ def _microseconds(us):
     return _shown(us, ".1f" if us and us < 100 else ".0f")
 
 
-def _failures(record):
-    cells = {"": record} | {f" {runner}": found for runner, found in record.get("runners", {}).items()}
+def _failures(record, ignored):
+    runners = record.get("runners", {})
+    cells = {"": record} | {f" {runner}": found for runner, found in runners.items() if runner not in ignored}
     return {who: found["failed"].strip().splitlines()[-1][:200] for who, found in cells.items() if "failed" in found}
 
 
-def faults(records):
-    """A line for each failure and each wrong result."""
-    found = [f"{title(r)}{who} FAILED: {why}" for r in records for who, why in _failures(r).items()]
+def faults(records, ignored=()):
+    """A line for each wrong result, and for each failure but those of the `ignored` runners."""
+    found = [f"{title(r)}{who} FAILED: {why}" for r in records for who, why in _failures(r, ignored).items()]
     return found + [
         f"{title(row)} is INACCURATE: {cell(row, runner, 'error'):.1e}; eager's is {cell(row, 'eager', 'error')}"
         for row in records
@@ -124,10 +131,11 @@ def _in_order(rows):
 
 
 def summary(records):
-    """What a run prints at its end: all of the yardstick, the worst of the other rows, the targets and the faults."""
+    """What a run prints at its end: the tables, of which two have only their worst rows, the targets and the faults."""
     pieces = []
-    if rows := part_of(records, "yardstick"):
-        pieces.append(rows_table(_in_order(rows)))
+    for part in ("yardstick", "frontier", "patterns"):
+        if rows := part_of(records, part):
+            pieces += [f"{_PARTS[part]}:", rows_table(_in_order(rows))]
     for part in ("held_out", "sweep"):
         if rows := [row for row in part_of(records, part) if cell(row, "fuser")]:
             rows.sort(key=lambda row: speed(row, "fuser", "inductor") or speed(row, "fuser", "copy"))

@@ -6,15 +6,17 @@ from functools import partial
 import torch
 
 from . import runners
+from .frontier import FRONTIER
 from .gpu_lock import GPU
 from .held_out import HELD_OUT
+from .patterns import PATTERNS
 from .pool import describe_failure
 from .runners import run_pass
 from .sweep import SWEEP
 from .timing import synchronize, timer_for, when_memory_allows
 from .workloads import YARDSTICK
 
-TABLES = {"yardstick": YARDSTICK, "held_out": HELD_OUT, "sweep": SWEEP}
+TABLES = {"yardstick": YARDSTICK, "held_out": HELD_OUT, "sweep": SWEEP, "frontier": FRONTIER, "patterns": PATTERNS}
 
 
 def nbytes(tensors):
@@ -24,6 +26,8 @@ def nbytes(tensors):
 def least_bytes(workload, mode, args, outputs):
     """What the pass has to read and write."""
     moved = nbytes(args) + nbytes(outputs)
+    if workload.moves:
+        return min(workload.moves, moved)  # Tiny arguments hold less.
     if mode == "train":
         moved += nbytes(outputs) + nbytes(args[: workload.rereads]) + nbytes(a for a in args if a.requires_grad)
     return moved
@@ -38,10 +42,14 @@ def clones(tensors, dtype=None):
 
 def worst_error(results, reference):
     """The largest relative error of any result. A NaN or a wrong shape is an infinite one."""
-    errors = [
-        ((result.detach() - exact).norm() / exact.norm()).item() if result.shape == exact.shape else math.inf
-        for result, exact in zip(results, reference, strict=True)
-    ]
+
+    def error(result, exact):
+        if result.shape != exact.shape:
+            return math.inf
+        result = result.float() if result.itemsize == 1 else result.detach()  # Float8 has no arithmetic.
+        return ((result - exact).norm() / exact.norm()).item()
+
+    errors = [error(result, exact) for result, exact in zip(results, reference, strict=True)]
     return math.inf if any(map(math.isnan, errors)) else max(errors)
 
 

@@ -13,6 +13,7 @@ import torch
 
 from . import report
 from .pool import Pool
+from .targets import PEERS
 
 
 def choice_of(known):
@@ -71,7 +72,7 @@ def _default_workers(device):
 
 
 def run(jobs, options, device, environment, **pool_options):
-    """Runs the jobs and prints the report. The exit code is 1 if one failed or gave a wrong result."""
+    """Runs the jobs and prints the report. The exit code is 1 for a wrong result, or a failure that is no peer's."""
     size = options.workers or _default_workers(device)
     results = {"machine": _machine(device) | {"workers": size}, "records": [job.record for job in jobs]}
     started, counts = time.monotonic(), {}
@@ -96,4 +97,4 @@ def run(jobs, options, device, environment, **pool_options):
         environment = environment | with_option("THUNDER_FUSER_ENABLE", "emulator")
     Pool(size, environment, on_update, compile_limit=options.compile_limit, **pool_options).run(jobs)
     print(f"\n{report.summary(results['records'])}\n\nWrote {options.json} in {time.monotonic() - started:.0f} s.")
-    return int(bool(report.faults(results["records"])))
+    return int(bool(report.faults(results["records"], ignored=PEERS)))

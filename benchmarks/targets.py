@@ -58,6 +58,9 @@ def _target(measure, comparison, goal, figure, form="{:.2f}x", note="", complete
 
 
 def _over_rows(measure, rows, other, goal, *, worst=False, form="{:.2f}x", runner="fuser"):
+    """A row on which `other` fails has no ratio, and is left out."""
+    lost = [row for row in rows if cell(row, other, "failed")]
+    rows = [row for row in rows if not cell(row, other, "failed")]
     ratios = {title(row): ratio for row in rows if (ratio := speed(row, runner, other))}
     if not ratios:
         return _target(measure, "at least", goal, None, form)
@@ -65,6 +68,7 @@ def _over_rows(measure, rows, other, goal, *, worst=False, form="{:.2f}x", runne
     under = sum(ratio < goal for ratio in ratios.values())
     note = f" ({min(ratios, key=ratios.get)}; {under} under the goal)" if worst else ""
     note += f" (only {len(ratios)} of {len(rows)} rows)" if len(ratios) < len(rows) else ""
+    note += f" (the peer fails on {', '.join(map(title, lost))})" if lost else ""
     return _target(measure, "at least", goal, figure, form, note, len(ratios) == len(rows))
 
 
@@ -80,18 +84,47 @@ def _ratio(ours, theirs):
     return ours / theirs if ours and theirs else None
 
 
+def _failed(rows, runner):
+    return {title(row): False for row in rows if "failed" in row or cell(row, runner, "failed")}
+
+
+def _accuracy(label, rows, runner="fuser"):
+    accurate = {title(row): verdict for row in rows if (verdict := is_accurate(row, runner)) is not None}
+    measure = f"{label}: error at most 1.5x eager's, or under 1e-6"
+    return _all_rows(measure, accurate | _failed(rows, runner), all(cell(row, runner) for row in rows))
+
+
 def _correctness(label, rows):
-    accurate = {title(row): verdict for row in rows if (verdict := is_accurate(row)) is not None}
     whole = {title(row): not cell(row, "fuser", "foreign") for row in rows if cell(row, "fuser", "foreign") is not None}
-    failed = {title(row): False for row in rows if "failed" in row or cell(row, "fuser", "failed")}
     complete = all(cell(row, "fuser") for row in rows)
-    yield _all_rows(f"{label}: error at most 1.5x eager's, or under 1e-6", accurate | failed, complete)
-    yield _all_rows(f"{label}: wholly in our kernels", whole | failed, complete)
+    yield _accuracy(label, rows)
+    yield _all_rows(f"{label}: wholly in our kernels", whole | _failed(rows, "fuser"), complete)
+
+
+def _ways_in(label, rows):
+    """The label and the runner of the executor, and of the backend if it took part."""
+    yield label, "fuser"
+    if any("backend" in row.get("runners", {}) for row in rows):
+        yield f"{label}, backend", "backend"
+
+
+def _share_of_copy(label, rows, goal, runner):
+    return _over_rows(f"{label}: share of copy speed", rows, "copy", goal, form="{:.1%}", runner=runner)
+
+
+def _beyond_norms(part, rows):
+    """A library's kernel, such as a sort, is no fault here. Only the frontier has goals for its means."""
+    for label, runner in _ways_in(f"{part}, {len(rows)} rows", rows):
+        if part == "frontier":
+            yield _share_of_copy(label, rows, 0.55, runner)
+            yield _over_rows(f"{label}: speed over torch.compile", rows, "inductor", 1.7, runner=runner)
+        yield _over_rows(f"{label}: worst row over torch.compile", rows, "inductor", 0.95, worst=True, runner=runner)
+        yield _accuracy(label, rows, runner)
 
 
 def _yardstick(rows):
     label = f"yardstick, {len(rows)} rows"
-    yield _over_rows(f"{label}: share of copy speed", rows, "copy", 0.88, form="{:.1%}")
+    yield from (_share_of_copy(way, rows, 0.95, runner) for way, runner in _ways_in(label, rows))
     yield _over_rows(f"{label}: speed over the best peer of each row", rows, "best", 1.17)
     yield _over_rows(f"{label}: speed over torch.compile", rows, "inductor", 1.33)
     yield _over_rows(f"{label}: worst row over its best peer", rows, "best", 0.97, worst=True)
@@ -138,9 +171,14 @@ def targets(records):
     """Means are geometric. Parts that were not asked for are left out."""
     if rows := part_of(records, "yardstick"):
         yield from _yardstick(rows)
+    for part in ("frontier", "patterns"):
+        if rows := part_of(records, part):
+            yield from _beyond_norms(part, rows)
     for part, name in (("sweep", "sweep"), ("held_out", "held out")):
         if rows := part_of(records, part):
             label = f"{name}, {len(rows)} rows"
+            if part == "held_out":
+                yield from (_share_of_copy(way, rows, 0.93, runner) for way, runner in _ways_in(label, rows))
             yield _over_rows(f"{label}: speed over torch.compile", rows, "inductor", 1.15)
             yield _over_rows(f"{label}: worst row over torch.compile", rows, "inductor", 0.9, worst=True)
             yield from _correctness(label, rows)

@@ -21,6 +21,7 @@ class Workload:
     tiny_args: tuple[Argument, ...] = ()  # Where shrinking `args` would not suit `fn`.
     only_mode: str | None = None
     transposes: bool = False  # The outer axis of one argument is the inner one of another.
+    moves: int = 0  # The bytes that it has to move, where it touches only a part of an argument.
 
     @property
     def modes(self):

@@ -14,7 +14,7 @@ from benchmarks.model_steps import MODELS, breakdown, make
 from benchmarks.pool import Pool
 from benchmarks.rows import TABLES, worst_error
 from benchmarks.runners import foreign_kernels, run_pass
-from benchmarks.targets import targets
+from benchmarks.targets import PEERS, targets
 from benchmarks.timing import Event, split_at, summarize
 
 from .jobs import Hangs, Job
@@ -86,11 +86,17 @@ def test_a_nan_or_a_wrong_shape_is_the_worst_error():
     assert worst_error([torch.ones(4), torch.ones(1)], exact) == math.inf
 
 
+def test_float8_and_integer_results_have_an_error():
+    exact = [torch.ones(4, dtype=torch.float64)]
+    assert worst_error([torch.full((4,), 1.5).to(torch.float8_e4m3fn)], exact) == 0.5
+    assert worst_error([torch.full((4,), 2)], exact) == 1
+
+
 def test_every_workload_and_model_runs_in_eager():
     for table in TABLES.values():
         for workload in table.values():
             outputs = run_pass(workload.fn, [arg.make("cpu") for arg in workload.shrunk_args()], None)
-            assert all(output.isfinite().all() for output in outputs)
+            assert all(output.float().isfinite().all() for output in outputs)
             assert run_pass(workload.fn, [arg.empty("meta") for arg in workload.args], None)
     for name in MODELS:
         model, batch = make(name, "cpu")
@@ -113,7 +119,7 @@ def verdicts(records):
 
 def test_targets_get_their_figures():
     assert verdicts([row("a", 80), row("b", 125, error=2e-3, foreign=["Memcpy"])]) == [
-        ("90.0%", True),
+        ("90.0%", False),
         ("1.20x", True),
         ("2.00x", True),
         ("0.96x (b infer; 1 under the goal)", False),
@@ -121,6 +127,18 @@ def test_targets_get_their_figures():
         ("1 of 2 (not b infer)", False),
         ("0.50x (0.50 s, 1.00 s)", True),
     ]
+
+
+def test_the_frontier_has_targets_for_both_ways_in_and_outlives_a_failing_peer():
+    rows = [row("a", 100, foreign=["sort"]) | {"part": "frontier"}, row("b", 225) | {"part": "frontier"}]
+    rows[1]["runners"]["inductor"] = {"failed": "planted"}
+    for each in rows:
+        each["runners"]["backend"] = {"us": 250, "error": 2e-3}
+    assert [met for _, met in verdicts(rows)] == [True] * 4 + [False] * 4
+    assert [figure for figure, _ in verdicts(rows)][:2] == ["60.0%", "2.00x (the peer fails on b infer)"]
+    assert "b infer inductor FAILED: planted" in report.summary(rows)
+    assert not any("FAILED" in line for line in report.faults(rows, ignored=PEERS))
+    assert sum(len(workload.modes) for workload in TABLES["frontier"].values()) == 29
 
 
 def test_a_run_that_was_cut_off_meets_no_target_over_all_rows():
