@@ -3,8 +3,7 @@
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from thunder_fuser.composites import Traced
-from thunder_fuser.composites.table import fitted
+from thunder_fuser.composites import Composite, Traced
 from thunder_fuser.program import ProgramBuilder, Value, interpreter, passes
 
 
@@ -25,24 +24,23 @@ def cotangent_for(shape, dtype):
 
 
 def by_program(define, args, kwargs):
-    """The result, the tensor arguments afterwards, and the gradient of each of those, or None."""
+    """The results, the tensor arguments afterwards, and the gradient of each of those, or None."""
     b = ProgramBuilder()
     traced_args, traced_kwargs = traced(b, (args, kwargs))
-    result, backward = define(*traced_args, **traced_kwargs)
+    results, pullback = Composite(define, lambda: True).trace(traced_args, traced_kwargs)
     given = dict(zip(b.arguments, (x.detach().clone() for x in tensors_in((args, kwargs))), strict=True))
-    gradients = {}
-    if result.dtype.is_floating_point:
-        b.backward = True
-        grad = b.cotangent(result.value.like())
-        given[grad] = cotangent_for(grad.shape, grad.dtype)
-        gradients = {x.value: gradient.value for x, gradient in fitted(backward(Traced(b, grad)))}
-    program = b.build([result.value], gradients.values())
+    b.backward = True
+    grads = [b.cotangent(result.value.like()) if result.dtype.is_floating_point else None for result in results]
+    given |= {grad: cotangent_for(grad.shape, grad.dtype) for grad in grads if grad}
+    gradients = {x.value: gradient.value for x, gradient in pullback([grad and Traced(b, grad) for grad in grads])}
+    program = b.build([result.value for result in results], gradients.values())
     # These give draws their numbers, and the backward the old value of what an in-place op overwrites.
     for transform in (passes.split_directions, passes.seed_draws, passes.snapshot_overwritten_values):
         program = transform(program)
     values = interpreter.run(program.statements, given)
     found = {x: values[gradient] for x, gradient in zip(gradients, program.gradients, strict=True)}
-    return values[result.value], [given[x] for x in b.arguments], [found.get(x) for x in b.arguments]
+    made = tuple(values[result.value] for result in results)
+    return made if len(made) > 1 else made[0], [given[x] for x in b.arguments], [found.get(x) for x in b.arguments]
 
 
 def by_eager(function, args, kwargs, *, in_float64=False):
@@ -55,8 +53,8 @@ def by_eager(function, args, kwargs, *, in_float64=False):
     tensors = tensors_in((args, kwargs))
     edges = {x: torch.autograd.graph.get_gradient_edge(x) for x in tensors if x.requires_grad}
     result, gradients = function(*args, **kwargs), {}
-    if edges and result.requires_grad:
-        found = torch.autograd.grad(result, list(edges.values()), cotangent_for(result.shape, result.dtype))
+    if edges and (tracked := [x for x in tensors_in(result) if x.requires_grad]):
+        found = torch.autograd.grad(tracked, list(edges.values()), [cotangent_for(x.shape, x.dtype) for x in tracked])
         gradients = dict(zip(edges, found, strict=True))
     return result, tensors, [gradients.get(x) for x in tensors]
 
@@ -70,14 +68,16 @@ def assert_as_eager(function, define, args, kwargs):
     result, arguments, gradients = by_program(define, args, kwargs)
     eager = by_eager(function, args, kwargs)[0]
     exact, exact_arguments, exact_gradients = by_eager(function, args, kwargs, in_float64=True)
-    assert (result.shape, result.dtype) == (eager.shape, eager.dtype)
-    eps = max(torch.finfo(x.dtype).eps if x.is_floating_point() else 0 for x in (result, *arguments))
+    results = tensors_in(result)
+    assert [(x.shape, x.dtype) for x in results] == [(x.shape, x.dtype) for x in tensors_in(eager)]
+    eps = max(torch.finfo(x.dtype).eps if x.is_floating_point() else 0 for x in (*results, *arguments))
 
     def assert_close(what, actual, expected, scale):
         tolerances = {"rtol": max(eps, 1e-12), "atol": max(eps, 1e-12) * scale, "equal_nan": True}
         torch.testing.assert_close(actual.double(), expected.double(), **tolerances, msg=lambda text: f"{what}: {text}")
 
-    assert_close("result", result, exact, 0.01)
+    for at, (ours, expected) in enumerate(zip(results, tensors_in(exact), strict=True)):
+        assert_close(f"result {at}", ours, expected, 0.01)
     for at, (argument, gradient, expected) in enumerate(zip(arguments, gradients, exact_gradients, strict=True)):
         assert_close(f"argument {at}", argument, exact_arguments[at], 0.01)
         if expected is not None:

@@ -8,7 +8,7 @@ from thunder.core.symbol import Symbol
 from thunder.torch import _torch_to_thunder_function_map
 
 from thunder_fuser.frontends.thunder import claims
-from thunder_fuser.frontends.thunder.bindings import BOUND_COMPOSITES
+from thunder_fuser.frontends.thunder.bindings import BOUND_COMPOSITES, OWN_SYMBOLS
 from thunder_fuser.frontends.thunder.prims import TRANSLATIONS
 from thunder_fuser.frontends.thunder.tracing.rewrites import REWRITES
 from thunder_fuser.ir import OPS, GraphBuilder, GraphError
@@ -79,6 +79,7 @@ def page():
     unfused = {id for id in PRIMS if isinstance(id, prims.PrimIDs) and not id.name.startswith(NO_WORK)}
     unfused -= {*TRANSLATIONS}
     composites = {str(id).rpartition(".")[2].strip("_") for id in BOUND_COMPOSITES}
+    composites |= {function.__name__ for function in OWN_SYMBOLS}
     paragraphs = [
         "# Supported ops",
         "<!-- Generated: python -m tests.opinfos.supported_ops -->",

@@ -13,6 +13,7 @@ from . import (  # noqa: F401 (they fill the table)
     indexing,
     losses,
     normalization,
+    selection,
 )
 from .primitives import GRADIENTS
 from .table import COMPOSITES, Composite

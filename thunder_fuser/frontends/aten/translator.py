@@ -172,7 +172,7 @@ class Walk:
             results, backward = self._graph.definitions[node](t, [*args[1], *args[2]])
             return [backward, *results]
         if target is opaque.BACKWARD:
-            return args[0](args[1])
+            return args[0](*args[1])
         if name_of(target) == "_assert_tensor_metadata":  # Tracing has checked it.
             return None
         try:

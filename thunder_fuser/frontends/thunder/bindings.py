@@ -20,8 +20,9 @@ from ...composites.table import Gradients, fitted
 from ...program import Statement
 from .emitter import Emitter
 from .internals import symbol_of
+from .operators import operator
 from .prims import number_as_tensor, sorted_axes
-from .proxies import are_fusible, device_of, dtype_of, tensors
+from .proxies import are_fusible, device_of, dtype_of, new_proxy, tensors
 from .translator import Translator
 
 _differentiated_calls = itertools.count()
@@ -39,11 +40,35 @@ def _with_thunders_signature(nll_loss: Composite) -> Composite:
     return Composite(define, nll_loss.applies)
 
 
+# Thunder's symbols for these have torch's arguments and results, and other executors and our rewrites know them. Every
+# other composite gets a symbol of ours.
+_WITH_THUNDERS_SYMBOL = """
+__getitem__ add batch_norm bernoulli binary_cross_entropy_with_logits celu clamp cosine_similarity cross_entropy dropout
+elu exponential.default flip gelu glu group_norm hardsigmoid hardswish hardtanh huber_loss instance_norm kl_div l1_loss
+layer_norm leaky_relu linalg_norm linalg_vector_norm log_sigmoid log_softmax mish nextafter nll_loss norm polygamma relu
+relu6 repeat repeat_interleave rms_norm roll rrelu selu sigmoid silu smooth_l1_loss softmax softplus stack sub
+""".split()  # noqa: SIM905
+
+
+def _own_symbol(function: Callable[..., Any]) -> Symbol:
+    def meta(*args: Any, **kwargs: Any) -> Any:
+        translator = Translator()
+        returned, _ = COMPOSITES[function].define(*translator.traced(args), **translator.traced(kwargs))
+        return tuple(new_proxy(x.value) for x in returned) if isinstance(returned, tuple) else new_proxy(returned.value)
+
+    # Two functions may have one name, and so may a function and an op.
+    return operator(
+        f"{function.__name__.strip('_').replace('.', '_')}_{list(COMPOSITES).index(function)}", meta, function
+    )
+
+
+OWN_SYMBOLS = {f: _own_symbol(f) for f in COMPOSITES if f.__name__ not in _WITH_THUNDERS_SYMBOL}
+
 # By the id of the symbol.
 BOUND_COMPOSITES: dict[object, Composite] = {
     symbol.id: _with_thunders_signature(entry) if function is F.nll_loss else entry
     for function, entry in COMPOSITES.items()
-    if (symbol := symbol_of(function))
+    if (symbol := OWN_SYMBOLS.get(function) or symbol_of(function))
 }
 
 
@@ -98,19 +123,22 @@ class InTrace:
         others = self._emitter.proxies(write for write in writes if write is not tensor.value)
         return prims.update_aliases((self.proxy(tensor), *others))[0] if others else self.proxy(tensor)
 
+    def cotangent(self, result: TensorProxy) -> Traced | None:
+        return self.traced(prims.get_grad(result)) if dtype_of(result).is_floating_point else None
+
     def put_gradients(self, gradients: Gradients) -> None:
         for argument, gradient in fitted(gradients):
             if argument.value in self.translator.proxies:  # Else it stands for a number.
                 prims.put_grad(self.proxy(argument), self.proxy(gradient))
 
 
-def differentiate_composite(entry: Composite, *args: Any, **kwargs: Any) -> TensorProxy:
+def differentiate_composite(entry: Composite, *args: Any, **kwargs: Any) -> Any:
     """Records the composite's forward and its gradient, between Thunder's `get_grad` and `put_grad`."""
     trace = InTrace()
-    value, backward = entry.define(*trace.traced(args), **trace.traced(kwargs))
-    result = trace.result(value)
-    trace.put_gradients(backward(trace.traced(prims.get_grad(result))))
-    return result
+    values, pullback = entry.trace(trace.traced(args), trace.traced(kwargs))
+    results = tuple(map(trace.result, values))
+    trace.put_gradients(pullback([trace.cotangent(result) for result in results]))
+    return results if len(results) > 1 else results[0]
 
 
 def _differentiate_prim(op: str, prim: Symbol, *args: Any, **kwargs: Any) -> Any:

@@ -11,7 +11,7 @@ from ...ir.graph import NARROW_FLOATS, GraphError
 from . import internals
 from .bindings import composite_for
 from .layouts import changes_format, lay_out
-from .operators import op_name
+from .operators import is_own_symbol, op_name
 from .prims import TRANSLATIONS, translate_prim
 from .proxies import device_of, dtype_of, is_cpu_scalar, tensor_refusal, tensors, type_refusal
 from .tracing.keys import has_scalar_tensor
@@ -49,7 +49,7 @@ _KEPT_WHOLE = {
 def refusal(bsym: BoundSymbol) -> str | None:
     """Why `bsym` cannot be fused, or None if it can."""
     symbol = bsym.sym
-    if op_name(bsym):
+    if op_name(bsym) or (is_own_symbol(bsym) and composite_for(bsym)):
         return None
     if (symbol.executor is not None and symbol.id != lay_out.id) or symbol.is_fusion:
         return f"{symbol.name} belongs to another executor"

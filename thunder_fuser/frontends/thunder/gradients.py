@@ -297,22 +297,6 @@ def _gather(gather: Symbol, a: TensorProxy, index: TensorProxy, dim: int) -> Ten
     return result
 
 
-def _is_along_an_axis(a: TensorProxy, dim: object = None, keepdim: bool = False) -> bool:
-    return a.ndim > 0 and isinstance(dim, int)
-
-
-@_corrects(ltorch.torch_max, applies=_is_along_an_axis)
-def _max_along(maximum: Symbol, a: TensorProxy, dim: int, keepdim: bool = False) -> tuple[TensorProxy, TensorProxy]:
-    """Only the element that the index names gets the gradient. Thunder would share it among ties."""
-    values, indices = maximum(a, dim, keepdim)
-    axis, trace = dim % a.ndim, InTrace()
-    rows = [size for at, size in enumerate(shape_of(a)) if at != axis]
-    given = trace.traced((indices, prims.get_grad(values)))
-    picked, g = (x.reshape(rows).broadcast_along((axis,), shape_of(a)) for x in given)
-    prims.put_grad(a, trace.proxy(one_hot(picked, g, axis)))
-    return values, indices
-
-
 def _has_positions(a: TensorProxy, indices: Sequence[TensorProxy], *rest: Any, **options: Any) -> bool:
     return all(dtype_of(index) in (torch.int32, torch.int64) for index in indices)
 

@@ -17,6 +17,7 @@ from thunder.core.symbol import BoundSymbol, BoundSymbolTag, Symbol, has_tags
 from thunder.core.trace import TraceCtx
 from thunder.executors import passes
 from thunder.extend import Executor, get_always_executors
+from thunder.torch.langctx import _method_name_to_fn_map
 
 # Private names.
 
@@ -35,6 +36,11 @@ def symbol_of(function: Callable[..., Any]) -> Symbol | None:
     if not isinstance(symbol, Symbol):  # A dispatcher for DTensors stands before some symbols, such as `reshape`.
         symbol = getattr(ltorch, getattr(function, "__name__", ""), None)
     return symbol if isinstance(symbol, Symbol) else None
+
+
+def method_of(name: str) -> Callable[..., Any] | None:
+    """What a proxy calls for its method of this name."""
+    return _method_name_to_fn_map.get(name)
 
 
 def recorded_shape(tensor: TensorProxy) -> tuple[Any, ...]:

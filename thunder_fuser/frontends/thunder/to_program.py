@@ -109,8 +109,9 @@ class _Reader:
         elif name := op_name(bsym):
             t.define(bsym.output, apply_op(self._builder, name, bsym.args, bsym.kwargs, self._value_or_literal))
         elif entry := composite_for(bsym):
-            result, _ = entry.define(*t.traced(bsym.args), **t.traced(bsym.kwargs))
-            t.define(bsym.output, result.value)
+            results, _ = entry.trace(t.traced(bsym.args), t.traced(bsym.kwargs))
+            for proxy, result in zip(bsym.flat_proxy_outs, results, strict=True):
+                t.define(proxy, result.value)
         elif bsym.sym.id in TRANSLATIONS:
             translate_prim(t, bsym)
         else:

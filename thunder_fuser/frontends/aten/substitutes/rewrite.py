@@ -18,7 +18,7 @@ from ..values import Claims
 from .attention import AttentionCall
 from .composite import CompositeCall, composite_call
 from .heads import unrepeated
-from .opaque import Slot, Substitute, call_substitute
+from .opaque import Slot, Substitute, call_substitute, results_in
 
 _ATTENTION_TENSORS = ("query", "key", "value", "attn_mask")
 _ATTENTION_OPTIONS = {"dropout_p": 0.0, "is_causal": False, "scale": None, "enable_gqa": False}
@@ -57,9 +57,10 @@ def _composite(node: fx.Node, claims: Claims) -> tuple[Substitute, list[fx.Node]
     order = sorted(range(len(given)), key=lambda at: not is_tensor[at])
     operands, count = [given[at] for at in order], sum(is_tensor)
     examples = list(map(example_of, operands))
-    if not count or not _are_ours([example_of(node), *examples[:count]], claims):
+    tensors = [*results_in(example_of(node)), *examples[:count]]
+    if not count or not _are_ours(tensors, claims):
         return None
-    sizes = symbols_in([example_of(node), *examples[:count]])
+    sizes = symbols_in(tensors)
     if not all(isinstance(x, torch.SymInt) and expression_of(x).free_symbols <= sizes for x in examples[count:]):
         return None
     slots: Any = (Slot(order.index(at)) for at in range(len(given)))

@@ -11,6 +11,7 @@ from weakref import WeakKeyDictionary
 import torch
 import torch.nn.functional as F
 from thunder.core.langctxs import Languages, langctx
+from thunder.core.proxies import NumberProxy, pyval
 from thunder.core.symbol import Symbol
 from thunder.extend import Executor, resolve_executors
 from torch import Tensor, fx
@@ -26,6 +27,7 @@ from ..proxies import are_fusible, tensors
 from ..tracing import fx_graphs, fx_values
 from ..tracing.autocast import NARROWING
 from ..tracing.checkpoints import CHECKPOINT
+from ..tracing.composite_calls import CALLS, accepted_example
 from ..tracing.lookasides import PRODUCTS, lookasides
 from ..tracing.rewrites import REWRITES
 from .registry import Hook, Patch
@@ -147,9 +149,9 @@ def _ask_our_lookasides(is_supported: Callable[..., Any], node: fx.Node, options
     target = fx_graphs.function_of(node)
     if target is CHECKPOINT:
         return _ask_for_each_call(node, options)
-    if _is_traced_by_us(node, target):
-        return True, None
     with assuming(_executors(options)):
+        if _is_traced_by_us(node, target):
+            return True, None
         if target in REWRITES and fits(REWRITES[target], node.args, node.kwargs):
             # Tried without a gradient, for which Thunder's trial would not ask our executor.
             trial = sys.modules["thunder.dynamo.utils"].try_execute_thunder_symbol
@@ -174,7 +176,7 @@ def _is_traced_by_us(node: fx.Node, target: Any) -> bool:
     if target is call_in_blocks:
         target = ATTENDING[cast(int, node.args[1])]
         return target in PRODUCTS and fits(PRODUCTS[target], node.args[2:], node.kwargs)
-    if _has_only_our_composite(node, target):
+    if _has_only_our_composite(node, target) or _gets_our_symbol(node, target):
         return True
     if target in PRODUCTS and fits(PRODUCTS[target], node.args, node.kwargs):
         return True
@@ -199,6 +201,18 @@ def _has_only_our_composite(node: fx.Node, target: Any) -> bool:
         return False
     args, kwargs = sys.modules["thunder.dynamo.utils"].get_proxy_inputs_from_node(node)
     return are_fusible(tensors((*args, *kwargs.values()))) and takes(BOUND_COMPOSITES[symbol.id], args, kwargs)
+
+
+def _gets_our_symbol(node: fx.Node, target: Any) -> bool:
+    examples = (operand.meta.get("example_value") for operand in node.all_input_nodes)
+    if target not in CALLS or not all(isinstance(x, Tensor | torch.SymInt) for x in examples):
+        return False
+    try:
+        given = sys.modules["thunder.dynamo.utils"].get_proxy_inputs_from_node(node)
+    except TypeError:  # A size depends on data.
+        return False
+    args, kwargs = fx.node.map_aggregate(given, lambda x: pyval(x) if isinstance(x, NumberProxy) else x)  # type: ignore[misc]
+    return accepted_example(target, args, kwargs) is not None
 
 
 def _signature(node: fx.Node) -> Hashable | None:

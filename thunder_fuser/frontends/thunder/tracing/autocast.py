@@ -33,6 +33,7 @@ _WIDE_ON_CUDA = (
     | _named((F,), "cosine_similarity group_norm interpolate layer_norm log_softmax normalize softmax softmin softplus")
     | _named((torch.linalg,), "norm vector_norm")
 )
+CONVOLUTIONS = (F.conv1d, F.conv2d, F.conv3d)  # Thunder converts for these only inside its own symbols.
 NARROWING = _NARROW | _NARROW_ON_CUDA
 AUTOCAST = NARROWING | _WIDE | _WIDE_ON_CUDA
 

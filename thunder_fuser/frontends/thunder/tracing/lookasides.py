@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable
 from functools import cache
-from typing import Any
+from typing import Any, NoReturn
 
 import thunder.torch as ltorch
 import torch
@@ -23,10 +23,11 @@ from ..aliases import written_by
 from ..execution.attention import attention
 from ..execution.attention_backends import Blocks, call_in_blocks, entered, noted_blocks, traced_sdpa_kernel
 from ..executor_list import earlier_executors
-from ..internals import TRACED_AS, lookasides_of
+from ..internals import TRACED_AS, lookasides_of, method_of
 from ..proxies import are_fusible, is_static, shape_of, tensors
 from . import checkpoints, grad_mode
 from .autocast import AUTOCAST, autocast, narrowed
+from .composite_calls import CALLS, traced_composite
 from .rewrites import REWRITES
 
 _LOOKBACK = 64  # Symbols searched for the one that repeated a key's heads.
@@ -115,8 +116,22 @@ PRODUCTS: dict[Callable[..., Any], Callable[..., Any]] = {
 _TRACED = PRODUCTS | REWRITES
 
 
+def _thunders(function: Callable[..., Any]) -> Callable[..., Any]:
+    """What Thunder would trace for the function."""
+    is_method = getattr(torch.Tensor, function.__name__, None) is function
+    if known := TRACED_AS.get(function) or (is_method and method_of(function.__name__)):
+        return known
+    if inspect.isfunction(function):
+        return function
+
+    def refuse(*args: Any, **kwargs: Any) -> NoReturn:
+        raise NotImplementedError(f"Thunder has no {function.__name__}, and ours does not take these arguments")
+
+    return refuse
+
+
 def _lookaside(function: Callable[..., Any]) -> Callable[..., Any]:
-    trace = _TRACED.get(function)
+    trace, thunders = _TRACED.get(function), _thunders(function)
 
     def lookaside(*args: Any, **kwargs: Any) -> Any:
         # Thunder lets the last executor's lookaside win, but the user's order says otherwise.
@@ -124,12 +139,14 @@ def _lookaside(function: Callable[..., Any]) -> Callable[..., Any]:
             if function in lookasides_of(executor):
                 return lookasides_of(executor)[function](*args, **kwargs)
         if not all(type(x) is TensorProxy for x in tensors((*args, *kwargs.values()))):
-            return TRACED_AS[function](*args, **kwargs)
+            return thunders(*args, **kwargs)
         args, kwargs = autocast(function, args, kwargs)
+        if function in CALLS and (result := traced_composite(function, args, kwargs)) is not None:
+            return result
         # With symbolic values, a rewrite would keep the first call's numbers.
         is_frozen = function in REWRITES and get_compile_data().cache_option is CACHE_OPTIONS.SYMBOLIC_VALUES
         if trace is None or is_frozen or not fits(trace, args, kwargs):
-            return TRACED_AS[function](*args, **kwargs)
+            return thunders(*args, **kwargs)
         return trace(*args, **kwargs)
 
     return record_source_loc_in_symbol_header(lookaside)
@@ -146,6 +163,10 @@ def lookasides() -> dict[Callable[..., Any], Callable[..., Any]]:
     # A method called on a proxy arrives as Thunder's symbol for it.
     methods = [function for function in table if hasattr(torch.Tensor, function.__name__)]
     table |= {TRACED_AS[method]: table[method] for method in methods}
+    table |= {function: _lookaside(function) for function in CALLS}
+    for method in CALLS:
+        if getattr(torch.Tensor, method.__name__, None) is method and (thunders := method_of(method.__name__)):
+            table[thunders] = table[method]
     table[TensorProxy.__floordiv__] = table[torch.floor_divide]
     table[TensorProxy.__pow__] = table[torch.pow]
     table[sdpa_kernel] = traced_sdpa_kernel

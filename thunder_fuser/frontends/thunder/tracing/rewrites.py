@@ -121,20 +121,12 @@ def _tile(a: TensorProxy, /, *counts: Any, dims: Sequence[int] = ()) -> TensorPr
     return ltorch.repeat(a, (1,) * (a.ndim - len(counts)) + counts)
 
 
-def _mirrored(a: TensorProxy) -> TensorProxy:
-    """Reverses the order of values, and never overflows."""
-    return -a if dtype_of(a).is_floating_point else ~a
-
-
 def _min(a: TensorProxy, /, dim: int | TensorProxy | None = None, keepdim: bool = False) -> Any:
     if isinstance(dim, TensorProxy):
         return ltorch.minimum(a, dim)
     if dim is None:
         return ltorch.amin(a, tuple(range(a.ndim)))
-    if dtype_of(a) == torch.bool:  # Thunder has no argmax for these.
-        return TRACED_AS[torch.min](a, dim, keepdim)
-    values, indices = ltorch.torch_max(_mirrored(a), dim, keepdim)
-    return _mirrored(values), indices
+    return TRACED_AS[torch.min](a, dim, keepdim)
 
 
 def _spread(symbol: Trace) -> Trace:
