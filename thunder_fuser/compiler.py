@@ -69,7 +69,7 @@ def compile_graph(
 ) -> KernelPlan:
     if not settings.clusters:
         target = dataclasses.replace(target, cluster_limit=1)
-    problem = make_problem(graph, layouts, settings)
+    problem = make_problem(graph, layouts, settings, target)
     # A scheduler only estimates what a kernel needs. Where the lowering finds that one does not fit, we cut it.
     unfit: list[frozenset[Node]] = []
     while True:
@@ -92,6 +92,7 @@ def _plan(
     in_place = {update: argument for analysis in analyses for update, argument in analysis.in_place.items()}
     memory = Memory(_buffers(problem, analyses, in_place))
     buffers = memory.buffers
+    memory.allocate(buffers[node] for node in problem.arguments)
 
     segments: list[Segment] = []
     if empty := tuple(buffers[node] for node in problem.stored if not node.numel):
@@ -128,8 +129,9 @@ def _buffers(problem: Problem, analyses: list[Analysis], in_place: dict[Node, No
     buffers |= named("in", list(problem.arguments))
     buffers |= {update: buffers[argument] for update, argument in in_place.items()}
     buffers |= named("out", [alias.base for alias in problem.outputs])
-    buffers |= named("tmp", [*problem.library, *problem.stored, *(unit for a in analyses for unit in a.stored)])
-    return buffers
+    others = [*problem.library, *problem.stored, *(unit for analysis in analyses for unit in analysis.stored)]
+    buffers |= named("tmp", list(map(problem.owner, others)))
+    return buffers | {node: buffers[problem.owner(node)] for node in others}
 
 
 def _tensor(alias: Alias, memory: Memory) -> Buffer | View:
@@ -181,7 +183,7 @@ def _kernel_segment(groups: list[Group], override: Override, memory: Memory, tar
         message = f"the {scheduler} schedule with {dict(override)} is not valid: {refusal}"
         raise ScheduleError(message, groups[0].units if len(groups) == 1 else ()) from None
     _, schedule = parts[0]
-    results = [memory.buffers[unit] for a in analyses for unit in a.stored if unit not in a.in_place]
+    results = memory.allocate(memory.buffers[unit] for analysis in analyses for unit in analysis.stored)
     reasons = lead.choice.reasons
     if override:
         reasons += (f"an override then set {', '.join(override)}",)

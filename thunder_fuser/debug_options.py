@@ -11,6 +11,8 @@ from functools import cache
 from types import SimpleNamespace
 from typing import Any
 
+from torch import are_deterministic_algorithms_enabled
+
 DUMP = "THUNDER_FUSER_DUMP"
 ENABLE = "THUNDER_FUSER_ENABLE"
 DISABLE = "THUNDER_FUSER_DISABLE"
@@ -53,6 +55,8 @@ COMPILER_OPTIONS: dict[str, dict[str, str]] = {
         "expr_simplify": "Simplifying index expressions.",
         "resize_scheduler": "The resize scheduler. The others take its segments.",
         "clusters": "Thread block clusters. Long rows are scheduled as for a card that has none.",
+        "atomics": "Scatters whose result depends on the order of the threads. They sort their indices instead. "
+        "`torch.use_deterministic_algorithms` implies this.",
         "size_ranges": "Kernels for ranges of sizes. Each set of sizes is then planned and compiled by itself.",
         "kernel_reuse": "Reusing a kernel that was compiled before.",
         "disk_cache": "Reading and writing the disk cache.",
@@ -189,26 +193,36 @@ _DUMP_KEY, _ENABLE_KEY, _DISABLE_KEY, _DEBUG_KEY = (
 )
 # The variables' values and what they gave. Entering or leaving a block replaces the list, so that a thread which
 # was still resolving the old options stores them where nobody looks.
-_resolved: list[tuple[Any, Any, Any, Options] | None] = [None]
+_resolved: list[tuple[Any, Any, Any, bool, Options] | None] = [None]
 
 
 def current() -> Options:
-    """The options of the environment and of all open `options` blocks. Equal options are the same object."""
-    slot, environment = _resolved, _environment
+    """The options of the environment and of all open `options` blocks. Equal options are the same object.
+
+    Torch's deterministic mode counts too, so that switching it leads to other plans, and a repro runs the same kernels.
+    """
+    slot, environment, repeats = _resolved, _environment, are_deterministic_algorithms_enabled()
     dump, enable, disable = environment.get(_DUMP_KEY), environment.get(_ENABLE_KEY), environment.get(_DISABLE_KEY)
     known = slot[0]
-    if known is None or known[0] is not dump or known[1] is not enable or known[2] is not disable:
-        slot[0] = known = (dump, enable, disable, _resolve())
-    return known[3]
+    if (
+        known is None
+        or known[0] is not dump
+        or known[1] is not enable
+        or known[2] is not disable
+        or known[3] is not repeats
+    ):
+        slot[0] = known = (dump, enable, disable, repeats, _resolve(repeats=repeats))
+    return known[4]
 
 
-def _resolve() -> Options:
+def _resolve(*, repeats: bool) -> Options:
+    """Where results have to repeat there is no autotuning, since another schedule may win in the next run."""
     from_environment = Options(*(parse(name, os.environ.get(name, "")) for name in (DUMP, ENABLE, DISABLE)))
     layers = [from_environment, *_blocks.copy().values()]
     return _interned(
         frozenset().union(*(layer.dump for layer in layers)),
-        frozenset().union(*(layer.enable for layer in layers)),
-        frozenset().union(*(layer.disable for layer in layers)),
+        frozenset().union(*(layer.enable for layer in layers)) - ({"autotune"} if repeats else set()),
+        frozenset().union(*(layer.disable for layer in layers), {"atomics"} if repeats else ()),
     )
 
 

@@ -16,7 +16,6 @@ from .fusion import Fusion
 from .ir import Graph, GraphError
 from .ir.builder import resized
 from .runtime.errors import FusionError
-from .runtime.executable import guarded_launch
 from .runtime.flight.sites import Sites
 from .runtime.named_plan import is_watched
 from .runtime.plan import RangePlan
@@ -112,7 +111,7 @@ class ResizableFusion(Fusion):
         if not is_watched(plan.options) and "kernel_profile" not in plan.options.enable:
             sites = Sites(fusion._writer.description, plain_arguments(operands), plan.options)
             begin = sites.launches(fixed.graph, fixed.layouts, plan.overrides, len(plan.size_range.values))
-            launch = guarded_launch(plan.launcher_for(self.name, begin), plan.options, autotunes=plan.request.autotunes)
+            launch = plan.launcher_for(self.name, begin)
             self._launchers = ((plan, launch), *self._launchers)[:_MAX_LAUNCHERS]
 
     def _attach_repro(self, error: FusionError, args: Sequence[Any]) -> None:

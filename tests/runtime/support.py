@@ -43,7 +43,7 @@ def plan_of(kernel_plan, args):
     graph, device = g.build(), args[0].device
     layouts = argument_layouts(graph, args, device)
     options = debug_options.current()
-    request = PlanRequest(graph, layouts, device, devices.describe(device), options, {}, autotunes=False)
+    request = PlanRequest(graph, layouts, device, devices.describe(device), options, {})
     dumps.before_compiling("test", kernel_plan, options)
     plan = Plan(request, kernel_plan, {})
     dumps.after_compiling("test", kernel_plan, request.target.arch, options)

@@ -22,6 +22,7 @@ from .kernel_ir.expressions import (
     Call,
     Cast,
     Expression,
+    Literal,
     Operand,
     Variable,
     all_of,
@@ -41,7 +42,7 @@ from .kernel_ir.statements import (
     StridedLoop,
     UnrolledLoop,
 )
-from .kernel_ir.types import COUNTER, INDEX, INT64, VOID, Signature, Type, stored_type
+from .kernel_ir.types import BOOL, COUNTER, INDEX, INT64, VOID, Signature, Type, stored_type
 from .kernel_ir.verifier import InvalidKernel, verify
 from .kernel_plan import MAX_GRID, Launch, Phases
 from .memory import Memory
@@ -79,6 +80,7 @@ class KernelBuilder:
         self.parameters = Parameters(memory, self._names)
         self._shared_bytes = 0
         self._has_wide_indices = False
+        self._index_failed: Variable | None = None
         self._clock = PhaseClock(self._names) if timed else None
 
     def another(self, name: str) -> KernelBuilder:
@@ -95,6 +97,10 @@ class KernelBuilder:
         block: Expression = BLOCK_INDEX,
     ) -> Kernel:
         """Raises Refused if the card cannot launch the kernel. `block` numbers the `grid` blocks that run it."""
+        if self._index_failed is not None:
+            self.scope.body.insert(0, Declare(self._index_failed, Literal(BOOL, False)))
+            with self.when(self._index_failed):
+                self.run(intrinsics.report_index_out_of_range())
         phases = (self._store_cycles(self._clock, grid, block),) if self._clock else ()
         shared_bytes = self._shared_bytes
         demand(shared_bytes <= self.target.shared_per_block, f"{shared_bytes} bytes of shared memory do not fit")
@@ -293,6 +299,12 @@ class KernelBuilder:
         self.widen_index(index.extent)
         self.bind(index, variable := self.define(index.name, value))
         return variable
+
+    def checked_index(self, position: Expression, extent: int) -> Expression:
+        """A bad position becomes 0, and is reported when the thread ends. A branch here would keep loads apart."""
+        if self._index_failed is None:
+            self._index_failed = self.reserve("index_failed", BOOL)
+        return intrinsics.checked_index(position, self.size("limit", extent), self._index_failed)
 
     def value_of(self, index: Named) -> Expression:
         if isinstance(index, Reciprocal):

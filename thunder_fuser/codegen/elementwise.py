@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import torch
 
 from ..ir import OPS
-from ..ir.graph import Number
+from ..ir.graph import FLOAT8S, Number
 from ..scheduling.loops.terms import Rounding, Term
 from . import intrinsics
 from .kernel_ir.expressions import Cast, Expression, Literal, Unary, binary
@@ -26,6 +26,8 @@ def rounded(value: float, dtype: torch.dtype) -> float:
     if dtype == torch.float64:
         return value
     value = ctypes.c_float(value).value
+    if dtype in FLOAT8S:
+        return torch.tensor(value, dtype=torch.float32, device="cpu").to(dtype).item()
     if dtype == torch.float32 or not math.isfinite(value):
         return value
     if dtype == torch.float16:

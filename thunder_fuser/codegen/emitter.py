@@ -16,16 +16,17 @@ from contextlib import contextmanager
 import torch
 
 from ..indexing import Expr, Var
+from ..ir import OPS
 from ..ir.graph import NARROW_FLOATS
 from ..scheduling.arguments import VECTOR_BYTES
 from ..scheduling.loops.lanes import Lanes, VectorAccess
 from ..scheduling.loops.terms import Term, topological_order
 from . import elementwise, intrinsics
-from .builder import KernelBuilder
+from .builder import KernelBuilder, Scope
 from .indices import index_expression, placeholder
-from .kernel_ir.expressions import Cast, Expression, Literal, Subscript, Variable, select
+from .kernel_ir.expressions import Cast, Expression, Literal, Subscript, Variable, as_expression, select
 from .kernel_ir.printer import format_expression
-from .kernel_ir.types import INDEX, INT64, Packed, Vec, computed_type, stored_type
+from .kernel_ir.types import BOOL, INDEX, INT64, Accumulator, Each, Packed, Vec, computed_type, stored_type
 
 MAX_INLINE_WIDTH = 44  # An expression that prints as more characters than this gets a variable.
 _PHILOX_BLOCK = 4  # The generator makes this many numbers at a time.
@@ -96,9 +97,11 @@ def _expression(builder: KernelBuilder, term: Term, args: list[Expression]) -> E
             return intrinsics.uniform(args[0], args[1], builder.index(detail))
         case "checked":
             index, conditions = detail
-            checked = intrinsics.checked_index(args[0], builder.size("limit", index.extent))
+            checked = builder.checked_index(args[0], index.extent)
             predicate = builder.predicate(conditions)
             return checked if predicate is None else select(predicate, checked, 0)
+        case "segment":
+            return _reduce_segment(builder, None, term, args)
         case "after":
             return args[0]
         case "reduced":
@@ -128,9 +131,11 @@ def depends_on_reductions(terms: Iterable[Term]) -> bool:
 
 def vector_access_of(lanes: Lanes, term: Term) -> tuple[VectorAccess, Expr] | None:
     """If one access loads `term` for all lanes: that access, and a lane's place in it."""
-    if term.op != "load" or any(lanes.lane in checked.variables for checked in term.args):
-        return None
-    return lanes.vector_access(term.detail)
+    return None if term.op != "load" or _has_lane_index(lanes, term) else lanes.vector_access(term.detail)
+
+
+def _has_lane_index(lanes: Lanes, load: Term) -> bool:
+    return any(lanes.lane in checked.variables for checked in load.args)
 
 
 def shape_of(access: VectorAccess) -> intrinsics.AccessShape:
@@ -168,10 +173,18 @@ def _provide_ahead(builder: KernelBuilder, lanes: Lanes, lane: Var, term: Term) 
     if found := vector_access_of(lanes, term):
         access, place = found
         emit_values(builder, term.args)
-        if not builder.knows(access):
-            with builder.at(home):
-                home.known[access] = builder.temporary("v", load_vector(builder, access))
-        home.known[term] = builder.known(access)[index_expression(place)]
+        home.known[term] = _loaded(builder, home, access)[index_expression(place)]
+    elif term.op == "load" and not _has_lane_index(lanes, term) and (covering := lanes.covering_vectors(term.detail)):
+        emit_values(builder, term.args)
+        elements = [_loaded(builder, home, access)[place] for access, place in covering]
+        with builder.at(home):
+            vector = builder.declare("v", Vec(computed_type(term.dtype), lane.extent))
+            for at, element in enumerate(elements):
+                builder.assign(vector[at], element)
+        home.known[term] = vector[placeholder(lane)]
+    elif term.op == "segment" and all(lane not in bound.variables for bound in term.args):
+        with builder.at(home):
+            _reduce_segment(builder, lanes, term, emit_values(builder, term.args))
     elif term.op == "uniform" and _draws_whole_blocks(term, lane):
         seed, offset, *_ = emit_values(builder, term.args)
         draw = intrinsics.uniform(seed, offset, builder.index(term.detail - lane.expr), lane.extent)
@@ -186,6 +199,44 @@ def _provide_ahead(builder: KernelBuilder, lanes: Lanes, lane: Var, term: Term) 
     else:
         return False
     return True
+
+
+def _loaded(builder: KernelBuilder, home: Scope, access: VectorAccess) -> Expression:
+    if not builder.knows(access):
+        with builder.at(home):
+            home.known[access] = builder.temporary("v", load_vector(builder, access))
+    return builder.known(access)
+
+
+def _reduce_segment(
+    builder: KernelBuilder, lanes: Lanes | None, term: Term, bounds: Sequence[Expression]
+) -> Expression:
+    """Emits the loop of a `segment` term. With `lanes`, which have to share their bounds, one loop serves them all."""
+    loop, lane = term.detail, lanes.lane if lanes else None
+    batch, state = Var("b", builder.target.tuning.lowering.segment_batch), state_of_one_value(loop.op, term.dtype)
+    builder.widen_index(loop.variable.extent + batch.extent)
+    with builder.at(builder.scope if lane else builder.outermost_scope_for(term.variables)):
+        limit = builder.size("members", loop.variable.extent)
+        start, stop = (builder.temporary("bound", intrinsics.clamped_index(bound, limit)) for bound in bounds)
+        total = builder.declare("total", Each(state, lane.extent) if lane else state)
+        own = total[placeholder(lane)] if lane else total
+        with (
+            builder.strided_loop("first", start, stop, as_expression(batch.extent)) as first,
+            builder.unrolled_loop(batch) as at,
+        ):
+            # Past the end it repeats the last member and adds nothing, so that no branch holds the next loads back.
+            exists = builder.define("exists", first + at < stop, BOOL)
+            builder.define_index(loop.variable, select(exists, first + at, stop - 1))
+            with each_lane(builder, lanes, [loop.body]) as (value,):
+                identity = elementwise.literal(int(loop.op == "segment_prod"), term.dtype)
+                builder.run(intrinsics.accumulate(builder.resolve(own), select(exists, value, identity)))
+        builder.scope.known[term] = result = intrinsics.read_result(own, "value", state.element)
+    return result
+
+
+def state_of_one_value(op: str, dtype: torch.dtype) -> Accumulator:
+    """That of a scan or a segmented op."""
+    return Accumulator(OPS[op].cuda, computed_type(dtype), (), dtype.itemsize)
 
 
 def _is_worth_hoisting(term: Term) -> bool:

@@ -8,7 +8,7 @@ for u: use_again(load(x, i))   ->  for u: use(held0[u])
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from ..indexing import Expr, Var
@@ -17,7 +17,7 @@ from ..scheduling.loops.terms import Term, topological_order
 from . import intrinsics
 from .emitter import depends_on_reductions, emit_values, load_vector, packed_type_of, shape_of, vector_access_of
 from .indices import index_expression
-from .kernel_ir.expressions import THREAD_INDEX, Expression
+from .kernel_ir.expressions import THREAD_INDEX, Expression, as_expression
 from .kernel_ir.types import Packed, stored_type
 from .phases import LOADS
 from .thread_loop import ThreadLoop
@@ -30,19 +30,35 @@ class Held:
 
     vector: Expression  # The current position's vector. It holds placeholders, so it must be resolved.
     places: dict[Term, Expr]  # The terms that it holds, each with a lane's place in the vector.
-    in_shared_memory: bool = False
+    is_fetched: bool = False  # It lies in shared memory or is computed, so each use starts by putting it in registers.
 
 
-def emit_streamed(loop: ThreadLoop, work: Work, active: Expression | None = None) -> None:
-    """Does `work` at every position. The thread loads a whole batch of operands before it uses any."""
+# It takes one batch of a loop and what is held of it, and returns what else it has put into registers.
+Prepare = Callable[[ThreadLoop, Sequence[Held]], list[Held]]
+
+
+def emit_streamed(
+    loop: ThreadLoop, work: Work, active: Expression | None = None, prepare: Prepare | None = None
+) -> None:
+    """Does `work` at every position. The thread loads a whole batch of operands before it uses any.
+
+    `prepare` runs between the two. It may hold barriers, so with it all threads make the same number of trips.
+    """
     builder, positions = loop.builder, loop.positions
     loads_early = positions.count > 1 or builder.is_timed
 
     def emit_batch(batch: ThreadLoop) -> None:
-        emit_held(batch, work, load_into_registers(batch, [work]) if loads_early else [], active)
+        held = load_into_registers(batch, [work]) if loads_early else []
+        emit_held(batch, work, [*held, *prepare(batch, held)] if prepare else held, active)
 
     if positions.stride is None:
         emit_batch(loop)
+        return
+    if prepare:
+        with builder.strided_loop(
+            "start", as_expression(0), builder.resolve(positions.limit), positions.stride
+        ) as start:
+            emit_batch(replace(loop, positions=replace(positions, first=start + positions.first)))
         return
     with builder.strided_loop(
         "start", builder.resolve(positions.first), builder.resolve(positions.limit), positions.stride
@@ -59,8 +75,7 @@ def emit_held(
     """Does `work` at every position, with operands from `held`. `unpacked_before` says that a pass has used them."""
     if not work.terms:
         return
-    # What this work keeps is available only to later passes.
-    available = {term for each in held for term in each.places} - {keep.value for keep in work.keeps}
+    available = {term for each in held for term in each.places}
     computed = topological_order(work.terms, available.__contains__)
     needed = available & {*work.terms, *(arg for term in computed for arg in term.args)}
     with loop.each_position():
@@ -74,13 +89,13 @@ def _provide(loop: ThreadLoop, held: Held, *, unpacked_before: bool) -> None:
     """Tells the emitter to read the held terms from their vector, where it would otherwise load or compute them."""
     builder = loop.builder
     vector = builder.resolve(held.vector)
-    if held.in_shared_memory:
+    if held.is_fetched:
         vector = builder.temporary("v", vector, mutable=True)
     assert isinstance(vector.type, Packed)
     if unpacked_before and vector.type.element.nbytes < REGISTER_BYTES:
         # The compiler would otherwise keep the unpacked values from the last pass, in twice the registers.
         is_large = loop.positions.count * loop.lanes.vector > builder.target.tuning.lowering.max_unpacked
-        builder.run(intrinsics.forget_origin(vector, from_ptxas=is_large and not held.in_shared_memory))
+        builder.run(intrinsics.forget_origin(vector, from_ptxas=is_large and not held.is_fetched))
     for term, place in held.places.items():
         builder.scope.known[term] = vector[index_expression(place)]
 
@@ -140,13 +155,13 @@ def keep_between_passes(loop: ThreadLoop, works: Sequence[Work], loaded: Sequenc
         new_terms = topological_order(work.terms, lambda term: term in computed_by or not loop.varies(term))
         used = (*work.terms, *(arg for term in new_terms for arg in term.args))
         for term in (source for reused in used if reused in computed_by for source in smallest_form[reused]):
-            if term not in already_held:
+            if term not in already_held and term.op != "scanned":  # A scan holds its own results.
                 already_held.add(term)
                 kept.append(_keep(loop, term, computed_by[term]))
         for term in new_terms:
             computed_by[term] = work
             sources = tuple(dict.fromkeys(source for arg in term.args for source in smallest_form.get(arg, ())))
-            is_source = loop.is_streamed(term) or term.op == "uniform"
+            is_source = loop.is_streamed(term) or term.op in ("uniform", "scanned")
             is_narrower = term.op != "checked" and term.dtype.itemsize < sum(each.dtype.itemsize for each in sources)
             smallest_form[term] = (term,) if is_source or is_narrower else sources
     return kept
@@ -155,9 +170,13 @@ def keep_between_passes(loop: ThreadLoop, works: Sequence[Work], loaded: Sequenc
 def _keep(loop: ThreadLoop, term: Term, work: Work) -> Held:
     registers = _declare_registers(loop, Packed(stored_type(term.dtype), loop.lanes.vector))
     work.keeps.append(Keep(registers, term))
-    # A term that is the same in all lanes may be used outside the lane loop, so it is read from the first.
+    return held_as(loop, term, registers)
+
+
+def held_as(loop: ThreadLoop, term: Term, vector: Expression, *, is_fetched: bool = False) -> Held:
+    """A term that is the same in all lanes may be used outside the lane loop, so it is read from the first."""
     lane = loop.lanes.lane
-    return Held(registers, {term: lane.expr if lane and lane in term.variables else Expr()})
+    return Held(vector, {term: lane.expr if lane and lane in term.variables else Expr()}, is_fetched)
 
 
 # ---- Shared memory
@@ -181,7 +200,7 @@ class SharedSlots:
         for access, places in _early_loads(loop, works, cached=False).items():
             offset = builder.allocate_shared(max(access.nbytes, REGISTER_BYTES) * threads * count * stages)
             first = builder.temporary("staged", intrinsics.shared_array(packed_type_of(access), offset) + THREAD_INDEX)
-            loads[access] = Held(first[index_expression(slot)], places, in_shared_memory=True)
+            loads[access] = Held(first[index_expression(slot)], places, is_fetched=True)
         return SharedSlots(loop, loads, stages)
 
     def start_copies(self) -> None:

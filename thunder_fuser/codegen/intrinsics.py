@@ -68,8 +68,12 @@ def round_to(storage: ScalarType, value: Expression) -> Call:
     return _function(f"round_{storage.name}", FLOAT, (FLOAT, value))
 
 
-def checked_index(position: Expression, extent: Expression) -> Call:
-    return _function("checked_index", INDEX, (INT64, position), (INDEX, extent), template=[INDEX])
+def checked_index(position: Expression, extent: Expression, failed: Expression) -> Call:
+    return _function("checked_index", INDEX, (INT64, position), (INDEX, extent), (BOOL, failed), template=[INDEX])
+
+
+def clamped_index(position: Expression, extent: Expression) -> Call:
+    return _function("clamped_index", INDEX, (INT64, position), (INDEX, extent), template=[INDEX])
 
 
 # ---- division.cuh
@@ -115,10 +119,12 @@ def load_async(slot: Expression, pointer: Expression, offset: Expression, shape:
     return _function("load_async", VOID, target, (pointer.type, pointer), (INDEX, offset), template=shape)
 
 
-def store(pointer: Expression, offset: Expression, shape: AccessShape, value: Expression) -> Call:
+def store(pointer: Expression, offset: Expression, shape: AccessShape, value: Expression, combine: str = "set") -> Call:
+    """Any other `combine` joins the value with the one in memory, by the atomics of atomics.cuh."""
     element = unpacked(_element(pointer))
     stored = Vec(element, shape[0]) if shape else element
-    return _function("store", VOID, (pointer.type, pointer), (INDEX, offset), (stored, value), template=shape)
+    name = "store" if combine == "set" else f"atomic_{combine}"
+    return _function(name, VOID, (pointer.type, pointer), (INDEX, offset), (stored, value), template=shape)
 
 
 def pack(type: Packed, vector: Expression) -> Call:
@@ -148,7 +154,7 @@ def tile_get(tile: Expression, line: Expression, at: Expression) -> Call:
 
 
 def accumulate(accumulator: Expression, value: Expression, position: Expression | None = None) -> Call:
-    """Adds one value or a vector of them. ArgMax and ArgMin take the positions too."""
+    """Adds one value or a vector of them. ArgMax, ArgMin and Top take the positions too."""
     assert isinstance(accumulator.type, Accumulator)
 
     def per_lane(element: ScalarType) -> Type:
@@ -162,6 +168,35 @@ def read_result(accumulator: Expression, method: str, result: ScalarType, *argum
     assert isinstance(accumulator.type, Accumulator)
     element = accumulator.type.element
     return _method(accumulator, method, result, *((element, argument) for argument in arguments))
+
+
+def read_rank(accumulator: Expression, method: str, result: ScalarType, rank: int) -> Call:
+    return _method(accumulator, method, result, (COUNTER, rank))
+
+
+# ---- scans.cuh
+
+
+def _as_given(*values: Expression) -> list[_Argument]:
+    return [(value.type, value) for value in values]
+
+
+def scan_row(
+    row_threads: int, scratch: Expression, carry: Expression, operands: Expression, before: Expression
+) -> Call:
+    return _function("scan_row", VOID, (_SCRATCH, scratch), *_as_given(carry, operands, before), template=[row_threads])
+
+
+def scan_cluster(blocks: int, mailbox: Expression, total: Expression, before: Expression) -> Call:
+    return _function("scan_cluster", VOID, (_SCRATCH, mailbox), *_as_given(total, before), template=[blocks])
+
+
+def scan_vector(before: Expression, operands: Expression) -> Call:
+    return _function("scan_vector", operands.type, *_as_given(before, operands))
+
+
+def scan_column(width: int, depth: int, scratch: Expression, carry: Expression, operands: Expression) -> Call:
+    return _function("scan_column", VOID, (_SCRATCH, scratch), *_as_given(carry, operands), template=[width, depth])
 
 
 # ---- collectives.cuh
@@ -220,6 +255,10 @@ def merge_partials(
 
 
 # ---- hardware.cuh
+
+
+def report_index_out_of_range() -> Call:
+    return _function("report_index_out_of_range", VOID)
 
 
 def sync_block() -> Call:

@@ -25,6 +25,7 @@ from .lower_finish import allocate_column_scratch, lower_finish
 from .phases import STORES, barrier_phase
 from .row_kernel import define_with_spares
 from .row_passes import RowPasses
+from .scans import ColumnScans
 from .states import State, states_of
 from .thread_loop import Positions, ThreadLoop
 from .work import Work, emit_work, stores_of
@@ -48,7 +49,9 @@ def lower_columns(analysis: Analysis, schedule: ColumnSchedule, builder: KernelB
     block = builder.define("block", BLOCK_INDEX)
     thread = builder.define("thread", THREAD_INDEX)
     group: Expression = block
-    first_step, part = thread // width, None
+    # A scan needs each thread's steps to be neighbours. Otherwise neighbouring threads take turns.
+    first_step, between_steps = (thread // width * count, 1) if analysis.scans else (thread // width, depth)
+    part = None
     if is_split:
         group_count = builder.size("groups", groups)
         part = builder.define("part", block // group_count)
@@ -58,8 +61,10 @@ def lower_columns(analysis: Analysis, schedule: ColumnSchedule, builder: KernelB
     builder.define_axes(lanes.position, across)
 
     stride = None if takes_one_trip else builder.size("stride", per_trip, dynamic=is_split)
-    reverse = (lambda counted: steps - 1 - counted) if schedule.backwards else None
-    positions = Positions(step, along, first_step, depth, count, steps, ragged=True, stride=stride, relocate=reverse)
+    reverse = (lambda counted: steps - 1 - counted) if schedule.backwards and not analysis.scans else None
+    positions = Positions(
+        step, along, first_step, between_steps, count, steps, ragged=True, stride=stride, relocate=reverse
+    )
     axis_values = builder.axis_values(lanes.element, across) | builder.axis_values(step.expr, along)
     loop = ThreadLoop.over(builder, analysis, lanes, positions, axis_values)
     accumulators = _emit_passes(analysis, schedule, loop, active)
@@ -87,7 +92,7 @@ def _emit_passes(
 ) -> dict[State, Variable]:
     builder, lane = loop.builder, loop.lanes.lane
     accumulators = {s: builder.reserve(s.name, s.type_for(schedule.vector)) for s in states_of(analysis)}
-    passes = RowPasses(analysis, [loop], accumulators)
+    passes = RowPasses(analysis, [loop], accumulators, ColumnScans(schedule.width, schedule.depth))
     if schedule.hold:
         passes.hold_in_registers(loop)
     passes.declare_accumulators()

@@ -1,15 +1,19 @@
 """Lowers a RowSchedule: each block takes one group of rows, or one part of a long row.
 
-Where several blocks share a row, they join their reductions in one of two ways. With several passes they are a
-cluster, and exchange their states after each pass. With one pass the row is split: each block stores its states as
+Where several blocks share a row, they join their reductions in one of two ways. With several passes or a scan they
+are a cluster, and exchange their states as they go. Otherwise the row is split: each block stores its states as
 partial results, and a second kernel joins those.
 """
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from ..indexing import Var
+from ..ir import Node
 from ..scheduling.analysis import Analysis, Level
-from ..scheduling.schedules import RowSchedule
+from ..scheduling.loops.terms import Term
+from ..scheduling.schedules import RowSchedule, shares_results
 from . import intrinsics
 from .builder import Kernel, KernelBuilder
 from .kernel_ir.expressions import BLOCK_INDEX, Expression, as_expression
@@ -24,7 +28,7 @@ _MAILBOX_HEADER_BYTES = 8
 
 def lower_rows(analysis: Analysis, schedule: RowSchedule, builder: KernelBuilder) -> list[Kernel]:
     part = Var("part", schedule.blocks) if schedule.blocks > 1 else None
-    is_cluster = part is not None and analysis.passes > 1
+    is_cluster = part is not None and shares_results(analysis)
     is_split = part is not None and not is_cluster and bool(analysis.reductions())
     rows = RowKernel(builder, analysis, schedule, part, needs_count=is_split)
     grid = rows.groups * schedule.blocks
@@ -67,20 +71,34 @@ def _define_group(rows: RowKernel, part: Var | None, *, is_split: bool) -> Expre
 
 
 class _Cluster:
-    """Joins the states of a cluster's blocks. Making one opens a mailbox for each pass that feeds reductions."""
+    """Joins the states of a cluster's blocks. Making one opens a mailbox for each scan, and each pass that reduces."""
 
     def __init__(self, rows: RowKernel, part: Var) -> None:
         builder, blocks = rows.builder, part.extent
         self._rows, self._blocks = rows, blocks
-        self._mailboxes: dict[int, Expression] = {}
+        self._mailboxes: dict[int | Node, Expression] = {}
+        self._are_open = False
+        rows.passes.scans = replace(rows.passes.scans, join_blocks=self._join_scan)  # type: ignore[call-arg]
         self.is_first_block = builder.value_of(part).equals(0)
+        sent: dict[int | Node, int] = {scan: scan.dtype.itemsize for scan in rows.analysis.scans}
+        sent |= {at: sum(state.nbytes for state in rows.passes.fed_in(at)) for at in range(rows.analysis.passes)}
         with builder.when(rows.thread.equals(0)):
-            for pass_index in range(rows.analysis.passes):
-                if fed := rows.passes.fed_in(pass_index):
-                    nbytes = _MAILBOX_HEADER_BYTES + blocks * sum(state.nbytes for state in fed)
-                    self._mailboxes[pass_index] = intrinsics.scratch(builder.allocate_shared(nbytes))
-                    builder.run(intrinsics.open_mailbox(self._mailboxes[pass_index]))
+            for key, nbytes in sent.items():
+                if nbytes:
+                    offset = builder.allocate_shared(_MAILBOX_HEADER_BYTES + blocks * nbytes)
+                    self._mailboxes[key] = intrinsics.scratch(offset)
+                    builder.run(intrinsics.open_mailbox(self._mailboxes[key]))
         builder.run(intrinsics.cluster_arrive())
+
+    def _mailbox(self, key: int | Node) -> Expression:
+        """No block may send before every mailbox is open. Waiting only now hides that behind the first pass."""
+        if not self._are_open:
+            self._rows.builder.run(intrinsics.cluster_wait())
+            self._are_open = True
+        return self._mailboxes.pop(key)
+
+    def _join_scan(self, scan: Term, total: Expression, before: Expression) -> None:
+        self._rows.builder.run(intrinsics.scan_cluster(self._blocks, self._mailbox(scan.detail[0]), total, before))
 
     def join_blocks(self, pass_index: int) -> None:
         if pass_index not in self._mailboxes:
@@ -88,10 +106,7 @@ class _Cluster:
         builder = self._rows.builder
         accumulators = list(self._rows.passes.fed_in(pass_index).values())
         with builder.phase(barrier_phase(pass_index, "cluster barrier")):
-            # No block may send before every mailbox is open. Waiting only now hides that behind the first pass.
-            if pass_index == min(self._mailboxes):
-                builder.run(intrinsics.cluster_wait())
-            builder.run(intrinsics.reduce_in_cluster(self._blocks, self._mailboxes[pass_index], accumulators))
+            builder.run(intrinsics.reduce_in_cluster(self._blocks, self._mailbox(pass_index), accumulators))
             builder.end_phase_with(*accumulators)
 
 

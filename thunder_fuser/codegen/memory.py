@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 import torch
 
 from ..ir import Node
@@ -12,6 +14,13 @@ class Memory:
     def __init__(self, buffers: dict[Node, Buffer]) -> None:
         self.buffers = buffers
         self.workspaces: list[Buffer] = []
+        self._allocated: set[Buffer] = set()
+
+    def allocate(self, buffers: Iterable[Buffer]) -> list[Buffer]:
+        """Those that do not exist yet. Several kernels may write to one buffer, and the first allocates it."""
+        new = [buffer for buffer in dict.fromkeys(buffers) if buffer not in self._allocated]
+        self._allocated.update(new)
+        return new
 
     def workspace(self, nbytes: int) -> Buffer:
         """A new buffer in which one kernel leaves partial results for the next."""

@@ -18,6 +18,7 @@ from .kernel_ir.types import BOOL, COUNTER
 from .phases import LOADS, barrier_phase
 from .row_cover import RowCover, RowThreads
 from .row_passes import RowPasses
+from .scans import RowScans
 from .states import State, states_of
 from .work import Work, emit_work, stores_of
 
@@ -55,7 +56,9 @@ class RowKernel:
         self.cover = self._cover(RowThreads(schedule.row_threads, self.thread, part))
         self.states = states_of(analysis)
         accumulators = {s: builder.reserve(s.name, s.type) for s in self.states if s.level is Level.ROW}
-        self.passes = RowPasses(analysis, self.cover.loops, accumulators)
+        self.passes = RowPasses(
+            analysis, self.cover.loops, accumulators, RowScans(schedule.row_threads, schedule.threads)
+        )
 
     def _cover(self, threads: RowThreads) -> RowCover:
         builder, analysis, schedule = self.builder, self.analysis, self.schedule

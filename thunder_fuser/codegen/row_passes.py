@@ -16,6 +16,7 @@ from .holding import Held, emit_held, emit_streamed, keep_between_passes, load_i
 from .kernel_ir.expressions import Expression, Variable
 from .kernel_ir.statements import Comment, Declare
 from .phases import pass_phase
+from .scans import Scans, scans_for
 from .states import State
 from .thread_loop import ThreadLoop
 from .work import Feed, Work, stores_of
@@ -24,9 +25,11 @@ from .work import Feed, Work, stores_of
 class RowPasses:
     """`loops` cover the row together, and the first is the main one. `accumulators` hold the row's reductions."""
 
-    def __init__(self, analysis: Analysis, loops: Sequence[ThreadLoop], accumulators: Mapping[State, Variable]) -> None:
+    def __init__(
+        self, analysis: Analysis, loops: Sequence[ThreadLoop], accumulators: Mapping[State, Variable], scans: Scans
+    ) -> None:
         self._analysis, self._main, self._builder = analysis, loops[0], loops[0].builder
-        self.accumulators = accumulators
+        self.accumulators, self.scans = accumulators, scans
         self.works = {loop: [self._work(loop, pass_index) for pass_index in range(analysis.passes)] for loop in loops}
         self.held: dict[ThreadLoop, list[Held]] = {}  # A loop that is not here loads its operands in every pass.
 
@@ -71,9 +74,19 @@ class RowPasses:
             self._builder.add(Comment(f"Pass {pass_index + 1}: {subject}"))
         with self._builder.phase(pass_phase(pass_index)):
             for loop, works in self.works.items():
-                if loop in self.held:
-                    emit_held(loop, works[pass_index], self.held[loop], active, unpacked_before=pass_index > 0)
-                else:
-                    emit_streamed(loop, works[pass_index], active)
+                self._emit_work(loop, works, pass_index, active)
             self._builder.end_phase_with(*fed.values())
         return fed
+
+    def _emit_work(self, loop: ThreadLoop, works: Sequence[Work], pass_index: int, active: Expression | None) -> None:
+        work = works[pass_index]
+        if loop not in self.held:
+            emit_streamed(loop, work, active, scans_for(work, loop, self.scans))
+            return
+        to_come = {keep.registers for later in works[pass_index:] for keep in later.keeps}
+        filled = [each for each in self.held[loop] if each.vector not in to_come]
+        if prepare := scans_for(work, loop, self.scans, filled):
+            made = prepare(loop, filled)
+            self.held[loop] += made
+            filled += made
+        emit_held(loop, work, filled, active, unpacked_before=pass_index > 0)

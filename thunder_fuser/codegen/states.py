@@ -42,6 +42,8 @@ class State:
     def _result(self, unit: Node, accumulator: Expression) -> Expression:
         op, dtype = OPS[unit.op], self.reducer.dtype
         method = op.cuda.partition(".")[2]
+        if "rank" in unit.attrs:
+            return intrinsics.read_rank(accumulator, method, computed_type(unit.dtype), unit.attrs["rank"])
         if self.reducer.takes_positions:
             return intrinsics.read_result(accumulator, method, INT64)
         arguments = [elementwise.literal(float(unit.attrs["correction"]), dtype)] if unit.op == "var" else []
@@ -61,7 +63,7 @@ def states_of(analysis: Analysis) -> list[State]:
     counts: Counter[str] = Counter()
     for (reducer, operands, level), units in groups.items():
         is_approximate = all(unit in analysis.problem.approximable for unit in units if unit.op == "sum_exp")
-        flags = (is_approximate,) if reducer.name == "MaxSum" else ()
+        flags = (is_approximate,) if reducer.name == "MaxSum" else reducer.parameters
         type = Accumulator(reducer.name, computed_type(reducer.dtype), flags, reducer.nbytes)
         name = f"{reducer.name.lower()}{counts[reducer.name]}"
         counts[reducer.name] += 1

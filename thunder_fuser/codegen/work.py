@@ -9,7 +9,8 @@ from dataclasses import dataclass, field
 import torch
 
 from ..indexing import Expr
-from ..ir.graph import NARROW_FLOATS
+from ..ir import Node
+from ..ir.graph import FLOAT8S, NARROW_FLOATS
 from ..scheduling.analysis import Analysis, Level
 from ..scheduling.loops.lanes import Lanes, VectorAccess
 from ..scheduling.loops.terms import Access, Substitution, Term
@@ -21,10 +22,15 @@ from .kernel_ir.types import Each, Packed, Vec, computed_type
 from .phases import STORES
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Store:
     access: Access
     value: Term
+    indices: tuple[Term, ...] = ()  # For a scatter, the `checked` terms that its address needs.
+
+    @property
+    def combine(self) -> str:
+        return self.access.node.attrs.get("combine", "set")
 
 
 @dataclass(frozen=True)
@@ -53,12 +59,13 @@ class Work:
     @property
     def terms(self) -> list[Term]:
         fed = (operand for feed in self.feeds for operand in feed.operands)
-        return [*(store.value for store in self.stores), *fed, *(_before_rounding(keep.value) for keep in self.keeps)]
+        stored = (term for store in self.stores for term in (store.value, *store.indices))
+        return [*stored, *fed, *(_before_rounding(keep.value) for keep in self.keeps)]
 
 
 def _before_rounding(term: Term) -> Term:
-    """Packing rounds, so a value on its way to 16-bit storage need not be rounded first."""
-    is_rounding = term.op == "cast" and term.dtype in NARROW_FLOATS and term.args[0].dtype == torch.float32
+    """Packing rounds, so a value on its way to narrow storage need not be rounded first."""
+    is_rounding = term.op == "cast" and term.dtype in (*NARROW_FLOATS, *FLOAT8S) and term.args[0].dtype == torch.float32
     return term.args[0] if is_rounding else term
 
 
@@ -73,14 +80,14 @@ def stores_of(
         units = [
             unit for unit in units if pass_index == (last if unit in analysis.in_place else analysis.pass_of[unit])
         ]
-    return [
-        Store(
-            analysis.domain.units[unit].write.substitute(piece.values),
-            _before_rounding(piece(analysis.body.values[unit])),
-        )
-        for piece in pieces
-        for unit in units
-    ]
+    return [_store(analysis, unit, piece) for piece in pieces for unit in units]
+
+
+def _store(analysis: Analysis, unit: Node, piece: Substitution) -> Store:
+    term = piece(analysis.body.values[unit])
+    if term.op == "scattered":
+        return Store(term.detail, _before_rounding(term.args[0]), term.args[1:])
+    return Store(analysis.domain.units[unit].write.substitute(piece.values), _before_rounding(term))
 
 
 def emit_work(builder: KernelBuilder, lanes: Lanes | None, work: Work, active: Expression | None = None) -> None:
@@ -98,7 +105,7 @@ def emit_work(builder: KernelBuilder, lanes: Lanes | None, work: Work, active: E
     # The lane loop fills these vectors, and the statements after it use them whole.
     vector_stores = _vector_stores(lanes, work.stores) if lanes and lane else {}
     wide_accesses = dict.fromkeys(wide for wide, _ in vector_stores.values())
-    stored = {wide: declare_vector("y", wide.node.dtype, wide.width) for wide in wide_accesses}
+    stored = {wide: declare_vector("y", wide.access.node.dtype, wide.access.width) for wide in wide_accesses}
     vector_feeds = [feed for feed in work.feeds if lane and not isinstance(feed.accumulator.type, Each)]
     fed_terms = dict.fromkeys(operand for feed in vector_feeds for operand in feed.operands)
     fed = {term: declare_vector("x", term.dtype) for term in fed_terms}
@@ -119,12 +126,12 @@ def emit_work(builder: KernelBuilder, lanes: Lanes | None, work: Work, active: E
                 _emit_feed(builder, feed, own, [values[term] for term in feed.operands], active)
         single_stores = []
         for store in work.stores:
-            if store.access in vector_stores:
-                wide, place = vector_stores[store.access]
+            if store in vector_stores:
+                wide, place = vector_stores[store]
                 builder.assign(stored[wide][builder.index(place)], values[store.value])
             else:
                 pointer, offset = builder.parameters.output(store.access.node), builder.index(store.access.offset)
-                single_stores.append(intrinsics.store(pointer, offset, (), values[store.value]))
+                single_stores.append(intrinsics.store(pointer, offset, (), values[store.value], store.combine))
         _emit_stores(builder, active, single_stores)
 
     for feed in vector_feeds:
@@ -132,11 +139,7 @@ def emit_work(builder: KernelBuilder, lanes: Lanes | None, work: Work, active: E
     for keep, vector in kept.items():
         assert isinstance(keep.registers.type, Packed)
         builder.assign(builder.resolve(keep.registers), intrinsics.pack(keep.registers.type, vector))
-    wide_stores = [
-        intrinsics.store(builder.parameters.output(wide.node), builder.index(wide.base), shape_of(wide), vector)
-        for wide, vector in stored.items()
-    ]
-    _emit_stores(builder, active, wide_stores)
+    _emit_stores(builder, active, [wide.call(builder, vector) for wide, vector in stored.items()])
 
 
 def _emit_stores(builder: KernelBuilder, active: Expression | None, stores: Sequence[Call]) -> None:
@@ -162,16 +165,28 @@ def _run_if(builder: KernelBuilder, predicate: Expression | None, calls: Sequenc
                 builder.run(call)
 
 
-def _vector_stores(lanes: Lanes, stores: Sequence[Store]) -> dict[Access, tuple[VectorAccess, Expr]]:
+@dataclass(frozen=True)
+class _VectorStore:
+    access: VectorAccess
+    scatter: Store | None  # A scatter shares its vector with no other store, since two may have the same address.
+
+    def call(self, builder: KernelBuilder, vector: Expression) -> Call:
+        pointer, offset = builder.parameters.output(self.access.node), builder.index(self.access.base)
+        combine = self.scatter.combine if self.scatter else "set"
+        return intrinsics.store(pointer, offset, shape_of(self.access), vector, combine)
+
+
+def _vector_stores(lanes: Lanes, stores: Sequence[Store]) -> dict[Store, tuple[_VectorStore, Expr]]:
     """The stores that fill a vector access, alone or interleaved with others, each with a lane's place in it."""
-    sharing: dict[VectorAccess, dict[Access, Expr]] = defaultdict(dict)
+    sharing: dict[_VectorStore, dict[Store, Expr]] = defaultdict(dict)
     for store in stores:
-        if found := lanes.vector_access(store.access):
-            wide, place = found
-            sharing[wide][store.access] = place
+        has_lane_index = any(lanes.lane in index.variables for index in store.indices)
+        if not has_lane_index and (found := lanes.vector_access(store.access)):
+            access, place = found
+            sharing[_VectorStore(access, store if store.indices else None)][store] = place
     return {
-        access: (wide, place)
+        store: (wide, place)
         for wide, places in sharing.items()
-        if len(places) * lanes.vector == wide.width
-        for access, place in places.items()
+        if len(places) * lanes.vector == wide.access.width
+        for store, place in places.items()
     }

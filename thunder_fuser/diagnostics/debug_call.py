@@ -16,7 +16,7 @@ from torch import Tensor
 
 from ..debug_options import OptionError, Options, current
 from ..program.sources import Provenance
-from ..runtime import autotune, streams
+from ..runtime import streams
 from ..runtime.errors import FusionError, first_line
 from ..runtime.executable import Executable
 from ..runtime.layouts import Layouts, argument_layouts
@@ -68,7 +68,7 @@ class DebugCaller:
                 return
 
     def _call(self, args: Sequence[Any], debug: Any, options: Options) -> list[Tensor]:
-        key = argument_layouts(self._graph, args, self._device), options, autotune.is_on(options)
+        key = argument_layouts(self._graph, args, self._device), options
         capturing = self._wait_for_earlier_work(debug)
         described = describe_all(self._graph, args, read=not capturing)
         expected_overrides = self._known_overrides.get(key, {})

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from functools import reduce
+from functools import partial, reduce
 
 import torch
 from torch import Tensor
@@ -131,13 +131,17 @@ def scatter(base: Tensor, values: Tensor, *indices: Tensor, axes: Axes, combine:
     return old.scatter_reduce(0, positions, new, reducer).view(base.shape)
 
 
-def segment_sum(x: Tensor, starts: Tensor, stops: Tensor, *, axis: int) -> Tensor:
+def _segments(reducer: str, identity: int, x: Tensor, starts: Tensor, stops: Tensor, *, axis: int) -> Tensor:
     starts, stops = (bounds.long().clamp(0, x.shape[axis]) for bounds in (starts, stops))
     counts = (stops - starts).clamp(min=0)
     segments = torch.repeat_interleave(counts)
     positions = torch.arange(len(segments), device=x.device) + (starts - counts.cumsum(0) + counts)[segments]
-    sums = x.new_zeros((*x.shape[:axis], len(counts), *x.shape[axis + 1 :]))
-    return sums.index_add(axis, segments, x.index_select(axis, positions))
+    values = x.index_select(axis, positions)
+    results = x.new_full((*x.shape[:axis], len(counts), *x.shape[axis + 1 :]), identity)
+    return results.scatter_reduce(axis, broadcast(segments, shape=values.shape, axes=(axis,)), values, reducer)
+
+
+segment_sum, segment_prod = partial(_segments, "sum", 0), partial(_segments, "prod", 1)
 
 
 def argsort(keys: Tensor) -> Tensor:

@@ -214,8 +214,8 @@ def scatter(base: Node, values: Node, *indices: Node, axes: Shape, combine: str,
     return base.shape, _supported(_common_dtype((base, values)), STORABLE if combine == "set" else WIDE_NUMBERS)
 
 
-def segment_sum(x: Node, starts: Node, stops: Node, *, axis: int) -> Type:
-    """The sums of `x` over ranges of `axis`. A range that reaches outside the axis is cut to it."""
+def segments(x: Node, starts: Node, stops: Node, *, axis: int) -> Type:
+    """A reduction of `x` over ranges of `axis`. A range that reaches outside the axis is cut to it."""
     _axes(len(x.shape), (axis,))
     require(len(starts.shape) == 1 and starts.shape == stops.shape, "the bounds must be two vectors of one length")
     _supported(_common_dtype((starts, stops)), INTEGERS)

@@ -34,7 +34,7 @@ class OpDefinition:
 
     An elementwise op's `cuda` is a C++ expression of `{0}`, `{1}`, ..., where `{f}` is the suffix of a float math
     function. A reduction's names the reducer of the prelude that holds its state, and the method that reads it.
-    A scan's names the prelude's functor that joins two values.
+    That of a scan or a segmented op names only the reducer.
     """
 
     kind: Kind
@@ -183,12 +183,13 @@ OPS: dict[str, OpDefinition] = {
     "take": OpDefinition(Kind.INDIRECT, infer.take, aten.take),
     "gather": OpDefinition(Kind.INDIRECT, infer.gather, aten.gather),
     "scatter": OpDefinition(Kind.SCATTER, infer.scatter, aten.scatter),
-    "segment_sum": OpDefinition(Kind.SEGMENTED, infer.segment_sum, aten.segment_sum, cost=100),
-    "cumsum": scan(aten.cumsum, "Plus"),
-    "cumprod": scan(aten.cumprod, "Times"),
-    "cummax": scan(aten.cummax, "Larger", exact=True),
-    "cummin": scan(aten.cummin, "Smaller", exact=True),
-    "logcumsumexp": scan(aten.logcumsumexp, "LogPlus", WIDE_FLOATS),
+    "segment_sum": OpDefinition(Kind.SEGMENTED, infer.segments, aten.segment_sum, "Sum", cost=100),
+    "segment_prod": OpDefinition(Kind.SEGMENTED, infer.segments, aten.segment_prod, "Product", cost=100),
+    "cumsum": scan(aten.cumsum, "Sum"),
+    "cumprod": scan(aten.cumprod, "Product"),
+    "cummax": scan(aten.cummax, "Max", exact=True),
+    "cummin": scan(aten.cummin, "Min", exact=True),
+    "logcumsumexp": scan(aten.logcumsumexp, "LogSum", WIDE_FLOATS),
     "topk": OpDefinition(Kind.SELECTION, partial(infer.topk, None), aten.topk, exact=True),
     "argtopk": OpDefinition(Kind.SELECTION, partial(infer.topk, torch.int64), aten.argtopk, smooth=False),
     "ranked": OpDefinition(Kind.REDUCTION, partial(infer.ranked, None), aten.ranked, "Top.value", exact=True),

@@ -65,6 +65,10 @@ class SimplifyingBuilder(GraphBuilder):
             return node.args[0]
         if OPS[node.op].kind is Kind.REDUCTION:
             return self._reduction(node)
+        if OPS[node.op].kind is Kind.SCAN and node.shape[node.attrs["axis"]] == 1:
+            return node.args[0]
+        if OPS[node.op].kind is Kind.SEGMENTED and not node.args[0].numel:
+            return self._filled(node, int(node.op == "segment_prod"))
         rule = _REWRITES.get(node.op)
         return rule(self, node, *node.args) if rule else None
 
@@ -120,7 +124,15 @@ class SimplifyingBuilder(GraphBuilder):
         return x if list(order) == sorted(order) else None
 
     def _slice(self, node: Node, x: Node) -> Node | None:
-        return x if known_equal(x.shape, node.shape) else None
+        if known_equal(x.shape, node.shape):
+            return x
+        if x.op == "cat":  # The slice may be one of its pieces.
+            axis, start = x.attrs["axis"], 0
+            for piece in x.args if node.attrs["step"][axis] == 1 else ():
+                if known_equal((node.attrs["start"][axis], node.shape), (start, piece.shape)):
+                    return piece
+                start += piece.shape[axis]
+        return None
 
     def _cat(self, node: Node, *all_pieces: Node) -> Node | None:
         pieces = [piece for piece in all_pieces if piece.numel]
@@ -161,7 +173,7 @@ class SimplifyingBuilder(GraphBuilder):
 
     def _of_one_element(self, node: Node, x: Node) -> Node:
         """A reduction over a single element. `x - x` stands for zero, since an infinity or a NaN must give NaN."""
-        if node.dtype == torch.int64 and node.op in ("argmax", "argmin"):
+        if node.dtype == torch.int64 and node.op in ("argmax", "argmin", "argranked"):
             return self._filled(node, 0)
         if node.op == "var":
             return self.div(self.sub(x, x), max(1 - node.attrs["correction"], 0))

@@ -27,11 +27,6 @@ MAX_CANDIDATES = 8  # This many schedules are timed for each segment, besides it
 _CLEAR_WIN = 0.98  # A candidate must beat this share of the default's time, since a smaller gain may be noise.
 
 
-def is_on(options: Options) -> bool:
-    """Deterministic mode turns it off, since another schedule may win in the next run and sum in another order."""
-    return "autotune" in options.enable and not torch.are_deterministic_algorithms_enabled()
-
-
 def tune(
     compile_with: Callable[[Overrides], KernelPlan],
     fixed: Overrides,

@@ -16,7 +16,7 @@ from ..ir.printer import format_graph
 from ..scheduling.settings import Override
 from ..scheduling.size_ranges import SizeRange
 from ..scheduling.target import Target
-from . import activity, autotune, devices, dumps, plan_cache, planner
+from . import activity, devices, dumps, plan_cache, planner
 from .cuda import driver
 from .flight.sites import Describe, Sites
 from .launcher import Launcher
@@ -54,7 +54,7 @@ class Executable:
         self._target, self._describe = target, describe
         self._overrides = {position: dict(override) for position, override in (overrides or {}).items()}
         self._unfused_to_dump = tuple(unfused)
-        self._plans: dict[tuple[Layouts, Options, bool], NamedPlan] = {}  # The least recently used comes first.
+        self._plans: dict[tuple[Layouts, Options], NamedPlan] = {}  # The least recently used comes first.
         self._recent: tuple[tuple[Plan, Launcher], ...] = ()
         self._lock = threading.RLock()
 
@@ -83,32 +83,29 @@ class Executable:
         self.device = devices.indexed(self.device)
         args = plain_arguments(args)
         layouts = argument_layouts(self.graph, args, self.device)
-        autotunes = autotune.is_on(options)
-        key = layouts, options, autotunes
+        key = layouts, options
         with self._lock:
             named = self._plans.pop(key, None)
             if named is None:
                 self.last_plan = None  # If planning fails, the error's repro must not describe an earlier plan.
                 sites = Sites(self._describe, args, options)
                 with sites.compiling():
-                    plan = self._shared_plan(layouts, args, options, autotunes=autotunes)
+                    plan = self._shared_plan(layouts, args, options)
                 named = NamedPlan(self.name, plan, sites.launches(self.graph, layouts, plan.overrides))
             self._plans[key] = named
             if len(self._plans) > _MAX_PLANS:
                 del self._plans[next(iter(self._plans))]
             others = (entry for entry in self._recent if entry[0] is not named.plan)
-            self._recent = ((named.plan, guarded_launch(named.launch, options, autotunes=autotunes)), *others)[
-                :_RECENT_PLANS
-            ]
+            self._recent = ((named.plan, named.launch), *others)[:_RECENT_PLANS]
             self.last_plan = named.plan
         return named
 
-    def _shared_plan(self, layouts: Layouts, args: Sequence[Any], options: Options, *, autotunes: bool) -> Plan:
+    def _shared_plan(self, layouts: Layouts, args: Sequence[Any], options: Options) -> Plan:
         """Takes the plan from the cache or makes it. Either way, it prints this fusion's dumps."""
         if "fusion_ir_math" in options.dump:
             dumps.show(self.name, "fusion_ir_math", format_graph(self.graph))
         target = self._target or devices.describe(self.device)
-        request = PlanRequest(self.graph, layouts, self.device, target, options, self._overrides, autotunes)
+        request = PlanRequest(self.graph, layouts, self.device, target, options, self._overrides)
 
         def planned(make: Callable[..., Any], *what: Any) -> Any:
             with activity.compiling(f"kernels of {self.name}", self._why_plan(layouts)):
@@ -140,11 +137,3 @@ class Executable:
         if new and old and new.strides != old.strides:
             return f"in{position} has the strides {new.strides}, after {old.strides}"
         return f"in{position} has another alignment, overlap or device"
-
-
-def guarded_launch(launch: Callable[..., Any], options: Options, *, autotunes: bool) -> Callable[..., Any]:
-    """Deterministic mode turns autotuning off, and may be switched at any time. So under autotune each call checks."""
-    if "autotune" not in options.enable:
-        return launch
-    is_deterministic = torch.are_deterministic_algorithms_enabled
-    return lambda args: None if is_deterministic() == autotunes else launch(args)

@@ -35,7 +35,10 @@ class PlanRequest:
     target: Target
     options: Options
     overrides: Mapping[int, Override]  # The caller's. Spill remedies and autotuning leave these segments alone.
-    autotunes: bool
+
+    @property
+    def autotunes(self) -> bool:
+        return "autotune" in self.options.enable
 
 
 class Plan:

@@ -74,7 +74,6 @@ def _key(request: PlanRequest) -> Hashable:
         request.target,
         request.options,
         repr(request.overrides),  # Unlike a comparison, this tells True from 1.
-        request.autotunes,
         # Nothing can be timed during graph capture, and a plan that was not tuned must not pass for one that was.
         request.autotunes and torch_calls.is_capturing(request.device),
         records_nvtx(request.options),

@@ -70,6 +70,7 @@ def settings_of(options: Options, overrides: Mapping[int, Override]) -> Settings
         approx_math="approx_math" not in disabled,
         resize_scheduler="resize_scheduler" not in disabled,
         clusters="clusters" not in disabled,
+        atomics="atomics" not in disabled,
         kernel_profile="kernel_profile" in options.enable,
         overrides=overrides,
     )

@@ -17,7 +17,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import cached_property
 
-from ..indexing import NEVER, Expr, Var, extent_of, typical_extent
+from ..indexing import NEVER, Expr, Var, extent_of, flatten, typical_extent
 from ..indexing.sizes import is_static, typical
 from ..ir import OPS, Kind, Node
 from ..ir.graph import ancestors
@@ -63,7 +63,7 @@ class Analysis:
     stored: tuple[Node, ...]  # The units that are needed outside the kernel.
     piece_axes: tuple[Var, ...]  # Short axes that a thread unrolls, so that cats and pads need no test.
     axes: tuple[Var, ...]  # All other axes, from the outermost in memory to the innermost.
-    reduction_axes: tuple[Var, ...]  # Those of `axes` along which a row runs. Empty if nothing is reduced.
+    reduction_axes: tuple[Var, ...]  # Those of `axes` along which a row runs. Empty if nothing is reduced or scanned.
     levels: Mapping[Node, Level]
     pass_of: Mapping[Node, int]  # The pass over a row, from 0, in which each unit is computed or each reduction is fed.
     loads: tuple[Access, ...]  # Each piece has its own loads.
@@ -77,6 +77,10 @@ class Analysis:
     def reductions(self, level: Level | None = None) -> list[Node]:
         """The units that are reductions, or only those whose results have `level`."""
         return [u for u in self.domain.units if is_reduction(u) and level in (None, self.levels[u])]
+
+    @property
+    def scans(self) -> list[Node]:
+        return list(filter(is_scan, self.domain.units))
 
     @property
     def passes(self) -> int:
@@ -157,12 +161,22 @@ class Analysis:
             if is_reduction(unit):
                 body.operands[unit] = term
                 term = body.terms.reduced(unit, (placement.write.offset,))
+            elif is_scan(unit):
+                term = body.terms.scanned(unit, term, placement.write.offset)
             body.values[unit] = term
         return body
 
 
 def is_reduction(node: Node) -> bool:
     return OPS[node.op].kind is Kind.REDUCTION
+
+
+def is_scan(node: Node) -> bool:
+    return OPS[node.op].kind is Kind.SCAN
+
+
+def _has_rows(domain: Domain) -> bool:
+    return any(is_reduction(unit) or is_scan(unit) for unit in domain.units)
 
 
 def _inner_axis(access: Access, axes: Iterable[Var]) -> Var | None:
@@ -179,21 +193,24 @@ def _step(access: Access, axis: Var) -> int:
 def analyse(problem: Problem, domain: Domain, is_needed_outside: Callable[[Node], bool]) -> Analysis:
     """Raises Refused if the units cannot share a kernel. A single unit always can."""
     _check_positions(domain)
+    domain, scan_axes = _along_scans(domain)
     stored = tuple(filter(is_needed_outside, domain.units))
     loads, stores = _accesses(domain, stored, ())
     axes = _memory_order(domain, loads, stores)
-    row_axes = _row_axes(domain, axes)
+    row_axes = _row_axes(domain, axes, scan_axes)
+    if scan_axes:  # They keep their places among the axes, but take them in the scan's order.
+        in_order = iter(scan_axes)
+        axes = tuple(next(in_order) if axis in row_axes else axis for axis in axes)
     kept = frozenset(axes) - row_axes
 
     piece_axes: tuple[Var, ...] = ()
-    if problem.settings.resize_scheduler:
+    if problem.settings.resize_scheduler and not scan_axes:
         domain, piece_axes = split_into_pieces(domain, [axis for axis in axes if axis in row_axes])
     if piece_axes:
         loads, stores = _accesses(domain, stored, piece_axes)
         axes = tuple(axis for axis in _memory_order(domain, loads, stores) if axis not in piece_axes)
 
-    reduces = any(map(is_reduction, domain.units))
-    reduction_axes = tuple(axis for axis in axes if axis not in kept) if reduces else ()
+    reduction_axes = tuple(axis for axis in axes if axis not in kept) if _has_rows(domain) else ()
     levels = _levels(domain, kept)
     return Analysis(
         problem,
@@ -211,10 +228,28 @@ def analyse(problem: Problem, domain: Domain, is_needed_outside: Callable[[Node]
 
 def _check_positions(domain: Domain) -> None:
     """Within a kernel, a value passes from one unit to another in a register. So both must be at the same element."""
-    for placement in domain.units.values():
-        for read in placement.reads:
-            if read.node in domain.units and read.offset != domain.units[read.node].write.offset:
+    for unit, placement in domain.units.items():
+        demand(unit.op != "scatter" or unit.args[0] not in domain.units, "a scatter's base has to be written first")
+        for read in (read for read in placement.reads if read.node in domain.units):
+            demand(read.node.op != "scatter", "a scatter's result is complete only when its kernel has ended")
+            if read.offset != domain.units[read.node].write.offset or OPS[unit.op].kind is Kind.SEGMENTED:
                 raise Refused(f"{read.node.op} is read at another position than the one that computes it")
+
+
+def _along_scans(domain: Domain) -> tuple[Domain, tuple[Var, ...]]:
+    """The domain with its axes running in the direction of its scans, and those axes, the outermost first."""
+
+    def positions() -> list[Expr]:
+        return [placement.index[unit.attrs["axis"]] for unit, placement in domain.units.items() if is_scan(unit)]
+
+    if not positions():
+        return domain, ()
+    first = positions()[0]
+    domain = domain.mirrored(axis for axis in first.variables if first.coefficient(axis) < 0)
+    axes = tuple(sorted(first.variables, key=lambda axis: -abs(typical(first.coefficient(axis)))))
+    in_order = flatten([axis.expr for axis in axes], [axis.extent for axis in axes])
+    demand(all(at == in_order for at in positions()), "the scans run along different axes, or in opposite directions")
+    return domain, axes
 
 
 def _accesses(
@@ -243,7 +278,7 @@ def _memory_order(domain: Domain, loads: tuple[Access, ...], stores: tuple[Acces
     """The axes, outermost first. Pointwise work follows its stores, and a reduction the bulk of its traffic."""
     axes = domain.axes
     accesses = [*stores, *loads]
-    if any(map(is_reduction, domain.units)):
+    if _has_rows(domain):
         nbytes = {a: typical_extent(set(axes) & a.offset.variables) * a.node.dtype.itemsize for a in accesses}
         bytes_along: Counter[Var | None] = Counter()
         for access, size in nbytes.items():
@@ -253,13 +288,16 @@ def _memory_order(domain: Domain, loads: tuple[Access, ...], stores: tuple[Acces
     return tuple(axes[at] for at in axis_order(tuple(typical(axis.extent) for axis in axes), strides))
 
 
-def _row_axes(domain: Domain, axes: tuple[Var, ...]) -> frozenset[Var]:
+def _row_axes(domain: Domain, axes: tuple[Var, ...], scan_axes: tuple[Var, ...]) -> frozenset[Var]:
     """The axes along which a row runs. Without reductions, the whole domain is one row.
 
     A norm's backward reduces over two complementary sets of axes. Its rows run along the set with the innermost axis.
     """
     reductions = [placement for unit, placement in domain.units.items() if is_reduction(unit)]
     reduced = list(dict.fromkeys(placement.axes - placement.write.offset.variables for placement in reductions))
+    if scan_axes:
+        demand(all(each == {*scan_axes} for each in reduced), "a reduction runs along other axes than a scan")
+        return frozenset(scan_axes)
     if not reduced:
         return frozenset(axes)
     if len(reduced) == 1:
@@ -279,8 +317,8 @@ def _levels(domain: Domain, kept: frozenset[Var]) -> dict[Node, Level]:
     level_by_axes[everything] = Level.FULL
     levels = {}
     for unit, placement in domain.units.items():
-        level = level_by_axes.get(placement.write.offset.variables)
-        if level is None or (is_reduction(unit) and placement.axes != everything):
+        level = level_by_axes.get(placement.result_axes)
+        if level is None or ((is_reduction(unit) or is_scan(unit)) and placement.axes != everything):
             raise Refused(f"{unit.op} covers neither the whole domain, nor its rows or columns")
         levels[unit] = level
     return levels

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
-from ..indexing.integers import ceil_div
+from ..indexing.integers import ceil_div, next_power_of_two
 from ..ir import OPS, Node
 from .loops.lanes import REGISTER_BYTES
 
@@ -16,14 +16,17 @@ from .loops.lanes import REGISTER_BYTES
 class Reducer:
     name: str  # That of its struct in prelude/reducers.cuh.
     dtype: torch.dtype  # What it accumulates in.
+    parameters: tuple[int, ...] = ()  # Its template's further arguments.
 
     @property
     def takes_positions(self) -> bool:
-        return self.name in ("ArgMax", "ArgMin")
+        return self.name in ("ArgMax", "ArgMin", "Top")
 
     @property
     def _field_bytes(self) -> tuple[int, ...]:
         value = max(self.dtype.itemsize, REGISTER_BYTES)
+        if self.name == "Top":
+            return (torch.int64.itemsize,) * next_power_of_two(self.parameters[0])
         if self.takes_positions:
             return torch.int64.itemsize, value
         return (value,) * {"Moments": 3, "MaxSum": 2}.get(self.name, 1)
@@ -47,7 +50,8 @@ def reducers_of(operands: Mapping[Node, Hashable]) -> dict[Node, Reducer]:
         # A sum of exponentials tracks the maximum anyway.
         name = "MaxSum" if unit.op == "amax" and operand in has_sum_exp else OPS[unit.op].cuda.partition(".")[0]
         dtype = unit.args[0].dtype
-        reducers[unit] = Reducer(name, torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else dtype)
+        dtype = torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else dtype
+        reducers[unit] = Reducer(name, dtype, (unit.attrs["k"], unit.attrs["largest"]) if name == "Top" else ())
     return reducers
 
 

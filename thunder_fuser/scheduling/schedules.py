@@ -17,6 +17,11 @@ from .target import WARP, Target
 Hold = Literal["none", "registers", "shared"]
 
 
+def shares_results(analysis: Analysis) -> bool:
+    """Whether the threads on a row need each other's results before the kernel ends."""
+    return analysis.passes > 1 or bool(analysis.scans)
+
+
 def _check_block(threads: int, target: Target) -> None:
     demand(threads % WARP == 0 and threads <= target.max_threads, f"no block has {threads} threads")
 
@@ -49,6 +54,7 @@ class MapSchedule:
 
     def check(self, analysis: Analysis, target: Target) -> None:
         demand(not analysis.reductions(), "a flat map cannot reduce")
+        demand(not analysis.scans, "a flat map cannot scan")
         _check_block(self.threads, target)
         _check_vector(self.vector, extent_of(analysis.axes), peel=self.peel)
 
@@ -73,7 +79,7 @@ class RowMapping:
         return self.row_threads * self.rows
 
     def row_axes(self, analysis: Analysis) -> tuple[Var, ...]:
-        return analysis.reduction_axes if analysis.reductions() else analysis.axes[-self.inner_axes :]
+        return analysis.reduction_axes or analysis.axes[-self.inner_axes :]
 
     def check(self, analysis: Analysis, target: Target) -> None:
         _check_block(self.threads, target)
@@ -81,18 +87,24 @@ class RowMapping:
         fits_warps = self.row_threads % WARP == 0 or _is_power_of_two(self.row_threads)
         demand(fits_warps, "a row takes whole warps or an even part of one")
         demand(self.hold in get_args(Hold), f"a row cannot be held in {self.hold!r}")
+        if analysis.scans:
+            demand(not self.peel and self.hold != "shared", "a scan takes whole vectors, in registers")
+            _check_whole_vectors(self.vector, extent_of(analysis.reduction_axes))
 
 
 @dataclass(frozen=True)
 class RowSchedule(RowMapping):
     """Each block takes one group of rows, or `blocks` blocks share one row."""
 
-    blocks: int = 1  # With several passes they are a cluster. With one, a second kernel joins their partial results.
+    blocks: int = 1  # If they share results they are a cluster. Else a second kernel joins their partial results.
 
     def check(self, analysis: Analysis, target: Target) -> None:
         super().check(analysis, target)
         demand(self.blocks == 1 or self.rows == 1, "blocks that share a row take no other")
-        demand(analysis.passes == 1 or self.blocks <= target.max_cluster, "the cluster is too large for this card")
+        demand(
+            not shares_results(analysis) or self.blocks <= target.max_cluster, "the cluster is too large for this card"
+        )
+        demand(not analysis.scans or self.blocks == 1 or self.hold != "none", "blocks that share a scan must hold it")
         demand(not analysis.reductions(Level.COLUMN), "column sums need resident, held rows")
 
 
@@ -105,6 +117,7 @@ class ResidentRowSchedule(RowMapping):
 
     def check(self, analysis: Analysis, target: Target) -> None:
         super().check(analysis, target)
+        demand(not analysis.scans, "a resident grid cannot scan")
         demand(self.stages == 1 or self.hold == "shared", "stages need resident, shared rows")
         if analysis.reductions(Level.COLUMN):
             demand(self.hold != "none" and not self.peel, "column sums need resident, held rows")
@@ -128,7 +141,9 @@ class ColumnSchedule:
         _check_block(self.width * self.depth, target)
         _check_whole_vectors(self.vector, extent_of(across_axes(analysis)))
         demand(_is_power_of_two(self.width), "the width must be a power of two")
-        demand(self.splits == 1 or analysis.passes == 1, "several passes cannot be split across blocks")
+        demand(
+            self.splits == 1 or not shares_results(analysis), "scans or several passes cannot be split across blocks"
+        )
 
 
 @dataclass(frozen=True)
@@ -143,7 +158,7 @@ class TileSchedule:
         return max(8 * self.vector, WARP)
 
     def check(self, analysis: Analysis, target: Target) -> None:
-        is_plain = not analysis.reductions() and not analysis.piece_axes
+        is_plain = not analysis.reduction_axes and not analysis.piece_axes
         demand(is_plain, "a tile can neither reduce nor be split into pieces")
         _check_block(self.threads, target)
         vectors = self.edge**2 // self.vector

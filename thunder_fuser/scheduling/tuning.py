@@ -123,6 +123,8 @@ class ReductionTuning:
     base_registers: int = 20
     # With fewer threads than this, an SM has too few loads in flight to draw what the cost model assumes.
     saturating_threads: int = 512
+    # Across rows, the lanes of one state take at most this many registers.
+    max_state_registers: int = 32
     # Each block of a split grid loops at least this often, or the second launch would not pay.
     min_trips: int = 4
 
@@ -198,6 +200,48 @@ class ResidentTuning:
 
 
 @dataclass(frozen=True)
+class ScanTuning:
+    # A block has this many threads, unless rows are too few or too long for that.
+    threads: int = 256
+    # A thread takes this many of a row's elements at a time.
+    row_elements: int = 16
+    # A thread holds at most this many bytes of a row, counting its loads and the operands of its scans.
+    max_held_bytes: int = 192
+    # With fewer rows than this for each SM, a row is spread over as many threads as can hold it.
+    few_rows_per_sm: int = 2
+    # Across rows, a thread takes this many elements at a time.
+    column_elements: int = 32
+    # Across rows, a block is at least this many bytes wide.
+    min_width_bytes: int = 64
+    # Across rows, blocks are made narrower until there are this many for each SM.
+    blocks_per_sm: int = 4
+    # A scan that leaves the card idle is cut into chunks if each block would take more elements than this.
+    max_block_elements: int = 16384
+    # A chunk has about this many elements where the scan runs along the innermost axis.
+    row_chunk: int = 4096
+    # A chunk has about this many elements where it does not.
+    column_chunk: int = 256
+
+
+@dataclass(frozen=True)
+class ExpansionTuning:
+    """For the ops that `expansions/` writes in terms of others."""
+
+    # A reduction of up to this many elements becomes pointwise work, if it has many results.
+    max_unrolled: int = 16
+    # Results are many if there is one for this share of the card's threads.
+    many_results_share: float = 0.125
+    # A scatter of up to this many values along its axis becomes a chain of selects.
+    max_selects: int = 8
+    # A sorted scatter first sums runs of this many equal indices, so that no thread has a long loop.
+    run_length: int = 32
+    # A linear layer on up to this many rows becomes reductions.
+    max_linear_rows: int = 8
+    # A thread computes a linear layer's input again for each row of the weight, if that takes this many instructions.
+    max_repeated_instructions: int = 16
+
+
+@dataclass(frozen=True)
 class FinishTuning:
     """For the second kernel, which joins partial results."""
 
@@ -219,6 +263,8 @@ class LoweringTuning:
     max_unroll_from_shared: int = 4
     # ptxas may keep this many values unpacked between passes; more would cost resident threads.
     max_unpacked: int = 32
+    # A loop over a segment has the loads of this many elements in flight.
+    segment_batch: int = 4
     # Column states share one barrier if their scratch memory would fit this many times in a block's shared memory.
     column_scratches_per_block: int = 4
 
@@ -234,6 +280,8 @@ class Tuning:
     reduction: ReductionTuning = ReductionTuning()
     normalization: NormalizationTuning = NormalizationTuning()
     resident: ResidentTuning = ResidentTuning()
+    scan: ScanTuning = ScanTuning()
+    expansions: ExpansionTuning = ExpansionTuning()
     finish: FinishTuning = FinishTuning()
     lowering: LoweringTuning = LoweringTuning()
 

@@ -50,6 +50,8 @@ _STORED = {
     torch.int64: INT64,
     torch.float16: ScalarType("f16", ScalarKind.STORAGE, 2),
     torch.bfloat16: ScalarType("bf16", ScalarKind.STORAGE, 2),
+    torch.float8_e4m3fn: ScalarType("e4m3", ScalarKind.STORAGE, 1),
+    torch.float8_e5m2: ScalarType("e5m2", ScalarKind.STORAGE, 1),
     torch.float32: FLOAT,
     torch.float64: DOUBLE,
 }
@@ -112,7 +114,7 @@ class Accumulator:
 
     name: str
     element: ScalarType
-    flags: tuple[bool, ...]  # The template arguments that follow `element`.
+    flags: tuple[int, ...]  # The template arguments that follow `element`.
     nbytes: int
 
 

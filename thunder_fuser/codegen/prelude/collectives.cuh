@@ -27,14 +27,17 @@ template <int First, int Last, class State> DEVICE void merge_lanes(State& state
   }
 }
 
+// The state of another thread of the warp.
+template <class State> DEVICE State state_from(const State& state, int lane) {
+  const auto mine = Words<State>::of(state);
+  return Words<State>::gather([&](int w) { return shuffle_from(mine.words[w], lane); });
+}
+
 // Merges among `Count` neighbouring threads of a warp. A state of several words may round differently depending on
 // which side merges the other, so all threads then copy the first one's result.
 template <int Count, class State> DEVICE void reduce_lanes(State& state) {
   merge_lanes<1, Count>(state);
-  if constexpr (Count > 1 && sizeof(State) > 4) {
-    const auto mine = Words<State>::of(state);
-    state = Words<State>::gather([&](int w) { return shuffle_from(mine.words[w], threadIdx.x % 32 / Count * Count); });
-  }
+  if constexpr (Count > 1 && sizeof(State) > 4) state = state_from(state, threadIdx.x % 32 / Count * Count);
 }
 
 // Writes a state as column `slot` of `slots`, and moves `scratch` on to the next state's place.
@@ -43,8 +46,6 @@ template <class State> DEVICE void put_state(unsigned*& scratch, int slots, int 
 #pragma unroll
   for (int w = 0; w < mine.COUNT; ++w, scratch += slots) scratch[slot] = mine.words[w];
 }
-
-DEVICE constexpr int next_power_of_two(int n) { return n <= 1 ? 1 : 2 * next_power_of_two((n + 1) / 2); }
 
 // Gives every thread the merge of `Count` states. `word(w, n)` fetches word `w` of state `n`.
 template <int Count, class State, class Source> DEVICE void reduce_fetched(State& state, Source word) {
@@ -136,7 +137,7 @@ template <int Lanes = 1, class State> DEVICE void store_partial(uint8* partials,
 // Merges rows `first`, `first + Step`, ... of one column of a `rows` x `columns` matrix of partials.
 template <int Step, class State>
 DEVICE void merge_partials(State& state, const uint8* partials, int first, int rows, int64 column, int64 columns) {
-  constexpr int BATCH = 8;  // So many loads are in flight at once.
+  constexpr int BATCH = sizeof(State) > 32 ? 1 : 8;  // So many loads are in flight at once.
   for (; first < rows; first += BATCH * Step) {
     State batch[BATCH];
 #pragma unroll

@@ -43,6 +43,21 @@ DEVICE float unpack_f16(unsigned short bits) {
   return x;
 }
 
+#if __CUDA_ARCH__ >= 890
+#define HAS_FLOAT8_INSTRUCTIONS
+// These round two floats to 8 bits, as the low and the high byte. A value that is too large becomes the largest number.
+DEVICE unsigned saturate_e4m3(float low, float high) {
+  unsigned short pair;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+DEVICE unsigned saturate_e5m2(float low, float high) {
+  unsigned short pair;
+  asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+#endif
+
 // Makes the compiler treat `word` as a new value. It then unpacks the word again, instead of keeping the floats from an
 // earlier pass in twice the registers. The empty `asm` is free, but ptxas sees through it. To stop ptxas too costs one
 // instruction: a multiplication by gridDim.y, which is always 1.
@@ -98,9 +113,27 @@ template <int Bytes> DEVICE void write_global(void* address, Chunk<Bytes> chunk)
   *static_cast<Chunk<Bytes>*>(address) = chunk;
 }
 
+DEVICE void add_global(float* address, float x) { atomicAdd(address, x); }
+DEVICE void add_global(double* address, double x) { atomicAdd(address, x); }
+DEVICE void add_global(int* address, int x) { atomicAdd(address, x); }
+DEVICE void add_global(long long* address, long long x) { atomicAdd(reinterpret_cast<unsigned long long*>(address), x); }
+// Adds to four floats at an address that is a multiple of 16. Each of the four is atomic by itself.
+DEVICE void add_global(float* address, float a, float b, float c, float d) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(address), "f"(a), "f"(b), "f"(c), "f"(d));
+#else
+  atomicAdd(address, a), atomicAdd(address + 1, b), atomicAdd(address + 2, c), atomicAdd(address + 3, d);
+#endif
+}
+// Stores `wanted` if memory holds `expected`, and returns what it held.
+template <class Word> DEVICE Word swap_global(Word* address, Word expected, Word wanted) {
+  return atomicCAS(address, expected, wanted);
+}
+
+DEVICE void note_index(bool is_bad, bool& failed) { failed |= is_bad; }
 // Stops the kernel; the next synchronisation reports a device-side assert.
 DEVICE void report_index_out_of_range() {
-  __assertfail("index out of range", "thunder_fuser", 0, "an indirect load", 1);
+  __assertfail("index out of range", "thunder_fuser", 0, "an indirect access", 1);
 }
 
 // ---- Shared memory, aligned to 16 bytes

@@ -1,4 +1,4 @@
-// Scalar types, and arithmetic with eager PyTorch's rules. A 16-bit float exists only in memory: in a kernel it is a
+// Scalar types, and arithmetic with eager PyTorch's rules. A narrower float exists only in memory: in a kernel it is a
 // float that has been rounded.
 #pragma once
 
@@ -9,15 +9,18 @@ using int64 = long long;
 using uint64 = unsigned long long;
 struct bf16 { unsigned short bits; };
 struct f16 { unsigned short bits; };
+struct e4m3 { uint8 bits; };
+struct e5m2 { uint8 bits; };
 
 template <class A, class B> constexpr bool is_same = false;
 template <class A> constexpr bool is_same<A, A> = true;
 template <class T> constexpr bool is_float = is_same<T, float> || is_same<T, double>;
+template <class T> constexpr bool is_float8 = is_same<T, e4m3> || is_same<T, e5m2>;
 
 template <bool Condition, class A, class B> struct Choose { using type = A; };
 template <class A, class B> struct Choose<false, A, B> { using type = B; };
 // The type in which a kernel computes with elements of type T.
-template <class T> using Computed = typename Choose<is_same<T, bf16> || is_same<T, f16>, float, T>::type;
+template <class T> using Computed = typename Choose<is_same<T, bf16> || is_same<T, f16> || is_float8<T>, float, T>::type;
 template <class T> using Unsigned = typename Choose<sizeof(T) == 8, uint64, unsigned>::type;
 
 DEVICE float infinity() { return float_from_bits(0x7f800000); }
@@ -133,11 +136,14 @@ DEVICE float approx_erf(float x) {
   return fabsf(x) < 0.08f ? small : large;
 }
 
-// ---- Indirect loads
+// ---- Indirect accesses
 
 // A negative position is large as an unsigned number, so one comparison tests both ends.
-template <class Index> DEVICE Index checked_index(int64 position, int64 extent) {
-  if (uint64(position) < uint64(extent)) return Index(position);
-  report_index_out_of_range();
-  return 0;
+template <class Index> DEVICE Index checked_index(int64 position, int64 extent, bool& failed) {
+  const bool is_bad = uint64(position) >= uint64(extent);
+  note_index(is_bad, failed);
+  return is_bad ? 0 : Index(position);
+}
+template <class Index> DEVICE Index clamped_index(int64 position, int64 extent) {
+  return Index(position < 0 ? 0 : position < extent ? position : extent);
 }

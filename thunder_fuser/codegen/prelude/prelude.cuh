@@ -3,10 +3,13 @@
 
 #include "hardware.cuh"
 #include "numbers.cuh"
+#include "float8.cuh"
 #include "division.cuh"
 #include "special.cuh"
 #include "vectors.cuh"
 #include "reducers.cuh"
 #include "collectives.cuh"
+#include "scans.cuh"
+#include "atomics.cuh"
 #include "random.cuh"
 #include "table.cuh"

@@ -37,6 +37,13 @@ struct Smaller {
   template <class T> DEVICE T operator()(T a, T b) const { return minimum(a, b); }
 };
 
+// log(exp(a) + exp(b)), without overflow.
+struct LogPlus {
+  template <class T> DEVICE static T identity() { return lowest<T>(); }
+  DEVICE float operator()(float a, float b) const { return maximum(a, b) + log1pf(expf(a == b ? 0 : -fabsf(a - b))); }
+  DEVICE double operator()(double a, double b) const { return maximum(a, b) + log1p(exp(a == b ? 0 : -fabs(a - b))); }
+};
+
 // A reduction whose state is one value, which `Join` combines with the next.
 template <class T, class Join> struct Fold {
   using Word = typename Choose<(sizeof(T) < 4), int, T>::type;
@@ -51,6 +58,7 @@ template <class T> using Sum = Fold<T, Plus>;
 template <class T> using Product = Fold<T, Times>;
 template <class T> using Max = Fold<T, Larger>;
 template <class T> using Min = Fold<T, Smaller>;
+template <class T> using LogSum = Fold<T, LogPlus>;
 
 // The position of the largest or the smallest value. NaN beats every number, and the first of equal values wins.
 template <class T, class Order> struct Extremum {
@@ -70,6 +78,59 @@ template <class T, class Order> struct Extremum {
 };
 template <class T> using ArgMax = Extremum<T, Larger>;
 template <class T> using ArgMin = Extremum<T, Smaller>;
+
+DEVICE constexpr int next_power_of_two(int n) { return n <= 1 ? 1 : 2 * next_power_of_two((n + 1) / 2); }
+
+// The `K` largest or smallest values, of float or int, with their positions. Each is one 64-bit key that is larger the
+// better the value is, and among equal values the earlier. The keys are kept in descending order by bitonic networks,
+// whose subscripts are constants, so that they stay in registers.
+template <class T, int K, bool Largest> struct Top {
+  static constexpr int SLOTS = next_power_of_two(K);
+  Vec<uint64, SLOTS> keys = {};
+
+  // Flipping the other bits of a negative float orders floats as integers. Doing it again undoes it.
+  DEVICE static unsigned ordered(unsigned bits) { return is_float<T> ? bits ^ (unsigned(int(bits) >> 31) >> 1) : bits; }
+  static constexpr unsigned TO_UNSIGNED = Largest ? 0x80000000 : 0x7fffffff;
+  DEVICE static uint64 key(T x, int64 position) {
+    const unsigned bits = x != x ? 0x7fffffff : same_bits<unsigned>(x);
+    return uint64(ordered(bits) ^ TO_UNSIGNED) << 32 | ~unsigned(position);
+  }
+
+  // Puts each pair of keys whose places differ by the bits of `mask` in order.
+  template <int N> DEVICE static void exchange(Vec<uint64, N>& some, int mask) {
+#pragma unroll
+    for (int n = 0; n < N; ++n) {
+      if ((n ^ mask) > n) {
+        const uint64 a = some[n], b = some[n ^ mask];
+        some[n] = a > b ? a : b, some[n ^ mask] = a > b ? b : a;
+      }
+    }
+  }
+  // Sorts each run of `Length` keys, which have to be bitonic.
+  template <int Length, int N> DEVICE static void sort_bitonic(Vec<uint64, N>& some) {
+    if constexpr (Length > 1) exchange(some, Length / 2), sort_bitonic<Length / 2>(some);
+  }
+  template <int Length, int N> DEVICE static void sort(Vec<uint64, N>& some) {
+    if constexpr (Length > 1) sort<Length / 2>(some), exchange(some, Length - 1), sort_bitonic<Length / 2>(some);
+  }
+  template <int N> DEVICE void merge_sorted(const Vec<uint64, N>& others) {
+#pragma unroll
+    for (int n = 0; n < N && n < SLOTS; ++n) keys[SLOTS - 1 - n] = maximum(keys[SLOTS - 1 - n], others[n]);
+    sort_bitonic<SLOTS>(keys);
+  }
+
+  DEVICE void add(T x, int64 position) { add(Vec<T, 1>{{x}}, Vec<int64, 1>{{position}}); }
+  template <int N> DEVICE void add(const Vec<T, N>& xs, const Vec<int64, N>& positions) {
+    Vec<uint64, N> candidates;
+    bool is_needed = false;  // Far into a long row, few vectors are.
+#pragma unroll
+    for (int e = 0; e < N; ++e) candidates[e] = key(xs[e], positions[e]), is_needed |= candidates[e] >> 32 >= keys[K - 1] >> 32;
+    if (is_needed) sort<N>(candidates), merge_sorted(candidates);
+  }
+  DEVICE void merge(const Top& other) { merge_sorted(other.keys); }
+  DEVICE T value(int rank) const { return same_bits<T>(ordered(unsigned(keys[rank] >> 32) ^ TO_UNSIGNED)); }
+  DEVICE int64 position(int rank) const { return ~unsigned(keys[rank]); }
+};
 
 // Mean and variance without cancellation: Welford's update, and Chan's for joining two sets.
 template <class T> struct Moments {

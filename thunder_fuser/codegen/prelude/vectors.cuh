@@ -23,13 +23,14 @@ template <class T, int N> struct Packed {
       if constexpr (is_float<T>) return float_from_bits(word);
       else if constexpr (is_same<T, bf16>) return float_from_bits(shift ? word & 0xffff0000 : word << 16);
       else if constexpr (is_same<T, f16>) return unpack_f16(word >> shift);
+      else if constexpr (is_float8<T>) return unpack_float8<T>(word >> shift);
       else if constexpr (is_same<T, bool>) return word & 0xffu << shift;
       else return T(word >> shift);
     }
   }
 };
 
-// Converts values to their form in memory, which rounds them if T is a 16-bit float.
+// Converts values to their form in memory, which rounds them if T is a narrow float.
 template <class T, int N> DEVICE Packed<T, N> pack(const Vec<Computed<T>, N>& values) {
   Packed<T, N> packed = {};
 #pragma unroll
@@ -47,6 +48,8 @@ template <class T, int N> DEVICE Packed<T, N> pack(const Vec<Computed<T>, N>& va
       if (e % 2 == 0) word = pack_bf16(values[e], values[(e + 1) % N]);
     } else if constexpr (is_same<T, f16>) {
       if (e % 2 == 0) word = pack_f16(values[e], values[(e + 1) % N]);
+    } else if constexpr (is_float8<T>) {
+      if (e % 2 == 0) word |= pack_float8<T>(values[e], values[(e + 1) % N]) << e % 4 * 8;
     } else {
       word |= (unsigned(values[e]) & ~0u >> (32 - 8 * sizeof(T))) << e * sizeof(T) % 4 * 8;
     }

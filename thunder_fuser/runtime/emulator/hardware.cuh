@@ -71,7 +71,28 @@ template <int Bytes> DEVICE void write_global(void* address, Chunk<Bytes> chunk)
   emulator_write(address, &chunk, Bytes);
 }
 
-DEVICE void report_index_out_of_range() { emulator_fail("index out of range in an indirect load"); }
+// No other thread runs between the read and the write.
+template <class T> DEVICE void add_global(T* address, T x) {
+  T sum = same_bits<T>(read_global<sizeof(T)>(address));
+  if constexpr (T(0.5) != 0) sum += x;
+  else __builtin_add_overflow(sum, x, &sum);
+  emulator_write(address, &sum, sizeof(T));
+}
+DEVICE void add_global(float* address, float a, float b, float c, float d) {
+  read_global<16>(address);  // This checks the alignment.
+  add_global(address, a), add_global(address + 1, b), add_global(address + 2, c), add_global(address + 3, d);
+}
+template <class Word> DEVICE Word swap_global(Word* address, Word expected, Word wanted) {
+  const Word found = same_bits<Word>(read_global<sizeof(Word)>(address));
+  if (found == expected) emulator_write(address, &wanted, sizeof(Word));
+  return found;
+}
+
+// A process outlives this fault here, so it is reported before a scatter can write to the wrong place.
+DEVICE void report_index_out_of_range() { emulator_fail("index out of range in an indirect load or store"); }
+DEVICE void note_index(bool is_bad, bool&) {
+  if (is_bad) report_index_out_of_range();
+}
 
 // ---- Shared memory
 

@@ -10,10 +10,10 @@ from ..analysis import Analysis, demand
 def across_axes(analysis: Analysis) -> tuple[Var, ...]:
     """The axes along which a thread stays put under a ColumnSchedule, while it loops over the others.
 
-    With reductions these are the kept axes. Without, they are the axes of those broadcast operands that vary along the
-    innermost axis, such as the channel of a channels-last batch norm.
+    With reductions or scans these are the kept axes. Without, they are the axes of those broadcast operands that vary
+    along the innermost axis, such as the channel of a channels-last batch norm.
     """
-    if analysis.reductions():
+    if analysis.reduction_axes:
         return analysis.kept_axes
     innermost = {*analysis.axes[-1:]}
     per_column = [load.offset.variables for load in analysis.cached_loads if load.offset.variables & innermost]

@@ -10,13 +10,13 @@ longer one is split.
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 from ...indexing import Expr, Predicate, Var, extent_of, flatten, typical_extent
 from ...indexing.sizes import divides, known_equal, upper
 from ...ir import OPS, Kind, Node
-from .inline import Index, Inliner, offset_of
+from .inline import Index, Inliner, looped_over, offset_of
 from .problem import Problem
 from .terms import Access, Terms, substitute_predicate, topological_order
 
@@ -25,7 +25,7 @@ from .terms import Access, Terms, substitute_predicate, topological_order
 class Placement:
     """One unit on a domain's axes."""
 
-    # The position of the unit's element, or for a reduction that of its operand's, in terms of the axes.
+    # The position of the unit's element, in terms of the axes. See `looped_over` for a reduction and a scatter.
     index: Index
     write: Access  # Where its result would lie in memory, whether or not it is stored.
     reads: tuple[Access, ...]  # What it reads of inputs and of other units.
@@ -34,6 +34,11 @@ class Placement:
     @property
     def axes(self) -> frozenset[Var]:
         return frozenset().union(*(at.variables for at in self.index))
+
+    @property
+    def result_axes(self) -> frozenset[Var]:
+        """The axes along which the unit has different results."""
+        return self.axes if self.write.node.op == "scatter" else self.write.offset.variables
 
     def substitute(self, values: Mapping[Var, Expr]) -> Placement:
         return Placement(
@@ -63,6 +68,10 @@ class Domain:
         units = {unit: placement.substitute(values) for unit, placement in self.units.items()}
         return Domain(axes, units, self.boundary)
 
+    def mirrored(self, axes: Iterable[Var]) -> Domain:
+        """With these axes running the other way."""
+        return self.substitute({axis: axis.expr * -1 + axis.high for axis in axes}, self.axes)
+
     def accesses(self) -> Iterator[Access]:
         """Every access of every unit, the writes first."""
         yield from (placement.write for placement in self.units.values())
@@ -73,14 +82,15 @@ class Domain:
 def domain_of(problem: Problem, unit: Node, boundary: Container[Node]) -> Domain:
     """The loops of one unit alone: an axis for each dimension above 1, split further where that removes a division."""
     is_reduction = OPS[unit.op].kind is Kind.REDUCTION
-    shape = unit.args[0].shape if is_reduction else unit.shape
+    shape = looped_over(unit).shape
     axes = {dim: Var("axis", size) for dim, size in enumerate(shape) if size > 1}
     index = tuple(axes[dim].expr if dim in axes else Expr() for dim in range(len(shape)))
     result_index = tuple(at for dim, at in enumerate(index) if not is_reduction or dim not in unit.attrs["axes"])
-    terms = topological_order([Inliner(problem, Terms(), boundary, {}).compute(unit, index)])
+    value = Inliner(problem, Terms(), boundary, {}).compute(unit, index)
+    terms = topological_order([value, value.detail.body] if value.op == "segment" else [value])
     placement = Placement(
         index,
-        Access(unit, offset_of(problem, unit, result_index)),
+        value.detail if value.op == "scattered" else Access(unit, offset_of(problem, unit, result_index)),
         tuple(term.detail for term in terms if term.op == "load"),
         tuple(term.detail for term in terms if term.op == "select"),
     )
@@ -122,7 +132,9 @@ def merge(first: Domain, second: Domain) -> Domain | None:
         pair = _next_pair(large, small, matched)
         if pair is None:
             return None
-        large_axis, small_axis = pair
+        large_axis, small_axis, are_opposed = pair
+        if are_opposed:
+            small = small.mirrored([small_axis])
         if known_equal(large_axis.extent, small_axis.extent):
             matched[small_axis] = large_axis
         elif divides(small_axis.extent, large_axis.extent):
@@ -134,8 +146,11 @@ def merge(first: Domain, second: Domain) -> Domain | None:
     return Domain(large.axes, units, large.boundary)
 
 
-def _next_pair(large: Domain, small: Domain, matched: Mapping[Var, Var]) -> tuple[Var, Var] | None:
-    """Two free axes that take the same step through one buffer, and whose extents divide one another."""
+def _next_pair(large: Domain, small: Domain, matched: Mapping[Var, Var]) -> tuple[Var, Var, bool] | None:
+    """Two free axes that take the same step through one buffer, and whose extents divide one another.
+
+    The last result says whether they take it in opposite directions, as on the two sides of a flip.
+    """
     free_large = [axis for axis in large.axes if axis not in matched.values()]
     free_small = [axis for axis in small.axes if axis not in matched]
     large_offsets, small_offsets = _first_offsets(large), _first_offsets(small)
@@ -154,7 +169,8 @@ def _next_pair(large: Domain, small: Domain, matched: Mapping[Var, Var]) -> tupl
             for large_axis, large_step in _steps(large_offset, free_large):
                 a, b = large_axis.extent, small_axis.extent
                 if known_equal(large_step, small_step) and (divides(a, b) or divides(b, a)):
-                    return large_axis, small_axis
+                    steps = large_offset.coefficient(large_axis), small_offset.coefficient(small_axis)
+                    return large_axis, small_axis, not known_equal(*steps)
     return None
 
 

@@ -14,11 +14,11 @@ from collections.abc import Container, Generator, Mapping
 
 import torch
 
-from ...indexing import ALWAYS, NEVER, Expr, Predicate, conjunction, flatten, total, unflatten
+from ...indexing import ALWAYS, NEVER, Expr, Predicate, Var, conjunction, flatten, total, unflatten
 from ...indexing.sizes import divides, is_static, known_equal, upper
 from ...ir import OPS, Kind, Node
 from .problem import Problem
-from .terms import Access, Rounding, Term, Terms
+from .terms import Access, Rounding, Segment, Term, Terms
 
 # A position in a node, with one expression for each of its axes.
 Index = tuple[Expr, ...]
@@ -34,6 +34,12 @@ def offset_of(problem: Problem, node: Node, index: Index) -> Expr:
     return total(at * stride for at, stride, size in zip(index, strides, node.shape, strict=True) if size > 1)
 
 
+def looped_over(unit: Node) -> Node:
+    """The tensor whose elements a unit's loops visit: a reduction's operand, a scatter's values, or else its own."""
+    kind = OPS[unit.op].kind
+    return unit.args[0] if kind is Kind.REDUCTION else unit.args[1] if kind is Kind.SCATTER else unit
+
+
 class Inliner:
     """Inlines back to the inputs and to the nodes in `boundary`. Those are loaded, unless `local` has their terms."""
 
@@ -42,11 +48,14 @@ class Inliner:
         self._known: dict[Request, Term] = {}
 
     def compute(self, node: Node, index: Index) -> Term:
-        """The term that computes `node`, even if it is on the boundary. For a reduction it is the operand's term."""
-        is_reduction = OPS[node.op].kind is Kind.REDUCTION
-        request = (node.args[0] if is_reduction else node, index, ALWAYS)
+        """The term that computes `node`, even if it is on the boundary. `index` lies in `looped_over(node)`.
+
+        For a reduction or a scan it is the operand's term.
+        """
+        takes_operand = OPS[node.op].kind in (Kind.REDUCTION, Kind.SCAN)
+        request = (node.args[0] if takes_operand else node, index, ALWAYS)
         # A stack of generators stands in for recursion, since a long chain of ops would exceed Python's limit.
-        stack = [(request, self._read(*request) if is_reduction else self._compute(*request))]
+        stack = [(request, self._read(*request) if takes_operand else self._compute(*request))]
         result: Term | None = None
         while True:
             request, steps = stack[-1]
@@ -86,6 +95,10 @@ class Inliner:
             return (yield from select(node, index, predicate))
         if kind is Kind.INDIRECT:
             return (yield from self._indirect(node, index, predicate))
+        if kind is Kind.SCATTER:
+            return (yield from self._scatter(node, index))
+        if kind is Kind.SEGMENTED:
+            return (yield from self._segment(node, index))
         operands = []
         for arg in node.args:
             arg_index = index if arg.shape else ()
@@ -159,6 +172,23 @@ class Inliner:
         value = yield x, (*index[:axis], variable.expr, *index[stop:]), predicate
         # The check has to run even where the value turns out not to depend on the position.
         return self.terms.make("after", (value, checked), node.dtype, None)
+
+    def _scatter(self, node: Node, index: Index) -> Steps:
+        _, values, *indices = node.args
+        operands, target = [(yield values, index, ALWAYS)], list(index)
+        for axis, positions in zip(node.attrs["axes"], indices, strict=True):
+            operands.append(self.terms.checked((yield positions, index, ALWAYS), node.shape[axis], ALWAYS))
+            target[axis] = operands[-1].detail[0].expr
+        write = Access(node, offset_of(self.problem, node, tuple(target)))
+        return self.terms.make("scattered", tuple(operands), node.dtype, write)
+
+    def _segment(self, node: Node, index: Index) -> Steps:
+        (x, starts, stops), axis = node.args, node.attrs["axis"]
+        start = yield starts, index[axis : axis + 1], ALWAYS
+        stop = yield stops, index[axis : axis + 1], ALWAYS
+        variable = Var("member", x.shape[axis])
+        body = yield x, (*index[:axis], variable.expr, *index[axis + 1 :]), ALWAYS
+        return self.terms.segment(start, stop, Segment(node.op, variable, body))
 
 
 def _source_index(node: Node, index: Index) -> Index:

@@ -11,8 +11,8 @@ import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from ...indexing import Expr, Predicate, Var, extent_of, unravel
-from ...indexing.sizes import divides, is_static, lower, typical, upper
+from ...indexing import Expr, Predicate, Var, conjunction, extent_of, unravel
+from ...indexing.sizes import common_divisor, divides, is_static, lower, typical, upper
 from ...indexing.strides import span
 from ...ir import Node
 from ..analysis import Analysis
@@ -130,6 +130,31 @@ class Lanes:
             return None
         return VectorAccess(node, base, access.predicate, width, self._alignment(node, base, width)), place
 
+    def covering_vectors(self, access: Access) -> list[tuple[VectorAccess, int]] | None:
+        """For a load that `vector_access` cannot serve: each lane's aligned vector, and its place in it.
+
+        The lanes have to lie at fixed distances, as in `x[j - 1]`, `x[3 * j]` or `x[j // 2]`. A vector is loaded if it
+        lies in the tensor, even for lanes whose own predicate fails. The select around the load discards those.
+        """
+        node, lane = access.node, self.lane
+        if lane is None or self.head_variable:
+            return None
+        offsets = [access.offset.substitute({lane: Expr(constant=at)}) for at in range(self.vector)]
+        start, size = Expr(offsets[0].terms), span(node.shape, self.analysis.problem.strides[node])
+        if any(not is_static(offset.constant) or Expr(offset.terms) != start for offset in offsets):
+            return None
+        width = common_divisor(
+            VECTOR_BYTES // node.dtype.itemsize, start.multiple_of, size, self.analysis.misalignment(node)
+        )
+        if 2 * len({offset.constant // width for offset in offsets}) > max(self.vector, 4) + 2 or width == 1:
+            return None
+        for_all_lanes = [condition for condition in access.predicate if lane not in condition.variables]
+
+        def vector_at(base: Expr) -> VectorAccess:
+            return VectorAccess(node, base, conjunction([*for_all_lanes, base, base * -1 + (size - 1)]), width, width)
+
+        return [(vector_at(offset - offset.constant % width), offset.constant % width) for offset in offsets]
+
     def _alignment(self, node: Node, base: Expr, width: int) -> int:
         """The elements of which the address at `base` is proven to be a multiple, up to one full instruction."""
         address = base + self.analysis.misalignment(node)
@@ -144,6 +169,8 @@ class Lanes:
         for access in accesses:
             if found := self.vector_access(access.substitute(self.values)):
                 vectors.add(found[0])
+            elif access in self.analysis.loads and (covering := self.covering_vectors(access.substitute(self.values))):
+                vectors.update(vector for vector, _ in covering)
             else:
                 gathers.append(access)
         return vectors, gathers

@@ -20,13 +20,15 @@ from .domain import Domain
 MAX_PIECES = 12
 
 
-def split_into_pieces(domain: Domain, candidates: Sequence[Var]) -> tuple[Domain, tuple[Var, ...]]:
+def split_into_pieces(
+    domain: Domain, candidates: Sequence[Var], most: int = MAX_PIECES
+) -> tuple[Domain, tuple[Var, ...]]:
     """The domain with some of `candidates` split, the innermost first, and the axes that count the pieces."""
     piece_axes: list[Var] = []
     for axis in reversed(candidates):
         width = functools.reduce(common_factor, _boundaries(domain, axis), axis.extent)
         pieces = axis.extent // width
-        if not is_static(pieces) or pieces == 1 or extent_of(piece_axes) * pieces > MAX_PIECES:
+        if not is_static(pieces) or pieces == 1 or extent_of(piece_axes) * pieces > most:
             continue
         at = domain.axes.index(axis)
         if width > 1:

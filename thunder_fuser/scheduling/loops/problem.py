@@ -17,9 +17,13 @@ from ...indexing.strides import dense_strides, may_overlap_itself
 from ...ir import OPS, Graph, Kind, Node
 from ...ir.graph import Shape, ancestors
 from ...ir.precision import approximable, shared_products
-from ...ir.simplify import SimplifyingBuilder
 from ..arguments import ArgumentLayout
+from ..expansions import expanded
+from ..expansions.builder import ExpandingBuilder
+from ..expansions.in_place import scatters_in_place
+from ..expansions.linear import becomes_reductions
 from ..settings import Settings
+from ..target import Target
 from .eager_strides import axis_order, fresh_strides, view_strides
 
 
@@ -51,6 +55,10 @@ class Problem:
     outputs: list[Alias] = field(default_factory=list)
     stored: dict[Node, Shape] = field(default_factory=dict)  # Values that must reach memory, with these strides.
     updates: dict[Node, Node] = field(default_factory=dict)  # From a stored value to the argument it replaces.
+    # From a value to the one whose memory it is written to: a scatter's argument, or the scatter that a base is for.
+    written_to: dict[Node, Node] = field(default_factory=dict)
+    materialized: set[Node] = field(default_factory=set)  # Values that must not be inlined into their readers.
+    stacks: set[Node] = field(default_factory=set)  # Values that are put together from several reductions' results.
     library: dict[Node, Library] = field(default_factory=dict)  # The call behind each library result.
     strides: dict[Node, Shape] = field(default_factory=dict)  # The strides that each node has if it is stored.
     approximable: set[Node] = field(default_factory=set)  # Nodes that may use fast approximations.
@@ -61,51 +69,72 @@ class Problem:
         """Whether `node` is a scalar argument that the kernel gets as a parameter, and not through memory."""
         return node in self.arguments and self.arguments[node] is None
 
+    def owner(self, node: Node) -> Node:
+        """The value in whose memory `node` lies."""
+        while node in self.written_to:
+            node = self.written_to[node]
+        return node
+
     def misalignment(self, node: Node) -> int:
         """How many elements the first one of `node` lies past a vector boundary. Our own allocations are aligned."""
-        layout = self.arguments.get(node)
+        layout = self.arguments.get(self.owner(node))
         return layout.misalignment // node.dtype.itemsize if layout else 0
 
 
-def make_problem(graph: Graph, layouts: Sequence[ArgumentLayout | None], settings: Settings) -> Problem:
+def make_problem(graph: Graph, layouts: Sequence[ArgumentLayout | None], settings: Settings, target: Target) -> Problem:
     layout_of = dict(zip(graph.inputs, layouts, strict=True))
     aliases = _aliases(graph.nodes, {node: layout.strides for node, layout in layout_of.items() if layout})
-    library_operands = [arg for node in graph.nodes if OPS[node.op].kind is Kind.LIBRARY for arg in node.args]
-    needs_memory = {aliases[node].base for node in (*graph.outputs, *library_operands)}
+    most_rows = target.tuning.expansions.max_linear_rows
+    calls = {n for n in graph.nodes if OPS[n.op].kind is Kind.LIBRARY and not becomes_reductions(n, most_rows)}
+    needs_memory = {aliases[node].base for node in (*graph.outputs, *(arg for call in calls for arg in call.args))}
+    in_place = scatters_in_place(graph, layout_of, needs_memory)
+    given_strides = {node: alias.strides for node, alias in aliases.items()}
 
     # Both tables lead from a given node to a simplified one: to its value, and to the owner of its memory.
-    problem, builder = Problem(settings), SimplifyingBuilder()
+    problem, builder = Problem(settings), ExpandingBuilder(graph, given_strides, in_place, settings, target)
     values = {node: builder.apply(node.op, **node.attrs) for node in graph.inputs}
     owners = {node: values[node] for node, layout in layout_of.items() if layout}
     problem.arguments = {values[node]: layout for node, layout in layout_of.items()}
+    builder.input_strides = {node: layout.strides for node, layout in problem.arguments.items() if layout}
 
     def view_of_owner(node: Node) -> Alias:
         return replace(aliases[node], base=owners[aliases[node].base])
 
     for position, node in enumerate(graph.nodes):
-        if OPS[node.op].kind is Kind.LIBRARY:
+        if node in calls:
             owners[node] = values[node] = builder.input(node.shape, node.dtype)
             problem.library[values[node]] = Library(node.op, tuple(map(view_of_owner, node.args)))
         elif node not in layout_of:
-            values[node] = builder.apply(node.op, *(values[arg] for arg in node.args), **node.attrs)
-            problem.given.setdefault(values[node], []).append(position)
+            values[node] = value = expanded(builder, node, [values[arg] for arg in node.args])
+            problem.given.setdefault(value, []).append(position)
+            if node in in_place and value.op == "scatter":
+                problem.written_to[value], problem.stored[value] = value.args[0], given_strides[in_place[node]]
         if node in needs_memory and node not in owners:
-            # Two results that simplify to one value are still two tensors. Sources and shape ops get a copy too, so
-            # that their other readers go on inlining them.
+            # Two results that simplify to one value are still two tensors. Sources, shape ops and stacks get a copy
+            # too, so that their other readers go on inlining them.
             value = values[node]
-            if value in problem.stored or OPS[value.op].kind in (Kind.SOURCE, Kind.REINDEX):
+            if value in builder.stacks or value in problem.stored or OPS[value.op].kind in (Kind.SOURCE, Kind.REINDEX):
                 value = builder.private_copy(value)
             owners[node] = value
             problem.stored[value] = aliases[node].strides
     for argument, new_value in graph.updates:
-        if argument.numel and values[new_value] is not values[argument]:
+        if argument.numel and problem.owner(values[new_value]) is not values[argument]:
             # The new value takes the argument's strides where it can, since only then may it be written in place.
             copy, strides = builder.private_copy(values[new_value]), aliases[argument].strides
             problem.updates[copy] = values[argument]
             problem.stored[copy] = dense_strides(copy.shape) if may_overlap_itself(copy.shape, strides) else strides
     problem.outputs = [view_of_owner(output) for output in graph.outputs]
+    for result, (op, operands) in builder.calls.items():
+        problem.stored |= {operand: dense_strides(operand.shape) for operand in operands}
+        problem.library[result] = Library(op, tuple(Alias(x, x.shape, problem.stored[x]) for x in operands))
     problem.nodes = ancestors([*problem.arguments, *problem.library, *problem.stored])
+    problem.materialized, problem.stacks = builder.materialized, builder.stacks
     problem.strides = _storage_strides(problem)
+    for node in problem.nodes:
+        if node.op == "scatter" and node not in problem.written_to:
+            base = node.args[0]
+            problem.written_to[base] = node
+            problem.stored[node] = problem.stored[base] = problem.strides[base] = problem.strides[node]
     problem.shared_products = shared_products(problem.nodes, problem.stored)
     if settings.approx_math:
         problem.approximable = approximable(problem.nodes, problem.stored)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import Any
 
@@ -48,6 +48,9 @@ class Term:
     checked   (Var, Predicate)     The operand, which defines the variable. Its range is checked under the predicate.
     after     None                 The first operand, once the second, which is a `checked` term, has run.
     reduced   (node, position)     The finished result of that reduction at that position.
+    scanned   (node, position)     That scan of the operand, at that position.
+    scattered an Access            No value: the first operand goes there. The others are its `checked` terms.
+    segment   a Segment            That reduction over the range between the two operands.
     named     the lowering's own   Whatever the lowering defines.
 
     A term that uses the variable of a `checked` term has that term among its last operands.
@@ -58,6 +61,15 @@ class Term:
     dtype: torch.dtype
     detail: Any
     variables: frozenset[Var]  # The loop variables that it depends on.
+
+
+@dataclass(frozen=True)
+class Segment:
+    """A loop inside one term. `body` is no operand of that term, since it has a value only inside the loop."""
+
+    op: str
+    variable: Var
+    body: Term
 
 
 class Terms:
@@ -109,6 +121,16 @@ class Terms:
     def reduced(self, reduction: Node, row: tuple[Expr, ...]) -> Term:
         return self.make("reduced", (), reduction.dtype, (reduction, row), row)
 
+    def scanned(self, scan: Node, operand: Term, position: Expr) -> Term:
+        return self.make("scanned", (operand,), scan.dtype, (scan, position), (position,))
+
+    def segment(self, start: Term, stop: Term, loop: Segment) -> Term:
+        key = ("segment", start, stop, loop)
+        if key not in self._known:
+            variables = start.variables | stop.variables | loop.body.variables - {loop.variable}
+            self._known[key] = Term("segment", (start, stop), loop.body.dtype, loop, variables)
+        return self._known[key]
+
     def checked(self, position: Term, extent: int, predicate: Predicate) -> Term:
         """Turns a computed `position` into a new index variable in [0, extent)."""
         key = ("checked", position, extent, predicate)
@@ -152,6 +174,12 @@ class Substitution:
                 return checked
             case "reduced":
                 return terms.reduced(detail[0], tuple(at.substitute(values) for at in detail[1]))
+            case "scanned":
+                return terms.scanned(detail[0], args[0], detail[1].substitute(values))
+            case "scattered":
+                return terms.make(term.op, args, term.dtype, detail.substitute(values))
+            case "segment":
+                return terms.segment(args[0], args[1], replace(detail, body=self(detail.body)))
         return terms.make(term.op, args, term.dtype, detail)
 
 

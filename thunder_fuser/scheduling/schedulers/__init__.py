@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from ..analysis import Analysis, Refused
+from ..analysis import Analysis, Refused, demand
 from ..cost import Choice
 from ..target import Target
-from . import normalization, pointwise, reduction, transpose
+from . import normalization, pointwise, reduction, scan, transpose
 
 # A scheduler is a pure function that returns its choice, or raises Refused with the reason.
 SCHEDULERS: dict[str, Callable[[Analysis, Target], Choice]] = {
@@ -16,6 +16,7 @@ SCHEDULERS: dict[str, Callable[[Analysis, Target], Choice]] = {
     "pointwise": pointwise.schedule,
     "reduction": reduction.schedule,
     "normalization": normalization.schedule,
+    "scan": scan.schedule,
 }
 
 
@@ -34,6 +35,8 @@ def schedule(analysis: Analysis, target: Target) -> Scheduled:
     refusals: list[str] = []
     for name, scheduler in SCHEDULERS.items():
         try:
+            # A scheduler that an extension adds need not know of scans.
+            demand(name == "scan" or not analysis.scans, "it has a scan")
             return Scheduled(analysis, _label(name, analysis), scheduler(analysis, target), tuple(refusals))
         except Refused as refusal:
             refusals.append(f"{name}: {refusal}")

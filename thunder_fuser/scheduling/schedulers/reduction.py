@@ -72,7 +72,9 @@ def along_rows(analysis: Analysis, target: Target, *, splittable: bool) -> Choic
     if splits > 1:
         others.append(replace(chosen, blocks=splits * 2))
     launches = 2 if splittable and splits > 1 else 1
-    return Choice(chosen, cost(target, _traffic(analysis), blocks * splits, launches), tuple(others), tuple(reasons))
+    return Choice(
+        chosen, cost(target, streamed_traffic(analysis), blocks * splits, launches), tuple(others), tuple(reasons)
+    )
 
 
 def _row_limits(lanes: Lanes, rows: int, target: Target) -> tuple[int, int, str]:
@@ -91,7 +93,7 @@ def _row_limits(lanes: Lanes, rows: int, target: Target) -> tuple[int, int, str]
 def across_rows(analysis: Analysis, target: Target, *, splittable: bool) -> Choice:
     """Vectors run across rows that are not contiguous. `splittable` allows a second kernel."""
     tuning = target.tuning.reduction
-    lanes, _ = best_lanes(analysis, analysis.kept_axes, target, edges=False)
+    lanes = column_lanes(analysis, target)
     length, unroll = typical_extent(analysis.reduction_axes), _unroll(lanes, target)
     threads = min(tuning.threads, target.max_threads)
 
@@ -115,8 +117,16 @@ def across_rows(analysis: Analysis, target: Target, *, splittable: bool) -> Choi
     instruction_bytes = int(target.tuning.cost.instruction_bytes * per_element * typical_extent(analysis.axes))
     saturated_sms = blocks * splits * threads / min(tuning.saturating_threads, target.threads_per_sm)
     launches = 2 if splits > 1 else 1
-    estimate = cost(target, max(_traffic(analysis), instruction_bytes), saturated_sms, launches)
+    estimate = cost(target, max(streamed_traffic(analysis), instruction_bytes), saturated_sms, launches)
     return Choice(chosen, estimate, tuple(others), tuple(reasons))
+
+
+def column_lanes(analysis: Analysis, target: Target) -> Lanes:
+    """Each lane has states of its own, so a large state leaves room for few."""
+    lanes, _ = best_lanes(analysis, analysis.kept_axes, target, edges=False)
+    largest = max((state_words([unit]) for unit in analysis.reductions()), default=1)
+    most = previous_power_of_two(max(target.tuning.reduction.max_state_registers // largest, 1))
+    return lanes if lanes.vector <= most else Lanes(analysis, analysis.kept_axes, most)
 
 
 def _block_width(lanes: Lanes, threads: int, useful_depth: int, target: Target, *, splittable: bool) -> tuple[int, str]:
@@ -159,6 +169,6 @@ def _splits(blocks: int, threads: int, registers: int, trips: int, target: Targe
     return max(min(wave // blocks, trips // tuning.min_trips), 1)
 
 
-def _traffic(analysis: Analysis) -> int:
+def streamed_traffic(analysis: Analysis) -> int:
     """The bytes moved if no row is held, so that every pass loads its operands again."""
     return analysis.bytes_moved + (analysis.passes - 1) * analysis.bytes_of(analysis.loads)

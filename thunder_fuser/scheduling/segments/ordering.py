@@ -40,14 +40,14 @@ def _topological_order(problem: Problem, predecessors: Predecessors) -> list[Gro
             successors[other].append(group)
     waiting_for = {group: len(earlier) for group, earlier in predecessors.items()}
 
-    def heap_entry(group: Group) -> tuple[bool, int, Group]:
+    def heap_entry(group: Group) -> tuple[bool, int, int, Group]:
         updates_an_argument = any(unit in problem.updates for unit in group.units)
-        return updates_an_argument, group.units[0].id, group
+        return updates_an_argument, group.units[0].id, group.members, group
 
     ready = sorted(heap_entry(group) for group in predecessors if not waiting_for[group])
     ordered: list[Group] = []
     while ready:
-        _, _, group = heapq.heappop(ready)
+        *_, group = heapq.heappop(ready)
         ordered.append(group)
         for successor in successors[group]:
             waiting_for[successor] -= 1

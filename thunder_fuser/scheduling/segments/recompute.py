@@ -29,8 +29,8 @@ def narrowest_chain(node: Node, units: Collection[Node]) -> list[Node]:
 
 
 def repeats_too_much_arithmetic(user: Node, value: Node, instructions: int, target: Target) -> bool:
-    """Whether `user` is a broadcast under which recomputing `value` takes longer than a launch that stores it."""
-    if user.op != "broadcast" or not _varies_along_last_axis(user):
+    """Whether `user` repeats `value` so often that recomputing it takes longer than a launch that stores it."""
+    if user.op != "window" and (user.op != "broadcast" or not _varies_along_last_axis(user)):
         return False
     tuning = target.tuning.cost
     repeats = typical(user.numel) - typical(value.numel)

@@ -11,17 +11,18 @@ same tensors. A merge needs common loops, a scheduler that accepts them, and a c
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
 from ...ir import Node
-from ..analysis import Refused, analyse, demand
+from ..analysis import Refused, analyse, demand, is_reduction
 from ..loops.domain import Domain, domain_of, merge
 from ..loops.problem import Problem
 from ..schedulers import Scheduled, schedule
 from ..target import Target
+from .parts import parts_of
 from .recompute import values_that_repeat_loads
-from .units import MAX_LOADS, MAX_TERMS, choose_units
+from .units import MAX_LOADS, MAX_TERMS, CodeSize, choose_units
 
 # A kernel has at most this many units. With the limits on size, that also bounds the time that one merge takes.
 MAX_UNITS = 32
@@ -48,11 +49,20 @@ Predecessors = dict[Group, set[Group]]
 
 def segment(problem: Problem, target: Target, unfit: Collection[frozenset[Node]] = ()) -> list[Group]:
     """`unfit` has the sets of units that the lowering found too large for one kernel. No group gets a whole one."""
-    groups = _Segmenter(problem, target, (), unfit).run()
+    first = _Segmenter(problem, target, (), unfit, cuts_stacks=True)
+    groups = first.run()
+    has_parts = first.parts_stand_alone()
+    if has_parts:
+        groups = min(groups, _Segmenter(problem, target, (), unfit, cuts_stacks=False).run(), key=_total_cost)
     if worth_storing := values_that_repeat_loads([group.units for group in groups if group.scheduled]):
-        regrouped = _Segmenter(problem, target, worth_storing, unfit).run()
+        regrouped = _Segmenter(problem, target, worth_storing, unfit, cuts_stacks=not has_parts).run()
         return min(groups, regrouped, key=_total_cost)
     return groups
+
+
+def _is_later_rank(unit: Node) -> bool:
+    """All the ranks of a top-k share the first one's code."""
+    return bool(unit.attrs.get("rank"))
 
 
 def _total_cost(groups: list[Group]) -> float:
@@ -61,22 +71,38 @@ def _total_cost(groups: list[Group]) -> float:
 
 class _Segmenter:
     def __init__(
-        self, problem: Problem, target: Target, extra_units: Collection[Node], unfit: Collection[frozenset[Node]]
+        self,
+        problem: Problem,
+        target: Target,
+        extra_units: Collection[Node],
+        unfit: Collection[frozenset[Node]],
+        *,
+        cuts_stacks: bool,
     ) -> None:
         self.problem, self.target, self.unfit = problem, target, unfit
         self.sizes = choose_units(problem, target, extra_units)
         self.readers: dict[Node, list[Node]] = defaultdict(list)
         self.domains: dict[Node, Domain] = {}
         self.group_of: dict[Node, Group] = {}
+        self.parts: dict[Node, CodeSize] = {}
+        self._note_reads(problem.library)
         # Going backwards drops the units whose only reads were simplified away, such as those under a dead branch.
         for unit in reversed(self.sizes):
             if unit in problem.stored or unit in self.readers:
-                self.domains[unit] = domain_of(problem, unit, self.sizes)
-                for node in self._reads(unit):
-                    self.readers[node].append(unit)
-        for result in problem.library:
-            for node in self._reads(result):
-                self.readers[node].append(result)
+                domain = domain_of(problem, unit, self.sizes)
+                parts = parts_of(problem, unit, domain) if cuts_stacks and unit not in self.readers else {}
+                self.parts |= dict.fromkeys(parts, CodeSize(terms=self.sizes[unit].terms // max(len(parts), 1)))
+                self.domains |= parts or {unit: domain}
+                self._note_reads(parts or [unit])
+
+    def _note_reads(self, units: Iterable[Node]) -> None:
+        for unit in units:
+            for node in self._reads(unit):
+                self.readers[node].append(unit)
+
+    def parts_stand_alone(self) -> bool:
+        """Whether a part has found no reduction to join, so that the whole might have been better."""
+        return any(not any(map(is_reduction, self.group_of[part].units)) for part in self.parts)
 
     def run(self) -> list[Group]:
         recent_readers: dict[Node, list[Node]] = defaultdict(list)
@@ -86,7 +112,8 @@ class _Segmenter:
             for producer in self._producers(group):
                 group.upstream |= producer.members | producer.upstream
             if unit in self.domains:
-                group.scheduled, group.terms = self._schedule(self.domains[unit]), self.sizes[unit].terms
+                group.scheduled = self._schedule(self.domains[unit])
+                group.terms = 1 if _is_later_rank(unit) else (self.parts.get(unit) or self.sizes[unit]).terms
                 self._merge_with_neighbours(unit, self._neighbours(group, recent_readers))
             for node in reads:
                 recent_readers[node] = [*recent_readers[node], unit][-RECENT_READERS:]
@@ -95,7 +122,8 @@ class _Segmenter:
     def _reads(self, unit: Node) -> list[Node]:
         if unit in self.problem.library:
             return list(dict.fromkeys(operand.base for operand in self.problem.library[unit].operands))
-        return list(dict.fromkeys(read.node for read in self.domains[unit].units[unit].reads))
+        base = unit.args[:1] if unit.op == "scatter" else ()
+        return list(dict.fromkeys([*base, *(read.node for read in self.domains[unit].units[unit].reads)]))
 
     def _producers(self, group: Group) -> list[Group]:
         return [self.group_of[node] for node in group.reads if node in self.group_of]
@@ -116,7 +144,8 @@ class _Segmenter:
 
     def _schedule(self, domain: Domain) -> Scheduled:
         def is_needed_outside(unit: Node) -> bool:
-            return unit in self.problem.stored or any(reader not in domain.units for reader in self.readers[unit])
+            is_stored = unit in self.problem.stored or unit in self.parts
+            return is_stored or any(reader not in domain.units for reader in self.readers[unit])
 
         return schedule(analyse(self.problem, domain, is_needed_outside), self.target)
 
@@ -142,7 +171,8 @@ class _Segmenter:
         units = sorted([*a.units, *b.units], key=lambda node: node.id)
         reads = [node for node in dict.fromkeys([*a.reads, *b.reads]) if node not in units]
         terms = a.terms + b.terms
-        is_small = len(units) <= MAX_UNITS and len(reads) <= MAX_LOADS and terms <= 2 * MAX_TERMS
+        distinct = {unit.id for unit in units if not _is_later_rank(unit)}  # The parts of a unit have its id.
+        is_small = len(distinct) <= MAX_UNITS and len(reads) <= MAX_LOADS and terms <= 2 * MAX_TERMS
         demand(is_small and not any(known.issubset(units) for known in self.unfit), "the kernel would be too large")
         demand(not self._has_detour(a, b) and not self._has_detour(b, a), "another kernel has to run between them")
         domain = merge(a.scheduled.analysis.domain, b.scheduled.analysis.domain)

@@ -4,8 +4,8 @@
     after:   unit total = sum(x * x)
              unit y = x * broadcast(rsqrt(total))
 
-Reductions and values that must reach memory are always units. A value also becomes one where inlining it would make a
-reader too large, or where `recompute.py` finds that storing it is cheaper.
+Reductions, scans, scatters and values that must reach memory are always units. A value also becomes one where inlining
+it would make a reader too large, or where `recompute.py` finds that storing it is cheaper.
 """
 
 from __future__ import annotations
@@ -14,7 +14,6 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from ...ir import OPS, Kind, Node
-from ..analysis import is_reduction
 from ..loops.problem import Problem
 from ..target import Target
 from .recompute import narrowest_chain, repeats_too_much_arithmetic
@@ -25,6 +24,8 @@ MAX_TERMS = 512
 MAX_LOADS = 48
 # A unit has at most this many nested reshapes, since each can multiply the size of an index expression.
 MAX_RESHAPES = 6
+
+_NEVER_INLINED = (Kind.REDUCTION, Kind.SCAN, Kind.SCATTER, Kind.SEGMENTED)
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,7 @@ def choose_units(problem: Problem, target: Target, extra: Collection[Node] = ())
 
 class _UnitChooser:
     def __init__(self, problem: Problem, target: Target, extra: Collection[Node]) -> None:
-        self.problem, self.target, self.extra = problem, target, extra
+        self.problem, self.target, self.extra = problem, target, {*extra, *problem.materialized}
         self.inlined: dict[Node, Inlined] = {}
         self.units: dict[Node, CodeSize] = {}
 
@@ -71,7 +72,9 @@ class _UnitChooser:
         for node in self.problem.nodes:
             self._cut_costly_operands(node)
             self.inlined[node] = self._measure(node)
-            if node.numel and (is_reduction(node) or node in self.problem.stored or node in self.extra):
+            if node.numel and (
+                OPS[node.op].kind in _NEVER_INLINED or node in self.problem.stored or node in self.extra
+            ):
                 self._make_unit([node])
         return dict(sorted(self.units.items(), key=lambda item: item[0].id))
 
