@@ -11,7 +11,8 @@ from torch._decomp import get_decompositions
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
-from thunder_fuser.diagnostics.reference import APPROXIMATION, LAST_PLACES, error_growth
+from thunder_fuser.diagnostics.error_scales import error_growth
+from thunder_fuser.diagnostics.reference import APPROXIMATION, LAST_PLACES
 
 aten = torch.ops.aten
 

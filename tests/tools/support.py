@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 
 from thunder_fuser.diagnostics.script import render
+from thunder_fuser.indexing.strides import dense_strides
 from thunder_fuser.ir import OPS, GraphBuilder
 from thunder_fuser.repro import Input, Repro
 from thunder_fuser.scheduling.target import H100
@@ -23,6 +24,10 @@ def graph_of(function, *args):
     nodes = [g.input(tuple(arg.shape), arg.dtype) for arg in args]
     outputs = function(g, *nodes)
     return g.build(*(outputs if isinstance(outputs, tuple) else (outputs,)))
+
+
+def dense(*shape, dtype=torch.float32, values=None):
+    return Input(shape, dense_strides(shape), dtype, values=values)
 
 
 def script(name="fusion0", size=8, op="sin"):

@@ -15,6 +15,7 @@ from thunder_fuser.diagnostics.script import render
 from thunder_fuser.diagnostics.trial_inputs import first_arguments
 from thunder_fuser.fusion import Fusion
 from thunder_fuser.indexing.sizes import is_static
+from thunder_fuser.ir.interpreter import evaluate
 from thunder_fuser.repro import GraphBuilder, Input, Repro
 from thunder_fuser.scheduling.target import H100
 from thunder_fuser.triage import trials
@@ -22,7 +23,7 @@ from thunder_fuser.triage.edits import Case
 from thunder_fuser.triage.minify import Search
 from thunder_fuser.triage.trials import Outcome
 
-from .support import SAMPLES, graph_of, loaded, plant_in_subprocesses, repros_in, script
+from .support import SAMPLES, dense, graph_of, loaded, plant_in_subprocesses, repros_in, script
 
 # On the CPU even where there is a GPU: only in the emulator is a bad address a SIGSEGV.
 JOB = """
@@ -154,6 +155,36 @@ def test_sizes_shrink_through_reshapes_slices_and_lookups():
     case = smallest(function, inputs, lambda case: len(case.ops) == 5 and case.graph.outputs[0].numel)
     assert max(node.numel for node in case.graph.nodes) <= 16
     replace(case.repro, device="cpu").check()
+
+
+def convolution(g, x, taps, skip):
+    windows = g.window(g.pad(x, 0.0, widths=[(0, 0, 0), (1, 0, 0)]), axis=1, size=5, step=2, dilation=1)
+    return g.add(g.sum(g.mul(windows, g.broadcast(taps, shape=windows.shape, axes=(0, 2))), axes=(2,)), skip)
+
+
+def router(g, x, scale):
+    return g.mul(g.topk(g.cumsum(x, axis=1), axis=1, k=8, largest=True), scale)
+
+
+def messages(g, base, values, rows):
+    index = g.broadcast(rows, shape=values.shape, axes=(0,))
+    total = g.scatter(base, values, index, axes=(0,), combine="add", ordered=True)
+    return g.cast(g.ranked(total, axes=(1,), k=6, rank=5, largest=False), dtype=torch.float8_e5m2)
+
+
+@pytest.mark.parametrize(
+    ("function", "inputs"),
+    [
+        (convolution, [dense(70, 1000), dense(70, 5), dense(70, 499)]),
+        (router, [dense(300, 128), dense(300, 8)]),
+        (messages, [dense(500, 64), dense(9000, 64), dense(9000, dtype=torch.int64, values=[range(500)])]),
+    ],
+)
+def test_sizes_shrink_through_windows_top_k_scans_and_scatters(function, inputs):
+    ops = [node.op for node in graph_of(function, *inputs).nodes]
+    case = smallest(function, inputs, lambda case: [node.op for node in case.graph.nodes] == ops)
+    assert max(node.numel for node in case.graph.nodes) <= 4
+    evaluate(case.graph, first_arguments(case.repro, torch.device("cpu")), "cpu")  # Its indices are still in range.
 
 
 def test_a_fault_of_a_kernel_for_a_range_keeps_its_symbol():

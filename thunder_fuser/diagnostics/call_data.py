@@ -16,14 +16,14 @@ import torch
 
 from ..indexing.sizes import Size, parsed
 from ..ir import Graph, GraphBuilder, Node
-from ..ir.graph import DTYPES, by_symbol
+from ..ir.graph import STORABLE, by_symbol
 from ..runtime.flight.records import DamagedRecord
 from ..scheduling.target import Target
 from .arguments import Argument, CpuScalar, Input
 from .call_spec import CallSpec
 
 _MOST_BYTES = 256 * 2**20
-_DTYPES = {str(dtype): dtype for dtype in DTYPES}
+_DTYPES = {str(dtype): dtype for dtype in STORABLE}
 
 
 @dataclass(frozen=True)

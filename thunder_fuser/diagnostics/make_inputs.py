@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -22,6 +23,8 @@ class Draw:
 
     interval: tuple[float, float] | None = None  # Floats are uniform in it, or normal if it is None.
     narrow: Callable[[list[tuple[int, int]]], list[tuple[int, int]]] = list  # It narrows the ranges of integers.
+    # For integer inputs by position, the axis along which no value should repeat. None stands for the whole tensor.
+    distinct: Mapping[int, int | None] = field(default_factory=dict)
 
 
 def make_arguments(
@@ -44,7 +47,11 @@ def make_arguments(
         order = sorted(group, key=lambda p: (not group[p].dtype.is_floating_point, group[p].dtype == torch.bool))
         for position in order:
             arg = group[position]
-            contents = without_broadcast(data[position]) if position in data else _random(arg, draw, generator)
+            contents = without_broadcast(data[position]) if position in data else None
+            if contents is None and position in draw.distinct:
+                contents = _distinct(arg, draw, draw.distinct[position], generator)
+            if contents is None:
+                contents = _random(arg, draw, generator)
             _view(memory, arg, arg.distinct_shape).copy_(contents)
         if len(group) > 1 and not data:
             _reconcile(memory, [arg for arg in group.values() if arg.values], draw)
@@ -66,7 +73,7 @@ def _random(arg: Input, draw: Draw, generator: torch.Generator) -> Tensor:
     overlaps = arg.span < count
     count = min(count, arg.span)
     if arg.dtype.is_floating_point:
-        flat = torch.empty(count, dtype=torch.promote_types(arg.dtype, torch.float32), device="cpu")
+        flat = torch.empty(count, dtype=torch.float64 if arg.dtype == torch.float64 else torch.float32, device="cpu")
         if draw.interval:
             flat.uniform_(*draw.interval, generator=generator)
         else:
@@ -89,6 +96,21 @@ def _random_integers(count: int, runs: list[tuple[int, int]], generator: torch.G
     # Faults tend to show at the extreme values, so both always occur.
     flat[-1:], flat[:1] = runs[-1][1], runs[0][0]
     return flat
+
+
+def _distinct(arg: Input, draw: Draw, axis: int | None, generator: torch.Generator) -> Tensor | None:
+    """Shuffles values that are evenly spread over all that `arg` may hold. None if there are too few of those."""
+    shape, runs = arg.distinct_shape, draw.narrow(bounds(arg.values or _UNKNOWN_VALUES))
+    count, available = math.prod(shape), sum(last - first + 1 for first, last in runs)
+    length = count if axis is None else shape[axis]
+    # Among so many values that the product below could overflow, a random one hardly repeats.
+    if not 1 < length <= available < 2**31 or arg.span < count:
+        return None
+    order = torch.rand(count if axis is None else shape, generator=generator, device="cpu").argsort(axis or 0)
+    values = (order * (available - 1) // (length - 1) + runs[0][0]).view(shape)
+    for (_, last), (first, _) in pairwise(runs):
+        values += (values > last) * (first - last - 1)
+    return values
 
 
 def _reconcile(memory: Tensor, args: list[Input], draw: Draw) -> None:

@@ -15,6 +15,7 @@ from ..ir.printer import node_names
 from ..program.sources import Line, Producer, Provenance
 from ..runtime.errors import FusionError
 from ..runtime.unwrapping import copy_in_same_layout
+from .comparing import masked_fill
 from .nan_boundary import cause_of, first_nan, has_nan, quoted
 from .nan_origin import NanOrigin, find_origin
 
@@ -73,7 +74,7 @@ def _with_new_nans(
     given = {x.untyped_storage() for x in args if isinstance(x, Tensor)}
     results = [(node, x) for node, x in zip(graph.outputs, outputs, strict=True) if x.untyped_storage() not in given]
     for target, value in graph.updates:
-        results.append((value, args[graph.inputs.index(target)].detach().masked_fill(had_nans[value], 0)))
+        results.append((value, masked_fill(args[graph.inputs.index(target)].detach(), had_nans[value], 0)))
     return [(node, x) for node, x in results if has_nan(x)]
 
 
@@ -97,9 +98,12 @@ def _call(origin: NanOrigin) -> str:
     op = origin.node.op
     if op == "constant":
         return "a constant NaN"
+    if op == "cast" and origin.operands:  # float8_e4m3fn has no infinity to overflow to.
+        return f"a cast of {origin.operands[0]:g} to {origin.node.dtype}"
     if origin.operands:
         return f"{op}({', '.join(f'{value:g}' for value in origin.operands)})"
-    return f"{op} over infinite values" if OPS[op].kind is Kind.LIBRARY else op
+    joins_many = OPS[op].kind in (Kind.LIBRARY, Kind.SCAN, Kind.SCATTER, Kind.SEGMENTED)
+    return f"{op} over infinite values" if joins_many else op
 
 
 def _line_of_reader(graph: Graph, provenance: Provenance, node: Node) -> Line | None:

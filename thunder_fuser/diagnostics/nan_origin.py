@@ -17,6 +17,7 @@ from torch import Tensor
 
 from ..ir import OPS, Graph, Kind, Node
 from ..ir.interpreter import evaluate_node, walk
+from .comparing import masked_fill
 from .nan_boundary import element_at, has_nan
 from .reference import Arguments
 
@@ -75,11 +76,11 @@ class _Search:
             if node is suspect:
                 made = made.flatten().clone()
                 made[: last + 1] = False
-            return value.masked_fill(made.reshape(value.shape), _STAND_IN)
+            return masked_fill(value, made.reshape(value.shape), _STAND_IN)
 
         results = zip(self._graph.outputs, self._walk(heal), strict=True)
         return any(
-            has_nan(x.masked_fill(self._ignored[node], 0) if node in self._ignored else x) for node, x in results
+            has_nan(masked_fill(x, self._ignored[node], 0) if node in self._ignored else x) for node, x in results
         )
 
     def operands_at(self, suspect: Node, element: tuple[int, ...]) -> tuple[float, ...]:
@@ -88,7 +89,7 @@ class _Search:
         def note(node: Node, operands: Sequence[Tensor], value: Tensor, made: Tensor) -> Tensor:
             if node is suspect and OPS[node.op].kind is Kind.ELEMENTWISE:
                 found.extend(float(x[element] if x.ndim else x) for x in operands)
-            return value.masked_fill(made, _STAND_IN)
+            return masked_fill(value, made, _STAND_IN)
 
         self._walk(note)
         return tuple(found)
@@ -108,7 +109,7 @@ class _Search:
                 return value
             made = value.isnan()
             if any(map(has_nan, operands)):
-                healed = [x.masked_fill(x.isnan(), _STAND_IN) if x.is_floating_point() else x for x in operands]
+                healed = [masked_fill(x, x.isnan(), _STAND_IN) if x.is_floating_point() else x for x in operands]
                 made &= evaluate_node(node, healed, self._device).isnan()
             return visit(node, operands, value, made) if made.any() else value
 

@@ -8,7 +8,7 @@ a few ulps in every op that rounds. A kernel is allowed any deviation that such 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -16,9 +16,11 @@ import torch
 from torch import Tensor
 
 from ..ir import OPS, Graph, Kind, Node
-from ..ir.graph import INTEGERS, Number
+from ..ir.graph import FLOAT8S, INTEGERS, Number
 from ..ir.interpreter import evaluate_node, walk
 from ..ir.precision import approximable
+from . import collisions
+from .error_scales import error_scale
 
 Arguments = Sequence[Tensor | Number]
 
@@ -35,19 +37,26 @@ class Reference:
     graph: Graph
     args: Arguments
     device: torch.device
-    # The take and gather nodes that `native` found with an index out of range.
+    # What the kernel gave for some nodes. It tells which value an unordered scatter kept.
+    observed: Mapping[Node, Tensor] = field(default_factory=dict)
+    # The nodes that `native` found with an index out of range.
     out_of_range: list[Node] = field(default_factory=list)
 
     def exact(self) -> list[Tensor]:
-        """The evaluation in float64."""
-        return self._walk(lambda node, operands: self._apply(node, _made_safe(node, operands), float64=True))
+        """The evaluation in float64. A cast to float8 still rounds, since a kernel must give torch's very bits."""
+
+        def step(node: Node, operands: list[Tensor]) -> Tensor:
+            wide = self._apply(node, self._prepared(node, operands), float64=True)
+            return wide.to(node.dtype) if node.dtype in FLOAT8S else wide
+
+        return self._walk(step)
 
     def native(self) -> list[Tensor]:
         """The evaluation in the graph's own dtypes, as eager would do it."""
 
         def step(node: Node, operands: list[Tensor]) -> Tensor:
-            safe = _made_safe(node, operands)
-            if OPS[node.op].kind is Kind.INDIRECT and (safe[1] != operands[1]).any():
+            safe = self._prepared(node, operands)
+            if any((safe[position] != operands[position]).any() for position in index_limits(node)):
                 self.out_of_range.append(node)
             return self._apply(node, safe)
 
@@ -67,12 +76,39 @@ class Reference:
         """
         return self._walk(self._snap)
 
+    def left_open(self) -> list[Tensor | None]:
+        """For each result, the elements that depend on which value an unordered scatter kept, if that is not known."""
+        masks: dict[Node, Tensor] = {}
+        unseen = {node for node in self.graph.nodes if collisions.may_collide(node) and node not in self.observed}
+
+        def step(node: Node, operands: list[Tensor]) -> Tensor:
+            operands = self._prepared(node, operands)
+            result = self._apply(node, operands)
+            mask = collisions.contested(node, operands, result) if node in unseen else None
+            if not masks.keys().isdisjoint(node.args):
+                inherited = collisions.dependents(node, operands, [masks.get(arg) for arg in node.args])
+                mask = inherited if mask is None else mask | inherited
+            if mask is not None and mask.any():
+                masks[node] = mask
+            return result
+
+        if unseen:
+            self._walk(step)
+        return [masks.get(node) for node in (*self.graph.outputs, *(value for _, value in self.graph.updates))]
+
+    def _prepared(self, node: Node, operands: list[Tensor]) -> list[Tensor]:
+        safe = _made_safe(node, operands)
+        if collisions.may_collide(node) and node in self.observed:
+            safe[1] = collisions.nearest_values(node, safe, self.observed[node])
+        return safe
+
     def _snap(self, node: Node, operands: list[Tensor]) -> Tensor:
-        result = self._apply(node, _made_safe(node, operands))
+        operands = self._prepared(node, operands)
+        result = self._apply(node, operands)
         if not _rounds(node):
             return result
         wide = self._apply(node, operands, float64=True)
-        magnitude = self._magnitude(node, operands, wide)
+        magnitude = error_scale(node, operands, wide)
         if node.op in ("add", "sub"):  # A difference inherits the errors of its operands.
             magnitude = operands[0].double().abs() + operands[1].double().abs()
         size = max(LAST_PLACES * torch.finfo(_working_dtype(node)).eps, torch.finfo(node.dtype).eps)
@@ -87,10 +123,10 @@ class Reference:
     def _perturb(
         self, number: int, generator: torch.Generator, approximated: set[Node], node: Node, operands: list[Tensor]
     ) -> Tensor:
-        op = OPS[node.op]
+        op, undefined = OPS[node.op], _undefined(node, operands)
+        operands = self._prepared(node, operands)
         if not _rounds(node):
-            result = self._apply(node, _made_safe(node, operands))
-            undefined = _undefined(node, operands)
+            result = self._apply(node, operands)
             return result if undefined is None else result.masked_fill(undefined, _arbitrary(node.dtype, number))
 
         wide = self._apply(node, operands, float64=True)
@@ -103,50 +139,32 @@ class Reference:
         noise = torch.empty(node.shape, device=self.device, dtype=torch.float32).uniform_(-1, 1, generator=generator)
         noise = (noise + noise.sign()) / 2
         noise = (noise.abs() if number < 2 else noise) * (-1) ** number
-        error = self._magnitude(node, operands, wide) * size * noise
+        error = error_scale(node, operands, wide) * size * noise
         return wide.where(~error.isfinite(), wide + error).to(node.dtype)
-
-    def _magnitude(self, node: Node, operands: list[Tensor], result: Tensor) -> Tensor:
-        """The scale of an op's rounding error: for a sum, for example, it depends on the terms and not the result."""
-        if node.op == "lerp":
-            start, end, weight = (operand.double().abs() for operand in operands)
-            return (start + end) * (1 + weight)
-        if OPS[node.op].kind is Kind.ELEMENTWISE:
-            # A result that needs no rounding has no error, so floor(2 * x) and the like stay strictly checked.
-            return result.abs() * (result.float() != result)
-        x = operands[0].double()
-        if OPS[node.op].kind is Kind.LIBRARY:
-            squares = self._apply(node, [operand.double().square() for operand in operands], float64=True)
-            return (result.abs() + squares.sqrt()) * error_growth(x.shape[-1])
-        axes = node.attrs["axes"]
-        count = math.prod(x.shape[axis] for axis in axes)
-        if node.op == "prod":
-            return result.abs() * math.sqrt(count)
-        if node.op == "sum_exp":
-            return result * error_growth(count)
-        norm = (x.square().sum(axes) if axes else x.square()).sqrt()
-        if node.op == "var":
-            return result * error_growth(count) + result.sqrt() * norm / math.sqrt(max(count, 1))
-        return (result.abs() + norm / (max(count, 1) if node.op == "mean" else 1)) * error_growth(count)
 
 
 def _working_dtype(node: Node) -> torch.dtype:
     return torch.promote_types(node.dtype, torch.float32)
 
 
-def error_growth(count: int) -> float:
-    """How a sum's error grows with its length. A kernel sums partly serially and partly as a tree."""
-    return max(1.0, count**0.25 / 2)
-
-
 def _rounds(node: Node) -> bool:
     op = OPS[node.op]
-    arithmetic = op.kind in (Kind.ELEMENTWISE, Kind.REDUCTION, Kind.LIBRARY)
+    arithmetic = op.kind in (Kind.ELEMENTWISE, Kind.REDUCTION, Kind.SCAN, Kind.SEGMENTED, Kind.LIBRARY)
+    arithmetic = arithmetic or node.attrs.get("combine") in ("add", "mul")
     return arithmetic and node.dtype.is_floating_point and not op.exact and node.op not in ("cast", "nextafter")
 
 
 def _divides_integers(node: Node) -> bool:
     return node.op in ("div", "fmod", "remainder") and node.dtype in INTEGERS
+
+
+def index_limits(node: Node) -> dict[int, int]:
+    """For each operand that is an index, by its position, the length of the axis that it must lie in."""
+    if OPS[node.op].kind is Kind.INDIRECT:
+        return {1: node.args[0].shape[node.attrs["axis"]]}
+    if OPS[node.op].kind is Kind.SCATTER:
+        return {position: node.shape[axis] for position, axis in enumerate(node.attrs["axes"], 2)}
+    return {}
 
 
 def _made_safe(node: Node, operands: list[Tensor]) -> list[Tensor]:
@@ -155,10 +173,8 @@ def _made_safe(node: Node, operands: list[Tensor]) -> list[Tensor]:
         a, b = operands
         overflows = (a == torch.iinfo(node.dtype).min) & (b == -1) & node.dtype.is_signed
         return [a, torch.where((b == 0) | overflows, 1, b)]
-    if OPS[node.op].kind is Kind.INDIRECT:
-        x, index = operands
-        return [x, index.long().clamp(0, max(x.shape[node.attrs["axis"]] - 1, 0))]
-    return operands
+    limits = index_limits(node)
+    return [x.long().clamp(0, max(limits[at] - 1, 0)) if at in limits else x for at, x in enumerate(operands)]
 
 
 def _undefined(node: Node, operands: list[Tensor]) -> Tensor | None:

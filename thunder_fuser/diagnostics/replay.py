@@ -39,6 +39,8 @@ def check(call: CallSpec) -> None:
             validated = validate(call.graph, args, device, run)
             if validated.excused:
                 print(f"Excused {validated.excused} elements that lie at the edge of a domain or at a pole.")
+            if validated.unchecked:
+                print(f"Left out {validated.unchecked} elements that depend on which value an unordered scatter kept.")
             # NaN matches NaN whatever the kernel computed, so go on to data that gives none.
             if not validated.nans:
                 break

@@ -16,7 +16,7 @@ from ..diagnostics.make_inputs import make_arguments
 from ..diagnostics.reference import Reference
 from ..indexing.sizes import current
 from ..indexing.strides import dense_strides
-from ..ir import Graph, GraphBuilder, GraphError, Node
+from ..ir import OPS, Graph, GraphBuilder, GraphError, Node
 from ..ir.builder import resized
 from ..ir.graph import Shape, ancestors
 from ..repro import Repro
@@ -97,10 +97,11 @@ def sizes(case: Case) -> list[int]:
 
 
 def resize(case: Case, old: int, new: int, *, keep_strides: bool = False) -> Case:
-    """Shortens every axis of length `old` to `new`, and adjusts reshapes and slices to match."""
+    """Shortens every axis of length `old` to `new`, and adjusts the ops' attributes to match."""
+    lengths = _following(case.graph, old, new)
 
     def mapped(shape: Shape) -> Shape:
-        return tuple(new if size == old else size for size in shape)
+        return _mapped(shape, lengths)
 
     def attributes(node: Node, operands: list[Node]) -> Mapping[str, Any]:
         attrs = dict(node.attrs)
@@ -120,10 +121,36 @@ def resize(case: Case, old: int, new: int, *, keep_strides: bool = False) -> Cas
             scales = list(zip(operands[0].shape, node.args[0].shape, strict=True))
             for end in ("start", "stop"):
                 attrs[end] = tuple(_scaled(at, now, was) for at, (now, was) in zip(attrs[end], scales, strict=True))
+        elif node.op == "window":
+            (attrs["size"],) = mapped((attrs["size"],))
+        elif "k" in attrs:
+            axis = attrs["axis"] if "axis" in attrs else attrs["axes"][0]
+            attrs["k"] = min(*mapped((attrs["k"],)), current(operands[0].shape[axis]))
+            if "rank" in attrs:
+                attrs["rank"] = min(attrs["rank"], attrs["k"] - 1)
         return attrs
 
     shapes = [mapped(node.shape) for node in case.graph.inputs]
-    return _rebuild(case, case.results, sources=_shortened(case, shapes, old, new, keep_strides), attributes=attributes)
+    return _rebuild(case, case.results, sources=_shortened(case, shapes, lengths, keep_strides), attributes=attributes)
+
+
+def _mapped(shape: Shape, lengths: Mapping[int, int]) -> Shape:
+    return tuple(lengths.get(current(size), size) for size in shape)
+
+
+def _following(graph: Graph, old: int, new: int) -> dict[int, int]:
+    """The new length for each old one. A padded axis, a number of windows and a `k` follow the axis they come from."""
+    lengths = {old: new}
+    for node in graph.nodes:
+        if node.op in ("pad", "window", "topk", "argtopk"):
+            x, attrs = replace(node.args[0], shape=_mapped(node.args[0].shape, lengths)), dict(node.attrs)
+            if node.op == "window":
+                (attrs["size"],) = _mapped((attrs["size"],), lengths)
+            elif "k" in attrs:
+                attrs["k"] = min(*_mapped((attrs["k"],), lengths), x.shape[attrs["axis"]])
+            shape, _ = OPS[node.op].infer(x, *node.args[1:], **attrs)
+            lengths = {was: now for was, now in zip(node.shape, shape, strict=True) if now < was} | lengths
+    return lengths
 
 
 def resize_symbol(case: Case, old: int, new: int, *, keep_strides: bool = False) -> Case:
@@ -135,7 +162,7 @@ def resize_symbol(case: Case, old: int, new: int, *, keep_strides: bool = False)
         raise GraphError("a divisor has become zero") from None
     if any(any(map(operator.gt, shape, node.shape)) for shape, node in zip(shapes, case.graph.inputs, strict=True)):
         raise GraphError("an input has grown")
-    return _rebuild(case, case.results, sources=_shortened(case, shapes, old, new, keep_strides), symbols=values)
+    return _rebuild(case, case.results, sources=_shortened(case, shapes, {old: new}, keep_strides), symbols=values)
 
 
 def make_static(case: Case) -> Case:
@@ -147,15 +174,18 @@ def _scaled(position: int, now: int, was: int) -> int:
     return position if now == was else position * now // max(was, 1)
 
 
-def _shortened(case: Case, shapes: Sequence[Shape], old: int, new: int, keep_strides: bool) -> dict[Node, Source]:
+def _shortened(
+    case: Case, shapes: Sequence[Shape], lengths: Mapping[int, int], keep_strides: bool
+) -> dict[Node, Source]:
     sources = _sources(case)
     for shape, (node, (arg, value)) in zip(shapes, sources.items(), strict=True):
         if isinstance(arg, Input):
             strides = arg.strides if keep_strides or shape == arg.shape else _dense_like(shape, arg.strides)
             value = None if value is None else value[tuple(map(slice, shape))]
             values = arg.values
-            if values and new <= bounds(values)[-1][1] < old:  # They may be indices into a shortened axis.
-                values, value = _capped(values, new - 1), None if value is None else value.clamp(max=new - 1)
+            for old, new in lengths.items():
+                if values and new <= bounds(values)[-1][1] < old:  # They may be indices into a shortened axis.
+                    values, value = _capped(values, new - 1), None if value is None else value.clamp(max=new - 1)
             sources[node] = replace(arg, shape=shape, strides=strides, values=values), value
     return sources
 
