@@ -44,11 +44,11 @@ from .scheduling.segments.segmenter import Group, segment
 from .scheduling.settings import BLOCKS_PER_SM, Override, Settings
 from .scheduling.target import Target
 
-# The work of one launch. Only flat maps share a launch, so every other kind of schedule has one part.
+# The work of one launch. Only flat maps and rows share a launch, so every other kind of schedule has one part.
 Parts = list[tuple[Analysis, Any]]
 LOWERINGS: dict[type[Schedule], Callable[[Parts, KernelBuilder], list[Kernel]]] = {
     MapSchedule: lower_map,
-    RowSchedule: lambda parts, builder: lower_rows(*parts[0], builder),
+    RowSchedule: lower_rows,
     ResidentRowSchedule: lambda parts, builder: lower_resident_rows(*parts[0], builder),
     ColumnSchedule: lambda parts, builder: lower_columns(*parts[0], builder),
     TileSchedule: lambda parts, builder: lower_tile(*parts[0], builder),

@@ -114,3 +114,12 @@ def test_a_short_softmax_stays_a_reduction():
 def test_a_router_at_full_size_is_one_kernel_without_spills(arch):
     (kernel,) = compile_for(plan(router(8), (65536, 128), dtype=f32), arch)
     assert not kernel.spill_bytes
+
+
+@pytest.mark.parametrize(("rows", "kernels"), [(1, 1), (2, 2)])
+def test_layers_that_share_an_input_share_a_launch(rows, kernels, device):
+    def build(g, x, scale, *weights):
+        return [g.linear(normed(g, x, scale), weight) for weight in weights]
+
+    args = random(device, (rows, 256), (256,), (96, 256), (24, 256), (24, 256))
+    assert launches(run(build, args, device, both_orders=True)[0]) == kernels

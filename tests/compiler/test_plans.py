@@ -115,9 +115,9 @@ def test_matmuls_are_aten_segments_that_count_their_bytes(device):
     def build(g, a, b):
         return g.tanh(g.matmul(g.neg(a), g.permute(b, order=[1, 0])))
 
-    kernel_plan, _ = run(build, [torch.randn(6, 8, device=device), torch.randn(5, 8, device=device)], device)
+    kernel_plan, _ = run(build, [torch.randn(9, 8, device=device), torch.randn(5, 8, device=device)], device)
     assert schedulers(kernel_plan) == ["pointwise", "aten", "pointwise"]
-    assert kernel_plan.segments[1].bytes_moved == 4 * (6 * 8 + 5 * 8 + 6 * 5)
+    assert kernel_plan.segments[1].bytes_moved == 4 * (9 * 8 + 5 * 8 + 9 * 5)
 
 
 def test_a_shared_product_is_not_contracted():

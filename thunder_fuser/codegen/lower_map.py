@@ -17,6 +17,7 @@ from .holding import emit_streamed
 from .kernel_ir.expressions import BLOCK_INDEX, GRID_SIZE, THREAD_INDEX, Expression
 from .phases import pass_phase
 from .row_cover import RowCover, RowThreads
+from .shared_launch import each_part
 from .work import Work, stores_of
 
 
@@ -24,21 +25,12 @@ def lower_map(maps: Sequence[tuple[Analysis, MapSchedule]], builder: KernelBuild
     """The first map's schedule gives the block size and the direction for all."""
     _, first = maps[0]
     thread = builder.define("thread", THREAD_INDEX)
-    block = block_number(first)
-    if len(maps) > 1:
-        block = builder.define("block", block)
-    grid = 0
-    start: Expression | None = None  # The first map's blocks have no lower bound, and the last one's no upper bound.
-    for number, (analysis, schedule) in enumerate(maps, 1):
-        lanes = lanes_of(analysis, schedule)
-        part = Var("part", batches_of(lanes, first.threads, schedule))
-        grid += part.extent
-        end = builder.size("end", grid) if number < len(maps) else None
-        with builder.when(None if start is None else block >= start, None if end is None else block < end, sealed=True):
-            builder.define_index(part, block if start is None else block - start)
-            emit_map(builder, analysis, schedule, lanes, RowThreads(first.threads, thread, part, cover_any_row=True))
-        start = end
-    return [builder.finish(grid, first.threads)]
+    lanes = [lanes_of(*each) for each in maps]
+    grids = [batches_of(own, first.threads, schedule) for own, (_, schedule) in zip(lanes, maps, strict=True)]
+    for at, block in enumerate(each_part(builder, block_number(first), grids)):
+        builder.define_index(part := Var("part", grids[at]), block)
+        emit_map(builder, *maps[at], lanes[at], RowThreads(first.threads, thread, part, cover_any_row=True))
+    return [builder.finish(sum(grids), first.threads)]
 
 
 def block_number(schedule: MapSchedule) -> Expression:

@@ -7,11 +7,12 @@ partial results, and a second kernel joins those.
 
 from __future__ import annotations
 
-from dataclasses import replace
+from collections.abc import Sequence
 
-from ..indexing import Var
+from ..indexing import Var, extent_of
+from ..indexing.integers import ceil_div
 from ..ir import Node
-from ..scheduling.analysis import Analysis, Level
+from ..scheduling.analysis import Analysis, Level, demand
 from ..scheduling.loops.terms import Term
 from ..scheduling.schedules import RowSchedule, shares_results
 from . import intrinsics
@@ -21,12 +22,48 @@ from .kernel_plan import Buffer
 from .lower_finish import lower_finish
 from .phases import STORES, barrier_phase
 from .row_kernel import RowKernel
+from .scans import RowScans
+from .shared_launch import each_part
 from .states import State
 
 _MAILBOX_HEADER_BYTES = 8
 
 
-def lower_rows(analysis: Analysis, schedule: RowSchedule, builder: KernelBuilder) -> list[Kernel]:
+def lower_rows(parts: Sequence[tuple[Analysis, RowSchedule]], builder: KernelBuilder) -> list[Kernel]:
+    """Several parts share one launch. They all take the first one's schedule."""
+    analysis, schedule = parts[0]
+    if len(parts) == 1:
+        return _lower_one(analysis, schedule, builder)
+    demand(schedule.blocks == 1, "blocks that share a row share their launch with no other work")
+    grids = []
+    for analysis, _ in parts:
+        schedule.check(analysis, builder.target)
+        grids.append(ceil_div(extent_of(analysis.kept_axes), schedule.rows))
+    builder.widen_index(2 * sum(grids) * schedule.rows)
+    for at, block in enumerate(each_part(builder, BLOCK_INDEX, grids)):
+        rows = RowKernel(builder, parts[at][0], schedule, None, needs_count=False)
+        rows.store_results(_emit_passes(rows, block, None))
+    return [builder.finish(sum(grids), schedule.threads, blocks_per_sm=_launch_bound(schedule))]
+
+
+def _launch_bound(schedule: RowSchedule) -> int | None:
+    """Without a bound, ptxas may delay the early loads that `hold_cached` asks for, to fit more blocks on an SM."""
+    return 1 if schedule.hold_cached else None
+
+
+def _emit_passes(rows: RowKernel, group: Expression, cluster: _Cluster | None) -> Expression | None:
+    """Returns whether the thread is active."""
+    slots = rows.allocate_slots()
+    active = rows.begin_row(group)
+    rows.load_row(slots)
+    for pass_index in range(rows.analysis.passes):
+        rows.emit_pass(pass_index, active)
+        if cluster:
+            cluster.join_blocks(pass_index)
+    return active
+
+
+def _lower_one(analysis: Analysis, schedule: RowSchedule, builder: KernelBuilder) -> list[Kernel]:
     part = Var("part", schedule.blocks) if schedule.blocks > 1 else None
     is_cluster = part is not None and shares_results(analysis)
     is_split = part is not None and not is_cluster and bool(analysis.reductions())
@@ -36,16 +73,7 @@ def lower_rows(analysis: Analysis, schedule: RowSchedule, builder: KernelBuilder
 
     group = _define_group(rows, part, is_split=is_split)
     cluster = _Cluster(rows, part) if part and is_cluster else None
-    slots = rows.allocate_slots()
-    active = rows.begin_row(group)
-    rows.load_row(slots)
-    for pass_index in range(analysis.passes):
-        rows.emit_pass(pass_index, active)
-        if cluster:
-            cluster.join_blocks(pass_index)
-
-    # Without a bound, ptxas may delay the early loads that `hold_cached` asks for, to fit more blocks on an SM.
-    blocks_per_sm = 1 if schedule.hold_cached else None
+    active, blocks_per_sm = _emit_passes(rows, group, cluster), _launch_bound(schedule)
     if part and is_split:
         partials = _store_partials(rows, part)
         first = builder.finish(grid, schedule.threads, blocks_per_sm=blocks_per_sm)
@@ -78,7 +106,7 @@ class _Cluster:
         self._rows, self._blocks = rows, blocks
         self._mailboxes: dict[int | Node, Expression] = {}
         self._are_open = False
-        rows.passes.scans = replace(rows.passes.scans, join_blocks=self._join_scan)  # type: ignore[call-arg]
+        rows.passes.scans = RowScans(rows.schedule.row_threads, rows.schedule.threads, self._join_scan)
         self.is_first_block = builder.value_of(part).equals(0)
         sent: dict[int | Node, int] = {scan: scan.dtype.itemsize for scan in rows.analysis.scans}
         sent |= {at: sum(state.nbytes for state in rows.passes.fed_in(at)) for at in range(rows.analysis.passes)}

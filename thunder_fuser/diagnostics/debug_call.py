@@ -46,7 +46,7 @@ class DebugCaller:
         self._executable, self._writer, self._recorder = executable, writer, recorder
         self._graph, self._device = writer.graph, writer.device
         # A repro is printed before planning, so it states the overrides that the previous such call ended up with.
-        self._known_overrides: dict[tuple[Layouts, Options, bool], Mapping[int, Override]] = {}
+        self._known_overrides: dict[tuple[Layouts, Options], Mapping[int, Override]] = {}
 
     def call(self, args: Sequence[Any], debug: Any) -> list[Tensor]:
         """Prints or saves the repro first, since the process may not survive the call."""

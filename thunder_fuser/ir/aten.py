@@ -152,7 +152,7 @@ def _scan(function: Callable[[Tensor, int], Tensor]) -> Callable[..., Tensor]:
     return lambda x, *, axis: function(x, axis).to(x.dtype).contiguous()
 
 
-cumsum, cumprod, logcumsumexp = map(_scan, (torch.cumsum, torch.cumprod, torch.logcumsumexp))
+cumsum, cumprod, logcumsumexp = _scan(torch.cumsum), _scan(torch.cumprod), _scan(torch.logcumsumexp)
 cummax = _scan(lambda x, axis: x.cummax(axis).values)
 cummin = _scan(lambda x, axis: x.cummin(axis).values)
 

@@ -13,6 +13,8 @@ from dataclasses import dataclass
 class CostTuning:
     # The card moves about this many bytes for each of its SMs in the 3 microseconds that a launch costs.
     launch_bytes_per_sm: int = 64 * 1024
+    # A kernel that moves up to this many bytes for each SM is short enough for its launch to count.
+    short_kernel_bytes_per_sm: int = 512 * 1024
     # One SM can draw about this many times its even share of the bandwidth.
     sm_overdraw: int = 2
     # A thread's load or store takes at least as long as moving this many bytes.

@@ -27,7 +27,7 @@ def order(problem: Problem, groups: list[Group], target: Target) -> list[list[Gr
     predecessors = {group: {group_of[node] for node in group.reads if node in group_of} for group in groups}
     ordered = _topological_order(problem, predecessors)
     write_updates_in_place(problem, ordered, predecessors)
-    launches = pack_launches(ordered, predecessors)
+    launches = pack_launches(ordered, predecessors, target)
     alternate_directions(launches, target)
     return launches
 

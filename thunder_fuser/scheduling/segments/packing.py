@@ -1,17 +1,20 @@
-"""Packs independent flat pointwise kernels into one launch, where each gets its own range of blocks.
+"""Packs independent kernels into one launch, where each gets its own range of blocks.
 
 before:  launch 0: rope(q), 4096 blocks
          launch 1: rope(k), 1024 blocks
 after:   launch 0: blocks 0 to 4095 compute rope(q), and blocks 4096 to 5119 compute rope(k)
 
-Where there are too many for that, as in an optimizer's step, equal ones share their code and a table of arguments.
+Any flat maps can do that, and so can short kernels by rows of equal length, such as the layers for q, k and v.
+Where there are too many maps, as in an optimizer's step, equal ones share their code and a table of arguments.
 """
 
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, Iterator
 
-from ..schedules import MapSchedule
+from ...indexing import extent_of
+from ..schedules import MapSchedule, RowSchedule
+from ..target import Target
 from .segmenter import Group, Predecessors
 from .units import MAX_TERMS
 
@@ -27,25 +30,27 @@ LOOKAHEAD = 128
 MAX_TABLE_PARTS = 4096
 
 
-def pack_launches(ordered: list[Group], predecessors: Predecessors) -> list[list[Group]]:
+def pack_launches(ordered: list[Group], predecessors: Predecessors, target: Target) -> list[list[Group]]:
     """The groups of each launch. A group joins an earlier launch only if its predecessors all ran before that one."""
     launches: list[list[Group]] = []
     launched: set[Group] = set()
 
-    def ready(groups: list[Group]) -> Iterator[Group]:
-        return (g for g in groups if g not in launched and _is_flat_map(g) and predecessors[g] <= launched)
+    forms = {group: _form(group, target) for group in ordered}
+
+    def ready(groups: list[Group], form: Hashable) -> Iterator[Group]:
+        return (g for g in groups if form and forms[g] == form and g not in launched and predecessors[g] <= launched)
 
     for at, first in enumerate(ordered):
         if first in launched:
             continue
-        launch = [first]
-        for group in ready(ordered[at + 1 : at + LOOKAHEAD]) if _is_flat_map(first) else ():
+        launch, form = [first], forms[first]
+        for group in ready(ordered[at + 1 : at + LOOKAHEAD], form):
             if not _fit_in_one_launch([*launch, group]):
-                table = _of_few_kinds(first, ready(ordered[at + 1 : at + MAX_TABLE_PARTS]))
-                launch = table if len(table) > len(launch) else launch
+                table = _of_few_kinds(first, ready(ordered[at + 1 : at + MAX_TABLE_PARTS], form))
+                launch = table if form is MapSchedule and len(table) > len(launch) else launch
                 break
             launch.append(group)
-        launches.append(launch)
+        launches.append(launch if form in (None, MapSchedule) else sorted(launch, key=_share_of_a_thread))
         launched.update(launch)
     return launches
 
@@ -74,8 +79,32 @@ def _kind(group: Group) -> Hashable:
     return ops, group.scheduled.choice.schedule
 
 
-def _is_flat_map(group: Group) -> bool:
-    return group.scheduled is not None and isinstance(group.scheduled.choice.schedule, MapSchedule)
+def _form(group: Group, target: Target) -> Hashable:
+    """Equal for the groups that can share a launch, and None for one that needs its own."""
+    if group.scheduled is None:
+        return None
+    analysis, schedule = group.scheduled.analysis, group.scheduled.choice.schedule
+    if (
+        isinstance(schedule, RowSchedule)
+        and schedule.blocks == 1
+        and schedule.hold != "shared"
+        and analysis.reductions()
+    ):
+        # The launch has the registers of its largest part, which only a short kernel can afford.
+        is_short = analysis.bytes_moved <= target.tuning.cost.short_kernel_bytes_per_sm * target.sms
+        return (
+            (str(extent_of(analysis.reduction_axes)), schedule.vector, schedule.peel, schedule.hold)
+            if is_short
+            else None
+        )
+    return MapSchedule if isinstance(schedule, MapSchedule) else None
+
+
+def _share_of_a_thread(group: Group) -> tuple[int, int]:
+    """All take the schedule of the first. With the most threads on a row, that leaves none short of registers."""
+    schedule = group.scheduled and group.scheduled.choice.schedule
+    assert isinstance(schedule, RowSchedule)
+    return -schedule.row_threads, schedule.unroll
 
 
 def _fit_in_one_launch(groups: list[Group]) -> bool:
