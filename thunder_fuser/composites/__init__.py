@@ -5,14 +5,20 @@ A composite computes in float32 and rounds once, as eager's kernels do. It knows
 
 from . import (  # noqa: F401 (they fill the table)
     activations,
+    adaptive_pooling,
     arithmetic,
     arrangements,
     clamp,
+    depthwise,
     distances,
     distributions,
+    image_patches,
     indexing,
     losses,
     normalization,
+    padding,
+    pooling,
+    resampling,
     selection,
 )
 from .primitives import GRADIENTS

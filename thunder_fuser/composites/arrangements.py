@@ -69,8 +69,8 @@ def _flip_of_no_axis(a: Traced, /, *dims: Any) -> Differentiable:
     return a.clone(), lambda g: [(a, g)]
 
 
-def _only_crops(a: Traced, /, pad: Sequence[int], *rest: Any, **options: Any) -> bool:
-    return is_float(a) and all(width <= 0 for width in pad)
+def _only_crops(a: Traced, /, pad: Sequence[int], mode: str = "constant", value: Any = None) -> bool:
+    return is_float(a) and mode == "constant" and all(width <= 0 for width in pad)
 
 
 @composite(F.pad, applies=_only_crops)

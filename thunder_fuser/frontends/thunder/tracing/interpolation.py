@@ -1,4 +1,7 @@
-"""`F.interpolate`. Thunder's decomposition picks other elements than eager, and can even give another shape."""
+"""Leaves to torch the calls of `F.interpolate` that its composite declines, such as those with `antialias`.
+
+Thunder's decomposition picks other elements than eager, and can even give another shape.
+"""
 
 from __future__ import annotations
 
@@ -7,15 +10,13 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from thunder.core import prims, utils
+from thunder.core import prims
 from thunder.core.proxies import TensorProxy, pyval
 from thunder.core.pytree import tree_map
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from ....program.ops import SUGGESTED
-from ..layouts import laid_out
 from ..operators import operator
-from ..proxies import are_fusible, dtype_of, shape_of
+from ..proxies import dtype_of, shape_of
 
 
 def _result(a: TensorProxy, options: Sequence[Any]) -> TensorProxy:
@@ -51,14 +52,4 @@ def interpolate(
     antialias: bool = False,
 ) -> TensorProxy:
     size, scale_factor = tree_map(lambda x: x if x is None else pyval(x), (size, scale_factor))
-    options = size, scale_factor, mode, align_corners, recompute_scale_factor, antialias
-    shape, result = tuple(map(pyval, shape_of(input))), shape_of(_result(input, options))
-    ratios = [new / max(old, 1) for old, new in zip(shape[2:], result[2:], strict=True)]
-    # Eager finds each source by arithmetic on floats, which is exact for powers of two.
-    factors = [*ratios, *utils.sequencify(scale_factor or ())]
-    if mode not in ("nearest", "nearest-exact") or not all(factor in (1, 2, 4, 8, 16, 32) for factor in factors):
-        return whole(input, options)
-    repeated = [*shape[:2], *(n for old, ratio in zip(shape[2:], ratios, strict=True) for n in (old, int(ratio)))]
-    spread = prims.broadcast_in_dim(input, repeated, (0, 1, *range(2, len(repeated), 2)))
-    copy = prims.clone(prims.reshape(spread, result))  # The reshape alone may be a view.
-    return laid_out(copy, SUGGESTED, input) if are_fusible([input]) else copy
+    return whole(input, (size, scale_factor, mode, align_corners, recompute_scale_factor, antialias))
