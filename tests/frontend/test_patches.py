@@ -54,6 +54,12 @@ def without(name):
 
 
 @needs_its_patch
+def missing_methods(device):
+    index = torch.tensor([1, 1], device=device)
+    assert_matches_eager(lambda x, index: x.cos().index_add_(0, index, x), randn(device, 2), index)
+
+
+@needs_its_patch
 def type_promotion(device):
     assert_matches_eager(lambda mask: mask * 300, torch.ones(2, dtype=torch.bool, device=device))
 

@@ -78,8 +78,9 @@ def page():
     rows += [(title, names_of(ids)) for title, ids in groups.items()] + [("Others", others)]
     unfused = {id for id in PRIMS if isinstance(id, prims.PrimIDs) and not id.name.startswith(NO_WORK)}
     unfused -= {*TRANSLATIONS}
-    composites = {str(id).rpartition(".")[2].strip("_") for id in BOUND_COMPOSITES}
-    composites |= {function.__name__ for function in OWN_SYMBOLS}
+    own = {symbol.id for symbol in OWN_SYMBOLS.values()}
+    composites = {str(id).rpartition(".")[2].strip("_") for id in BOUND_COMPOSITES if id not in own}
+    composites |= {function.__name__ for function in OWN_SYMBOLS} - {"with_item"}
     paragraphs = [
         "# Supported ops",
         "<!-- Generated: python -m tests.opinfos.supported_ops -->",

@@ -19,6 +19,8 @@ from . import (  # noqa: F401 (they fill the table)
     padding,
     pooling,
     resampling,
+    scans,
+    scatters,
     selection,
 )
 from .primitives import GRADIENTS

@@ -151,7 +151,7 @@ def _layer_norm(
     return norm.define(norm.moments(), weight, bias, eps)
 
 
-@composite(F.rms_norm)
+@composite(F.rms_norm, torch.rms_norm)  # Dynamo's graph has the second.
 def _rms_norm(
     a: Traced, normalized_shape: Sequence[int], weight: Traced | None = None, eps: float | None = None
 ) -> Differentiable:

@@ -10,7 +10,7 @@ import torch
 
 from ..indexing.sizes import Formula, current, is_count, known_equal, upper
 from ..ir import OPS, Kind
-from ..ir.graph import NARROW_FLOATS, Number, Shape
+from ..ir.graph import NARROW_FLOATS, WIDE_NUMBERS, Number, Shape
 from ..ir.infer import broadcast_shapes
 from ..program import ProgramBuilder, Scalar, Value
 from ..program.ops import CONTIGUOUS, SUGGESTED
@@ -38,6 +38,11 @@ class Traced:
     def numel(self) -> int:
         return self.value.numel
 
+    @property
+    def is_empty(self) -> bool:
+        """Whether it never has elements. Unlike `numel`, this asks nothing of a size that depends on data."""
+        return upper(self.numel) == 0
+
     def apply(self, op: str, *others: Traced | Number, **attrs: Any) -> Traced:
         """Any op, on exactly these operands."""
         return self._traced(self.builder.apply(op, self.value, *map(_unwrapped, others), **attrs))
@@ -61,6 +66,12 @@ class Traced:
     def arange(self, length: int, dtype: torch.dtype) -> Traced:
         return self._traced(self.builder.iota(length=length, start=0, step=1, dtype=dtype, device=self.device))
 
+    def positions(self, axis: int) -> Traced:
+        """The position of each element along the axis."""
+        count = self.shape[axis]
+        dtype = torch.int32 if not is_count(count) and count < 2**31 else torch.int64
+        return self.arange(count, dtype).broadcast(self.shape, (axis,))
+
     def draw(self) -> Traced:
         """New float32 uniforms in [0, 1), of this shape."""
         return self._traced(self.builder.next_draw(self.shape, self.device))
@@ -74,7 +85,17 @@ class Traced:
         """In float32, if it has 16 bits."""
         return self.to(torch.float32) if self.dtype in NARROW_FLOATS else self
 
+    def accumulable(self) -> Traced:
+        """As a float or an integer of at least 32 bits."""
+        if self.dtype in WIDE_NUMBERS:
+            return self
+        return self.to(torch.float32 if self.dtype.is_floating_point else torch.int32)
+
     # Shapes.
+
+    def with_an_axis(self) -> Traced:
+        """Torch lets `dim` name the axis that a tensor of rank 0 lacks."""
+        return self.reshape(self.shape or (1,))
 
     def reshape(self, shape: Sequence[int]) -> Traced:
         return self if known_equal(tuple(shape), self.shape) else self.apply("reshape", shape=shape)
@@ -240,9 +261,8 @@ def where(condition: Traced, a: Traced | Number, b: Traced | Number, dtype: torc
 
 def one_hot(index: Traced, values: Traced, axis: int) -> Traced:
     """`values` where the position along `axis` is `index`, and zero elsewhere. Both have the result's shape."""
-    count = index.shape[axis]
-    dtype = torch.int32 if not is_count(count) and count < 2**31 else torch.int64
-    return where(index.arange(count, dtype).broadcast(index.shape, (axis,)).eq(index.to(dtype)), values, 0.0)
+    positions = index.positions(axis)
+    return where(positions.eq(index.to(positions.dtype)), values, 0.0)
 
 
 def _unwrapped(operand: Traced | Number) -> Value | Number:

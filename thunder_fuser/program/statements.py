@@ -161,6 +161,7 @@ class Call(Statement):
     is_pure: bool = True  # Equal operands give equal results. So it draws no random numbers, for one.
     is_effect: bool = False  # It does more than to compute and write tensors, as printing does.
     sees_strides: bool = True  # The strides of its operands may show in its results.
+    reads_addresses: bool = False  # Other strides or another offset of an operand would give other values.
 
     @property
     def written(self) -> tuple[Value, ...]:

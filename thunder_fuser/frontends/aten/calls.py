@@ -17,6 +17,7 @@ aten = torch.ops.aten
 
 # A result of ours that only fused ops read may have other strides than the graph says, and then has no such view.
 _REPLACEMENTS = {aten.view.default: aten.reshape.default, aten._unsafe_view.default: aten.reshape.default}
+_READING_MEMORY = ("as_strided", "_reshape_alias", "set_", "resize", "view_as_complex", "view_as_real")
 _WITH_EFFECTS = ("with_effects", "run_and_save_rng_state", "run_dtensor_rng_op")
 
 
@@ -33,6 +34,10 @@ def name_of(target: Any) -> str:
 
 def is_aten(target: Any) -> bool:
     return isinstance(target, OpOverload) and target.namespace in ("aten", "prims")
+
+
+def reads_addresses(target: Any) -> bool:
+    return not is_aten(target) or name_of(target).startswith(_READING_MEMORY) or target is aten.view.dtype
 
 
 def leaves(*structures: Any) -> list[Any]:
@@ -59,6 +64,7 @@ def call_of(node: fx.Node, args: Any, kwargs: Any, results: Any, origin: Unfused
         origin=origin,
         writes=writes,
         aliases=aliases,
+        reads_addresses=reads_addresses(target),
         recomputable=is_repeatable,
         is_pure=is_repeatable and is_aten(target),
         # A user's op stays in its own direction, like one that draws, since it may read state that we cannot see.

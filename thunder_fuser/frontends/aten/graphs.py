@@ -11,7 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from .calls import is_aten, leaves, name_of
+from ...ir.graph import FLOAT8S
+from ...program.products import has_few_rows
+from .calls import leaves, name_of, reads_addresses
 from .decompositions import PARTIAL, decomposition_for
 from .internals.tracing import SYMBOLIC, OpOverload, schema_of, trace, tree_leaves
 from .ops import translation_for
@@ -23,7 +25,11 @@ aten = torch.ops.aten
 
 SIZE_QUERIES = (aten.sym_size.int, aten.sym_numel.default, aten.sym_stride.int, aten.sym_storage_offset.default)
 WRITES = (aten.copy_.default, aten._foreach_copy_.default)
-_READING_MEMORY = ("as_strided", "_reshape_alias", "set_", "resize", "view_as_complex", "view_as_real")
+# Beside views, only these ops take float8. They convert or move it.
+_ON_FLOAT8 = """
+_to_copy cat clone convert_element_type copy copy_ embedding flip full gather index index_copy index_put index_select
+new_zeros scatter select_backward select_scatter slice_backward slice_scatter where zeros zeros_like
+""".split()  # noqa: SIM905
 
 
 class Demand(IntEnum):
@@ -89,14 +95,14 @@ class Expander:
             return Demand.STRIDES if substitute.calls_library else Demand.NOTHING
         if refusal(node, self._claims) is None:
             translation = translation_for(target)
-            if target in WRITES or (translation and (self._claims.matmul or not translation.is_matmul)):
+            if target in WRITES or (translation and not is_left_to_cublas(node, self._claims)):
                 return own if is_view(node) else Demand.NOTHING
             if expansion := self._expansion(node):
                 graph.expansions[node] = expansion
                 graph.has_calls |= expansion.has_calls
                 return Demand.STRIDES if expansion.has_calls else Demand.NOTHING
         graph.has_calls = True
-        if not is_aten(target) or name_of(target).startswith(_READING_MEMORY) or target is aten.view.dtype:
+        if reads_addresses(target):
             return Demand.ADDRESSES
         if schema_of(target).is_mutable:  # type: ignore[arg-type]
             return Demand.OWN_MEMORY
@@ -147,4 +153,16 @@ def refusal(node: fx.Node, claims: Claims) -> str | None:
     tensors = [*results, *(x for x in operands if isinstance(x, Tensor) and not (is_strided(x) and is_cpu_scalar(x)))]
     if len({x.device for x in tensors}) > 1:
         return "the tensors are on different devices"
+    if any(x.dtype in FLOAT8S for x in tensors) and not is_view(node) and name_of(node.target) not in _ON_FLOAT8:
+        return "it computes on float8"
     return next(filter(None, map(claims.refusal, tensors)), None)
+
+
+def is_left_to_cublas(node: fx.Node, claims: Claims) -> bool:
+    translation = translation_for(node.target)
+    if translation is None or not translation.is_matmul or claims.matmul:
+        return False
+    *biases, x, weight = (tuple(operand.meta["val"].shape) for operand in node.args)  # type: ignore[union-attr]
+    is_static = all(type(size) is int for size in (*x, *weight))
+    is_linear = not node.kwargs and all(len(bias) == 1 for bias in biases)
+    return not (is_static and is_linear and has_few_rows(x, weight))

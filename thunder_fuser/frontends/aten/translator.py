@@ -19,10 +19,11 @@ from ...ir import GraphError
 from ...ir.infer import require
 from ...program import Call, Op, ProgramBuilder, Value
 from ...program.passes.attention import MaskPattern, mask_pattern
+from ...program.products import LEFT_TO_TORCH
 from ...program.statements import UNKNOWN_SIZE
 from ...program.storage import Storage
 from .calls import Unfused, call_of, leaves, name_of
-from .graphs import SIZE_QUERIES, WRITES, AtenGraph, Demand, is_view, refusal
+from .graphs import SIZE_QUERIES, WRITES, AtenGraph, Demand, is_left_to_cublas, is_view, refusal
 from .internals.tracing import SYMBOLIC, OpOverload, tree_leaves
 from .memory import Memory, is_dense
 from .ops import translation_for
@@ -239,8 +240,7 @@ class Walk:
     def _from_table(self, node: fx.Node, outs: Sequence[Value], args: Any, kwargs: Any) -> Any:
         translation, device = translation_for(node.target), outs[0].device
         assert translation is not None and device is not None
-        is_allowed = self._t.claims.matmul or not translation.is_matmul
-        require(is_allowed, "it stays with torch unless THUNDER_FUSER_ENABLE=matmul is set")
+        require(not is_left_to_cublas(node, self._t.claims), f"it {LEFT_TO_TORCH}")
         traced: dict[Value, Traced] = {}
 
         def as_traced(x: Any) -> Any:

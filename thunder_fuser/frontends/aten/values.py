@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ...composites import Traced
-from ...ir.graph import DTYPES
+from ...ir.graph import DTYPES, STORABLE
 from ...program import ProgramBuilder, Scalar, Value
 from ...program.statements import UNKNOWN_SIZE
 from .sizes import Sizes, is_strided
@@ -26,7 +26,7 @@ class Claims:
         """Why our kernels cannot read and write such a tensor, whatever its sizes, or None if they can."""
         if not is_strided(example):
             return "sparse and nested tensors are not supported"
-        if example.dtype not in DTYPES:
+        if example.dtype not in STORABLE:
             return f"{example.dtype} is not supported"
         if example.device.type == "cpu" and not self.cpu:
             return "the tensors are on the CPU, and THUNDER_FUSER_ENABLE=emulator is not set"

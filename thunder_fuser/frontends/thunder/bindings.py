@@ -20,9 +20,9 @@ from ...composites.table import Gradients, fitted
 from ...program import Statement
 from .emitter import Emitter
 from .internals import symbol_of
-from .operators import operator
+from .operators import is_own_symbol, operator
 from .prims import number_as_tensor, sorted_axes
-from .proxies import are_fusible, device_of, dtype_of, new_proxy, tensors
+from .proxies import are_fusible, device_of, dtype_of, has_float8, new_proxy, tensors
 from .translator import Translator
 
 _differentiated_calls = itertools.count()
@@ -40,14 +40,23 @@ def _with_thunders_signature(nll_loss: Composite) -> Composite:
     return Composite(define, nll_loss.applies)
 
 
+def _named(owner: object, names: str) -> list[Callable[..., Any]]:
+    return [getattr(owner, name) for name in names.split()]
+
+
 # Thunder's symbols for these have torch's arguments and results, and other executors and our rewrites know them. Every
 # other composite gets a symbol of ours.
-_WITH_THUNDERS_SYMBOL = """
-__getitem__ add batch_norm bernoulli binary_cross_entropy_with_logits celu clamp cosine_similarity cross_entropy dropout
-elu exponential.default flip gelu glu group_norm hardsigmoid hardswish hardtanh huber_loss instance_norm kl_div l1_loss
-layer_norm leaky_relu linalg_norm linalg_vector_norm log_sigmoid log_softmax mish nextafter nll_loss norm polygamma relu
-relu6 repeat repeat_interleave rms_norm roll rrelu selu sigmoid silu smooth_l1_loss softmax softplus stack sub
-""".split()  # noqa: SIM905
+_WITH_THUNDERS_SYMBOL = (
+    *_named(torch, "add bernoulli clamp flip log_softmax nextafter norm polygamma repeat_interleave roll sigmoid"),
+    *_named(torch, "softmax stack sub"),
+    *_named(torch.Tensor, "__getitem__ repeat"),
+    *_named(torch.linalg, "norm vector_norm"),
+    *_named(F, "batch_norm group_norm instance_norm layer_norm rms_norm dropout embedding cosine_similarity"),
+    *_named(F, "binary_cross_entropy_with_logits cross_entropy huber_loss kl_div l1_loss nll_loss smooth_l1_loss"),
+    *_named(F, "celu elu gelu glu hardsigmoid hardswish hardtanh leaky_relu logsigmoid mish relu relu6 rrelu selu"),
+    *_named(F, "silu softplus"),
+    torch.ops.aten.exponential.default,
+)
 
 
 def _own_symbol(function: Callable[..., Any]) -> Symbol:
@@ -62,7 +71,7 @@ def _own_symbol(function: Callable[..., Any]) -> Symbol:
     )
 
 
-OWN_SYMBOLS = {f: _own_symbol(f) for f in COMPOSITES if f.__name__ not in _WITH_THUNDERS_SYMBOL}
+OWN_SYMBOLS = {f: _own_symbol(f) for f in COMPOSITES if f not in _WITH_THUNDERS_SYMBOL}
 
 # By the id of the symbol.
 BOUND_COMPOSITES: dict[object, Composite] = {
@@ -84,6 +93,8 @@ def composite_for(bsym: BoundSymbol) -> Composite | None:
         return None
     everything = tensors((*bsym.flat_args, *bsym.flat_outs))
     if not are_fusible(everything) or len(set(map(device_of, everything))) > 1:
+        return None
+    if has_float8(everything) and bsym.sym.name != "getitem" and not is_own_symbol(bsym):
         return None
     return entry if takes(entry, bsym.args, bsym.kwargs) else None
 

@@ -8,12 +8,13 @@ from thunder.core.symbol import BoundSymbol
 
 from ... import debug_options
 from ...ir.graph import NARROW_FLOATS, GraphError
+from ...program.products import LEFT_TO_TORCH, has_few_rows
 from . import internals
 from .bindings import composite_for
 from .layouts import changes_format, lay_out
 from .operators import is_own_symbol, op_name
 from .prims import TRANSLATIONS, translate_prim
-from .proxies import device_of, dtype_of, is_cpu_scalar, tensor_refusal, tensors, type_refusal
+from .proxies import device_of, dtype_of, has_float8, is_cpu_scalar, shape_of, tensor_refusal, tensors, type_refusal
 from .tracing.keys import has_scalar_tensor
 from .translator import Translator
 
@@ -45,6 +46,13 @@ _KEPT_WHOLE = {
     "instance_norm": ("its decomposition updates copies of the running statistics", _has_running_statistics),
 }
 
+# The prims that only convert or move elements.
+_MOVING_NAMES = """
+BROADCAST_IN_DIM CAT CLONE CONVERT_ELEMENT_TYPE COPY_ EMBEDDING FLIP FULL GATHER PAD RESHAPE SHALLOW_COPY SLICE SQUEEZE
+STRIDE_ORDER TAKE TAKE_ALONG_AXIS TRANSPOSE WHERE
+"""
+_MOVING = {lay_out.id, *(PrimIDs[name] for name in _MOVING_NAMES.split())}
+
 
 def refusal(bsym: BoundSymbol) -> str | None:
     """Why `bsym` cannot be fused, or None if it can."""
@@ -59,6 +67,8 @@ def refusal(bsym: BoundSymbol) -> str | None:
         return f"{symbol.name}: {reason}"
     if internals.only_renames(bsym) or symbol.id == internals.DETACH or composite_for(bsym):
         return None
+    if has_float8((*bsym.flat_args, *results)) and _computes_on_floats(bsym):
+        return f"{symbol.name} computes on float8"
     if symbol.is_prim or symbol.id in TRANSLATIONS:
         return _prim_refusal(bsym)
     if symbol.name in _KEPT_WHOLE and _KEPT_WHOLE[symbol.name][1](bsym):
@@ -66,6 +76,14 @@ def refusal(bsym: BoundSymbol) -> str | None:
     if not bsym.subsymbols:
         return f"{symbol.name} has no decomposition"
     return next(filter(None, (refusal(part) for part in bsym.subsymbols if not runs_on_host(part))), None)
+
+
+def _computes_on_floats(bsym: BoundSymbol) -> bool:
+    """Thunder would widen float8 for arithmetic that eager lacks, or rounds otherwise."""
+    if bsym.subsymbols:
+        return any(map(_computes_on_floats, bsym.subsymbols))
+    is_float = any(dtype_of(x).is_floating_point for x in tensors((*bsym.flat_args, *bsym.flat_outs)))
+    return is_float and bsym.sym.id in TRANSLATIONS and bsym.sym.id not in _MOVING
 
 
 def runs_on_host(bsym: BoundSymbol) -> bool:
@@ -82,17 +100,23 @@ def _operand_refusal(bsym: BoundSymbol) -> str | None:
     for operand in tensors(bsym.flat_args):
         if reason := type_refusal(operand):
             return reason
-        if device_of(operand) != device and not is_cpu_scalar(operand):
+        if device_of(operand) != device and (not is_cpu_scalar(operand) or has_float8([operand])):
             return "the tensors are on different devices"
     return None
+
+
+def _is_claimed_product(bsym: BoundSymbol) -> bool:
+    x, weight, *biases = map(shape_of, tensors(bsym.flat_args))
+    is_few = has_few_rows(x, weight[::-1] if bsym.sym.id is PrimIDs.LINEAR else weight)
+    return (is_few and all(len(bias) == 1 for bias in biases)) or "matmul" in debug_options.current().enable
 
 
 def _prim_refusal(bsym: BoundSymbol) -> str | None:
     symbol = bsym.sym
     if symbol.id not in TRANSLATIONS:
         return f"{symbol.name} has no kernel form"
-    if symbol.id in (PrimIDs.MATMUL, PrimIDs.LINEAR) and "matmul" not in debug_options.current().enable:
-        return f"{symbol.name} stays with torch unless THUNDER_FUSER_ENABLE=matmul is set"
+    if symbol.id in (PrimIDs.MATMUL, PrimIDs.LINEAR) and not _is_claimed_product(bsym):
+        return f"{symbol.name} {LEFT_TO_TORCH}"
     try:
         translate_prim(Translator(), bsym)
     except GraphError as error:

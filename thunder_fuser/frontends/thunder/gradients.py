@@ -16,14 +16,13 @@ from thunder.core.langctxs import Languages, langctx
 from thunder.core.proxies import TensorProxy
 from thunder.core.symbol import BoundSymbol, Symbol
 
-from ...composites.indexing import sorted_scatter
-from ...composites.values import one_hot, where
-from .bindings import BOUND_COMPOSITES, PRIM_GRADIENTS, InTrace, composite_for, differentiate_composite
+from ...composites.scatters import gradient_of_gather, gradient_of_take, wrapped
+from .bindings import BOUND_COMPOSITES, PRIM_GRADIENTS, InTrace, composite_for, differentiate_composite, takes
 from .execution import attention
 from .internals import TRACED_AS, as_grad_transform
 from .layouts import changes_format, empty_like, lay_out
 from .operators import operator
-from .proxies import are_fusible, cast, device_of, dtype_of, numel, shape_of, tensors, widened
+from .proxies import are_fusible, device_of, dtype_of, numel, shape_of, tensors, widened
 from .tracing import interpolation
 from .tracing.keys import is_view_by_scalar_tensors
 
@@ -63,7 +62,7 @@ def grad_transform(symbol: Symbol) -> GradTransform | None:
 
 def _differentiate_composite_or_correct(symbol: Symbol, /, *args: Any, **kwargs: Any) -> Any:
     """A symbol may have a composite for some arguments and a correction for others, as `getitem` has."""
-    if symbol.id in _CORRECTIONS:
+    if symbol.id in _CORRECTIONS and not takes(BOUND_COMPOSITES[symbol.id], args, kwargs):
         correction, applies = _CORRECTIONS[symbol.id]
         if applies(*args, **kwargs):
             return correction(*args, **kwargs)
@@ -247,53 +246,37 @@ def _product_with_a_vector(matmul: Symbol, a: TensorProxy, b: TensorProxy) -> Te
 # Indirect loads and stores. Each gradient is as accurate as eager's, and repeats bit for bit wherever eager's does.
 
 
-def _zeros(shape: Sequence[int], like: TensorProxy) -> TensorProxy:
-    return prims.full(tuple(shape), 0.0, device=like.device, dtype=like.dtype)
-
-
-def _as_taken_by_a_vector(g: TensorProxy, a: TensorProxy, index: TensorProxy, axis: int) -> tuple[TensorProxy, ...]:
-    """The gradient and the index, which may have rank 0."""
-    return g.reshape((*a.shape[:axis], numel(index), *a.shape[axis + 1 :])), index.reshape((numel(index),))
-
-
 def _has_axes(a: TensorProxy, *args: object, **kwargs: object) -> bool:
     return a.ndim > 0
 
 
+def _put_taken(a: TensorProxy, result: TensorProxy, index: TensorProxy, dim: int, *, ordered: bool) -> TensorProxy:
+    trace = InTrace()
+    x, g, positions = trace.traced((a, prims.get_grad(result), index))
+    trace.put_gradients([(x, gradient_of_take(g, x.shape, dim % x.ndim, positions, ordered=ordered))])
+    return result
+
+
 @_corrects(prims.take, applies=_has_axes)
 def _take(take: Symbol, a: TensorProxy, index: TensorProxy, dim: int) -> TensorProxy:
-    """For indexing that no composite takes, as by lists. Thunder's `index_add` would add 16-bit values with atomics."""
-    result, axis, shape = take(a, index, dim), dim % a.ndim, shape_of(a)
-    trace = InTrace()
-    g, positions = trace.traced(_as_taken_by_a_vector(prims.get_grad(result), a, index, axis))
-    summed = g.call(sorted_scatter, positions, result_shape=shape, shape=shape, view=(), axes=(axis,))
-    prims.put_grad(a, trace.proxy(summed))
-    return result
+    """For indexing that no composite takes, as by lists."""
+    return _put_taken(a, take(a, index, dim), index, dim, ordered=True)
 
 
 @_corrects(ltorch.index_select, applies=_has_axes)
 def _index_select(select: Symbol, a: TensorProxy, /, dim: int, index: TensorProxy) -> TensorProxy:
-    """Eager uses atomics for this one, which is faster than sorting."""
-    result, axis = select(a, dim, index), dim % a.ndim
-    g, positions = _as_taken_by_a_vector(widened(prims.get_grad(result)), a, index, axis)
-    prims.put_grad(a, cast(prims.index_add(_zeros(a.shape, g), positions, g, axis), a.dtype))
-    return result
+    return _put_taken(a, select(a, dim, index), index, dim, ordered=False)
 
 
 @_corrects(prims.gather, prims.take_along_axis, applies=_has_axes)
 def _gather(gather: Symbol, a: TensorProxy, index: TensorProxy, dim: int) -> TensorProxy:
     result, trace = gather(a, index, dim), InTrace()
-    axis, shape, g, positions = dim % a.ndim, shape_of(a), prims.get_grad(result), trace.traced(index)
+    x, g, positions = trace.traced((a, prims.get_grad(result), index))
+    axis, shape = dim % x.ndim, x.shape
     if gather is prims.take_along_axis:  # It counts negative positions from the end, and broadcasts its operand.
-        positions = where(positions < 0, positions + shape[axis], positions)
+        positions = wrapped(positions, shape[axis])
         shape = (*positions.shape[:axis], shape[axis], *positions.shape[axis + 1 :])
-    if positions.shape == (*shape[:axis], 1, *shape[axis + 1 :]):
-        # It picks one element from each row, as for a token's log-probability. No scatter is needed to undo that.
-        summed = trace.proxy(one_hot(positions.broadcast(shape), trace.traced(g).broadcast(shape), axis))
-    else:
-        g = widened(g)
-        summed = prims.scatter_add(_zeros(shape, g), trace.proxy(positions), g, axis)
-    _put_summed(a, summed)
+    trace.put_gradients([(x, gradient_of_gather(g, shape, axis, positions))])
     return result
 
 
@@ -305,7 +288,7 @@ def _has_positions(a: TensorProxy, indices: Sequence[TensorProxy], *rest: Any, *
 def _index_put(
     put: Symbol, a: TensorProxy, indices: Sequence[TensorProxy], values: TensorProxy, accumulate: bool = False
 ) -> TensorProxy:
-    """Thunder hands the gradient of the values to the indices."""
+    """For the calls that no composite takes. Thunder hands the gradient of the values to the indices."""
     result = put(a, indices, values, accumulate)
     g = prims.get_grad(result)
     prims.put_grad(a, g if accumulate else put(g, indices, ltorch.zeros_like(values), False))
@@ -328,7 +311,7 @@ def _embedding(
     scale_grad_by_freq: bool = False,
     sparse: bool = False,
 ) -> TensorProxy:
-    """Thunder takes a negative `padding_idx` for none."""
+    """For the calls that no composite takes. Thunder takes a negative `padding_idx` for none."""
     rows = weight.shape[0]
     result = embedding(index, weight, padding_idx + rows, max_norm, norm_type, scale_grad_by_freq, sparse)
     g = prims.get_grad(result)

@@ -13,7 +13,7 @@ from thunder.core.proxies import IntegerProxy, Proxy, TensorProxy, variableify
 from thunder.core.symbol import BoundSymbol
 
 from ... import debug_options
-from ...ir.graph import DTYPES, NARROW_FLOATS, Shape
+from ...ir.graph import FLOAT8S, NARROW_FLOATS, STORABLE, Shape
 from ...program.statements import UNKNOWN_SIZE, Value
 from .internals import recorded_shape
 
@@ -42,6 +42,10 @@ def numel(tensor: TensorProxy) -> int:
     return math.prod(size for size in shape_of(tensor) if isinstance(size, int))
 
 
+def has_float8(values: Iterable[object]) -> bool:
+    return any(dtype_of(tensor) in FLOAT8S for tensor in tensors(values))
+
+
 def is_cpu_scalar(tensor: TensorProxy) -> bool:
     return tensor.ndim == 0 and tensor.device.devicetype is DeviceType.CPU
 
@@ -51,7 +55,7 @@ def type_refusal(tensor: TensorProxy, *, symbolic: bool = False) -> str | None:
         return f"{type(tensor).__name__.removesuffix('Proxy')} is not supported"
     if not symbolic and not is_static(tensor):
         return 'symbolic shapes (cache="symbolic values") are not supported'
-    return None if dtype_of(tensor) in DTYPES else f"{dtype_of(tensor)} is not supported"
+    return None if dtype_of(tensor) in STORABLE else f"{dtype_of(tensor)} is not supported"
 
 
 def tensor_refusal(values: Iterable[TensorProxy], *, symbolic: bool = False) -> str | None:

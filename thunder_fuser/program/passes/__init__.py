@@ -15,6 +15,7 @@ from .dead_code import remove_dead_code
 from .directions import split_directions
 from .draws import seed_draws
 from .functionalize import functionalize_writes
+from .in_place import scatter_in_place
 from .layouts import relax_unseen_layouts
 from .partition import form_regions
 from .rematerialize import rematerialize
@@ -30,6 +31,7 @@ PASSES: tuple[Pass, ...] = (
     reuse_attention_with_dropout,
     relax_unseen_layouts,  # Before the writes, so that a read only for strides does not keep one.
     functionalize_writes,
+    scatter_in_place,
     snapshot_overwritten_values,
     resolve_aliases,  # After the snapshots, which tell a tensor's versions apart by the aliases.
     remove_dead_code,

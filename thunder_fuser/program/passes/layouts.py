@@ -20,6 +20,8 @@ from ..dataflow import producers, tensors
 from ..ops import CONTIGUOUS, SUGGESTED, alias_in_place_of, has_kind, is_op
 from ..statements import Attention, Call, Convolution, Op, Program, Statement, Value
 
+_CONTIGUOUS_KINDS = (Kind.REDUCTION, Kind.SCAN, Kind.SELECTION, Kind.INDIRECT, Kind.SCATTER)
+
 
 @dataclass
 class _StrideReaders:
@@ -72,6 +74,9 @@ def _note_stride_readers(
         readers[statement.weight].others = True
         readers[statement.image].weights[stored_weight] = None
         return
+    if is_op(statement, "write") and is_op(made_by.get(statement.inputs[0]), "lay_out"):
+        readers[statement.inputs[1]].others = True  # The target keeps its own strides.
+        return
     for operand in _deciding_operands(statement):
         if statement.fusible and not statement.written:
             readers[operand].add(readers[statement.results[0]])
@@ -87,6 +92,6 @@ def _deciding_operands(statement: Statement) -> Iterable[Value]:
         return statement.query_key_value
     if isinstance(statement, Call) and not statement.sees_strides:
         return ()
-    if has_kind(statement, Kind.REDUCTION, Kind.INDIRECT) or is_op(statement, "contiguous"):
+    if has_kind(statement, *_CONTIGUOUS_KINDS) or is_op(statement, "contiguous"):
         return ()
     return tensors(statement.inputs)

@@ -128,7 +128,10 @@ class _Partitioner:
         if not loads and may_be_view(root):  # It is a reshape that copies, and takes the place of its base.
             base = self._base(result)
             return base.typical_bytes >= result.typical_bytes and base not in self._arguments
-        if any(has_kind(op, Kind.REDUCTION) and typical(op.inputs[0].numel) > typical(result.numel) for op in cone):
+        if any(
+            has_kind(op, Kind.REDUCTION, Kind.SELECTION) and typical(op.inputs[0].numel) > typical(result.numel)
+            for op in cone
+        ):
             return True
         freed = (base for base, count in loads.items() if count == self._readers_left[base])
         return sum(base.typical_bytes for base in freed if base not in self._arguments) >= result.typical_bytes
@@ -139,8 +142,9 @@ class _Partitioner:
         stages: dict[int, int] = {}  # By id. A region holds the ops of one stage on one device.
         devices = {op.id: op.device for op in ops}
         groups: dict[tuple[int, torch.device], list[Op]] = defaultdict(list)
+        early = self._views_to_write(ops)
         for op in ops:
-            stage = 0
+            stage = -1 if op in early else 0
             for other in (*(need.id for need in self._needs[op]), *op.apart):
                 if other in stages:
                     must_be_later = other in op.apart or devices[other] != op.device
@@ -155,6 +159,17 @@ class _Partitioner:
             else:
                 regions += group
         return regions
+
+    def _views_to_write(self, ops: list[Op]) -> set[Statement]:
+        """The targets of writes that only view what exists already. If they come first, a write need not wait."""
+        among, ready = set(ops), set[Statement]()
+        for op in ops:
+            if is_always_view(op) and all(need in ready or need not in among for need in self._needs[op]):
+                ready.add(op)
+        targets = [view for op in ops for view in map(self._by_id.get, op.apart) if view in ready]
+        for view in targets:
+            targets += (need for need in self._needs[view] if need in ready)
+        return set(targets)
 
     def _has_work(self, ops: Iterable[Statement]) -> bool:
         return any(not may_be_view(op) or self._is_likely_to_copy(op) for op in ops)
@@ -174,9 +189,11 @@ class _Partitioner:
 
 
 def _reductions_with_one_state(statements: list[Statement]) -> dict[Statement, list[Statement]]:
-    """A mean and a variance of one tensor come from one read of it, so they stay together."""
+    """A mean and a variance come from one read of a tensor, so they stay together. So do the top k and their places."""
     groups: dict[object, list[Statement]] = defaultdict(list)
     for op in statements:
         if is_op(op, "mean", "var"):
             groups[op.inputs[0], op.attrs["axes"], op.after].append(op)
+        elif has_kind(op, Kind.SELECTION):
+            groups[op.inputs[0], tuple(op.attrs.items()), op.after].append(op)
     return {op: group for group in groups.values() for op in group}

@@ -189,7 +189,7 @@ def _with_copies(region: Region, ops: list[Op]) -> Region:
 
 
 def _is_costly(op: Op) -> bool:
-    return has_kind(op, Kind.REDUCTION, Kind.INDIRECT, Kind.LIBRARY)
+    return has_kind(op, Kind.REDUCTION, Kind.SCAN, Kind.SELECTION, Kind.INDIRECT, Kind.SCATTER, Kind.LIBRARY)
 
 
 def _can_recompute(op: Statement | None, region: Region, is_under_broadcast: bool) -> TypeGuard[Op]:

@@ -7,6 +7,8 @@
 
 A region reads its inputs as they were before it ran. So it can hold a write and a later read of that memory only where
 the read goes through the write's own result. For the same reason the target of a write has to come from outside.
+
+A scatter that is written to its own base happens in place only if its region reads nothing else of that memory.
 """
 
 from __future__ import annotations
@@ -65,7 +67,13 @@ class _Hazards:
                 self._not_recomputable.add(maker)
                 self._apart[write].append(maker.id)
         self._last_write[root] = write
-        if is_op(write, "write"):
+        if not is_op(write, "write"):
+            return
+        if is_op(scatter := self._made_by.get(write.inputs[0]), "scatter") and _is_in_place(scatter, write, readers):
+            self._after[scatter] += (reader.id for reader in readers[:-2] if reader is not scatter)
+            self._apart[scatter] += (r.id for r in readers[:-2] if r is not scatter and not may_be_view(r))
+            self._apart[scatter] += self._apart[write]
+        else:
             self._seen_through[write.result] = write
 
     def annotated(self, statement: Statement) -> Statement:
@@ -74,3 +82,7 @@ class _Hazards:
             return statement
         recomputable = statement.recomputable and statement not in self._not_recomputable
         return replace(statement, after=after, apart=apart, recomputable=recomputable)
+
+
+def _is_in_place(scatter: Statement, write: Statement, readers: list[Statement]) -> bool:
+    return scatter.inputs[0] is write.inputs[1] and readers[-2:] == [scatter, write]

@@ -1,4 +1,4 @@
-"""Loads at positions that another tensor holds."""
+"""Loads and stores at positions that another tensor holds."""
 
 from __future__ import annotations
 
@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
-from ....composites import Traced
-from ....composites.indexing import advanced_index
-from ....composites.values import one_hot, where
+from ....composites import COMPOSITES, Traced
+from ....composites.indexing import advanced_index, advanced_put
+from ....composites.scatters import INDEX_DTYPES, gradient_of_embedding
 from ....ir.infer import require
-from .table import aten, axis_of, translates
+from .table import as_composite, aten, axis_of, translates
 
 
 @translates(aten.embedding)
@@ -32,30 +32,29 @@ def _gather(out: Traced, a: Traced, dim: int, index: Traced, *, sparse_grad: boo
 @translates(aten.index.Tensor, aten._unsafe_index.Tensor)
 def _index(out: Traced, a: Traced, indices: Sequence[Traced | None]) -> Traced:
     by_axis = {axis: index for axis, index in enumerate(indices) if index is not None}
-    require(all(index.dtype in (torch.int32, torch.int64) for index in by_axis.values()), "an index is a mask")
+    require(all(index.dtype in INDEX_DTYPES for index in by_axis.values()), "an index is a mask")
     require(a.numel and out.numel, "a tensor is empty")
     return advanced_index(a, by_axis)
 
 
-def _picks(a: Traced, dim: int, index: Traced, values: Traced | float) -> tuple[int, Traced, Traced]:
-    """The gradient of a load of one element from each row, such as a token's log-probability, needs no scatter."""
-    axis = axis_of(a, dim)
-    is_one_per_row = index.shape == (*a.shape[:axis], 1, *a.shape[axis + 1 :])
-    # Nothing here would report an index that is out of range, but the load in the forward has done so.
-    require(is_one_per_row and a.builder.backward and a.dtype.is_floating_point, "it has no kernel form")
-    if not isinstance(values, Traced):
-        return axis, index.broadcast(a.shape), a.full(values, a.shape)
-    require(values.shape == index.shape, "it has no kernel form")
-    return axis, index.broadcast(a.shape), values.broadcast(a.shape)
+@translates(aten.embedding_dense_backward.default)
+def _embedding_backward(out: Traced, g: Traced, index: Traced, rows: int, padding: int, by_frequency: bool) -> Traced:
+    require(not g.is_empty and not out.is_empty, "a tensor is empty")
+    return gradient_of_embedding(g, index, rows, None if padding < 0 else padding, by_frequency).to(out.dtype)
 
 
-@translates(aten.scatter_add.default)
-def _scatter_add(out: Traced, a: Traced, dim: int, index: Traced, values: Traced) -> Traced:
-    axis, positions, everywhere = _picks(a, dim, index, values)
-    return a + one_hot(positions, everywhere, axis)
+translates(aten.index_add.default)(as_composite(torch.index_add))
+translates(aten.index_copy.default)(as_composite(torch.index_copy))
+translates(aten.index_fill.int_Scalar, aten.index_fill.int_Tensor)(as_composite(torch.index_fill))
+translates(aten.scatter.src, aten.scatter.value)(as_composite(torch.scatter))
+translates(aten.scatter_add.default, aten.scatter_reduce.two)(as_composite(torch.scatter_reduce))
 
 
-@translates(aten.scatter.src, aten.scatter.value)
-def _scatter(out: Traced, a: Traced, dim: int, index: Traced, values: Traced | float) -> Traced:
-    axis, positions, everywhere = _picks(a, dim, index, values)
-    return where(a.arange(a.shape[axis], index.dtype).broadcast(a.shape, (axis,)).eq(positions), everywhere, a)
+@translates(aten.index_put.default, aten._unsafe_index_put.default)
+def _index_put(
+    out: Traced, a: Traced, indices: Sequence[Traced | None], values: Traced, accumulate: bool = False
+) -> Traced:
+    by_axis = {axis: index for axis, index in enumerate(indices) if index is not None}
+    require(all(index.dtype in INDEX_DTYPES for index in by_axis.values()), "an index is a mask")
+    require(COMPOSITES[torch.index_put].takes((a, indices, values, accumulate), {}), "no kernel takes its arguments")
+    return advanced_put(a, by_axis, values, accumulate=accumulate)

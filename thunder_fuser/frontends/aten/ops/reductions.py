@@ -1,4 +1,4 @@
-"""Reductions, and the matmuls that THUNDER_FUSER_ENABLE=matmul lets into a region."""
+"""Reductions, scans, and the matmuls that may join a region."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import torch
 
 from ....composites import COMPOSITES, Traced
 from ....composites.table import as_tuple
-from .table import aten, translates
+from .table import as_composite, aten, translates
 
 Dims = int | Sequence[int] | None
 
@@ -102,6 +102,12 @@ def _softmax(function: Any, out: Traced, a: Traced, dim: int, half_to_float: boo
 
 translates(aten._softmax)(partial(_softmax, torch.softmax))
 translates(aten._log_softmax)(partial(_softmax, torch.log_softmax))
+translates(aten.cumsum.default)(as_composite(torch.cumsum))
+translates(aten.cumprod.default)(as_composite(torch.cumprod))
+translates(aten.logcumsumexp.default)(as_composite(torch.logcumsumexp))
+translates(aten.cummax.default)(as_composite(torch.cummax))
+translates(aten.cummin.default)(as_composite(torch.cummin))
+translates(aten.topk.default)(as_composite(torch.topk))
 
 
 @translates(aten.mm.default, aten.bmm.default, is_matmul=True)

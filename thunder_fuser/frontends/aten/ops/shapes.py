@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ....composites import COMPOSITES, Traced
-from ....composites.values import where
+from ....composites.indexing import placed, with_slice
 from ....indexing.sizes import known_equal
 from ....indexing.slices import Selection
 from ....ir.graph import Number
@@ -99,20 +99,17 @@ def _pad(out: Traced, a: Traced, pad: Sequence[int], value: Number = 0) -> Trace
     return a.apply("pad", value, widths=[(*pair, 0) for pair in zip(ends[-2::-2], ends[::-2], strict=True)])
 
 
-def _placed(out: Traced, a: Traced, axis: int, positions: Selection) -> Traced:
-    """Zeros of the shape of `out`, with `a` at these positions along the axis."""
-    if not positions.count:
-        return out.full(0, out.shape, a.dtype)
-    widths = [(0, 0, 0)] * a.ndim
-    start, count, step = positions.start, positions.count, positions.step
-    widths[axis] = start, out.shape[axis] - start - (count - 1) * step - 1, step - 1 if step > 1 and count > 1 else 0
-    return a if known_equal(a.shape, out.shape) else a.apply("pad", 0, widths=widths)
+def _ranges(whole: Traced, dim: int, start: Any, end: Any, step: int) -> list[Selection]:
+    axis = axis_of(whole, dim)
+    return [
+        Selection.of(size, start, end, step) if at == axis else Selection(0, size)
+        for at, size in enumerate(whole.shape)
+    ]
 
 
 @translates(aten.slice_backward)
 def _slice_backward(out: Traced, g: Traced, sizes: Any, dim: int, start: int, end: int, step: int) -> Traced:
-    axis = axis_of(out, dim)
-    return _placed(out, g, axis, Selection.of(out.shape[axis], start, end, step))
+    return placed(g, out.shape, _ranges(out, dim, start, end, step))
 
 
 @translates(aten.select_backward)
@@ -124,13 +121,7 @@ def _select_backward(out: Traced, g: Traced, sizes: Any, dim: int, index: int) -
 def _slice_scatter(
     out: Traced, base: Traced, part: Traced, dim: int = 0, start: Any = None, end: Any = None, step: int = 1
 ) -> Traced:
-    axis = axis_of(out, dim)
-    positions = Selection.of(out.shape[axis], start, end, step)
-    if known_equal(positions.count, out.shape[axis]):
-        return part.to(out.dtype)
-    line = out.full(False, (out.shape[axis],), torch.bool)
-    is_inside = _placed(line, out.full(True, (positions.count,), torch.bool), 0, positions)
-    return where(is_inside.broadcast(out.shape, (axis,)), _placed(out, part.to(out.dtype), axis, positions), base)
+    return with_slice(base, part.to(out.dtype), _ranges(out, dim, start, end, step))
 
 
 @translates(aten.select_scatter)

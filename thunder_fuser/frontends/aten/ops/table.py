@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from ....composites import Traced
+from ....composites import COMPOSITES, Traced
 from ....ir.infer import require
 
 aten = torch.ops.aten
@@ -44,6 +44,16 @@ def translates(*ops: Any, **traits: bool) -> Callable[[Function], Function]:
 
 def translation_for(target: Any) -> Translation | None:
     return TRANSLATIONS.get(target) or TRANSLATIONS.get(getattr(target, "overloadpacket", None))
+
+
+def as_composite(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The translation of an op that has this function's arguments. It is for the calls that got no substitute."""
+
+    def translate(out: Any, *args: Any, **kwargs: Any) -> Any:
+        require(COMPOSITES[function].takes(args, kwargs), "it has arguments that no kernel takes")
+        return COMPOSITES[function].define(*args, **kwargs)[0]
+
+    return translate
 
 
 def axis_of(x: Traced, dim: int) -> int:

@@ -30,7 +30,6 @@ Function = Callable[..., Any]
 # Functions whose arguments are a composite's, under another name.
 _SYNONYMS: dict[Any, Function] = {
     torch.relu: F.relu,
-    torch.rms_norm: F.rms_norm,
     torch.dropout: F.dropout,
     torch.clip: torch.clamp,
     F.sigmoid: torch.sigmoid,

@@ -47,6 +47,7 @@ FINGERPRINTS: dict[str, str] = {
     "torch/__init__.py:copysign": "a9900980",
     "torch/__init__.py:floor_divide": "73970cda",
     "torch/__init__.py:getitem": "50674a5b",
+    "torch/langctx.py:TorchCtx": "ce5e8cc4",
     "transforms/autodiff.py:grad_transform_on_trace": "48201ab5",
     "transforms/autodiff.py:split_into_forward_and_backward": "3e6e6be7",
     "transforms/cudagraph.py:CUDAGraphRunner": "2243b1a4",

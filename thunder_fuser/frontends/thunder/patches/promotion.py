@@ -19,7 +19,7 @@ from thunder.core.proxies import TensorProxy, pytype
 from .... import debug_options
 from ....composites.values import promoted
 from ....ir.graph import DTYPES
-from ..proxies import device_of, dtype_of, is_static, shape_of, tensors
+from ..proxies import device_of, dtype_of, has_float8, is_static, shape_of, tensors
 from .registry import Hook, Patch
 
 _KINDS = utils.ELEMENTWISE_TYPE_PROMOTION_KIND
@@ -55,8 +55,10 @@ def _broadcast_as_on_cuda(broadcast: Callable[..., Any], *args: Any, **options: 
 
 
 def _promote_as_in_eager(promote: Callable[..., Any], *args: Any, type_promotion_kind: Any) -> Any:
-    thunders = promote(*args, type_promotion_kind=type_promotion_kind)
     given = tensors(args)
+    if type_promotion_kind is _KINDS.PRESERVE and has_float8(given) and len(set(map(dtype_of, given))) == 1:
+        return given[0].dtype, given[0].dtype  # Thunder's table lacks float8, even for `cat`.
+    thunders = promote(*args, type_promotion_kind=type_promotion_kind)
     if not given:
         return thunders
     are_alike = len({tensor.dtype for tensor in given}) == 1 and dtypes.is_float_dtype(given[0].dtype)

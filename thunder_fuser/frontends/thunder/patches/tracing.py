@@ -12,6 +12,7 @@ from thunder.core.compile_data import get_compile_data
 from thunder.core.interpreter import InterpreterRuntimeCtx
 
 from ..internals import cache_info
+from ..tracing.composite_calls import CALLS
 from .registry import Hook, Patch
 
 _LIBRARIES = tuple(os.path.join(package.__path__[0], "") for package in (torch, thunder))
@@ -35,7 +36,21 @@ def _locate_outside_torch(locate: Callable[..., Any], context: InterpreterRuntim
     return locate(context)
 
 
+def _with_our_methods(get_method: Callable[..., Any], context: Any, name: str, *args: Any, **kwargs: Any) -> Any:
+    method = getattr(torch.Tensor, name, None)
+    if not context.has_method(name) and method in CALLS:
+        return method
+    return get_method(context, name, *args, **kwargs)
+
+
 PATCHES = (
+    Patch(
+        "missing_methods",
+        fault="A tensor lacks methods that we have composites for, such as `index_add_`.",
+        remedy="finds them",
+        hooks=(Hook("thunder.torch.langctx:TorchCtx.get_method", _with_our_methods),),
+        relies_on=("torch/langctx.py:TorchCtx",),
+    ),
     Patch(
         "stale_autocast",
         fault="After one call under autocast, gradients and later traces are autocast too.",

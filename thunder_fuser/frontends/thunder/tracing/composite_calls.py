@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.fx.node import map_aggregate
 
 from ....composites import COMPOSITES
+from ....composites.indexing import with_item
 from ....composites.table import function_for_method
 from ....ir import GraphError
 from ..bindings import OWN_SYMBOLS
@@ -39,6 +40,7 @@ def _calls() -> dict[Function, _Call]:
         if function_for_method(name := function.__name__) is function:
             spellings = {name: _Call(function), f"{name}_": _Call(function, is_in_place=True)}
             calls |= {getattr(Tensor, method): call for method, call in spellings.items() if hasattr(Tensor, method)}
+    calls[Tensor.__setitem__] = _Call(with_item, is_in_place=True)
     return calls
 
 

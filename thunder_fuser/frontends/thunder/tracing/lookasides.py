@@ -19,6 +19,7 @@ from thunder.core.trace import get_tracectx
 from torch.nn.attention import sdpa_kernel
 
 from ....composites.table import fits
+from ....program.products import has_few_rows
 from ..aliases import written_by
 from ..execution.attention import attention
 from ..execution.attention_backends import Blocks, call_in_blocks, entered, noted_blocks, traced_sdpa_kernel
@@ -97,6 +98,9 @@ def _sdpa(
 
 def _addmm(bias: TensorProxy, a: TensorProxy, b: TensorProxy, /, *, beta: float = 1, alpha: float = 1) -> TensorProxy:
     """Its signature says which calls thunderfx keeps in the graph."""
+    is_linear = (beta, alpha, bias.ndim, a.ndim) == (1, 1, 1, 2) and bias.dtype == a.dtype == b.dtype
+    if is_linear and are_fusible((bias, a, b)) and has_few_rows(shape_of(a), shape_of(b)) and bias.shape == b.shape[1:]:
+        return ltorch.linear(a, b.mT, bias)
     return TRACED_AS[torch.addmm](bias, a, b, beta=beta, alpha=alpha)
 
 
@@ -123,6 +127,8 @@ def _thunders(function: Callable[..., Any]) -> Callable[..., Any]:
         return known
     if inspect.isfunction(function):
         return function
+    if function in CALLS and CALLS[function].is_in_place and (pure := TRACED_AS.get(CALLS[function].function)):
+        return lambda a, /, *args, **kwargs: ltorch.copy_(a, pure(a, *args, **kwargs))
 
     def refuse(*args: Any, **kwargs: Any) -> NoReturn:
         raise NotImplementedError(f"Thunder has no {function.__name__}, and ours does not take these arguments")
@@ -167,6 +173,7 @@ def lookasides() -> dict[Callable[..., Any], Callable[..., Any]]:
     for method in CALLS:
         if getattr(torch.Tensor, method.__name__, None) is method and (thunders := method_of(method.__name__)):
             table[thunders] = table[method]
+    table[TensorProxy.__setitem__] = table[torch.Tensor.__setitem__]
     table[TensorProxy.__floordiv__] = table[torch.floor_divide]
     table[TensorProxy.__pow__] = table[torch.pow]
     table[sdpa_kernel] = traced_sdpa_kernel
