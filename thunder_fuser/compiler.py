@@ -40,7 +40,7 @@ from .scheduling.schedules import (
 )
 from .scheduling.segments.ordering import order
 from .scheduling.segments.packing import needs_table
-from .scheduling.segments.segmenter import Group, segment
+from .scheduling.segments.segmenter import Group, segment, total_cost
 from .scheduling.settings import BLOCKS_PER_SM, Override, Settings
 from .scheduling.target import Target
 
@@ -69,20 +69,32 @@ def compile_graph(
 ) -> KernelPlan:
     if not settings.clusters:
         target = dataclasses.replace(target, cluster_limit=1)
-    problem = make_problem(graph, layouts, settings, target)
-    # A scheduler only estimates what a kernel needs. Where the lowering finds that one does not fit, we cut it.
+    candidates = [_settled(make_problem(graph, layouts, settings, target, sums_in_chunks=False), target)]
+    if candidates[0].problem.could_sum_in_chunks:
+        candidates.append(_settled(make_problem(graph, layouts, settings, target, sums_in_chunks=True), target))
+    best = min(candidates, key=lambda each: total_cost(group for groups in each.launches for group in groups))
+    # Overrides name segments by position, so they apply only once the segments are settled.
+    return _plan(best.problem, best.launches, settings.overrides, target) if settings.overrides else best.plan
+
+
+@dataclasses.dataclass(frozen=True)
+class _Settled:
+    problem: Problem
+    launches: list[list[Group]]
+    plan: KernelPlan
+
+
+def _settled(problem: Problem, target: Target) -> _Settled:
+    """A scheduler only estimates what a kernel needs. Where the lowering finds that one does not fit, we cut it."""
     unfit: list[frozenset[Node]] = []
     while True:
         launches = order(problem, segment(problem, target, unfit), target)
         try:
-            plan = _plan(problem, launches, {}, target)
+            return _Settled(problem, launches, _plan(problem, launches, {}, target))
         except ScheduleError as error:
             if len(error.units) < 2:
                 raise
             unfit.append(frozenset(error.units))
-        else:
-            # Overrides name segments by position, so they apply only once the segments are settled.
-            return _plan(problem, launches, settings.overrides, target) if settings.overrides else plan
 
 
 def _plan(

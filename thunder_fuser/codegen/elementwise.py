@@ -11,6 +11,7 @@ import torch
 
 from ..ir import OPS
 from ..ir.graph import FLOAT8S, Number
+from ..scheduling.loops.peepholes import NATIVE_IN_BFLOAT16
 from ..scheduling.loops.terms import Rounding, Term
 from . import intrinsics
 from .kernel_ir.expressions import Cast, Expression, Literal, Unary, binary
@@ -71,6 +72,8 @@ def apply(term: Term, operands: Sequence[Expression]) -> Expression:
     if term.op == "cast":
         return cast(operands[0], term.args[0].dtype, term.dtype)
     dtype = term.args[-1].dtype  # The last operand is never the condition of a `where`.
+    if dtype == torch.bfloat16 and term.op in NATIVE_IN_BFLOAT16:
+        return intrinsics.in_bfloat16(term.op, *operands)
     template = _template(term, dtype)
     if term.op == "div" and dtype.is_floating_point and isinstance(operands[1], Literal):
         template, operands = _division_by_literal(term, template, *operands)

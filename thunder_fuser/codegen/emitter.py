@@ -102,6 +102,8 @@ def _expression(builder: KernelBuilder, term: Term, args: list[Expression]) -> E
             return checked if predicate is None else select(predicate, checked, 0)
         case "segment":
             return _reduce_segment(builder, None, term, args)
+        case "logistic":
+            return intrinsics.approx_falling_logistic(args[0])
         case "after":
             return args[0]
         case "reduced":

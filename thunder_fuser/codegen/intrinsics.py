@@ -68,6 +68,14 @@ def round_to(storage: ScalarType, value: Expression) -> Call:
     return _function(f"round_{storage.name}", FLOAT, (FLOAT, value))
 
 
+def in_bfloat16(op: str, a: Expression, b: Expression) -> Call:
+    return _function(f"{op}_bf16", FLOAT, (FLOAT, a), (FLOAT, b))
+
+
+def approx_falling_logistic(x: Expression) -> Call:
+    return _function("approx_falling_logistic", FLOAT, (FLOAT, x))
+
+
 def checked_index(position: Expression, extent: Expression, failed: Expression) -> Call:
     return _function("checked_index", INDEX, (INT64, position), (INDEX, extent), (BOOL, failed), template=[INDEX])
 

@@ -61,7 +61,8 @@ def lower_columns(analysis: Analysis, schedule: ColumnSchedule, builder: KernelB
     builder.define_axes(lanes.position, across)
 
     stride = None if takes_one_trip else builder.size("stride", per_trip, dynamic=is_split)
-    reverse = (lambda counted: steps - 1 - counted) if schedule.backwards and not analysis.scans else None
+    may_reverse = not analysis.scans and not analysis.reductions(Level.CHUNK)
+    reverse = (lambda counted: steps - 1 - counted) if schedule.backwards and may_reverse else None
     positions = Positions(
         step, along, first_step, between_steps, count, steps, ragged=True, stride=stride, relocate=reverse
     )
@@ -91,7 +92,9 @@ def _emit_passes(
     analysis: Analysis, schedule: ColumnSchedule, loop: ThreadLoop, active: Expression
 ) -> dict[State, Variable]:
     builder, lane = loop.builder, loop.lanes.lane
-    accumulators = {s: builder.reserve(s.name, s.type_for(schedule.vector)) for s in states_of(analysis)}
+    accumulators = {
+        s: builder.reserve(s.name, s.type_for(schedule.vector)) for s in states_of(analysis) if s.level is Level.ROW
+    }
     passes = RowPasses(analysis, [loop], accumulators, ColumnScans(schedule.width, schedule.depth))
     if schedule.hold:
         passes.hold_in_registers(loop)

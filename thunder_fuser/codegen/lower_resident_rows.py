@@ -8,13 +8,16 @@
     store the column sums as partial results, for a second kernel to join
 
 A thread has the same columns in every row, so it keeps their sums in registers. That is the form of a norm's backward.
+If each sample has sums of its own, as for a modulated norm, the blocks take turns at the samples and stay with theirs.
 """
 
 from __future__ import annotations
 
 from ..indexing import Var
 from ..indexing.integers import ceil_div
+from ..indexing.sizes import typical
 from ..scheduling.analysis import Analysis, Level
+from ..scheduling.schedulers.resident import blocks_per_sample
 from ..scheduling.schedules import ResidentRowSchedule
 from . import intrinsics
 from .builder import Kernel, KernelBuilder
@@ -37,26 +40,36 @@ def lower_resident_rows(analysis: Analysis, schedule: ResidentRowSchedule, build
     rows = RowKernel(builder, analysis, schedule, part=None, needs_count=True)
     builder.widen_index(2 * rows.groups * schedule.rows * schedule.stages)
     # Every block gets the same number of groups, give or take one.
-    trips = ceil_div(rows.groups, schedule.resident * builder.target.sms)
-    grid = ceil_div(rows.groups, trips)
+    samples = rows.sample.extent
+    trips = ceil_div(rows.groups, blocks_per_sample(schedule, typical(samples), builder.target))
+    per_sample = ceil_div(rows.groups, trips)
+    grid = per_sample * samples
 
     block = builder.define("block", BLOCK_INDEX)
+    first_group: Expression = block
+    blocks: Expression = GRID_SIZE
+    if analysis.batch_axes:
+        count = builder.size("samples", samples)
+        builder.define_index(rows.sample, block % count)
+        builder.define_axes(rows.sample, analysis.batch_axes)
+        first_group, blocks = builder.define("first_group", block // count), blocks // count
     sums = _declare_column_sums(rows)
-    _stride_over_groups(rows, block, schedule.stages)
+    _stride_over_groups(rows, first_group, blocks, schedule.stages)
     partials = _store_column_sums(rows, sums, block, grid) if analysis.reductions(Level.COLUMN) else {}
     kernels = [builder.finish(grid, schedule.threads, blocks_per_sm=schedule.resident)]
     if partials:
-        columns = (*analysis.piece_axes, *rows.row_axes)
-        kernels.append(lower_finish(analysis, Level.COLUMN, columns, partials, grid, builder))
+        columns = (*analysis.batch_axes, *analysis.piece_axes, *rows.row_axes)
+        kernels.append(lower_finish(analysis, Level.COLUMN, columns, partials, per_sample, builder))
     return kernels
 
 
-def _stride_over_groups(rows: RowKernel, block: Expression, stages: int) -> None:
+def _stride_over_groups(rows: RowKernel, block: Expression, step: Expression, stages: int) -> None:
+    """`block` counts within its sample, which has `step` blocks."""
     builder = rows.builder
     stage = Var("stage", stages) if stages > 1 else None
     slots = rows.allocate_slots(stage)
     groups = builder.size("groups", rows.groups)
-    blocks = builder.define("blocks", GRID_SIZE)
+    blocks = builder.define("blocks", step)
     ahead = stages - 1  # So many groups are on their way while one is computed.
 
     prefetch = None

@@ -45,7 +45,8 @@ class RowKernel:
     ) -> None:
         self.builder, self.analysis, self.schedule = builder, analysis, schedule
         self.row_axes = schedule.row_axes(analysis)
-        self.kept_axes = tuple(axis for axis in analysis.axes if axis not in self.row_axes)
+        self.kept_axes = tuple(axis for axis in analysis.axes if axis not in (*self.row_axes, *analysis.batch_axes))
+        self.sample = Var("sample", extent_of(analysis.batch_axes))  # `row` counts within it.
         self.row = Var("row", extent_of(self.kept_axes))
         self.groups = ceil_div(self.row.extent, schedule.rows)
         # A parameter that nothing reads would only cost time in the launch.
@@ -62,11 +63,15 @@ class RowKernel:
 
     def _cover(self, threads: RowThreads) -> RowCover:
         builder, analysis, schedule = self.builder, self.analysis, self.schedule
-        outer = builder.axis_values(self.row.expr, self.kept_axes)
+        outer = builder.axis_values(self.row.expr, self.kept_axes) | builder.axis_values(
+            self.sample.expr, analysis.batch_axes
+        )
         lanes = Lanes(analysis, self.row_axes, schedule.vector, schedule.peel, outer)
         batch = schedule.unroll if schedule.hold == "none" else None
         # An array in registers needs constant subscripts, and so a loop that is unrolled whole.
-        has_register_arrays = schedule.hold != "shared" or analysis.reductions(Level.COLUMN)
+        has_register_arrays = (
+            schedule.hold != "shared" or analysis.reductions(Level.COLUMN) or analysis.reductions(Level.CHUNK)
+        )
         max_unroll = None if has_register_arrays else builder.target.tuning.lowering.max_unroll_from_shared
         return RowCover(builder, analysis, lanes, outer, threads, batch, max_unroll)
 

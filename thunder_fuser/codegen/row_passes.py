@@ -11,6 +11,7 @@ from collections.abc import Mapping, Sequence
 
 from ..scheduling.analysis import Analysis, Level
 from ..scheduling.loops.terms import topological_order
+from .chunk_sums import ChunkSums
 from .emitter import depends_on_reductions, emit_values
 from .holding import Held, emit_held, emit_streamed, keep_between_passes, load_into_registers
 from .kernel_ir.expressions import Expression, Variable
@@ -30,6 +31,7 @@ class RowPasses:
     ) -> None:
         self._analysis, self._main, self._builder = analysis, loops[0], loops[0].builder
         self.accumulators, self.scans = accumulators, scans
+        self._chunk_sums = [ChunkSums(analysis, self._main, pass_index) for pass_index in range(analysis.passes)]
         self.works = {loop: [self._work(loop, pass_index) for pass_index in range(analysis.passes)] for loop in loops}
         self.held: dict[ThreadLoop, list[Held]] = {}  # A loop that is not here loads its operands in every pass.
 
@@ -39,7 +41,9 @@ class RowPasses:
             for state, accumulator in self.fed_in(pass_index).items()
             for piece in loop.pieces
         ]
-        return Work(stores_of(self._analysis, Level.FULL, loop.pieces, pass_index), feeds)
+        return Work(
+            stores_of(self._analysis, Level.FULL, loop.pieces, pass_index), feeds + self._chunk_sums[pass_index].feeds
+        )
 
     def fed_in(self, pass_index: int) -> dict[State, Variable]:
         return {
@@ -63,7 +67,8 @@ class RowPasses:
         emit_values(self._builder, loads)
 
     def declare_accumulators(self) -> None:
-        for accumulator in self.accumulators.values():
+        of_chunks = (variable for sums in self._chunk_sums for variable in sums.variables.values())
+        for accumulator in (*self.accumulators.values(), *of_chunks):
             self._builder.add(Declare(accumulator))
 
     def emit(self, pass_index: int, active: Expression | None) -> dict[State, Variable]:
@@ -76,6 +81,7 @@ class RowPasses:
             for loop, works in self.works.items():
                 self._emit_work(loop, works, pass_index, active)
             self._builder.end_phase_with(*fed.values())
+        self._chunk_sums[pass_index].store(active)
         return fed
 
     def _emit_work(self, loop: ThreadLoop, works: Sequence[Work], pass_index: int, active: Expression | None) -> None:

@@ -53,15 +53,16 @@ class State:
 
 def states_of(analysis: Analysis) -> list[State]:
     body, levels = analysis.body, analysis.levels
-    groups: dict[tuple[Reducer, tuple[Term, ...], Level], list[Node]] = defaultdict(list)
+    groups: dict[tuple[Reducer, tuple[Term, ...], Level, int], list[Node]] = defaultdict(list)
     reducers = reducers_of({unit: (body.operands[unit], levels[unit]) for unit in analysis.reductions()})
     for unit, reducer in reducers.items():
+        chunk = unit.args[0].shape[-1] if levels[unit] is Level.CHUNK else 0
         positions = [_position(analysis, unit)] if reducer.takes_positions else []
-        groups[reducer, (body.operands[unit], *positions), levels[unit]].append(unit)
+        groups[reducer, (body.operands[unit], *positions), levels[unit], chunk].append(unit)
 
     states = []
     counts: Counter[str] = Counter()
-    for (reducer, operands, level), units in groups.items():
+    for (reducer, operands, level, _), units in groups.items():
         is_approximate = all(unit in analysis.problem.approximable for unit in units if unit.op == "sum_exp")
         flags = (is_approximate,) if reducer.name == "MaxSum" else reducer.parameters
         type = Accumulator(reducer.name, computed_type(reducer.dtype), flags, reducer.nbytes)

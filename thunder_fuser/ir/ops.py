@@ -130,7 +130,7 @@ OPS: dict[str, OpDefinition] = {
     "lgamma": libm("lgamma", torch.lgamma, 100),
     "log": libm("log", torch.log),
     "log10": libm("log10", torch.log10),
-    "log1p": libm("log1p", torch.log1p, 30),
+    "log1p": libm("log1p", torch.log1p, 30, cuda_approx="approx_log1p({0})"),
     "log2": libm("log2", torch.log2),
     "ndtri": libm("normcdfinv", aten.ndtri, 50),
     "rsqrt": libm("rsqrt", torch.rsqrt, 4),

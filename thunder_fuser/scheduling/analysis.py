@@ -12,7 +12,7 @@ whether or not those are contiguous in memory.
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import cached_property
@@ -44,7 +44,8 @@ class Level(Enum):
 
     FULL = auto()  # One value for each point of the domain.
     ROW = auto()  # One value for each row.
-    COLUMN = auto()  # One value for each position along the rows.
+    COLUMN = auto()  # One value for each position along the rows, and for each sample if there are batch axes.
+    CHUNK = auto()  # One value for each few neighbours along the innermost axes. Only a later kernel reads it.
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,7 @@ class Analysis:
     piece_axes: tuple[Var, ...]  # Short axes that a thread unrolls, so that cats and pads need no test.
     axes: tuple[Var, ...]  # All other axes, from the outermost in memory to the innermost.
     reduction_axes: tuple[Var, ...]  # Those of `axes` along which a row runs. Empty if nothing is reduced or scanned.
+    batch_axes: tuple[Var, ...]  # The first of `axes`. Rows are reduced across only among those that agree on these.
     levels: Mapping[Node, Level]
     pass_of: Mapping[Node, int]  # The pass over a row, from 0, in which each unit is computed or each reduction is fed.
     loads: tuple[Access, ...]  # Each piece has its own loads.
@@ -81,6 +83,11 @@ class Analysis:
     @property
     def scans(self) -> list[Node]:
         return list(filter(is_scan, self.domain.units))
+
+    @property
+    def has_rows(self) -> bool:
+        """It may have rows and no reduction axes, if all of those have become pieces."""
+        return _has_rows(self.domain)
 
     @property
     def passes(self) -> int:
@@ -197,21 +204,32 @@ def analyse(problem: Problem, domain: Domain, is_needed_outside: Callable[[Node]
     stored = tuple(filter(is_needed_outside, domain.units))
     loads, stores = _accesses(domain, stored, ())
     axes = _memory_order(domain, loads, stores)
-    row_axes = _row_axes(domain, axes, scan_axes)
+    chunk_sums = _chunk_sums(problem, domain)
+    reduced = list(
+        dict.fromkeys(
+            _reduced_axes(domain, unit) for unit in domain.units if is_reduction(unit) and unit not in chunk_sums
+        )
+    )
+    row_axes = _row_axes(reduced, axes, scan_axes)
+    batch_axes = tuple(axis for axis in axes if len(reduced) > 1 and axis not in reduced[0] | reduced[1])
     if scan_axes:  # They keep their places among the axes, but take them in the scan's order.
         in_order = iter(scan_axes)
         axes = tuple(next(in_order) if axis in row_axes else axis for axis in axes)
     kept = frozenset(axes) - row_axes
 
     piece_axes: tuple[Var, ...] = ()
-    if problem.settings.resize_scheduler and not scan_axes:
+    if problem.settings.resize_scheduler and not scan_axes and not chunk_sums:
         domain, piece_axes = split_into_pieces(domain, [axis for axis in axes if axis in row_axes])
     if piece_axes:
         loads, stores = _accesses(domain, stored, piece_axes)
         axes = tuple(axis for axis in _memory_order(domain, loads, stores) if axis not in piece_axes)
 
+    axes = (*batch_axes, *(axis for axis in axes if axis not in batch_axes))
+    for unit in chunk_sums:
+        chunk = _reduced_axes(domain, unit)
+        demand(chunk == {*axes[-len(chunk) :]}, "a sum of neighbours does not run along the innermost axes")
     reduction_axes = tuple(axis for axis in axes if axis not in kept) if _has_rows(domain) else ()
-    levels = _levels(domain, kept)
+    levels = _levels(domain, kept, batch_axes, chunk_sums)
     return Analysis(
         problem,
         domain,
@@ -219,6 +237,7 @@ def analyse(problem: Problem, domain: Domain, is_needed_outside: Callable[[Node]
         piece_axes,
         axes,
         reduction_axes,
+        batch_axes,
         levels,
         _pass_of_each_unit(domain, levels),
         loads,
@@ -288,36 +307,48 @@ def _memory_order(domain: Domain, loads: tuple[Access, ...], stores: tuple[Acces
     return tuple(axes[at] for at in axis_order(tuple(typical(axis.extent) for axis in axes), strides))
 
 
-def _row_axes(domain: Domain, axes: tuple[Var, ...], scan_axes: tuple[Var, ...]) -> frozenset[Var]:
-    """The axes along which a row runs. Without reductions, the whole domain is one row.
+def _reduced_axes(domain: Domain, reduction: Node) -> frozenset[Var]:
+    placement = domain.units[reduction]
+    return placement.axes - placement.result_axes
 
-    A norm's backward reduces over two complementary sets of axes. Its rows run along the set with the innermost axis.
+
+def _chunk_sums(problem: Problem, domain: Domain) -> set[Node]:
+    """Without another reduction to give the kernel its rows, they are ordinary reductions."""
+    others = (unit for unit in domain.units if is_reduction(unit) and unit not in problem.chunk_sums)
+    return problem.chunk_sums.intersection(domain.units) if any(others) else set()
+
+
+def _row_axes(reduced: list[frozenset[Var]], axes: tuple[Var, ...], scan_axes: tuple[Var, ...]) -> frozenset[Var]:
+    """The axes along which a row runs, given the sets that are reduced. Without any, the whole domain is one row.
+
+    A norm's backward reduces over two separate sets of axes. Its rows run along the set with the innermost axis.
     """
-    reductions = [placement for unit, placement in domain.units.items() if is_reduction(unit)]
-    reduced = list(dict.fromkeys(placement.axes - placement.write.offset.variables for placement in reductions))
     if scan_axes:
         demand(all(each == {*scan_axes} for each in reduced), "a reduction runs along other axes than a scan")
         return frozenset(scan_axes)
-    if not reduced:
-        return frozenset(axes)
-    if len(reduced) == 1:
-        return reduced[0]
-    if len(reduced) > 2 or reduced[0] != frozenset(axes) - reduced[1]:
-        raise Refused("the reductions run along axes that are neither the same nor complementary")
-    return reduced[0] if axes[-1] in reduced[0] else reduced[1]
+    if len(reduced) <= 1:
+        return reduced[0] if reduced else frozenset(axes)
+    along = [each for each in reduced if axes[-1] in each]
+    demand(
+        len(reduced) == 2 and along and reduced[0].isdisjoint(reduced[1]),
+        "the reductions run along axes that are neither the same nor complementary",
+    )
+    return along[0]
 
 
-def _levels(domain: Domain, kept: frozenset[Var]) -> dict[Node, Level]:
+def _levels(
+    domain: Domain, kept: frozenset[Var], batch_axes: Iterable[Var], chunk_sums: Collection[Node]
+) -> dict[Node, Level]:
     """A unit's level follows from the axes along which its result varies. Where two levels coincide, FULL wins."""
     everything = frozenset(domain.axes)
-    reductions = [unit for unit in domain.units if is_reduction(unit)]
+    reductions = [unit for unit in domain.units if is_reduction(unit) and unit not in chunk_sums]
     level_by_axes = {kept: Level.ROW} if reductions else {}
     if any(domain.units[unit].write.offset.variables != kept for unit in reductions):
-        level_by_axes[everything - kept] = Level.COLUMN
+        level_by_axes[(everything - kept).union(batch_axes)] = Level.COLUMN
     level_by_axes[everything] = Level.FULL
     levels = {}
     for unit, placement in domain.units.items():
-        level = level_by_axes.get(placement.result_axes)
+        level = Level.CHUNK if unit in chunk_sums else level_by_axes.get(placement.result_axes)
         if level is None or ((is_reduction(unit) or is_scan(unit)) and placement.axes != everything):
             raise Refused(f"{unit.op} covers neither the whole domain, nor its rows or columns")
         levels[unit] = level
@@ -329,6 +360,7 @@ def _pass_of_each_unit(domain: Domain, levels: Mapping[Node, Level]) -> dict[Nod
     pass_of: dict[Node, int] = {}
     for unit, placement in domain.units.items():
         producers = [read.node for read in placement.reads if read.node in domain.units]
+        demand(all(levels[each] is not Level.CHUNK for each in producers), "sums of neighbours are only stored")
         # Column results exist only in the second kernel. Its units can read nothing else, and no other can read them.
         is_in_second_kernel = levels[unit] is Level.COLUMN and not is_reduction(unit)
         if any((levels[producer] is Level.COLUMN) != is_in_second_kernel for producer in producers):

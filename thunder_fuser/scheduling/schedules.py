@@ -8,6 +8,7 @@ from typing import Any, Literal, get_args
 
 from ..indexing import Var, extent_of
 from ..indexing.integers import next_power_of_two
+from ..ir import Node
 from .analysis import Analysis, Level, demand
 from .arguments import VECTOR_BYTES
 from .loops.axes import across_axes, tile_axes
@@ -40,6 +41,17 @@ def _check_vector(vector: int, extent: int, *, peel: bool = False) -> None:
 def _check_whole_vectors(vector: int, extent: int) -> None:
     _check_vector(vector, extent)
     demand(extent % vector == 0, f"{vector} lanes do not fit {extent} elements")
+
+
+def threads_on_chunk(chunk_sum: Node, vector: int) -> int:
+    return chunk_sum.args[0].shape[-1] // vector
+
+
+def _check_chunks(analysis: Analysis, vector: int, side_by_side: int, *, is_held: bool) -> None:
+    demand(is_held, "sums of neighbours need held rows, with vectors along the innermost axis")
+    for unit in analysis.reductions(Level.CHUNK):
+        threads = threads_on_chunk(unit, vector)
+        demand(0 < threads <= WARP and side_by_side % threads == 0, "a sum of neighbours has to lie within a warp")
 
 
 @dataclass(frozen=True)
@@ -79,7 +91,7 @@ class RowMapping:
         return self.row_threads * self.rows
 
     def row_axes(self, analysis: Analysis) -> tuple[Var, ...]:
-        return analysis.reduction_axes or analysis.axes[-self.inner_axes :]
+        return analysis.reduction_axes if analysis.has_rows else analysis.axes[-self.inner_axes :]
 
     def check(self, analysis: Analysis, target: Target) -> None:
         _check_block(self.threads, target)
@@ -87,6 +99,9 @@ class RowMapping:
         fits_warps = self.row_threads % WARP == 0 or _is_power_of_two(self.row_threads)
         demand(fits_warps, "a row takes whole warps or an even part of one")
         demand(self.hold in get_args(Hold), f"a row cannot be held in {self.hold!r}")
+        if analysis.reductions(Level.CHUNK):
+            is_plain = self.hold != "none" and not self.peel and analysis.rows_are_contiguous
+            _check_chunks(analysis, self.vector, self.row_threads, is_held=is_plain)
         if analysis.scans:
             demand(not self.peel and self.hold != "shared", "a scan takes whole vectors, in registers")
             _check_whole_vectors(self.vector, extent_of(analysis.reduction_axes))
@@ -118,6 +133,7 @@ class ResidentRowSchedule(RowMapping):
     def check(self, analysis: Analysis, target: Target) -> None:
         super().check(analysis, target)
         demand(not analysis.scans, "a resident grid cannot scan")
+        demand(not analysis.reductions(Level.CHUNK), "a resident grid cannot sum neighbours")
         demand(self.stages == 1 or self.hold == "shared", "stages need resident, shared rows")
         if analysis.reductions(Level.COLUMN):
             demand(self.hold != "none" and not self.peel, "column sums need resident, held rows")
@@ -140,6 +156,8 @@ class ColumnSchedule:
         demand(not analysis.reductions(Level.COLUMN), "a thread's columns cannot be reduced in two directions")
         _check_block(self.width * self.depth, target)
         _check_whole_vectors(self.vector, extent_of(across_axes(analysis)))
+        if analysis.reductions(Level.CHUNK):
+            _check_chunks(analysis, self.vector, self.width, is_held=self.hold and not analysis.rows_are_contiguous)
         demand(_is_power_of_two(self.width), "the width must be a power of two")
         demand(
             self.splits == 1 or not shares_results(analysis), "scans or several passes cannot be split across blocks"
@@ -158,7 +176,7 @@ class TileSchedule:
         return max(8 * self.vector, WARP)
 
     def check(self, analysis: Analysis, target: Target) -> None:
-        is_plain = not analysis.reduction_axes and not analysis.piece_axes
+        is_plain = not analysis.has_rows and not analysis.piece_axes
         demand(is_plain, "a tile can neither reduce nor be split into pieces")
         _check_block(self.threads, target)
         vectors = self.edge**2 // self.vector

@@ -8,6 +8,7 @@ from .tuning import Tuning, tuning_for
 
 WARP = 32
 CACHE_LINE_BYTES = 128
+SECTOR_BYTES = 32  # The least that moves between L2 and an SM.
 WARP_SCHEDULERS = 4  # An SM has this many, and each has its own share of the SM's registers.
 RESERVED_SHARED_BYTES = 1024  # The card takes this much shared memory for each block.
 PORTABLE_CLUSTER = 8  # The most blocks that CUDA allows in a cluster without an opt-in.

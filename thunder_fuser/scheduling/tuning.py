@@ -19,6 +19,8 @@ class CostTuning:
     sm_overdraw: int = 2
     # A thread's load or store takes at least as long as moving this many bytes.
     instruction_bytes: int = 3
+    # Fetching a sector from L2 for one element takes about as long as moving this many bytes.
+    sector_bytes: int = 12
     # A launch takes as long as about this many arithmetic instructions do.
     instructions_per_launch: int = 10**8
     # Up to this many instructions for an element hide behind its memory accesses, so recomputing them is free.
@@ -233,6 +235,16 @@ class ExpansionTuning:
     max_unrolled: int = 16
     # Results are many if there is one for this share of the card's threads.
     many_results_share: float = 0.125
+    # A reduction takes two steps only if its operand has this many elements for each SM.
+    two_step_elements_per_sm: int = 16 * 1024
+    # Where its rows have short runs, the first step has to take this many elements.
+    min_first_step: int = 64
+    # A sum beside a norm starts with chunks of at most this many elements, if the norm's rows are contiguous.
+    row_chunk: int = 128
+    # Its chunks have at most this many elements if they lie across the norm's rows.
+    column_chunk: int = 32
+    # Smaller chunks than this would leave too many sums to store.
+    min_chunk: int = 16
     # A scatter of up to this many values along its axis becomes a chain of selects.
     max_selects: int = 8
     # A sorted scatter first sums runs of this many equal indices, so that no thread has a long loop.

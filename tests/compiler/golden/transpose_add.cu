@@ -53,7 +53,7 @@ extern "C" __global__ void __launch_bounds__(128) transpose_add(
       Vec<float, 8> y0;
       #pragma unroll
       for (int e = 0; e < 8; ++e) {
-        const float t0 = round_bf16(held1[u][e] + tile0.get(at + e, local_line));
+        const float t0 = add_bf16(held1[u][e], tile0.get(at + e, local_line));
         y0[e] = t0;
       }
       store<8>(out0, line * 8192 + i * 8, y0);

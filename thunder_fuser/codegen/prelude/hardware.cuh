@@ -72,6 +72,13 @@ template <bool FromPtxas> DEVICE void forget_origin(unsigned& word) {
 DEVICE float rounded_mul(float a, float b) { return __fmul_rn(a, b); }
 DEVICE double rounded_mul(double a, double b) { return __dmul_rn(a, b); }
 
+// a * b + c on both halves of the words, each of which is a bfloat16. It rounds once.
+DEVICE unsigned fma_bf16(unsigned a, unsigned b, unsigned c) {
+  unsigned word;
+  asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(word) : "r"(a), "r"(b), "r"(c));
+  return word;
+}
+
 // These give NaN if either operand is NaN.
 DEVICE float maximum(float a, float b) {
   asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
@@ -89,6 +96,11 @@ DEVICE float approx_exp2(float x) {
 }
 DEVICE float flushed_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+// Its absolute error is under 2^-22 from 0.5 to 2.
+DEVICE float flushed_log2(float x) {
+  asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }
 DEVICE float flushed_reciprocal(float x) {

@@ -41,6 +41,12 @@ template <class T> DEVICE T lowest() {
 DEVICE float round_bf16(float x) { return float_from_bits(pack_bf16(0.0f, x)); }
 DEVICE float round_f16(float x) { return unpack_f16(pack_f16(x, 0.0f)); }
 
+// For operands that are bfloat16 values. Float has over twice their digits, so rounding by way of it gives the same.
+// Each constant fills both halves of its word, since ptxas would otherwise compute the halves apart.
+DEVICE float add_bf16(float a, float b) { return float_from_bits(fma_bf16(bits_of(a), 0x3f803f80, bits_of(b))); }
+DEVICE float sub_bf16(float a, float b) { return float_from_bits(fma_bf16(bits_of(b), 0xbf80bf80, bits_of(a))); }
+DEVICE float mul_bf16(float a, float b) { return float_from_bits(fma_bf16(bits_of(a), bits_of(b), 0x80008000)); }
+
 // ---- Integers wrap around, and dividing by zero gives zero.
 
 template <class T> DEVICE T wrapping_add(T a, T b) { return T(Unsigned<T>(a) + Unsigned<T>(b)); }
@@ -119,6 +125,16 @@ template <class T> DEVICE int exponent(T a) {
 constexpr float LOG2_E = 1.44269504f;
 
 DEVICE float approx_exp(float x) { return approx_exp2(x * LOG2_E); }
+
+// 1 / (1 + exp(x)). The quarters keep the reciprocal out of the subnormal range, which it would flush.
+DEVICE float approx_falling_logistic(float x) {
+  return 0.25f * flushed_reciprocal(flushed_exp2(x * LOG2_E) * 0.25f + 0.25f);
+}
+
+DEVICE float approx_log1p(float x) {
+  const float small = x * (1.0f + x * (-0.5f + x * (1.0f / 3 - x * 0.25f)));
+  return fabsf(x) < 0.0625f ? small : flushed_log2(1.0f + x) * 0.693147181f;
+}
 
 // The instruction tanh.approx is off by 5e-4, which 1 + tanh(x) would magnify far past a 16-bit rounding.
 DEVICE float approx_tanh(float x) {

@@ -48,11 +48,18 @@ template <bool FromPtxas> DEVICE void forget_origin(unsigned&) {}
 DEVICE float rounded_mul(float a, float b) { return a * b; }
 DEVICE double rounded_mul(double a, double b) { return a * b; }
 
+DEVICE unsigned fma_bf16(unsigned a, unsigned b, unsigned c) {
+  constexpr unsigned HIGH = 0xffff0000;
+  const float low = float_from_bits(a << 16) * float_from_bits(b << 16) + float_from_bits(c << 16);
+  return pack_bf16(low, float_from_bits(a & HIGH) * float_from_bits(b & HIGH) + float_from_bits(c & HIGH));
+}
+
 float maximum(float a, float b) EMULATOR_SYMBOL(maximum);
 float minimum(float a, float b) EMULATOR_SYMBOL(minimum);
 
 DEVICE float approx_exp2(float x) { return exp2f(x); }
 float flushed_exp2(float x) EMULATOR_SYMBOL(flushed_exp2);
+DEVICE float flushed_log2(float x) { return log2f(x); }
 float flushed_reciprocal(float x) EMULATOR_SYMBOL(flushed_reciprocal);
 DEVICE float approx_div(float a, float b) { return a / b; }
 

@@ -15,18 +15,20 @@ from .scans import in_chunks
 from .scatters import scatter
 from .selection import by_rank
 from .small_reductions import unrolled
+from .two_steps import in_chunks_beside_a_norm, over_short_runs
 
-# Each takes the builder, a node of the given graph and its operands' values. With None, the op stays as it is.
-_EXPANSIONS: dict[Kind, Callable[..., Node | None]] = {
-    Kind.LIBRARY: as_reductions,
-    Kind.REDUCTION: unrolled,
-    Kind.SCAN: in_chunks,
-    Kind.SCATTER: scatter,
-    Kind.SELECTION: by_rank,
+# Each takes the builder, a node of the given graph and its operands' values. It returns None if it does not apply.
+_EXPANSIONS: dict[Kind, tuple[Callable[..., Node | None], ...]] = {
+    Kind.LIBRARY: (as_reductions,),
+    Kind.REDUCTION: (in_chunks_beside_a_norm, unrolled, over_short_runs),
+    Kind.SCAN: (in_chunks,),
+    Kind.SCATTER: (scatter,),
+    Kind.SELECTION: (by_rank,),
 }
 
 
 def expanded(g: ExpandingBuilder, node: Node, operands: list[Node]) -> Node:
-    expansion = _EXPANSIONS.get(OPS[node.op].kind)
-    value = expansion(g, node, *operands) if expansion and node.numel else None
-    return value or g.apply(node.op, *operands, **node.attrs)
+    for expansion in _EXPANSIONS.get(OPS[node.op].kind, ()) if node.numel else ():
+        if value := expansion(g, node, *operands):
+            return value
+    return g.apply(node.op, *operands, **node.attrs)

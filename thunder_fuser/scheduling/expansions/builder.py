@@ -27,6 +27,8 @@ class ExpandingBuilder(SimplifyingBuilder):
         in_place: Mapping[Node, Node],
         settings: Settings,
         target: Target,
+        *,
+        sums_in_chunks: bool,
     ) -> None:
         super().__init__()
         self.strides, self.in_place, self.settings, self.target = strides, in_place, settings, target
@@ -34,11 +36,16 @@ class ExpandingBuilder(SimplifyingBuilder):
         for node in graph.nodes:
             for arg in node.args:
                 self.users[arg].append(node)
+        self.reductions = [node for node in graph.nodes if OPS[node.op].kind is Kind.REDUCTION]
         self.input_strides: dict[Node, Shape] = {}
         self.calls: dict[Node, tuple[str, tuple[Node, ...]]] = {}  # From a library's result to its op and operands.
         self.materialized: set[Node] = set()  # Values that are computed once, and not in each of their readers.
         # A stack is a cat of reductions' results, or is computed from one without a broadcast.
         self.stacks: set[Node] = set()
+        # See `two_steps.py` for these.
+        self.sums_in_chunks, self.could_sum_in_chunks = sums_in_chunks, False
+        self.chunk_sums: set[Node] = set()
+        self.summed_from: dict[Node, tuple[Node, Shape]] = {}
         self._reduced: set[Node] = set()
 
     def apply(self, op: str, *operands: Node | Number, **attrs: Any) -> Node:
@@ -57,6 +64,18 @@ class ExpandingBuilder(SimplifyingBuilder):
     def _saturated(self, x: Any) -> Node:
         x, largest = self.cast(x, dtype=torch.float32), torch.finfo(torch.float8_e4m3fn).max
         return self.where(self.gt(x, largest), largest, self.where(self.lt(x, -largest), -largest, x))
+
+    def is_broadcast_again(self, reduction: Node) -> bool:
+        """Whether a reduction of the given graph is needed along its rows, as those of a norm are."""
+        reached, seen = [reduction], {reduction}
+        for value in reached:
+            for user in self.users.get(value, ()):
+                if user.op == "broadcast" and typical(user.numel) > typical(value.numel):
+                    return True
+                if user not in seen and OPS[user.op].kind in (Kind.ELEMENTWISE, Kind.REINDEX):
+                    seen.add(user)
+                    reached.append(user)
+        return False
 
     def call(self, op: str, *operands: Node) -> Node:
         """The result of a library op on these values."""

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 
 from ...indexing.sizes import is_static, typical
-from ...ir import OPS, Kind, Node
+from ...ir import OPS, Node
 from ...ir.graph import NARROW_FLOATS
 from .builder import ExpandingBuilder
 
@@ -24,7 +24,8 @@ def unrolled(g: ExpandingBuilder, node: Node, x: Node) -> Node | None:
     if x.dtype in NARROW_FLOATS and not OPS[node.op].exact:  # Each step would round.
         return None
     has_many_results = typical(node.numel) >= tuning.many_results_share * g.target.sms * g.target.threads_per_sm
-    if x not in g.stacks and (not has_many_results or _is_broadcast_again(g, node)):
+    # In a softmax, each element of a row would compute the reduction again.
+    if x not in g.stacks and (not has_many_results or g.is_broadcast_again(node)):
         return None
     parts = [x]
     for axis in axes:
@@ -34,17 +35,3 @@ def unrolled(g: ExpandingBuilder, node: Node, x: Node) -> Node | None:
         parts = [g.apply(_JOINS[node.op], *pair) if len(pair) == 2 else pair[0] for pair in pairs]
     total = g.reshape(parts[0], shape=node.shape)
     return g.add(total, 0) if node.op == "sum" and node.dtype.is_floating_point else total  # A sum is never -0.0.
-
-
-def _is_broadcast_again(g: ExpandingBuilder, node: Node) -> bool:
-    """As in a softmax, where each element of a row would then compute the reduction again."""
-    reached = [node]
-    seen = {node}
-    for value in reached:
-        for user in g.users[value]:
-            if user.op == "broadcast" and typical(user.numel) > typical(value.numel):
-                return True
-            if user not in seen and OPS[user.op].kind in (Kind.ELEMENTWISE, Kind.REINDEX):
-                seen.add(user)
-                reached.append(user)
-    return False

@@ -13,7 +13,7 @@ def across_axes(analysis: Analysis) -> tuple[Var, ...]:
     With reductions or scans these are the kept axes. Without, they are the axes of those broadcast operands that vary
     along the innermost axis, such as the channel of a channels-last batch norm.
     """
-    if analysis.reduction_axes:
+    if analysis.has_rows:
         return analysis.kept_axes
     innermost = {*analysis.axes[-1:]}
     per_column = [load.offset.variables for load in analysis.cached_loads if load.offset.variables & innermost]

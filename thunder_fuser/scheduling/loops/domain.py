@@ -10,10 +10,11 @@ longer one is split.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
-from ...indexing import Expr, Predicate, Var, extent_of, flatten, typical_extent
+from ...indexing import Expr, Predicate, Var, extent_of, flatten, typical_extent, unravel
 from ...indexing.sizes import divides, known_equal, upper
 from ...ir import OPS, Kind, Node
 from .inline import Index, Inliner, looped_over, offset_of
@@ -72,6 +73,18 @@ class Domain:
         """With these axes running the other way."""
         return self.substitute({axis: axis.expr * -1 + axis.high for axis in axes}, self.axes)
 
+    def coalesced(self) -> Domain:
+        """Joins each pair of axes that all accesses run through as one, such as the height and width of an image."""
+        exprs = [expr for access in self.accesses() for expr in (access.offset, *access.predicate)]
+        exprs += [condition for unit in self.units.values() for branch in unit.branches for condition in branch]
+        divided = {axis for expr in exprs for division in expr.divisions() for axis in division.variables}
+        for outer, inner in itertools.permutations((axis for axis in self.axes if axis not in divided), 2):
+            if all(known_equal(each.coefficient(outer), each.coefficient(inner) * inner.extent) for each in exprs):
+                both = Var("axis", outer.extent * inner.extent)
+                axes = tuple(both if axis is outer else axis for axis in self.axes if axis is not inner)
+                return self.substitute(unravel(both.expr, (outer, inner)), axes).coalesced()
+        return self
+
     def accesses(self) -> Iterator[Access]:
         """Every access of every unit, the writes first."""
         yield from (placement.write for placement in self.units.values())
@@ -126,6 +139,10 @@ def merge(first: Domain, second: Domain) -> Domain | None:
 
     Any one-to-one matching is valid. The analysis checks whether this one lets units pass values to each other.
     """
+    return _matched(first, second) or _matched(first.coalesced(), second.coalesced())
+
+
+def _matched(first: Domain, second: Domain) -> Domain | None:
     large, small = (first, second) if typical_extent(first.axes) >= typical_extent(second.axes) else (second, first)
     matched: dict[Var, Var] = {}  # From each axis of the smaller domain to its counterpart.
     while len(matched) < len(small.axes):

@@ -17,6 +17,7 @@ import torch
 from ...indexing import ALWAYS, NEVER, Expr, Predicate, Var, conjunction, flatten, total, unflatten
 from ...indexing.sizes import divides, is_static, known_equal, upper
 from ...ir import OPS, Kind, Node
+from .peepholes import cheaper
 from .problem import Problem
 from .terms import Access, Rounding, Segment, Term, Terms
 
@@ -107,7 +108,7 @@ class Inliner:
             return self._source(node, index, operands)
         if node.op == "clone":
             return operands[0]
-        return self.terms.make(node.op, tuple(operands), node.dtype, self._rounding(node))
+        return cheaper(self.terms, self.terms.make(node.op, tuple(operands), node.dtype, self._rounding(node)))
 
     def _rounding(self, node: Node) -> Rounding:
         if node in self.problem.approximable and OPS[node.op].cuda_approx:

@@ -11,13 +11,13 @@ import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from ...indexing import Expr, Predicate, Var, conjunction, extent_of, unravel
+from ...indexing import Expr, Predicate, Var, conjunction, extent_of, typical_extent, unravel
 from ...indexing.sizes import common_divisor, divides, is_static, lower, typical, upper
 from ...indexing.strides import span
 from ...ir import Node
 from ..analysis import Analysis
 from ..arguments import VECTOR_BYTES
-from ..target import Target
+from ..target import SECTOR_BYTES, Target
 from .terms import Access
 
 REGISTER_BYTES = 4
@@ -193,6 +193,15 @@ class Lanes:
         """The memory instructions for each element that a thread repeats at every step along `axes`."""
         vectors, gathers = self._classify(self._accesses_along(axes))
         return sum(access.instructions for access in vectors) / self.vector + len(gathers)
+
+    def wasted_bytes(self, target: Target) -> int:
+        """What the streams that lie across the lanes cost beyond their own bytes, since each element takes a sector."""
+        tuning, streams = target.tuning.cost, self.analysis.streams if self.axes else ()
+        across = sum(
+            abs(typical(each.offset.coefficient(self.axes[-1]))) * each.node.dtype.itemsize >= SECTOR_BYTES
+            for each in streams
+        )
+        return across * tuning.sector_bytes * typical_extent(self.analysis.axes)
 
     def loaded_bytes(self) -> int:
         """The bytes that one vector's streamed loads take up in registers or in shared memory. Never zero."""

@@ -59,6 +59,10 @@ class Problem:
     written_to: dict[Node, Node] = field(default_factory=dict)
     materialized: set[Node] = field(default_factory=set)  # Values that must not be inlined into their readers.
     stacks: set[Node] = field(default_factory=set)  # Values that are put together from several reductions' results.
+    chunk_sums: set[Node] = field(
+        default_factory=set
+    )  # Sums of a few neighbours, which a kernel with other rows may take.
+    could_sum_in_chunks: bool = False  # Whether `sums_in_chunks` makes any difference.
     library: dict[Node, Library] = field(default_factory=dict)  # The call behind each library result.
     strides: dict[Node, Shape] = field(default_factory=dict)  # The strides that each node has if it is stored.
     approximable: set[Node] = field(default_factory=set)  # Nodes that may use fast approximations.
@@ -81,7 +85,9 @@ class Problem:
         return layout.misalignment // node.dtype.itemsize if layout else 0
 
 
-def make_problem(graph: Graph, layouts: Sequence[ArgumentLayout | None], settings: Settings, target: Target) -> Problem:
+def make_problem(
+    graph: Graph, layouts: Sequence[ArgumentLayout | None], settings: Settings, target: Target, *, sums_in_chunks: bool
+) -> Problem:
     layout_of = dict(zip(graph.inputs, layouts, strict=True))
     aliases = _aliases(graph.nodes, {node: layout.strides for node, layout in layout_of.items() if layout})
     most_rows = target.tuning.expansions.max_linear_rows
@@ -91,7 +97,10 @@ def make_problem(graph: Graph, layouts: Sequence[ArgumentLayout | None], setting
     given_strides = {node: alias.strides for node, alias in aliases.items()}
 
     # Both tables lead from a given node to a simplified one: to its value, and to the owner of its memory.
-    problem, builder = Problem(settings), ExpandingBuilder(graph, given_strides, in_place, settings, target)
+    problem, builder = (
+        Problem(settings),
+        ExpandingBuilder(graph, given_strides, in_place, settings, target, sums_in_chunks=sums_in_chunks),
+    )
     values = {node: builder.apply(node.op, **node.attrs) for node in graph.inputs}
     owners = {node: values[node] for node, layout in layout_of.items() if layout}
     problem.arguments = {values[node]: layout for node, layout in layout_of.items()}
@@ -129,6 +138,7 @@ def make_problem(graph: Graph, layouts: Sequence[ArgumentLayout | None], setting
         problem.library[result] = Library(op, tuple(Alias(x, x.shape, problem.stored[x]) for x in operands))
     problem.nodes = ancestors([*problem.arguments, *problem.library, *problem.stored])
     problem.materialized, problem.stacks = builder.materialized, builder.stacks
+    problem.chunk_sums, problem.could_sum_in_chunks = builder.chunk_sums, builder.could_sum_in_chunks
     problem.strides = _storage_strides(problem)
     for node in problem.nodes:
         if node.op == "scatter" and node not in problem.written_to:

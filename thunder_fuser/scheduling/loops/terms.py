@@ -51,6 +51,7 @@ class Term:
     scanned   (node, position)     That scan of the operand, at that position.
     scattered an Access            No value: the first operand goes there. The others are its `checked` terms.
     segment   a Segment            That reduction over the range between the two operands.
+    logistic  None                 About 1 / (1 + exp(x)) of the operand.
     named     the lowering's own   Whatever the lowering defines.
 
     A term that uses the variable of a `checked` term has that term among its last operands.

@@ -26,9 +26,14 @@ from .row_threads import row_threads_for, rows_per_block
 
 def schedule(analysis: Analysis, target: Target) -> Choice:
     demand(analysis.reductions(), "it has no reduction")
-    if analysis.reductions(Level.COLUMN):
-        return resident_rows(analysis, target)
-    demand(analysis.passes > 1, "one pass is enough")
+    choice = resident_rows(analysis, target) if analysis.reductions(Level.COLUMN) else _in_passes(analysis, target)
+    if analysis.reductions(Level.CHUNK):
+        choice.schedule.check(analysis, target)
+    return choice
+
+
+def _in_passes(analysis: Analysis, target: Target) -> Choice:
+    demand(analysis.passes > 1 or analysis.reductions(Level.CHUNK), "one pass is enough")
     if analysis.rows_are_contiguous:
         looped_form, held = along_rows, _HeldRows(analysis, target).choice()
     else:
@@ -60,7 +65,7 @@ class _HeldRows:
         if chosen is None:
             return None
         grid = ceil_div(self.rows, chosen.rows) * blocks
-        estimate = cost(self.target, self.analysis.bytes_moved, grid)
+        estimate = cost(self.target, self.analysis.bytes_moved + self.lanes.wasted_bytes(self.target), grid)
         return Choice(chosen, estimate, self._alternatives(chosen), tuple(self.reasons))
 
     def _blocks_per_row(self) -> int:
@@ -187,6 +192,8 @@ def _held_across_rows(analysis: Analysis, target: Target) -> Choice | None:
         if width >= narrowest and width * depth <= target.max_threads and length <= most_vectors * depth:
             held = replace(looped, width=width, depth=depth, hold=True)
             reason = f"rows are not contiguous, and their {length} elements fit in the registers of {depth} threads"
-            estimate = cost(target, analysis.bytes_moved, ceil_div(lanes.typical_count, width))
+            estimate = cost(
+                target, analysis.bytes_moved + lanes.wasted_bytes(target), ceil_div(lanes.typical_count, width)
+            )
             return Choice(held, estimate, (looped,), (reason,))
     return None

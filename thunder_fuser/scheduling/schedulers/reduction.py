@@ -27,6 +27,7 @@ def schedule(analysis: Analysis, target: Target) -> Choice:
     demand(analysis.reductions(), "it has no reduction")
     demand(analysis.passes == 1, "a reduction's result is needed along the whole row")
     demand(not analysis.reductions(Level.COLUMN), "it reduces both along and across rows")
+    demand(not analysis.reductions(Level.CHUNK), "it also sums neighbours")
     if analysis.rows_are_contiguous:
         return along_rows(analysis, target, splittable=True)
     return across_rows(analysis, target, splittable=True)
@@ -73,7 +74,7 @@ def along_rows(analysis: Analysis, target: Target, *, splittable: bool) -> Choic
         others.append(replace(chosen, blocks=splits * 2))
     launches = 2 if splittable and splits > 1 else 1
     return Choice(
-        chosen, cost(target, streamed_traffic(analysis), blocks * splits, launches), tuple(others), tuple(reasons)
+        chosen, cost(target, streamed_traffic(lanes, target), blocks * splits, launches), tuple(others), tuple(reasons)
     )
 
 
@@ -117,7 +118,7 @@ def across_rows(analysis: Analysis, target: Target, *, splittable: bool) -> Choi
     instruction_bytes = int(target.tuning.cost.instruction_bytes * per_element * typical_extent(analysis.axes))
     saturated_sms = blocks * splits * threads / min(tuning.saturating_threads, target.threads_per_sm)
     launches = 2 if splits > 1 else 1
-    estimate = cost(target, max(streamed_traffic(analysis), instruction_bytes), saturated_sms, launches)
+    estimate = cost(target, max(streamed_traffic(lanes, target), instruction_bytes), saturated_sms, launches)
     return Choice(chosen, estimate, tuple(others), tuple(reasons))
 
 
@@ -169,6 +170,8 @@ def _splits(blocks: int, threads: int, registers: int, trips: int, target: Targe
     return max(min(wave // blocks, trips // tuning.min_trips), 1)
 
 
-def streamed_traffic(analysis: Analysis) -> int:
+def streamed_traffic(lanes: Lanes, target: Target) -> int:
     """The bytes moved if no row is held, so that every pass loads its operands again."""
-    return analysis.bytes_moved + (analysis.passes - 1) * analysis.bytes_of(analysis.loads)
+    analysis = lanes.analysis
+    again = (analysis.passes - 1) * analysis.bytes_of(analysis.loads)
+    return analysis.bytes_moved + again + analysis.passes * lanes.wasted_bytes(target)

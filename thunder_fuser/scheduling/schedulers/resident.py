@@ -44,7 +44,12 @@ def resident_rows(analysis: Analysis, target: Target) -> Choice:
         schedule = _with_prefetching(schedule, lanes, words, target)
     staged = [replace(candidate, hold="shared", stages=stages) for candidate in candidates for stages in (2, 3)]
     reasons = "the rows are also reduced across, so a resident grid strides over them", why_prefetching, why_columns
-    return Choice(schedule, _cost(analysis, schedule, words, target), (*staged, *candidates), reasons)
+    return Choice(schedule, _cost(lanes, schedule, words, target), (*staged, *candidates), reasons)
+
+
+def blocks_per_sample(schedule: ResidentRowSchedule, samples: int, target: Target) -> int:
+    """A block sums the columns of only one sample. With many samples, the grid is therefore more than one wave."""
+    return max(schedule.resident * target.sms // samples, 1)
 
 
 def blocks_that_fit(threads: int, registers: int, target: Target) -> int:
@@ -155,10 +160,11 @@ def _with_prefetching(schedule: ResidentRowSchedule, lanes: Lanes, words: int, t
     return replace(schedule, hold="shared", resident=resident, stages=stages)
 
 
-def _cost(analysis: Analysis, schedule: ResidentRowSchedule, words: int, target: Target) -> float:
-    tuning = target.tuning.resident
-    groups = ceil_div(typical_extent(analysis.kept_axes), schedule.rows)
-    grid = min(groups, schedule.resident * target.sms)
+def _cost(lanes: Lanes, schedule: ResidentRowSchedule, words: int, target: Target) -> float:
+    analysis, tuning = lanes.analysis, target.tuning.resident
+    samples = typical_extent(analysis.batch_axes)
+    groups = samples * ceil_div(typical_extent(analysis.kept_axes) // samples, schedule.rows)
+    grid = min(groups, samples * blocks_per_sample(schedule, samples, target))
     partial_bytes = grid * typical_extent(analysis.reduction_axes) * words * REGISTER_BYTES
     # Partial sums mostly stay in L2, so they count half. Few rows would stay there too, and a separate reduction that
     # reads them again is then cheaper than the partial sums.
@@ -166,4 +172,4 @@ def _cost(analysis: Analysis, schedule: ResidentRowSchedule, words: int, target:
         partial_traffic = partial_bytes * tuning.few_rows_partial_weight
     else:
         partial_traffic = partial_bytes // 2
-    return cost(target, analysis.bytes_moved + partial_traffic, grid, launches=2)
+    return cost(target, analysis.bytes_moved + lanes.wasted_bytes(target) + partial_traffic, grid, launches=2)

@@ -13,7 +13,7 @@ from dataclasses import replace
 
 from ...indexing import typical_extent
 from ...indexing.integers import ceil_div, clamp, next_power_of_two
-from ..analysis import Analysis, demand
+from ..analysis import Analysis, Level, demand
 from ..cost import Choice, cost
 from ..loops.lanes import Lanes, best_lanes
 from ..schedules import ColumnSchedule, RowSchedule
@@ -24,6 +24,7 @@ from .row_threads import row_threads_for, rows_per_block
 
 def schedule(analysis: Analysis, target: Target) -> Choice:
     demand(analysis.scans, "it has no scan")
+    demand(not analysis.reductions(Level.CHUNK), "it also sums neighbours")
     return _along_rows(analysis, target) if analysis.rows_are_contiguous else _across_rows(analysis, target)
 
 
@@ -52,11 +53,14 @@ def _along_rows(analysis: Analysis, target: Target) -> Choice:
             rows_per_block(row_threads, target.tuning.normalization.block_threads, target) if blocks == 1 else 1
         )
         chosen = RowSchedule(0, lanes.vector, False, row_threads, block_rows, hold="registers", blocks=blocks)
-        traffic, why = analysis.bytes_moved, f"a row fits in the registers of {blocks * row_threads} threads"
+        traffic, why = (
+            analysis.bytes_moved + lanes.wasted_bytes(target),
+            f"a row fits in the registers of {blocks * row_threads} threads",
+        )
     else:
         chosen = RowSchedule(0, lanes.vector, False, most_threads, 1, unroll=most if has_few_rows else wanted)
         traffic, why = (
-            streamed_traffic(analysis),
+            streamed_traffic(lanes, target),
             "a block walks along each row, and carries the scan from batch to batch",
         )
     walking = replace(chosen, rows=1, blocks=1, hold="none")
@@ -79,5 +83,5 @@ def _across_rows(analysis: Analysis, target: Target) -> Choice:
     others = tuple(replace(chosen, width=w, depth=n // w) for w in (4, 8, 32) for n in (128, 256, 512))
     why = f"rows are not contiguous, so a block walks down {width * lanes.vector} of them side by side"
     return Choice(
-        chosen, cost(target, streamed_traffic(analysis), ceil_div(lanes.typical_count, width)), others, (why,)
+        chosen, cost(target, streamed_traffic(lanes, target), ceil_div(lanes.typical_count, width)), others, (why,)
     )

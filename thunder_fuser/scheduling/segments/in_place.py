@@ -49,7 +49,7 @@ def _is_race_free(analysis: Analysis, update: Node, argument: Node) -> bool:
     # harmless unless a loaded value becomes an address.
     reads = [(unit, read) for unit, placement in units.items() for read in placement.reads]
     has_indirect_read = any(not read.offset.variables <= {*analysis.domain.axes} for _, read in reads)
-    if has_indirect_read and analysis.reduction_axes:
+    if has_indirect_read and analysis.has_rows:
         return False
 
     reads_of_argument = [(unit, read) for unit, read in reads if read.node is argument]

@@ -53,10 +53,10 @@ def segment(problem: Problem, target: Target, unfit: Collection[frozenset[Node]]
     groups = first.run()
     has_parts = first.parts_stand_alone()
     if has_parts:
-        groups = min(groups, _Segmenter(problem, target, (), unfit, cuts_stacks=False).run(), key=_total_cost)
+        groups = min(groups, _Segmenter(problem, target, (), unfit, cuts_stacks=False).run(), key=total_cost)
     if worth_storing := values_that_repeat_loads([group.units for group in groups if group.scheduled]):
         regrouped = _Segmenter(problem, target, worth_storing, unfit, cuts_stacks=not has_parts).run()
-        return min(groups, regrouped, key=_total_cost)
+        return min(groups, regrouped, key=total_cost)
     return groups
 
 
@@ -65,7 +65,7 @@ def _is_later_rank(unit: Node) -> bool:
     return bool(unit.attrs.get("rank"))
 
 
-def _total_cost(groups: list[Group]) -> float:
+def total_cost(groups: Iterable[Group]) -> float:
     return sum(group.scheduled.choice.cost for group in groups if group.scheduled)
 
 

@@ -1,0 +1,35 @@
+"""Gives a few patterns of terms a form that takes fewer instructions.
+
+bf16(float(a) * float(b))   ->  a * b in bfloat16, which has the same bits, and is one instruction
+1 / (1 + exp(y))            ->  one term, if it may be approximate, since the sum spares both ops their range checks
+"""
+
+from __future__ import annotations
+
+import struct
+
+import torch
+
+from .terms import Rounding, Term, Terms
+
+NATIVE_IN_BFLOAT16 = ("add", "sub", "mul")
+
+
+def cheaper(terms: Terms, term: Term) -> Term:
+    (x, *_) = term.args
+    if term.op == "cast" and (x.dtype, term.dtype) == (torch.float32, torch.bfloat16) and x.op in NATIVE_IN_BFLOAT16:
+        a, b = (_in_bfloat16(terms, operand) for operand in x.args)
+        if a and b:
+            return terms.make(x.op, (a, b), term.dtype, Rounding.DEFAULT)
+    if term.op == "reciprocal" and term.detail is Rounding.APPROXIMATE and x.op == "add" and x.dtype == torch.float32:
+        for one, power in (x.args, x.args[::-1]):
+            if one.op == "constant" and one.detail == 1 and power.op == "exp":
+                return terms.make("logistic", power.args, term.dtype, None)
+    return term
+
+
+def _in_bfloat16(terms: Terms, term: Term) -> Term | None:
+    if term.op == "cast" and term.args[0].dtype == torch.bfloat16:
+        return term.args[0]
+    is_exact = term.op == "constant" and abs(term.detail) < 2**127 and struct.pack("<f", term.detail)[:2] == bytes(2)
+    return terms.constant(term.detail, torch.bfloat16) if is_exact else None
