@@ -67,6 +67,7 @@ AVERAGES = [
     call(F.avg_pool2d, image(1, 2, 8, 9), 2, 3, divisor_override=-3),
     call(F.avg_pool2d, image(1, 2, 15, 17), 7),
     call(F.avg_pool2d, image(1, 2, 15, 17), 9, 1, 4, count_include_pad=False),
+    call(F.avg_pool2d, image(1, 2, 25, 27), 13, 2, 3),
     call(F.avg_pool3d, image(1, 2, 5, 6, 7), (2, 3, 3), 2, (0, 1, 1), True, False),
     call(F.adaptive_avg_pool1d, image(2, 3, 10), 4),
     call(F.adaptive_avg_pool2d, image(2, 3, 7, 7), 1),

@@ -9,11 +9,25 @@ from typing import Any
 import torch.nn.functional as F
 
 from ..indexing.sizes import lower
-from ..program.ops import CONTIGUOUS, SUGGESTED
 from .parsing import composite_of_parsed, per_axis
-from .sliding import Sliding, added_back, along, laid_out_like, sliding, spread, summed, tap_axes, taps, taps_in
+from .sliding import (
+    Sliding,
+    added_back,
+    along,
+    laid_out_like,
+    sliding,
+    spread,
+    summed,
+    tap_axes,
+    taps,
+    taps_in,
+    windowed,
+)
 from .table import Differentiable, Gradients, are_alike
 from .values import Traced
+
+# The backward may compute so short a filter again, for an activation's gradient. That squares the taps.
+_MAX_RECOMPUTED_TAPS = 4
 
 
 def is_worth_fusing(windows: Sequence[Sliding]) -> bool:
@@ -21,41 +35,41 @@ def is_worth_fusing(windows: Sequence[Sliding]) -> bool:
     return all(w.size <= (8 if len(windows) == 1 else 3) and w.stride <= 2 for w in windows)
 
 
-def _transposed(w: Sliding) -> Sliding:
-    """For a stride of 1, the results that read each element. They come in the opposite order of their taps."""
-    return replace(w, length=w.count, count=w.length, before=w.reach - 1 - w.before)
-
-
 def _depthwise(a: Traced, weight: Traced, bias: Traced | None, windows: Sequence[Sliding]) -> Differentiable:
     x, channels, count, axis = a.widened(), weight.shape[0], taps_in(windows), windows[0].axis - 1
     others = [other for other in range(a.ndim) if other != axis]
-    table = weight.widened().reshape((channels, count))
+    filters = weight.widened().reshape((channels, *weight.shape[2:]))
+    table = filters.reshape((channels, count))
     weights = [table.narrow(1, tap, 1).reshape((channels,)) for tap in range(count)]
 
     def filtered(values: Sequence[Traced]) -> Traced:
         return summed(value * along(factor, axis, value.shape) for value, factor in zip(values, weights, strict=True))
 
-    inputs = list(taps(x, windows))
-    value = filtered(inputs)
+    if count <= _MAX_RECOMPUTED_TAPS:
+        value = filtered(list(taps(x, windows)))
+    else:  # The result of a reduction is saved.
+        patches, within = windowed(x, windows), range(a.ndim, a.ndim + len(windows))
+        value = (patches * filters.broadcast(patches.shape, (axis, *within))).sum(within)
     value = value if bias is None else value + along(bias.widened(), axis, value.shape)
 
     def backward(g: Traced) -> Gradients:
         dy = g.widened()
         if all(w.stride == 1 for w in windows):
             # Both gradients run over the input's positions and read the same shifts of `dy`, so they share a kernel.
-            shifts = list(taps(dy, [_transposed(w) for w in windows]))[::-1]
+            shifts = list(taps(dy, [w.transposed() for w in windows]))[::-1]
             dx, products = filtered(shifts), [x * shift for shift in shifts]
         else:
             each = spread(dy, windows)
-            filters = table.reshape((channels, *weight.shape[2:])).broadcast(each.shape, (axis, *tap_axes(windows)))
-            dx, products = added_back(each * filters, windows), [dy * tap for tap in inputs]
+            dx = added_back(each * filters.broadcast(each.shape, (axis, *tap_axes(windows))), windows)
+            products = [dy * tap for tap in taps(x, windows)]
         first, *rest = (product.sum(others).reshape((channels, 1)) for product in products)
-        yield a, laid_out_like(dx.to(a.dtype), g)
+        yield a, laid_out_like(dx.to(a.dtype), a)
         yield weight, (first.apply("cat", *rest, axis=1) if rest else first).reshape(weight.shape)
         if bias is not None:
             yield bias, summed(part.sum(others) for part in _cut_to_input(dy, windows[-1]))
 
-    return value.to(a.dtype).laid_out(SUGGESTED if a.ndim == 4 else CONTIGUOUS, a), backward
+    result = value.to(a.dtype)
+    return laid_out_like(result, a) if a.ndim == 4 else result.laid_out(), backward
 
 
 def _cut_to_input(dy: Traced, w: Sliding) -> list[Traced]:

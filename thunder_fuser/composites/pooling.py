@@ -188,12 +188,15 @@ def average_pooled(
     by = divisor.to(total.dtype) if isinstance(divisor, Traced) else divisor
 
     def backward(g: Traced) -> Gradients:
-        dx = g.widened() * (1 / by)
+        dx = g.widened() * (1 / by) if isinstance(by, Traced) else g.widened()
         if has_few_overlaps(windows):
             dx = added_back(spread(dx, windows), windows)
+        elif all(w.stride == 1 for w in windows):
+            dx = _window_sums(dx, [w.transposed() for w in windows])
         else:
             for w in windows:
                 dx = added_back_by_reduction(spread(dx, [w]), w)
+        dx = dx if isinstance(by, Traced) else dx * (1 / by)  # Once for each element, and not for each tap.
         return [(a, laid_out_like(dx.to(a.dtype), g))]
 
     return as_pooled((total / by).to(a.dtype), a, len(windows), keeps_format=keeps_format), backward

@@ -53,32 +53,41 @@ class _Resampling:
 
     def forward(self, x: Traced) -> Traced:
         sources = self._sources(x.arange(self.count, torch.int32), x.dtype)
-        shape = resized(x.shape, self.axis, self.count)
-        return summed(
-            _weighted(x.apply("take", index, axis=self.axis), weight, self.axis, shape) for index, weight in sources
-        )
+        return summed(_weighted(x.apply("take", index, axis=self.axis), weight, self.axis) for index, weight in sources)
 
     def backward(self, g: Traced) -> Traced:
         """Each element tries a run of results, and takes from those whose own sources name it."""
         table, axis = (self.length, self.density), self.axis
         elements = g.arange(self.length, torch.int32)
         results = along(self._first_reader(elements), 0, table) + g.arange(self.density, torch.int32)
-        sources = self._sources(results, g.dtype)
-        dy = g.apply("take", results.minimum(self.count - 1), axis=axis)
-        own = along(elements, 0, table)
-        is_reader = (sources[0][0] <= own) & (sources[-1][0] >= own) & (results < self.count)
-        if self.width > 1:
-            dy = dy * along(summed(where(index.eq(own), weight, 0.0) for index, weight in sources), axis, dy.shape)
-        return where(along(is_reader, axis, dy.shape), dy, 0.0).sum((axis + 1,))
+        is_reader, weight = self._share(results, along(elements, 0, table), g.dtype)
+        dy = _weighted(g.apply("take", results.minimum(self.count - 1), axis=axis), weight, axis)
+        return where(along(is_reader & (results < self.count), axis, dy.shape), dy, 0.0).sum((axis + 1,))
 
-    def _sources(self, results: Traced, dtype: torch.dtype) -> list[tuple[Traced, Any]]:
-        """The index and the weight of each tap. It takes eager's steps in eager's precision, to find the same."""
+    def _share(self, results: Traced, elements: Traced, dtype: torch.dtype) -> tuple[Traced, Traced | None]:
+        """Whether each result reads its element, and with what weight."""
+        if self.width == 2:
+            weight = 1 - (self._points(results, dtype).minimum(self.length - 1) - elements.to(dtype)).abs()
+            return weight > 0.0, weight
+        sources = self._sources(results, dtype)
+        if self.width == 1:
+            return sources[0][0].eq(elements), None
+        total = summed(where(index.eq(elements), weight, 0.0) for index, weight in sources)
+        return total.ne(0.0), total
+
+    def _points(self, results: Traced, dtype: torch.dtype) -> Traced:
+        """Where the results lie among the elements. It rounds where eager does, and so finds the same elements."""
         at = results.to(torch.float32 if self.width == 1 else dtype)
         at = (at + 0.5 if self.is_centred else at) * self.step
+        if self.width == 1 or not self.is_centred:
+            return at
+        return (at - 0.5).maximum(0.0) if self.width == 2 else at - 0.5
+
+    def _sources(self, results: Traced, dtype: torch.dtype) -> list[tuple[Traced, Any]]:
+        """The index and the weight of each tap."""
+        at = self._points(results, dtype)
         if self.width == 1:
             return [(at.to(torch.int32).minimum(self.length - 1), None)]
-        at = at - 0.5 if self.is_centred else at
-        at = at.maximum(0.0) if self.width == 2 else at
         before = at.floor()
         first = before.to(torch.int32) - (self.width // 2 - 1)
         weights = _weights(self.width, at - before)
@@ -92,8 +101,8 @@ class _Resampling:
         return (start * (1 / self.step) - (half + _SLACK)).ceil().to(torch.int32).maximum(0)
 
 
-def _weighted(x: Traced, weight: Traced | None, axis: int, shape: Sequence[int]) -> Traced:
-    return x if weight is None else x * along(weight, axis, tuple(shape))
+def _weighted(x: Traced, weight: Traced | None, axis: int) -> Traced:
+    return x if weight is None else x * along(weight, axis, x.shape)
 
 
 @dataclass(frozen=True)

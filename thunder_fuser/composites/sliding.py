@@ -6,7 +6,7 @@ import itertools
 import math
 import operator
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any
 
@@ -51,6 +51,10 @@ class Sliding:
         if known_equal(self.size, self.stride) and self.dilation == 1:
             return 1
         return ceil_div(self.size, self.stride) if self.dilation == 1 else self.size
+
+    def transposed(self) -> Sliding:
+        """For a stride of 1, the windows that hold each element. They come in the opposite order of their taps."""
+        return replace(self, length=self.count, count=self.length, before=self.reach - 1 - self.before)
 
     def starts(self, beside: Traced) -> Traced:
         """The position of each window's first tap."""
