@@ -48,7 +48,7 @@ def test_a_card_uses_its_own_record_and_borrows_one_until_it_has_it(monkeypatch)
         (p.reduce("amax", [1]), (4, 2**24), H100, "second kernel joins the results of 132", {"blocks": 132}),
         (p.reduce("amax", [0]), (8192, 4096), H100, "a warp wide", {"width": 32}),
         (p.reduce("amax", [0]), (8192, 512), H100, "a cache line wide", {"width": 8}),
-        (p.reduce("amax", [0]), (20, 2**20), H100, "wide and shallow", {"depth": 1}),
+        (p.reduce("argmax", [0]), (4, 2**20), H100, "wide and shallow", {"depth": 1}),
         (lambda g, x: g.neg(x), (4096,), H100, "each thread takes one", {"unroll": 1}),
         (lambda g, x: g.neg(x), (2**26,), H100, "32 bytes in flight", {"unroll": 2}),
     ],

@@ -64,3 +64,11 @@ def test_rows_with_short_runs_are_first_reduced_across_whole_vectors(device):
 
 def test_small_tensors_keep_their_single_kernel():
     assert schedulers(plan(moments, (2, 300, 8, 5))) == ["reduction"]
+
+
+def test_a_cluster_sums_the_columns_of_rows_that_are_too_long_for_a_block(device):
+    target = replace(H100, sms=5, max_threads=64)
+    args = [torch.randn(77, 3000, dtype=bf16, device=device) for _ in range(2)]
+    kernel_plan, _ = run(norm_backward([1], [0]), args, device, target=target, both_orders=True)
+    (segment,) = kernel_plan.segments
+    assert segment.schedule["resident"] and segment.launches[0].cluster == 2

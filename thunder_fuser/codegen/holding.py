@@ -7,11 +7,12 @@ for u: use_again(load(x, i))   ->  for u: use(held0[u])
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from ..indexing import Expr, Var
+from ..ir import OPS
 from ..scheduling.loops.lanes import REGISTER_BYTES, VectorAccess
 from ..scheduling.loops.terms import Term, topological_order
 from . import intrinsics
@@ -145,8 +146,11 @@ def keep_between_passes(loop: ThreadLoop, works: Sequence[Work], loaded: Sequenc
     """Has each pass keep what later ones need in its smallest form, by adding to the `keeps` of `works`.
 
     That form is a value itself if it is narrower than the loads that it comes from, such as the bfloat16 sum of two
-    bfloat16 tensors, and otherwise those loads. A random number counts as a load, so that it is drawn only once.
+    bfloat16 tensors, or as wide and costly to compute. Otherwise it is those loads. A random number counts as a load,
+    so that it is drawn only once.
     """
+    most_repeated = loop.builder.target.tuning.lowering.max_repeated_instructions
+    instructions: Counter[Term] = Counter()  # Along the longest way from each term's smallest form.
     smallest_form: dict[Term, tuple[Term, ...]] = {}
     computed_by: dict[Term, Work] = {}
     already_held = {term for held in loaded for term in held.places}
@@ -162,9 +166,15 @@ def keep_between_passes(loop: ThreadLoop, works: Sequence[Work], loaded: Sequenc
             computed_by[term] = work
             sources = tuple(dict.fromkeys(source for arg in term.args for source in smallest_form.get(arg, ())))
             is_source = loop.is_streamed(term) or term.op in ("uniform", "scanned")
-            is_narrower = term.op != "checked" and term.dtype.itemsize < sum(each.dtype.itemsize for each in sources)
-            smallest_form[term] = (term,) if is_source or is_narrower else sources
+            cost = _instructions(term) + max((instructions[arg] for arg in term.args), default=0)
+            saved_bytes = sum(each.dtype.itemsize for each in sources) - term.dtype.itemsize
+            is_better = term.op != "checked" and (saved_bytes > 0 or (saved_bytes == 0 and cost > most_repeated))
+            smallest_form[term], instructions[term] = ((term,), 0) if is_source or is_better else (sources, cost)
     return kept
+
+
+def _instructions(term: Term) -> int:
+    return OPS["exp" if term.op == "logistic" else term.op].cost if term.op in (*OPS, "logistic") else 0
 
 
 def _keep(loop: ThreadLoop, term: Term, work: Work) -> Held:

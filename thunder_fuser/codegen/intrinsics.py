@@ -229,8 +229,10 @@ def reduce_in_block(row_threads: int, threads: int, scratch: Expression, accumul
     return _function("reduce_row", VOID, *arguments, template=[row_threads, threads])
 
 
-def reduce_in_cluster(blocks: int, mailbox: Expression, accumulators: Sequence[Expression]) -> Call:
-    return _function("reduce_cluster", VOID, (_SCRATCH, mailbox), *_accumulators(*accumulators), template=[blocks])
+def reduce_in_cluster(blocks: int, mailbox: Expression, use: Operand, accumulators: Sequence[Expression]) -> Call:
+    return _function(
+        "reduce_cluster", VOID, (_SCRATCH, mailbox), (COUNTER, use), *_accumulators(*accumulators), template=[blocks]
+    )
 
 
 def reduce_column(

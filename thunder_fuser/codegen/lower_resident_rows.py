@@ -21,6 +21,7 @@ from ..scheduling.schedulers.resident import blocks_per_sample
 from ..scheduling.schedules import ResidentRowSchedule
 from . import intrinsics
 from .builder import Kernel, KernelBuilder
+from .cluster import Cluster
 from .holding import SharedSlots
 from .kernel_ir.expressions import BLOCK_INDEX, GRID_SIZE, THREAD_INDEX, Expression, Variable, call
 from .kernel_ir.statements import Comment, Declare, Increment
@@ -37,7 +38,8 @@ _ColumnSums = list[dict[State, Expression]]
 
 
 def lower_resident_rows(analysis: Analysis, schedule: ResidentRowSchedule, builder: KernelBuilder) -> list[Kernel]:
-    rows = RowKernel(builder, analysis, schedule, part=None, needs_count=True)
+    part = Var("part", schedule.blocks) if schedule.blocks > 1 else None
+    rows = RowKernel(builder, analysis, schedule, part, needs_count=True)
     builder.widen_index(2 * rows.groups * schedule.rows * schedule.stages)
     # Every block gets the same number of groups, give or take one.
     samples = rows.sample.extent
@@ -45,25 +47,35 @@ def lower_resident_rows(analysis: Analysis, schedule: ResidentRowSchedule, build
     per_sample = ceil_div(rows.groups, trips)
     grid = per_sample * samples
 
-    block = builder.define("block", BLOCK_INDEX)
+    # From here on, the blocks of a cluster count as one.
+    block = builder.define("block", BLOCK_INDEX // part.extent if part else BLOCK_INDEX)
     first_group: Expression = block
-    blocks: Expression = GRID_SIZE
+    blocks, cluster = GRID_SIZE // part.extent if part else GRID_SIZE, None
+    if part:
+        builder.define_index(part, BLOCK_INDEX % part.extent)
+        cluster = Cluster(rows, part, makes_trips=True)
     if analysis.batch_axes:
         count = builder.size("samples", samples)
         builder.define_index(rows.sample, block % count)
         builder.define_axes(rows.sample, analysis.batch_axes)
         first_group, blocks = builder.define("first_group", block // count), blocks // count
     sums = _declare_column_sums(rows)
-    _stride_over_groups(rows, first_group, blocks, schedule.stages)
+    _stride_over_groups(rows, first_group, blocks, schedule.stages, cluster)
     partials = _store_column_sums(rows, sums, block, grid) if analysis.reductions(Level.COLUMN) else {}
-    kernels = [builder.finish(grid, schedule.threads, blocks_per_sm=schedule.resident)]
+    kernels = [
+        builder.finish(
+            grid * schedule.blocks, schedule.threads, cluster=schedule.blocks, blocks_per_sm=schedule.resident
+        )
+    ]
     if partials:
         columns = (*analysis.batch_axes, *analysis.piece_axes, *rows.row_axes)
         kernels.append(lower_finish(analysis, Level.COLUMN, columns, partials, per_sample, builder))
     return kernels
 
 
-def _stride_over_groups(rows: RowKernel, block: Expression, step: Expression, stages: int) -> None:
+def _stride_over_groups(
+    rows: RowKernel, block: Expression, step: Expression, stages: int, cluster: Cluster | None
+) -> None:
     """`block` counts within its sample, which has `step` blocks."""
     builder = rows.builder
     stage = Var("stage", stages) if stages > 1 else None
@@ -88,7 +100,9 @@ def _stride_over_groups(rows: RowKernel, block: Expression, step: Expression, st
         rows.load_row(slots)
         for pass_index in range(rows.analysis.passes):
             rows.emit_pass(pass_index, active, trip)
-        rows.store_results(active)
+            if cluster:
+                cluster.join_blocks(pass_index, trip)
+        rows.store_results(cluster.is_first_block if cluster else None, active)
         builder.add(Increment(trip))
 
 

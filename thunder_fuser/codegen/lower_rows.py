@@ -11,22 +11,18 @@ from collections.abc import Sequence
 
 from ..indexing import Var, extent_of
 from ..indexing.integers import ceil_div
-from ..ir import Node
 from ..scheduling.analysis import Analysis, Level, demand
-from ..scheduling.loops.terms import Term
 from ..scheduling.schedules import RowSchedule, shares_results
 from . import intrinsics
 from .builder import Kernel, KernelBuilder
+from .cluster import Cluster
 from .kernel_ir.expressions import BLOCK_INDEX, Expression, as_expression
 from .kernel_plan import Buffer
 from .lower_finish import lower_finish
-from .phases import STORES, barrier_phase
+from .phases import STORES
 from .row_kernel import RowKernel
-from .scans import RowScans
 from .shared_launch import each_part
 from .states import State
-
-_MAILBOX_HEADER_BYTES = 8
 
 
 def lower_rows(parts: Sequence[tuple[Analysis, RowSchedule]], builder: KernelBuilder) -> list[Kernel]:
@@ -51,7 +47,7 @@ def _launch_bound(schedule: RowSchedule) -> int | None:
     return 1 if schedule.hold_cached else None
 
 
-def _emit_passes(rows: RowKernel, group: Expression, cluster: _Cluster | None) -> Expression | None:
+def _emit_passes(rows: RowKernel, group: Expression, cluster: Cluster | None) -> Expression | None:
     """Returns whether the thread is active."""
     slots = rows.allocate_slots()
     active = rows.begin_row(group)
@@ -72,7 +68,7 @@ def _lower_one(analysis: Analysis, schedule: RowSchedule, builder: KernelBuilder
     builder.widen_index(2 * grid * schedule.rows)
 
     group = _define_group(rows, part, is_split=is_split)
-    cluster = _Cluster(rows, part) if part and is_cluster else None
+    cluster = Cluster(rows, part) if part and is_cluster else None
     active, blocks_per_sm = _emit_passes(rows, group, cluster), _launch_bound(schedule)
     if part and is_split:
         partials = _store_partials(rows, part)
@@ -96,46 +92,6 @@ def _define_group(rows: RowKernel, part: Var | None, *, is_split: bool) -> Expre
     parts = builder.size("parts", part.extent, dynamic=is_split)
     builder.define_index(part, block % parts)
     return block // parts
-
-
-class _Cluster:
-    """Joins the states of a cluster's blocks. Making one opens a mailbox for each scan, and each pass that reduces."""
-
-    def __init__(self, rows: RowKernel, part: Var) -> None:
-        builder, blocks = rows.builder, part.extent
-        self._rows, self._blocks = rows, blocks
-        self._mailboxes: dict[int | Node, Expression] = {}
-        self._are_open = False
-        rows.passes.scans = RowScans(rows.schedule.row_threads, rows.schedule.threads, self._join_scan)
-        self.is_first_block = builder.value_of(part).equals(0)
-        sent: dict[int | Node, int] = {scan: scan.dtype.itemsize for scan in rows.analysis.scans}
-        sent |= {at: sum(state.nbytes for state in rows.passes.fed_in(at)) for at in range(rows.analysis.passes)}
-        with builder.when(rows.thread.equals(0)):
-            for key, nbytes in sent.items():
-                if nbytes:
-                    offset = builder.allocate_shared(_MAILBOX_HEADER_BYTES + blocks * nbytes)
-                    self._mailboxes[key] = intrinsics.scratch(offset)
-                    builder.run(intrinsics.open_mailbox(self._mailboxes[key]))
-        builder.run(intrinsics.cluster_arrive())
-
-    def _mailbox(self, key: int | Node) -> Expression:
-        """No block may send before every mailbox is open. Waiting only now hides that behind the first pass."""
-        if not self._are_open:
-            self._rows.builder.run(intrinsics.cluster_wait())
-            self._are_open = True
-        return self._mailboxes.pop(key)
-
-    def _join_scan(self, scan: Term, total: Expression, before: Expression) -> None:
-        self._rows.builder.run(intrinsics.scan_cluster(self._blocks, self._mailbox(scan.detail[0]), total, before))
-
-    def join_blocks(self, pass_index: int) -> None:
-        if pass_index not in self._mailboxes:
-            return
-        builder = self._rows.builder
-        accumulators = list(self._rows.passes.fed_in(pass_index).values())
-        with builder.phase(barrier_phase(pass_index, "cluster barrier")):
-            builder.run(intrinsics.reduce_in_cluster(self._blocks, self._mailbox(pass_index), accumulators))
-            builder.end_phase_with(*accumulators)
 
 
 def _store_partials(rows: RowKernel, part: Var) -> dict[State, Buffer]:

@@ -129,11 +129,16 @@ class ResidentRowSchedule(RowMapping):
 
     resident: int  # The blocks on each SM.
     stages: int = 1  # The groups of rows that a block has in shared memory or on their way, with the current one.
+    blocks: int = 1  # So many blocks of a cluster share each row.
 
     def check(self, analysis: Analysis, target: Target) -> None:
         super().check(analysis, target)
         demand(not analysis.scans, "a resident grid cannot scan")
         demand(not analysis.reductions(Level.CHUNK), "a resident grid cannot sum neighbours")
+        if self.blocks > 1:
+            demand(self.rows == 1, "blocks that share a row take no other")
+            demand(self.blocks <= target.max_cluster, "the cluster is too large for this card")
+            demand(self.row_threads > WARP, "a resident cluster needs a barrier in each block, and so several warps")
         demand(self.stages == 1 or self.hold == "shared", "stages need resident, shared rows")
         if analysis.reductions(Level.COLUMN):
             demand(self.hold != "none" and not self.peel, "column sums need resident, held rows")
@@ -204,16 +209,20 @@ def overridden(schedule: Schedule, override: Override, analysis: Analysis, targe
         if type(value) is int:
             demand(value >= (0 if name in _MAY_BE_ZERO else 1), f"{name} is too small")
     fields |= override
-    changed = _by_rows(fields, override) if isinstance(schedule, RowMapping) else type(schedule)(**fields)
+    changed = (
+        _by_rows(fields, override, was_resident=isinstance(schedule, ResidentRowSchedule))
+        if isinstance(schedule, RowMapping)
+        else type(schedule)(**fields)
+    )
     changed.check(analysis, target)
     return changed
 
 
-def _by_rows(fields: dict[str, Any], override: Override) -> RowSchedule | ResidentRowSchedule:
+def _by_rows(fields: dict[str, Any], override: Override, *, was_resident: bool) -> RowSchedule | ResidentRowSchedule:
     """Of the fields that the chosen schedule lacks, only those that `override` gives have to be neutral."""
     shared = {name: value for name, value in fields.items() if name not in _NEUTRAL_ROW_FIELDS}
     if fields["resident"]:
-        demand(override.get("blocks", 1) == 1, "blocks that share a row take no other")
-        return ResidentRowSchedule(**shared, resident=fields["resident"], stages=fields["stages"])
+        blocks = fields["blocks"] if was_resident or "blocks" in override else 1
+        return ResidentRowSchedule(**shared, resident=fields["resident"], stages=fields["stages"], blocks=blocks)
     demand(override.get("stages", 1) == 1, "stages need resident, shared rows")
     return RowSchedule(**shared, blocks=fields["blocks"])

@@ -195,6 +195,10 @@ class ResidentTuning:
     max_threads_per_sm: int = 1024
     # Prefetching keeps this many bytes in flight on each SM.
     prefetch_bytes: int = 48 * 1024
+    # A row that is too long for one block goes to as many blocks of a cluster as leave each this many columns.
+    cluster_block_columns: int = 8192
+    # A cluster lies within one group of SMs, and the groups differ in size. So clusters fill only this share of them.
+    cluster_sm_share: float = 0.91
     # A block has at most this many rows in flight.
     max_stages: int = 8
     # Rows count as few if there is less than one for this many SMs.
@@ -277,6 +281,8 @@ class LoweringTuning:
     max_unroll_from_shared: int = 4
     # ptxas may keep this many values unpacked between passes; more would cost resident threads.
     max_unpacked: int = 32
+    # A later pass computes a value again if that takes up to this many instructions, and saves no registers.
+    max_repeated_instructions: int = 12
     # A loop over a segment has the loads of this many elements in flight.
     segment_batch: int = 4
     # Column states share one barrier if their scratch memory would fit this many times in a block's shared memory.

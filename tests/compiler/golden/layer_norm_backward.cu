@@ -1,4 +1,4 @@
-// ResidentRowSchedule(inner_axes=0, vector=8, peel=False, row_threads=512, rows=1, unroll=1, hold='shared', hold_cached=False, backwards=True, resident=2, stages=3)
+// ResidentRowSchedule(inner_axes=0, vector=8, peel=False, row_threads=512, rows=1, unroll=1, hold='shared', hold_cached=False, backwards=True, resident=2, stages=3, blocks=1)
 // kept axes: a0[16384]
 // reduction axes: a1[4096]
 // load in0[a0 * 4096 + a1] (streamed)

@@ -61,7 +61,7 @@ extern "C" __global__ void __launch_bounds__(320) __cluster_dims__(4, 1, 1) norm
   }
   reduce_row<320, 320>(shared_array<unsigned>(48), maxsum0);
   cluster_wait();
-  reduce_cluster<4>(shared_array<unsigned>(0), maxsum0);
+  reduce_cluster<4>(shared_array<unsigned>(0), 0, maxsum0);
 
   // Pass 2: the results
   const float t0 = maxsum0.value();

@@ -106,11 +106,11 @@ template <int Blocks, class State> DEVICE void send_state(unsigned* mailbox, uns
 
 // Merges among the blocks of a cluster. Every thread must already hold its block's states. `mailbox` must be open, and
 // be followed by room for the states of all blocks. Blocks send and never fetch, so none reads a peer that has ended.
-template <int Blocks, class... State> DEVICE void reduce_cluster(unsigned* mailbox, State&... states) {
+template <int Blocks, class... State> DEVICE void reduce_cluster(unsigned* mailbox, int use, State&... states) {
   unsigned* slots = mailbox + 2;
   unsigned* cursor = slots;
   if (threadIdx.x < Blocks) (send_state<Blocks>(mailbox, cursor, states), ...);
-  wait_for_mail(mailbox, Blocks * (sizeof(State) + ...));
+  wait_for_mail(mailbox, Blocks * (sizeof(State) + ...), use);
   ((reduce_fetched<Blocks>(states, [&](int w, int n) { return slots[w * Blocks + n]; }),
     slots += Blocks * Words<State>::COUNT), ...);
 }

@@ -90,10 +90,6 @@ DEVICE float minimum(float a, float b) {
 }
 
 // Each of these is within 2 ulp. The `flushed` ones flush subnormal operands and results to zero.
-DEVICE float approx_exp2(float x) {
-  asm("ex2.approx.f32 %0, %0;" : "+f"(x));
-  return x;
-}
 DEVICE float flushed_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
@@ -207,7 +203,7 @@ DEVICE void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed;" ::
 DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait.acquire;" ::: "memory"); }
 
 // A mailbox is an mbarrier: two words of shared memory that count the bytes which the cluster's blocks send to this
-// one. It is used only once. One thread opens it, before a cluster barrier.
+// one. One thread opens it, before a cluster barrier. Its uses are numbered from 0, and must not overlap.
 DEVICE void open_mailbox(unsigned* mailbox) {
   const unsigned address = __cvta_generic_to_shared(mailbox);
   asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(address) : "memory");
@@ -224,15 +220,15 @@ DEVICE void send_to_peer(int rank, unsigned* mailbox, unsigned* slot, unsigned w
 }
 
 // All threads of the block wait until `bytes` have arrived. A block must not end while peers still write to it.
-DEVICE void wait_for_mail(unsigned* mailbox, int bytes) {
+DEVICE void wait_for_mail(unsigned* mailbox, int bytes, int use = 0) {
   const unsigned address = __cvta_generic_to_shared(mailbox);
   if (threadIdx.x == 0) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(bytes) : "memory");
   }
   unsigned has_come;
   do {
-    asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 p, [%1], 0;"
-                 "selp.u32 %0, 1, 0, p; }" : "=r"(has_come) : "r"(address) : "memory");
+    asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 p, [%1], %2;"
+                 "selp.u32 %0, 1, 0, p; }" : "=r"(has_come) : "r"(address), "r"(use % 2) : "memory");
   } while (!has_come);
 }
 #endif

@@ -124,7 +124,11 @@ template <class T> DEVICE int exponent(T a) {
 
 constexpr float LOG2_E = 1.44269504f;
 
-DEVICE float approx_exp(float x) { return approx_exp2(x * LOG2_E); }
+// Squaring reaches the subnormal results in fewer instructions than the form of ex2 that does not flush them.
+DEVICE float approx_exp(float x) {
+  const float root = flushed_exp2(x * (LOG2_E / 2));
+  return rounded_mul(root, root);
+}
 
 // 1 / (1 + exp(x)). The quarters keep the reciprocal out of the subnormal range, which it would flush.
 DEVICE float approx_falling_logistic(float x) {

@@ -66,8 +66,10 @@ template <class T, class Order> struct Extremum {
   T best = Order::template identity<T>();
 
   DEVICE void add(T x, int64 position) {
-    const bool tie = x == best || (x != x && best != best);
-    if (tie ? position < at : x != x || Order::prefers(x, best)) best = x, at = position;
+    // Without short circuits, this takes no branch.
+    const bool is_nan = x != x, has_nan = best != best, tie = (x == best) | (is_nan & has_nan);
+    const bool wins = (tie & (position < at)) | (is_nan & !has_nan) | Order::prefers(x, best);
+    best = wins ? x : best, at = wins ? position : at;
   }
   template <int N> DEVICE void add(const Vec<T, N>& xs, const Vec<int64, N>& positions) {
 #pragma unroll

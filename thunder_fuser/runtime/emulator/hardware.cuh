@@ -57,7 +57,6 @@ DEVICE unsigned fma_bf16(unsigned a, unsigned b, unsigned c) {
 float maximum(float a, float b) EMULATOR_SYMBOL(maximum);
 float minimum(float a, float b) EMULATOR_SYMBOL(minimum);
 
-DEVICE float approx_exp2(float x) { return exp2f(x); }
 float flushed_exp2(float x) EMULATOR_SYMBOL(flushed_exp2);
 DEVICE float flushed_log2(float x) { return log2f(x); }
 float flushed_reciprocal(float x) EMULATOR_SYMBOL(flushed_reciprocal);
@@ -139,7 +138,7 @@ DEVICE void open_mailbox(unsigned* mailbox) { emulator_open_mailbox(mailbox); }
 DEVICE void send_to_peer(int rank, unsigned* mailbox, unsigned* slot, unsigned word) {
   emulator_send_to_peer(rank, mailbox, slot, word);
 }
-DEVICE void wait_for_mail(unsigned* mailbox, int bytes, EMULATOR_CALLER) {
-  emulator_wait_for_mail(mailbox, bytes, file, line);
+DEVICE void wait_for_mail(unsigned* mailbox, int bytes, int use = 0, EMULATOR_CALLER) {
+  emulator_wait_for_mail(mailbox, bytes * (use + 1), file, line);
 }
 #endif

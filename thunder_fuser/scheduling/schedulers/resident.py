@@ -11,7 +11,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from ...indexing import typical_extent
-from ...indexing.integers import ceil_div
+from ...indexing.integers import ceil_div, next_power_of_two
 from ..analysis import Analysis, Level, demand
 from ..cost import Choice, cost
 from ..loops.lanes import REGISTER_BYTES, Lanes, best_lanes
@@ -34,9 +34,19 @@ def resident_rows(analysis: Analysis, target: Target) -> Choice:
 
     # The first shape is preferred. The second has fewer threads with more columns each, which may fill an SM better.
     shapes = (wanted_columns, target.max_threads), (target.tuning.resident.more_columns, target.tuning.rows.max_threads)
-    attempts = (_candidate(lanes, *shape, words, registers_per_column, target) for shape in shapes)
-    candidates = [candidate for candidate in attempts if candidate]
-    demand(candidates, "a row's column sums do not fit in one block's registers")
+
+    def candidates_for(blocks: int) -> list[ResidentRowSchedule]:
+        attempts = (_candidate(lanes, *shape, words, registers_per_column, blocks, target) for shape in shapes)
+        return [candidate for candidate in attempts if candidate]
+
+    columns = lanes.typical_count * _columns_per_vector(lanes)
+    cluster = min(
+        next_power_of_two(ceil_div(columns, target.tuning.resident.cluster_block_columns)), target.max_cluster
+    )
+    candidates = candidates_for(1) or [
+        each for each in candidates_for(max(cluster, min(2, target.max_cluster))) if each.row_threads > WARP
+    ]
+    demand(candidates, "a row's column sums fit in the registers of neither a block nor a cluster")
     schedule = max(candidates, key=lambda candidate: _rank(candidate, target))
     if schedule is not candidates[0]:
         why_columns = "threads take more columns than they would prefer, since that fills an SM better"
@@ -48,8 +58,9 @@ def resident_rows(analysis: Analysis, target: Target) -> Choice:
 
 
 def blocks_per_sample(schedule: ResidentRowSchedule, samples: int, target: Target) -> int:
-    """A block sums the columns of only one sample. With many samples, the grid is therefore more than one wave."""
-    return max(schedule.resident * target.sms // samples, 1)
+    """A block sums the columns of only one sample. Many samples make several waves. A cluster counts as one block."""
+    sms = target.sms if schedule.blocks == 1 else int(target.sms * target.tuning.resident.cluster_sm_share)
+    return max(schedule.resident * sms // (samples * schedule.blocks), 1)
 
 
 def blocks_that_fit(threads: int, registers: int, target: Target) -> int:
@@ -98,18 +109,23 @@ def _operand_registers(analysis: Analysis, *, prefetches: bool) -> int:
 
 
 def _candidate(
-    lanes: Lanes, wanted_columns: int, most_threads: int, words: int, registers_per_column: int, target: Target
+    lanes: Lanes,
+    wanted_columns: int,
+    most_threads: int,
+    words: int,
+    registers_per_column: int,
+    blocks: int,
+    target: Target,
 ) -> ResidentRowSchedule | None:
     """Rows in registers, with at most `most_threads` on each. None if the columns do not fit."""
     tuning, per_vector = target.tuning.resident, _columns_per_vector(lanes)
     most_vectors = min(tuning.max_columns, tuning.max_column_registers // words) // per_vector
-    row_threads = row_threads_for(
-        lanes.typical_count, max(wanted_columns // per_vector, 1), most_vectors, target, most_threads
-    )
+    vectors = ceil_div(lanes.typical_count, blocks)
+    row_threads = row_threads_for(vectors, max(wanted_columns // per_vector, 1), most_vectors, target, most_threads)
     if not row_threads:
         return None
-    rows = rows_per_block(row_threads, tuning.block_threads, target)
-    threads, columns = row_threads * rows, ceil_div(lanes.typical_count, row_threads) * per_vector
+    rows = rows_per_block(row_threads, tuning.block_threads, target) if blocks == 1 else 1
+    threads, columns = row_threads * rows, ceil_div(vectors, row_threads) * per_vector
     fitting = blocks_that_fit(threads, tuning.base_registers + columns * registers_per_column, target)
     # The registers are only an estimate, so a block of ordinary size gets its chance even if they seem not to fit.
     if not fitting and row_threads > target.tuning.rows.max_threads:
@@ -125,6 +141,7 @@ def _candidate(
         hold="registers",
         backwards=True,
         resident=resident,
+        blocks=blocks,
     )
 
 
@@ -143,7 +160,9 @@ def _rank(schedule: ResidentRowSchedule, target: Target) -> tuple[int, bool]:
 def _with_prefetching(schedule: ResidentRowSchedule, lanes: Lanes, words: int, target: Target) -> ResidentRowSchedule:
     """Holds the rows in shared memory, and gives up blocks until each has room for two stages."""
     tuning = target.tuning.resident
-    stage_bytes = ceil_div(lanes.typical_count, schedule.row_threads) * schedule.threads * lanes.loaded_bytes()
+    stage_bytes = (
+        ceil_div(lanes.typical_count, schedule.row_threads * schedule.blocks) * schedule.threads * lanes.loaded_bytes()
+    )
     scratch_bytes = target.tuning.rows.scratch_bytes
     if schedule.rows > 1:  # The block's rows join their column sums at the end.
         scratch_bytes += schedule.threads * lanes.vector * words * REGISTER_BYTES
@@ -172,4 +191,6 @@ def _cost(lanes: Lanes, schedule: ResidentRowSchedule, words: int, target: Targe
         partial_traffic = partial_bytes * tuning.few_rows_partial_weight
     else:
         partial_traffic = partial_bytes // 2
-    return cost(target, analysis.bytes_moved + lanes.wasted_bytes(target) + partial_traffic, grid, launches=2)
+    return cost(
+        target, analysis.bytes_moved + lanes.wasted_bytes(target) + partial_traffic, grid * schedule.blocks, launches=2
+    )
