@@ -6,6 +6,7 @@ through `intrinsics.py`. The lowerings share these parts, from the outermost loo
 
     row_kernel.py   a block's rows, for both forms of row kernel
     row_passes.py   the passes over a row
+    scans.py        the scans that a pass needs, one batch at a time
     holding.py      the operands that a thread keeps in registers or shared memory meanwhile
     row_cover.py    a row as whole vectors and single elements at its edges
     thread_loop.py  the loop over one thread's positions
