@@ -17,6 +17,12 @@ def salted(shard, seeds):
     return [f"{shard} {seed} {seeds[:at].count(seed)}" for at, seed in enumerate(seeds)]
 
 
+def weighted(steps):
+    """Each step as often as its weight says, and twenty times as often if FUZZ_STEPS names it."""
+    favoured = os.environ.get("FUZZ_STEPS", "").split(",")
+    return [step for step, n in steps.items() for _ in range(20 * n if step.__name__ in favoured else n)]
+
+
 def examples(quick):
     """Settings for a cheap property, of which FUZZ_EXAMPLES sets the count."""
     return _settings(int(os.environ.get("FUZZ_EXAMPLES", quick)), SEED, shrink=True)

@@ -7,9 +7,11 @@ from dataclasses import dataclass
 import torch
 
 from thunder_fuser.ir import GraphBuilder
-from thunder_fuser.ir.graph import FLOATS, NARROW_FLOATS, ancestors
+from thunder_fuser.ir.graph import FLOAT8S, FLOATS, INTEGERS, NARROW_FLOATS, ancestors
 from thunder_fuser.scheduling.arguments import VECTOR_BYTES, ArgumentLayout
 
+from . import frontier_steps
+from .budget import weighted
 from .tensors import SMALL_SIZES, Layout, random_layout, random_shape, random_values, reshaped, some_axes
 
 f32 = torch.float32
@@ -29,13 +31,14 @@ class Source:
 class RandomGraph:
     def __init__(self, seeds, *, most=3000, sizes=SMALL_SIZES):
         self.g, self.sources, self.most, self.sizes = GraphBuilder(), {}, most, sizes
-        self.rng = random.Random(seeds[0])
+        self.rng, self.written = random.Random(seeds[0]), {}  # A step may choose the update of an input.
         self.pool = [self.input(self.first_shape(self.rng), self.rng.choice(DTYPES))]
-        steps = [step for step, weight in self.steps().items() for _ in range(weight)]
+        steps = weighted(self.steps())
         for seed in seeds[1:]:
             self.rng = rng = random.Random(seed)
             x = self.pool[-1] if rng.random() < 0.7 else rng.choice(self.pool)
-            made = rng.choice(steps)(self, rng, x)
+            step = rng.choice(steps)
+            made = step(self, rng, self.wide(x) if x.dtype in FLOAT8S and step not in TAKE_FLOAT8 else x)
             if made is not None and made.numel <= 4 * most:
                 self.pool.append(made)
         self.rng = random.Random(f"{seeds[0]} results")
@@ -50,11 +53,12 @@ class RandomGraph:
     def _finished(self, rng):
         for target, source in list(self.sources.items()):
             fitting = [node for node in self.pool if node.shape == target.shape and node is not target]
+            fitting = [self.written[target]] if target in self.written else fitting
             if (
                 source.layout
                 and source.limit is None
                 and fitting
-                and rng.random() < 0.2
+                and (rng.random() < 0.2 or target in self.written)
                 and not self._is_shared(target)
             ):
                 source.layout = random_layout(rng, target.shape, writable=True)
@@ -108,7 +112,8 @@ class RandomGraph:
         return node
 
     def converted(self, x, dtype):
-        if x.dtype in FLOATS and dtype not in (*FLOATS, torch.bool):  # Only what fits an integer has a value in it.
+        if x.dtype in (*FLOATS, *FLOAT8S) and dtype in INTEGERS:  # Only what fits an integer has a value in it.
+            x = self.wide(x) if x.dtype in FLOAT8S else x
             x = self.g.where(self.g.lt(self.g.abs(x), 100), self.g.abs(x), 3)
         return x if x.dtype == dtype else self.g.cast(x, dtype=dtype)
 
@@ -295,4 +300,8 @@ STEPS = {
     _R.unary: 6, _R.binary: 14, _R.where: 3, _R.cast: 3, _R.reshape: 6, _R.permute: 5, _R.broadcast: 2, _R.flip: 2,
     _R.slice: 4, _R.cat: 4, _R.rotate: 3, _R.pad: 3, _R.indirect: 4, _R.at_extremum: 1, _R.reduce: 6, _R.normalize: 7,
     _R.norm_backward: 3, _R.matmul: 1,
+} | frontier_steps.STEPS  # fmt: skip
+TAKE_FLOAT8 = {
+    _R.cast, _R.reshape, _R.permute, _R.broadcast, _R.flip, _R.slice, _R.cat, _R.pad, _R.indirect,
+    frontier_steps.scatter, frontier_steps.windows, frontier_steps.resample,
 }  # fmt: skip

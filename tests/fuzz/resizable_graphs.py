@@ -25,7 +25,7 @@ class ResizableGraph(RandomGraph):
         return tuple(shape)
 
     def steps(self):
-        return STEPS | {ResizableGraph.refactor: 4, ResizableGraph.grow: 3, ResizableGraph.window: 2}
+        return STEPS | {ResizableGraph.refactor: 4, ResizableGraph.grow: 3, ResizableGraph.excerpt: 2}
 
     def refactor(self, rng, x):
         """A reshape that has to divide by a size."""
@@ -39,7 +39,7 @@ class ResizableGraph(RandomGraph):
         piece = self.partner((*x.shape[:axis], self.g.size(rng.choice((2, 5, 8))), *x.shape[axis + 1 :]), x.dtype)
         return self.g.cat(*rng.sample([x, piece], 2), axis=axis)
 
-    def window(self, rng, x):
+    def excerpt(self, rng, x):
         if not x.shape or x.shape[axis := rng.randrange(len(x.shape))] < 4:
             return None
         start = self.g.size(rng.randint(2, current(x.shape[axis]) // 2))

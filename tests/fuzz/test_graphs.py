@@ -9,6 +9,7 @@ from hypothesis import given, note
 
 from thunder_fuser import options
 from thunder_fuser.compiler import compile_graph
+from thunder_fuser.diagnostics.comparing import same
 from thunder_fuser.diagnostics.validation import validate
 from thunder_fuser.indexing.strides import may_overlap_itself
 from thunder_fuser.ir.interpreter import evaluate
@@ -32,6 +33,7 @@ def check_values(seeds, device, note):
     made = RandomGraph(seeds, most=rng.choice((200, 2000, 2000, 8000, 30000)))
     graph, args, target = made.graph, made.arguments(device), rng.choice(TARGETS)
     disabled, overrides = [name for name in SWITCHES if rng.random() < 0.08], {}
+    disabled += ["atomics"] if rng.random() < 0.25 else []
     if rng.random() < 0.3:
         kernel_plan = compile_graph(graph, made.layouts(), target, Settings(**dict.fromkeys(disabled, False)))
         for at, segment in enumerate(kernel_plan.segments):
@@ -40,12 +42,14 @@ def check_values(seeds, device, note):
                 overrides[at] = override | ({"backwards": rng.random() < 0.5} if "backwards" in override else {})
     note(f"{format_graph(graph)}\n{made.layouts()}\n{target}\ndisable={disabled} overrides={overrides}")
     expected, _ = evaluate(graph, args, device)
-    executable = Executable(graph, device, target=target, overrides=overrides)
+    executable, runs = Executable(graph, device, target=target, overrides=overrides), []
     with options(disable=",".join(disabled)):
         for reverse in (False, True) if device == "cpu" and not graph.updates else (rng.random() < 0.5,):
             with emulator.configured(reverse=reverse):
-                outputs = validate(graph, args, device, executable).outputs
-    check_memory(graph, args, outputs, expected)
+                runs.append(validate(graph, args, device, executable).outputs)
+    check_memory(graph, args, runs[-1], expected)
+    if "atomics" in disabled or all(node.attrs.get("ordered", True) for node in graph.nodes):
+        assert all(same(*pair).all() for pair in zip(runs[0], runs[-1], strict=True)), "the thread order matters"
 
 
 def check_memory(graph, args, outputs, expected):

@@ -138,7 +138,7 @@ def test_a_program_that_is_mostly_declined_is_no_pass(monkeypatch, device):
     with pytest.raises(AssertionError, match="nothing was fused"):
         judge(program, device)
     monkeypatch.undo()
-    assert judge(program_of("x.cumsum(0).cumsum(0).cumsum(0) * 2", x=((8,), torch.int64)), device) == "mostly declined"
+    assert judge(program_of("x.sort()[0].sort()[0].sort()[0] * 2", x=((8,), torch.int64)), device) == "mostly declined"
 
 
 def run_shard(monkeypatch, outcome_of):

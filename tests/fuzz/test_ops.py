@@ -5,17 +5,19 @@ import math
 import pytest
 import torch
 
+from thunder_fuser import options
 from thunder_fuser.diagnostics.validation import validate
 from thunder_fuser.ir import OPS, GraphBuilder, GraphError, Kind
-from thunder_fuser.ir.graph import DTYPES, FLOATS, INTEGERS, NARROW_FLOATS
+from thunder_fuser.ir.graph import COMBINERS, DTYPES, FLOAT8S, FLOATS, INTEGERS, NARROW_FLOATS, STORABLE, WIDE_NUMBERS
 from thunder_fuser.ir.interpreter import evaluate
 from thunder_fuser.runtime.executable import Executable
 
 ELEMENTWISE = [name for name, op in OPS.items() if op.kind is Kind.ELEMENTWISE and name not in ("cast", "where")]
 REDUCTIONS = [name for name, op in OPS.items() if op.kind is Kind.REDUCTION]
+SCANS = [name for name, op in OPS.items() if op.kind is Kind.SCAN]
 DIVISIONS = ("div", "fmod", "remainder")
 # Eager's own CPU and CUDA kernels differ on which of two equal zeros these return.
-EITHER_ZERO = ("maximum", "minimum", "amax", "amin", "lerp")
+EITHER_ZERO = ("maximum", "minimum", "amax", "amin", "lerp", "cummax", "cummin", "scatter")
 WITH_ROOTS = ("lgamma", "digamma")  # Near those, eager too is only accurate in absolute terms.
 each_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
 
@@ -38,13 +40,13 @@ def combinations(dtype, arity, device):
     return [grid.flatten().to(device) for grid in grids]
 
 
-def check(g, results, args, device):
+def check(g, results, args, device, *, may_sort=False):
     """Holds each result to eager's: its NaNs, infinities and signs of zero exactly, and other values closely."""
     graph = g.build(*results)
     executable = Executable(graph, device)
     outputs, (expected, _) = executable(*args), evaluate(graph, args, device)
     exact, _ = evaluate(graph, args, device, float64=True)
-    assert all(segment.cuda_source for segment in executable.last_plan.kernel_plan.segments)
+    assert may_sort or all(segment.cuda_source for segment in executable.last_plan.kernel_plan.segments)
     problems = []
     for node, actual, eager, wide in zip(results, outputs, expected, exact, strict=True):
         right = agrees(node, actual, eager) | agrees(node, actual, wide.to(node.dtype)) | beyond_aten(node, args)
@@ -155,16 +157,20 @@ def test_casts(dtype, device):
         check(g, [*signed, *(g.cast(x, dtype=to) for to in INTEGERS)], args, device)
 
 
-@each_dtype
-@pytest.mark.parametrize("length", [1, 2, 40])
-def test_reductions(dtype, length, device):
-    """A row holds two special values among copies of the first."""
+def special_rows(dtype, length, device):
+    """A row holds two special values among copies of the first. No order of adding them rounds."""
     first, second = combinations(dtype, 2, device)
     ordinary = (first.double().abs() <= 3) & (second.double().abs() <= 100) & (first.double() % 0.5 == 0)
     kept = ordinary & (second.double() % 0.5 == 0) | ~first.isfinite() | (~second.isfinite() & (first == 1))
     rows = (first[kept] if dtype in FLOATS else first).unsqueeze(1).repeat(1, length)
     rows[:, length // 2] = second[kept] if dtype in FLOATS else second
-    g, x = inputs_like([rows])
+    return rows
+
+
+@each_dtype
+@pytest.mark.parametrize("length", [1, 2, 40])
+def test_reductions(dtype, length, device):
+    g, x = inputs_like([rows := special_rows(dtype, length, device)])
     ordered = ["amax", "amin", "argmax", "argmin"]
     names = ["sum", *ordered, *["prod"] * (length < 3 or dtype not in FLOATS)]
     for layout in (rows, rows.t().contiguous().t()):
@@ -175,3 +181,102 @@ def test_reductions(dtype, length, device):
         ]:
             graph = g.build(*sorted(rest, key=lambda node: node.op))
             validate(graph, [layout], device, Executable(graph, device))
+
+
+def validated(g, results, args, device):
+    graph = g.build(*results)
+    return validate(graph, args, device, Executable(graph, device))
+
+
+@pytest.mark.parametrize("dtype", WIDE_NUMBERS, ids=str)
+@pytest.mark.parametrize("length", [2, 70])
+def test_scans(dtype, length, device):
+    g, x = inputs_like([rows := special_rows(dtype, length, device)])
+    for layout in (rows, rows.t().contiguous().t()):
+        check(g, list(applied(g, ["cummax", "cummin"], x, axis=1)), [layout], device)
+        validated(g, applied(g, [name for name in SCANS if not OPS[name].exact], x, axis=1), [layout], device)
+
+
+@pytest.mark.parametrize("dtype", WIDE_NUMBERS, ids=str)
+@pytest.mark.parametrize("disable", ["", "atomics"])
+def test_scatters(dtype, disable, device):
+    """Each special value meets each other one: first as the base, and then as a second value for its position."""
+    first, second = combinations(dtype, 2, device)
+    index = torch.arange(len(first), device=device)
+    with options(disable=disable):
+        g, *operands = inputs_like(args := [first, second, index])
+        results = [g.scatter(*operands, axes=[0], combine=how, ordered=False) for how in COMBINERS]
+        check(g, results, args, device, may_sort=bool(disable))
+        g, *operands = inputs_like(args := [torch.cat([first, second]), index.repeat(2)])
+        bases = {how: g.full(g.constant(how == "mul", dtype), shape=first.shape) for how in COMBINERS}
+        results = [g.scatter(base, *operands, axes=[0], combine=how, ordered=False) for how, base in bases.items()]
+        validated(g, results, args, device)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int32], ids=str)
+@pytest.mark.parametrize("length", [3, 70])
+def test_top_k(dtype, length, device):
+    first, second = combinations(dtype, 2, device)
+    rows = first.unsqueeze(1).repeat(1, length)
+    rows[:, length // 2] = second
+    g, x = inputs_like([rows])
+    for layout in (rows, rows.t().contiguous().t()):
+        best = [node for way in (True, False) for node in applied(g, ["topk", "argtopk"], x, axis=1, k=3, largest=way)]
+        check(g, best, [layout], device)
+
+
+def check_bits(x, dtypes, device):
+    """Runs both the vector and the scalar form. A NaN has torch's bits too, where those are the same on each device."""
+    g, node = inputs_like([x])
+    executable = Executable(g.build(*(g.cast(node, dtype=dtype) for dtype in dtypes)), device)
+    for layout in (x, x.repeat_interleave(3)[::3]):
+        for dtype, actual in zip(dtypes, executable(layout), strict=True):
+            expected = x.to(dtype)
+            wrong = (actual.view(torch.uint8) != expected.view(torch.uint8)).view(len(x), -1).any(1)
+            if dtype in FLOATS or (dtype in FLOAT8S and x.dtype in (torch.float16, *FLOAT8S)):
+                wrong &= ~(actual.isnan() & expected.isnan())
+            shown = [tensor[wrong][:4].tolist() for tensor in (x.double(), actual.double(), expected.double())]
+            assert not wrong.any(), "{} as {} is {}, not {}".format(shown[0], dtype, *shown[1:])
+
+
+def every_code(dtype, device):
+    codes = torch.arange(256**dtype.itemsize, device=device)
+    return codes.to(torch.uint8 if dtype.itemsize == 1 else torch.int16).view(dtype)
+
+
+@pytest.mark.parametrize("dtype", FLOAT8S, ids=str)
+def test_casts_of_every_float8(dtype, device):
+    codes = every_code(dtype, device)
+    check_bits(codes, [to for to in STORABLE if to not in INTEGERS], device)
+    check_bits(codes[(codes.float() > -1) & (codes.float() < 128)], INTEGERS, device)
+
+
+@pytest.mark.parametrize("dtype", NARROW_FLOATS, ids=str)
+def test_casts_of_every_16_bit_float_to_float8(dtype, device):
+    check_bits(every_code(dtype, device), FLOAT8S, device)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_casts_to_float8_on_both_sides_of_every_tie(dtype, device):
+    """Each code, and each point halfway between two, is a bfloat16."""
+    ties = every_code(torch.bfloat16, device)[::8].to(dtype)
+    around = [ties, *(ties.nextafter(ties.new_tensor(end)) for end in (-math.inf, math.inf))]
+    check_bits(torch.cat([*around, special_values(dtype).to(device)]), FLOAT8S, device)
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.uint8, torch.int32, torch.int64], ids=str)
+def test_casts_of_integers_to_float8(dtype, device):
+    check_bits(torch.cat([torch.arange(-500, 500).to(dtype), special_values(dtype)]).to(device), FLOAT8S, device)
+
+
+@pytest.mark.parametrize("dtype", FLOAT8S, ids=str)
+def test_moving_a_float8_keeps_its_code(dtype, device):
+    codes, index = every_code(dtype, device), torch.randperm(256, device=device)
+    g, x, at = inputs_like([codes, index])
+    moved = [g.clone(x), g.flip(x, axes=[0]), g.take(x, at, axis=0), g.where(g.ge(at, 0), x, 0.0), g.cat(x, x, axis=0)]
+    moved.append(g.scatter(x, x, at, axes=[0], combine="set", ordered=False))
+    bits = codes.view(torch.uint8)
+    expected = [bits, bits.flip(0), bits[index], bits, bits.repeat(2), bits.scatter(0, index, bits)]
+    for node, actual, right in zip(moved, Executable(g.build(*moved), device)(codes, index), expected, strict=True):
+        is_nan = right.view(dtype).isnan() & actual.isnan()
+        assert ((actual.view(torch.uint8) == right) | is_nan).all(), node

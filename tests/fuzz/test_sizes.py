@@ -81,7 +81,7 @@ def check_values(seeds, device, note, monkeypatch):
     made = ResizableGraph(seeds, most=most)
     # Otherwise nearly all would be small, and have one plan that is the same for every alignment.
     monkeypatch.setattr(size_ranges, "_FEW_ELEMENTS", rng.choice((4, 4, 4, 2**15)))
-    target, disabled = rng.choice(TARGETS), [name for name in SWITCHES if rng.random() < 0.08]
+    target, disabled = rng.choice(TARGETS), [name for name in (*SWITCHES, "atomics") if rng.random() < 0.08]
     note(f"{format_graph(made.graph)}\n{target}\ndisable={disabled} few={size_ranges._FEW_ELEMENTS}")
     fusion = ResizableFusion("fusion", made.graph, device)
     with options(disable=disabled), emulator.configured(target=target, reverse=rng.random() < 0.5):

@@ -100,10 +100,10 @@ def test_with_no_option_the_repro_is_the_same_and_no_tensor_is_kept(device, caps
 
 def test_options_are_stated_and_later_changes_to_debug_options_are_seen(args, capsys):
     debug = DebugOptions()
-    fusion = Fusion("fusion0", graph_of(lookup, *args), args[0].device, debug_options=debug, unfused=["cumsum: why"])
+    fusion = Fusion("fusion0", graph_of(lookup, *args), args[0].device, debug_options=debug, unfused=["sort: why"])
     with options(dump="segments", disable="fma"):
         fusion(*args)
-    assert "cumsum: why" in capsys.readouterr().out
+    assert "sort: why" in capsys.readouterr().out
     assert "THUNDER_FUSER_DUMP=segments" in fusion.repro() and loaded(fusion.repro()).disable == ["fma"]
     debug.print_repros = True
     fusion(*args)

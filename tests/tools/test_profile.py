@@ -16,7 +16,7 @@ from thunder_fuser import fusions
 def layers(x, w):
     for _ in range(3):
         hidden = F.gelu(x @ w)
-        x = F.softmax(hidden.cumsum(1), -1)
+        x = F.softmax(hidden.sort(1)[0], -1)
     return x
 
 
@@ -24,7 +24,7 @@ def of_kind(profile, kind):
     return [row for row in profile.rows if row.kind == kind]
 
 
-def warmed_step(way, device, rows=8, width=16):
+def warmed_step(way, device, rows=12, width=16):
     compiled = way(layers)
     args = [torch.randn(shape, device=device, requires_grad=True) for shape in ((rows, width), (width, width))]
 
@@ -46,8 +46,8 @@ def test_a_step_is_told_by_kernel_library_call_and_reason(way, device):
     gelus = [row for row in kernels if any(line.endswith("hidden = F.gelu(x @ w)") for line in row.details)]
     assert sum(row.calls for row in gelus) >= 12 and all(row.seconds > 0 for row in kernels)
     assert all((row.copy_share is None) == (device == "cpu") for row in gelus)
-    assert {row.name: row.calls for row in of_kind(profile, "library")}["aten::cumsum"] == 12
-    assert any("cumsum" in row.name for row in of_kind(profile, "unfused"))
+    assert {row.name: row.calls for row in of_kind(profile, "library")}["aten::sort"] == 6
+    assert any("sort" in row.name for row in of_kind(profile, "unfused"))
     assert sum(row.share for row in profile.rows) == pytest.approx(1, abs=0.02) and not of_kind(profile, "compilation")
 
 
@@ -74,14 +74,14 @@ def test_each_compilation_has_its_cause(way, device):
 
 def test_the_table_has_bars_only_on_a_terminal(device, monkeypatch):
     x = torch.ones(4, device=device)
-    compiled = torch.compile(lambda x: x.cumsum(0).cos(), backend="thunder_fuser")
+    compiled = torch.compile(lambda x: x.msort().cos(), backend="thunder_fuser")
     with thunder_fuser.profile() as profile:
         assert "has not ended" in str(profile)
         compiled(x)
     piped = str(profile)
     monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
     assert "\N{FULL BLOCK}" * 8 in str(profile) and piped.isascii() and "#" not in piped
-    assert all(row.name in piped for row in profile.rows) and "x.cumsum(0).cos()" in piped
+    assert all(row.name in piped for row in profile.rows) and "x.msort().cos()" in piped
 
 
 def test_an_error_ends_the_profile_and_a_second_one_is_refused():
