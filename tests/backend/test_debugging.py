@@ -21,7 +21,7 @@ PACKAGE = Path(thunder_fuser.__file__).parent
 
 def model(x, weight):
     hidden = F.gelu(x) @ weight
-    return hidden.cumsum(0).tanh()
+    return hidden.i0().tanh()
 
 
 def arguments(device):
@@ -34,7 +34,7 @@ def test_each_execution_prints_a_repro_with_the_users_lines(device, capsys, tmp_
     scripts = re.findall(r"# >>> thunder_fuser repro.*?# <<< thunder_fuser repro.*?\n", capsys.readouterr().out, re.S)
     assert len(scripts) == len(fusions(compiled)) == len(list(tmp_path.glob("*.npz"))) >= 4
     assert "hidden = F.gelu(x) @ weight" in scripts[0] and "hidden = F.gelu(x) @ weight" in scripts[-1]
-    assert "return hidden.cumsum(0).tanh()" in scripts[1]
+    assert "return hidden.i0().tanh()" in scripts[1]
     runpy.run_path(str(min(tmp_path.glob("*.py"))), run_name="__main__")
     assert "PASS" in capsys.readouterr().out
 
@@ -53,7 +53,7 @@ def test_compiler_options_hold_for_that_function_alone(device, capsys):
     compiled = backend(model, options={"dump": "program,cuda_kernel", "disable": ["vectorize"]})
     compiled(*arguments(device)).sum().backward()
     printed = capsys.readouterr().out
-    assert "call cumsum" in printed and printed.count("__global__") == launches(compiled)
+    assert "call i0" in printed and printed.count("__global__") == launches(compiled)
     assert all("vectorize" in fusion.repro() for fusion in fusions(compiled))
     other = backend(model)
     other(*arguments(device))
@@ -104,7 +104,7 @@ def test_inspection_follows_each_functions_last_call(device):
     assert fusions(second) == fusions(first)
     assert why_unfused(first) == [
         "mm stays with torch unless THUNDER_FUSER_ENABLE=matmul is set",
-        "cumsum has no kernel form",
+        "i0 has no kernel form",
     ]
     for other in (model, torch.compile(model, backend="eager")):
         with pytest.raises(TypeError, match="was not compiled by"):
@@ -136,7 +136,7 @@ from importlib.metadata import entry_points
 if not entry_points(group="torch_dynamo_backends", name="thunder_fuser"):
     import thunder_fuser  # A clone that is only on the path has no entry point.
 x = torch.randn(4, 8, device=sys.argv[1], requires_grad=True)
-compiled = torch.compile(lambda x: (x @ x.t()).softmax(-1).cumsum(0), backend="thunder_fuser")
+compiled = torch.compile(lambda x: (x @ x.t()).softmax(-1).i0(), backend="thunder_fuser")
 compiled(x).square().sum().backward()
 from thunder_fuser import fusions
 assert fusions(compiled)

@@ -109,7 +109,7 @@ def test_indexing_leaves_only_its_scatters_to_torch(device):
         return picked, x[rows, rows - 1].sin(), x.index_select(1, rows).sin(), F.embedding(rows, x).sin()
 
     x, rows = randn(device, 4, 4), torch.tensor([3, 0, 0, 2], device=device)
-    assert_matches_eager(fn, x, rows, unfused={"index_put", "index_add", "embedding_dense_backward"})
+    assert_matches_eager(fn, x, rows)
 
 
 DRAWS = {
@@ -137,11 +137,11 @@ def test_draws_have_their_distributions_and_follow_the_seed(device):
 
 def test_what_has_no_kernel_form_runs_in_aten(device):
     def fn(x):
-        spectrum = torch.fft.rfft(x.cumsum(1).sin())
+        spectrum = torch.fft.rfft(x.i0().sin())
         return (spectrum * spectrum).abs() * 2, x.sort(1)[0].cos(), x.unfold(1, 2, 2).sin(), x.diagonal() + 1
 
     compiled = assert_matches_eager(fn, randn(device, 4, 6), unfused=None, rtol=1e-4, atol=1e-4)
-    assert {"cumsum", "sort"} <= left_to_torch(compiled)
+    assert {"i0", "sort"} <= left_to_torch(compiled)
     assert "mul: torch.complex64 is not supported" in why_unfused(compiled)
 
 

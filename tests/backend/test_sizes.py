@@ -87,7 +87,7 @@ def test_new_sizes_in_a_range_compile_nothing(fn, device, compilations, nothing_
     first = len(compilations)
     call(23, 13), call(27, 15)
     assert len(compilations) == first and launches(compiled)
-    assert left_to_torch(compiled) <= {"mm", "cumsum", "index_put", "sorted_scatter"}
+    assert left_to_torch(compiled) <= {"mm"}
     call(40, 9), call(64, 16)
     assert compilations.count("regions of a graph") == 1
 

@@ -35,7 +35,7 @@ def test_cpu_tensors_need_the_emulator(monkeypatch):
 @pytest.mark.parametrize(
     ("fn", "dtype", "reason"),
     [
-        (lambda x: x.cumsum(0), torch.float32, "cumsum has no kernel form"),
+        (lambda x: x.i0(), torch.float32, "i0 has no kernel form"),
         (lambda x: x @ x, torch.float32, "THUNDER_FUSER_ENABLE=matmul"),
         (lambda x: x + x, torch.complex64, "complex64 is not supported"),
         (lambda x: x.diagonal(), torch.float32, "eager returns a view"),
@@ -49,8 +49,8 @@ def test_a_refusal_has_a_reason(fn, dtype, reason):
 
 def test_the_segments_dump_says_why_nothing_was_fused(capsys):
     with options(dump="segments"):
-        traced(lambda x: x.cumsum(0), fake(4, grad=False))
-    assert "cumsum has no kernel form" in "".join(capsys.readouterr())
+        traced(lambda x: x.i0(), fake(4, grad=False))
+    assert "i0 has no kernel form" in "".join(capsys.readouterr())
 
 
 def test_symbolic_shapes_are_declined(device):
@@ -91,7 +91,7 @@ def test_matmuls_join_a_region_only_on_request(device):
     def fn(x, w):
         return torch.nn.functional.linear(x.sin(), w).relu() @ w
 
-    args = randn(device, 4, 4), randn(device, 4, 4)
+    args = randn(device, 12, 4), randn(device, 4, 4)
     with options(enable="matmul"):
         jitted = assert_matches_eager(fn, *args)
     assert work(jitted) == work(jitted, backward=True) == ["fusion"]

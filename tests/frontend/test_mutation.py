@@ -93,12 +93,13 @@ def test_the_backward_sees_a_write_through_or_under_any_view(view, device):
     "update",
     [
         lambda h, y: h.cumsum_(0),
+        lambda h, y: h.copy_(h.i0()),
         lambda h, y: h.copy_(y + h),
         lambda h, y: h.copy_(h @ y),
         lambda h, y: h.masked_fill_(y > 0, 1),
         lambda h, y: h.copy_(h.gather(0, (y > 0).long())),
     ],
-    ids=["call", "second_operand", "matmul", "mask", "gather"],
+    ids=["scan", "call", "second_operand", "matmul", "mask", "gather"],
 )
 def test_a_write_to_an_intermediate_keeps_its_strides(update, device):
     def fn(x, y):

@@ -36,7 +36,7 @@ def test_the_call_and_its_gradient_are_one_fusion_each(device):
 
 def test_other_calls_are_left_to_thunder(device):
     x = randn(device, 3, 4)
-    assert_matches_eager(lambda x: (x.max(), torch.min(x, x.cos())), x)
+    assert_matches_eager(lambda x: (x.max(), torch.min(x, x.cos()), x.sort().values, x.double().topk(2).indices), x)
     with pytest.raises(IndexError):
         jit(lambda x: x.max(2))(x)
     symbolic = jit(lambda x, dim: x.max(dim)[0], cache="symbolic values")

@@ -316,10 +316,10 @@ def fx_example_inputs(device):
 @needs_its_patch
 def backward_lines(device):
     def fn(x):
-        return (x @ x).cumsum(0).sin()
+        return (x @ x).i0().sin()
 
     (jitted := jit(fn))(randn(device, 2, 2)).sum().backward()
-    assert "cumsum(0).sin()" in fusions(jitted)[-1].repro()
+    assert "i0().sin()" in fusions(jitted)[-1].repro()
 
 
 @needs_its_patch

@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from tests.frontend.support import assert_as_accurate_as_eager, assert_matches_eager, fx, jit, observe, randn, work
+from thunder_fuser import fusions
 
 LOADS = {
     "rows": lambda table, index: table[index],
@@ -34,17 +35,9 @@ def test_gradients_are_eagers(wrap, device, eager_for_inductor):
     assert_matches_eager(fn, randn(device, 4, 8), torch.randint(4, (16,), device=device), wrap=wrap)
 
 
-@pytest.fixture
-def one_thread():
-    """Torch sorts the indices only on the GPU. On the CPU its threads add with atomics."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(threads)
-
-
-def test_the_gradient_of_indexing_needs_no_atomics_and_repeats_bit_for_bit(device, one_thread):
+def test_the_gradient_of_indexing_needs_no_atomics_and_repeats_bit_for_bit(device):
     jitted = jit(lambda table, index: table[index] * 1.1)
     args = randn(device, 4, 64), torch.randint(4, (8192,), device=device)
     torch.testing.assert_close(observe(jitted, args), observe(jitted, args), atol=0, rtol=0)
-    assert work(jitted, backward=True) == ["fusion", "sorted_scatter"]
+    assert work(jitted, backward=True) == ["fusion"]
+    assert [node.attrs["ordered"] for node in fusions(jitted)[-1].graph.nodes if node.op == "scatter"] == [True]

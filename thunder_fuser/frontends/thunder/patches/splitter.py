@@ -27,7 +27,7 @@ from ..proxies import are_fusible, tensors
 from ..tracing import fx_graphs, fx_values
 from ..tracing.autocast import NARROWING
 from ..tracing.checkpoints import CHECKPOINT
-from ..tracing.composite_calls import CALLS, accepted_example
+from ..tracing.composite_calls import CALLS, is_ours
 from ..tracing.lookasides import PRODUCTS, lookasides
 from ..tracing.rewrites import REWRITES
 from .registry import Hook, Patch
@@ -212,7 +212,7 @@ def _gets_our_symbol(node: fx.Node, target: Any) -> bool:
     except TypeError:  # A size depends on data.
         return False
     args, kwargs = fx.node.map_aggregate(given, lambda x: pyval(x) if isinstance(x, NumberProxy) else x)  # type: ignore[misc]
-    return accepted_example(target, args, kwargs) is not None
+    return is_ours(target, args, kwargs)
 
 
 def _signature(node: fx.Node) -> Hashable | None:

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-from collections import namedtuple
 from collections.abc import Callable
-from functools import cache
 from typing import Any, NamedTuple
 
 import thunder.torch as ltorch
@@ -52,46 +50,32 @@ def traced_composite(called: Function, args: Any, kwargs: Any) -> Any:
     if called in CONVOLUTIONS:
         args, kwargs = narrowed(args, kwargs)
     args, kwargs = tree_map(_plain, (args, kwargs))
-    if (example := accepted_example(called, args, kwargs)) is None:
+    if not is_ours(called, args, kwargs):
         return None
     function, is_in_place = CALLS[called]
     result = OWN_SYMBOLS[function](*args, **kwargs)
-    if is_in_place:
-        return ltorch.copy_(args[0], result)
-    return _named_tuple(type(example))(*result) if hasattr(example, "n_fields") else result
+    return ltorch.copy_(args[0], result) if is_in_place else result
 
 
-@cache
-def _named_tuple(torchs: Any) -> Any:
-    """With the same fields. A trace cannot return one of torch's own, so its caller gets a plain tuple."""
-
-    class Results(namedtuple("Results", torchs.__match_args__)):  # type: ignore[misc]
-        def __new__(cls, *items: Any) -> Any:
-            # Thunder rebuilds a tuple that is returned by calling its type with one list.
-            return tuple(items[0]) if len(items) == 1 else super().__new__(cls, *items)
-
-    return Results
-
-
-def accepted_example(called: Function, args: Any, kwargs: Any) -> Any:
-    """What torch returns on the meta device, if it accepts the call and the composite gives the same types."""
+def is_ours(called: Function, args: Any, kwargs: Any) -> bool:
+    """Whether torch accepts the call on the meta device, and the composite gives results of the same types."""
     function, is_in_place = CALLS[called]
     leaves: list[Any] = []
     map_aggregate((args, kwargs), leaves.append)
     operands = tensors(leaves)
     if len(operands) < sum(isinstance(x, Proxy | Tensor) for x in leaves) or _is_kept_by_another(called):
-        return None
+        return False
     if not are_fusible(operands) or len(set(map(device_of, operands))) != 1:
-        return None
+        return False
     try:
         meta_args, meta_kwargs = map_aggregate((args, kwargs), _on_meta)  # type: ignore[misc]
         example = function(*meta_args, **meta_kwargs)
     except Exception:  # The arguments are wrong, or the function reads data. Thunder deals with either.
-        return None
+        return False
     expected = [(tuple(x.shape), x.dtype) for x in (example if isinstance(example, tuple) else (example,))]
     if is_in_place and expected != [(shape_of(operands[0]), dtype_of(operands[0]))]:
-        return None
-    return example if _result_types(function, args, kwargs) == expected else None
+        return False
+    return _result_types(function, args, kwargs) == expected
 
 
 def _result_types(function: Function, args: Any, kwargs: Any) -> list[Any] | None:

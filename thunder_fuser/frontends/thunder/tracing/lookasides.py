@@ -29,6 +29,7 @@ from ..proxies import are_fusible, is_static, shape_of, tensors
 from . import checkpoints, grad_mode
 from .autocast import AUTOCAST, autocast, narrowed
 from .composite_calls import CALLS, traced_composite
+from .named_results import WITH_NAMED_RESULTS, with_names
 from .rewrites import REWRITES
 
 _LOOKBACK = 64  # Symbols searched for the one that repeated a key's heads.
@@ -155,7 +156,7 @@ def _lookaside(function: Callable[..., Any]) -> Callable[..., Any]:
             return thunders(*args, **kwargs)
         return trace(*args, **kwargs)
 
-    return record_source_loc_in_symbol_header(lookaside)
+    return record_source_loc_in_symbol_header(with_names(lookaside) if function in WITH_NAMED_RESULTS else lookaside)
 
 
 def _attention_in_blocks(blocks: Blocks, _: int, /, *args: Any, **kwargs: Any) -> TensorProxy:
@@ -165,7 +166,9 @@ def _attention_in_blocks(blocks: Blocks, _: int, /, *args: Any, **kwargs: Any) -
 
 @cache
 def lookasides() -> dict[Callable[..., Any], Callable[..., Any]]:
-    table = {function: _lookaside(function) for function in {*_TRACED, *AUTOCAST} & TRACED_AS.keys()}
+    table = {
+        function: _lookaside(function) for function in {*_TRACED, *AUTOCAST, *WITH_NAMED_RESULTS} & TRACED_AS.keys()
+    }
     # A method called on a proxy arrives as Thunder's symbol for it.
     methods = [function for function in table if hasattr(torch.Tensor, function.__name__)]
     table |= {TRACED_AS[method]: table[method] for method in methods}
