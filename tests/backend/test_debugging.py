@@ -99,12 +99,13 @@ def test_inspection_follows_each_functions_last_call(device):
     assert fusions(second) == []
     with torch.no_grad():
         second(*arguments(device))
-    assert (len(fusions(first)), len(fusions(second))) == (5, 2)
+    assert (len(fusions(first)), len(fusions(second))) == (4, 2)
     second(*arguments(device))
     assert fusions(second) == fusions(first)
     assert why_unfused(first) == [
-        "mm stays with torch unless THUNDER_FUSER_ENABLE=matmul is set",
+        "mm stays with torch unless it has few rows or THUNDER_FUSER_ENABLE=matmul is set",
         "i0 has no kernel form",
+        "special_i1 has no kernel form",
     ]
     for other in (model, torch.compile(model, backend="eager")):
         with pytest.raises(TypeError, match="was not compiled by"):

@@ -63,6 +63,13 @@ def test_index_put(dtype):
     check(torch.index_put, x, [DISTINCT, torch.tensor(-1)], few_values(dtype, 1, 2))
 
 
+@DTYPES
+def test_one_value_under_a_mask(dtype):
+    x = few_values(dtype, 4, 3, 2)
+    check(with_item, x, torch.rand(4, 3) < 0.5, 1)
+    check(torch.index_put, x, (torch.rand(4, 3, 2) < 0.5,), few_values(dtype))
+
+
 def test_assignment_by_random_keys():
     for seed in range(150):
         x, key = random_indexing(seed)

@@ -57,6 +57,7 @@ def test_in_place_forms(wrap, device):
         y = x * 2
         y.index_add_(0, index, values)
         y[1:, 2] = values[0, 0]
+        y[x > 1] = 0.5
         y[index, 1:3] = values[:, :2]
         return y.scatter_reduce_(0, index[:, None].expand(-1, 4), values, "amax")
 
@@ -80,6 +81,7 @@ CACHE_WRITES = {
     "slice": assign(lambda at: (slice(None), slice(None), slice(3, 5))),
     "positions in a layer": lambda cache, k, at: cache.__setitem__((1, slice(None), at), k[0]),
     "slice of a layer": lambda cache, k, at: cache.__setitem__((1, slice(None), slice(3, 5)), k[0]),
+    "positions in a head": lambda cache, k, at: cache.__setitem__((1, 2, at), k[0, 0]),
     "view of a layer": lambda cache, k, at: cache[1].index_copy_(1, at, k[0]),
 }
 

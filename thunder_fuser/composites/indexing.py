@@ -41,7 +41,8 @@ class _Key:
         self.ranges: list[Selection] = []  # For each axis of `a`.
         self.shape: list[int] = []  # Of the view.
         self.indices: dict[int, Traced] = {}  # By the axis of the view.
-        for entry in (*entries[:at], *(slice(None) for _ in range(a.ndim - named)), *entries[at + 1 :]):
+        entries = (*entries[:at], *(slice(None) for _ in range(a.ndim - named)), *entries[at + 1 :])
+        for entry in entries:
             if entry is None:
                 self.shape.append(1)
                 continue
@@ -131,6 +132,22 @@ def _index_put(input: Traced, indices: Sequence[Any], values: Traced, accumulate
         return [(input, kept), (values, _unfitted(advanced_index(g, by_axis), values))]
 
     return advanced_put(input, by_axis, values, accumulate=accumulate).laid_out(PRESERVED, input), backward
+
+
+def _fills_by_mask(a: Traced, key: Any, value: Any, accumulate: bool = False) -> bool:
+    mask, *others = key if isinstance(key, tuple | list) and key else (key,)
+    if others or accumulate or not isinstance(mask, Traced) or mask.dtype != torch.bool or a.is_empty:
+        return False
+    is_scalar = (value.shape, value.dtype) == ((), a.dtype) if isinstance(value, Traced) else fits_dtype(value, a.dtype)
+    return is_scalar and mask.ndim > 0 and mask.shape == a.shape[: mask.ndim]
+
+
+@composite(with_item, torch.index_put, applies=_fills_by_mask)
+def _fill_by_mask(a: Traced, key: Any, value: Traced | Number, accumulate: bool = False) -> Differentiable:
+    given = key if isinstance(key, Traced) else key[0]
+    mask = given.broadcast(a.shape, range(given.ndim))
+    result = where(mask, value, a, a.dtype).laid_out(PRESERVED, a)
+    return result, lambda g: [(a, where(mask, 0.0, g)), (value, where(mask, g.widened(), 0.0))]
 
 
 def _fitted(values: Traced, shape: Sequence[int]) -> Traced:

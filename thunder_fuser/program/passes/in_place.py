@@ -164,8 +164,8 @@ class _Finder:
         inner = self._update(self._unreshaped(outer.values)) if outer.ranges else None
         if inner is None or not is_op(view := self._made_by.get(self._unreshaped(inner.base)), "slice"):
             return None
-        viewed, base = (self._storage.first_name(self.unrenamed(x)) for x in (view.inputs[0], outer.base))
-        if viewed is not base or not known_equal(view.result.shape, outer.values.shape):
+        is_of_base = known_equal(self._derivation(view.inputs[0]), self._derivation(outer.base))
+        if not is_of_base or not known_equal(view.result.shape, outer.values.shape):
             return None
         selected = zip(view.attrs["start"], view.attrs["step"], strict=True)
         if not all(known_equal(pair, outer.ranges.get(axis, (0, 1))) for axis, pair in enumerate(selected)):
@@ -181,6 +181,13 @@ class _Finder:
             ranges={**outer.ranges, **{axes[axis]: pair for axis, pair in inner.ranges.items()}},
             axes=axes if inner.axes is None else [axes[axis] for axis in inner.axes],
         )
+
+    def _derivation(self, value: Value) -> tuple[Any, ...]:
+        """The same for two views that are taken alike, which no pass has merged yet."""
+        value = self._storage.first_name(self.unrenamed(value))
+        if is_op(view := self._made_by.get(value), "slice", "reshape"):
+            return *self._derivation(view.inputs[0]), tuple(view.attrs.items())
+        return (value,)
 
     def _unreshaped(self, value: Value) -> Value:
         """Before axes of size 1 were added or dropped."""

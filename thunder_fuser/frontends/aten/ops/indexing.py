@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from ....composites import COMPOSITES, Traced
-from ....composites.indexing import advanced_index, advanced_put
+from ....composites import Traced
+from ....composites.indexing import advanced_index
 from ....composites.scatters import INDEX_DTYPES, gradient_of_embedding
 from ....ir.infer import require
 from .table import as_composite, aten, axis_of, translates
@@ -48,13 +48,4 @@ translates(aten.index_copy.default)(as_composite(torch.index_copy))
 translates(aten.index_fill.int_Scalar, aten.index_fill.int_Tensor)(as_composite(torch.index_fill))
 translates(aten.scatter.src, aten.scatter.value)(as_composite(torch.scatter))
 translates(aten.scatter_add.default, aten.scatter_reduce.two)(as_composite(torch.scatter_reduce))
-
-
-@translates(aten.index_put.default, aten._unsafe_index_put.default)
-def _index_put(
-    out: Traced, a: Traced, indices: Sequence[Traced | None], values: Traced, accumulate: bool = False
-) -> Traced:
-    by_axis = {axis: index for axis, index in enumerate(indices) if index is not None}
-    require(all(index.dtype in INDEX_DTYPES for index in by_axis.values()), "an index is a mask")
-    require(COMPOSITES[torch.index_put].takes((a, indices, values, accumulate), {}), "no kernel takes its arguments")
-    return advanced_put(a, by_axis, values, accumulate=accumulate)
+translates(aten.index_put.default, aten._unsafe_index_put.default)(as_composite(torch.index_put))
