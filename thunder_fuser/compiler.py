@@ -28,7 +28,7 @@ from .indexing.sizes import known_equal
 from .ir import Graph, Node
 from .scheduling.analysis import Analysis, Refused, demand
 from .scheduling.arguments import ArgumentLayout
-from .scheduling.loops.problem import Alias, Problem, make_problem
+from .scheduling.loops.problem import Alias, Problem, Variant, make_problem
 from .scheduling.schedules import (
     ColumnSchedule,
     MapSchedule,
@@ -43,6 +43,7 @@ from .scheduling.segments.packing import needs_table
 from .scheduling.segments.segmenter import Group, segment, total_cost
 from .scheduling.settings import BLOCKS_PER_SM, Override, Settings
 from .scheduling.target import Target
+from .scheduling.variants import better_orders
 
 # The work of one launch. Only flat maps and rows share a launch, so every other kind of schedule has one part.
 Parts = list[tuple[Analysis, Any]]
@@ -69,9 +70,13 @@ def compile_graph(
 ) -> KernelPlan:
     if not settings.clusters:
         target = dataclasses.replace(target, cluster_limit=1)
-    candidates = [_settled(make_problem(graph, layouts, settings, target, sums_in_chunks=False), target)]
-    if candidates[0].problem.could_sum_in_chunks:
-        candidates.append(_settled(make_problem(graph, layouts, settings, target, sums_in_chunks=True), target))
+    candidates, variants = [], [Variant()]
+    for variant in variants:
+        candidates.append(settled := _settled(make_problem(graph, layouts, settings, target, variant), target))
+        if settled.problem.could_sum_in_chunks and not variant.sums_in_chunks:
+            variants.append(dataclasses.replace(variant, sums_in_chunks=True))
+        if not variant.transposed and (orders := better_orders(_analyses(settled.launches))):
+            variants.append(dataclasses.replace(variant, transposed=orders))
     best = min(candidates, key=lambda each: total_cost(group for groups in each.launches for group in groups))
     # Overrides name segments by position, so they apply only once the segments are settled.
     return _plan(best.problem, best.launches, settings.overrides, target) if settings.overrides else best.plan
@@ -97,10 +102,14 @@ def _settled(problem: Problem, target: Target) -> _Settled:
             unfit.append(frozenset(error.units))
 
 
+def _analyses(launches: list[list[Group]]) -> list[Analysis]:
+    return [group.scheduled.analysis for groups in launches for group in groups if group.scheduled]
+
+
 def _plan(
     problem: Problem, launches: list[list[Group]], overrides: Mapping[int, Override], target: Target
 ) -> KernelPlan:
-    analyses = [group.scheduled.analysis for groups in launches for group in groups if group.scheduled]
+    analyses = _analyses(launches)
     in_place = {update: argument for analysis in analyses for update, argument in analysis.in_place.items()}
     memory = Memory(_buffers(problem, analyses, in_place))
     buffers = memory.buffers

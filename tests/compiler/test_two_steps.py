@@ -72,3 +72,15 @@ def test_a_cluster_sums_the_columns_of_rows_that_are_too_long_for_a_block(device
     kernel_plan, _ = run(norm_backward([1], [0]), args, device, target=target, both_orders=True)
     (segment,) = kernel_plan.segments
     assert segment.schedule["resident"] and segment.launches[0].cluster == 2
+
+
+def distances(g, a, b):
+    shape = (a.shape[0], *b.shape)
+    difference = g.sub(g.broadcast(a, shape=shape, axes=[0, 2]), g.broadcast(b, shape=shape, axes=[1, 2]))
+    return g.sqrt(g.sum(g.mul(difference, difference), axes=[2]))
+
+
+def test_an_operand_that_lies_across_the_vectors_is_transposed_first(device):
+    args = [torch.randn(rows, 32, device=device) for rows in (100, 96)]
+    kernel_plan, _ = run(distances, args, device, target=ONE_SM)
+    assert schedulers(kernel_plan) == ["transpose", "reduction"] and kernel_plan.segments[1].schedule["vector"] == 4

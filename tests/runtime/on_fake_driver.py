@@ -141,7 +141,7 @@ def planned(build, *shapes, device="cuda:0", **keywords):
     """A plan with its kernels compiled and loaded. Shapes with one axis of 8192 are float32 statistics."""
     args = [torch.empty(s, dtype=torch.float32 if s == (8192,) else torch.bfloat16, device="meta") for s in shapes]
     layouts = tuple(ArgumentLayout(arg.stride()) for arg in args)
-    return Executable(graph_of(build, args), device, **keywords)._shared_plan(layouts, args, current(), autotunes=False)
+    return Executable(graph_of(build, args), device, **keywords)._shared_plan(layouts, args, current())
 
 
 @pytest.mark.parametrize(("answer", "limit"), [(16, 8), (8, 8), (7, 4), (2, 2), (1, 1), (0, 1)])

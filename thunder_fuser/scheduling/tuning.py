@@ -119,6 +119,8 @@ class ReductionTuning:
     one_thread_row_bytes: int = 32
     # Across rows, a block is a warp wide once the results make this many vectors.
     wide_block_vectors: int = 256
+    # Across rows, each thread has rows of its own if that still makes this many waves.
+    unshared_waves: int = 8
     # A split grid is one wave of this many threads on each SM, or of as many as their registers allow.
     threads_per_sm: int = 1024
     # Along rows, a thread is assumed to need this many registers.

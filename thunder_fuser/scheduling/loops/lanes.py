@@ -195,13 +195,9 @@ class Lanes:
         return sum(access.instructions for access in vectors) / self.vector + len(gathers)
 
     def wasted_bytes(self, target: Target) -> int:
-        """What the streams that lie across the lanes cost beyond their own bytes, since each element takes a sector."""
-        tuning, streams = target.tuning.cost, self.analysis.streams if self.axes else ()
-        across = sum(
-            abs(typical(each.offset.coefficient(self.axes[-1]))) * each.node.dtype.itemsize >= SECTOR_BYTES
-            for each in streams
-        )
-        return across * tuning.sector_bytes * typical_extent(self.analysis.axes)
+        """What the accesses that lie across the lanes cost beyond their own bytes."""
+        across = accesses_across(self.analysis, self.axes[-1]) if self.axes else []
+        return len(across) * target.tuning.cost.sector_bytes * typical_extent(self.analysis.axes)
 
     def loaded_bytes(self) -> int:
         """The bytes that one vector's streamed loads take up in registers or in shared memory. Never zero."""
@@ -248,3 +244,14 @@ def _candidates(extent: int, widest: int, target: Target, *, edges: bool) -> Ite
         elif divides(vector, extent):
             yield vector, False
         vector //= 2
+
+
+def accesses_across(analysis: Analysis, lane_axis: Var) -> list[Access]:
+    """Those of a kernel with rows that take a sector for each element, and that no thread can make once for many."""
+    rows, along = {*analysis.kept_axes}, {*analysis.reduction_axes}
+    return [
+        access
+        for access in (*analysis.loads, *analysis.stores)
+        if abs(typical(access.offset.coefficient(lane_axis))) * access.node.dtype.itemsize >= SECTOR_BYTES
+        and (access in analysis.streams or (access.offset.variables & rows and access.offset.variables & along))
+    ]

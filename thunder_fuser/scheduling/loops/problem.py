@@ -10,7 +10,7 @@ form.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from ...indexing.strides import dense_strides, may_overlap_itself
@@ -43,6 +43,15 @@ class Library:
 
     op: str
     operands: tuple[Alias, ...]
+
+
+@dataclass(frozen=True)
+class Variant:
+    """See `variants.py`."""
+
+    sums_in_chunks: bool = False
+    # By position, the arguments that are first copied, each with the order of the copy's axes.
+    transposed: Mapping[int, tuple[int, ...]] = field(default_factory=dict)
 
 
 @dataclass
@@ -86,25 +95,35 @@ class Problem:
 
 
 def make_problem(
-    graph: Graph, layouts: Sequence[ArgumentLayout | None], settings: Settings, target: Target, *, sums_in_chunks: bool
+    graph: Graph, layouts: Sequence[ArgumentLayout | None], settings: Settings, target: Target, variant: Variant
 ) -> Problem:
     layout_of = dict(zip(graph.inputs, layouts, strict=True))
-    aliases = _aliases(graph.nodes, {node: layout.strides for node, layout in layout_of.items() if layout})
+    fixed = {node: layout.strides for node, layout in layout_of.items() if layout}
+    aliases = _aliases(graph.nodes, fixed)
     most_rows = target.tuning.expansions.max_linear_rows
     calls = {n for n in graph.nodes if OPS[n.op].kind is Kind.LIBRARY and not becomes_reductions(n, most_rows)}
     needs_memory = {aliases[node].base for node in (*graph.outputs, *(arg for call in calls for arg in call.args))}
     in_place = scatters_in_place(graph, layout_of, needs_memory)
-    given_strides = {node: alias.strides for node, alias in aliases.items()}
+    # Expansions go by the strides in which the kernels will find their operands.
+    copied = {
+        graph.inputs[at]: dense_strides(graph.inputs[at].shape, order) for at, order in variant.transposed.items()
+    }
+    given_strides = {
+        node: alias.strides for node, alias in (_aliases(graph.nodes, fixed | copied) if copied else aliases).items()
+    }
 
     # Both tables lead from a given node to a simplified one: to its value, and to the owner of its memory.
     problem, builder = (
         Problem(settings),
-        ExpandingBuilder(graph, given_strides, in_place, settings, target, sums_in_chunks=sums_in_chunks),
+        ExpandingBuilder(graph, given_strides, in_place, settings, target, sums_in_chunks=variant.sums_in_chunks),
     )
     values = {node: builder.apply(node.op, **node.attrs) for node in graph.inputs}
     owners = {node: values[node] for node, layout in layout_of.items() if layout}
     problem.arguments = {values[node]: layout for node, layout in layout_of.items()}
     builder.input_strides = {node: layout.strides for node, layout in problem.arguments.items() if layout}
+    for argument, strides in copied.items():
+        values[argument] = builder.private_copy(values[argument])
+        problem.stored[values[argument]] = strides
 
     def view_of_owner(node: Node) -> Alias:
         return replace(aliases[node], base=owners[aliases[node].base])
@@ -117,7 +136,7 @@ def make_problem(
             values[node] = value = expanded(builder, node, [values[arg] for arg in node.args])
             problem.given.setdefault(value, []).append(position)
             if node in in_place and value.op == "scatter":
-                problem.written_to[value], problem.stored[value] = value.args[0], given_strides[in_place[node]]
+                problem.written_to[value], problem.stored[value] = value.args[0], fixed[in_place[node]]
         if node in needs_memory and node not in owners:
             # Two results that simplify to one value are still two tensors. Sources, shape ops and stacks get a copy
             # too, so that their other readers go on inlining them.

@@ -41,7 +41,8 @@ def along_rows(analysis: Analysis, target: Target, *, splittable: bool) -> Choic
 
     most_threads, unroll, why = _row_limits(lanes, rows, target)
     reasons = [why]
-    is_tiny = lanes.typical_count * lanes.loaded_bytes() <= tuning.one_thread_row_bytes
+    vector_bytes = lanes.loaded_bytes() if analysis.streamed_loads else lanes.vector * REGISTER_BYTES
+    is_tiny = lanes.typical_count * vector_bytes <= tuning.one_thread_row_bytes
     fewest_threads = 1 if is_tiny else min(next_power_of_two(lanes.typical_count), target.tuning.rows.min_threads)
     wanted_threads = next_power_of_two(ceil_div(lanes.typical_count, unroll))
     row_threads = clamp(wanted_threads, fewest_threads, min(most_threads, target.max_threads))
@@ -72,10 +73,14 @@ def along_rows(analysis: Analysis, target: Target, *, splittable: bool) -> Choic
     others = [replace(chosen, row_threads=n, rows=1, unroll=u) for n in (128, 256, 512, 1024) for u in (2, 4, 8)]
     if splits > 1:
         others.append(replace(chosen, blocks=splits * 2))
-    launches = 2 if splittable and splits > 1 else 1
-    return Choice(
-        chosen, cost(target, streamed_traffic(lanes, target), blocks * splits, launches), tuple(others), tuple(reasons)
-    )
+    launches, traffic = 2 if splittable and splits > 1 else 1, streamed_traffic(lanes, target)
+    if (
+        not analysis.streamed_loads
+    ):  # The caches serve every load, so the instructions count, and the shuffles with them.
+        shuffles = rows * row_threads * (row_threads.bit_length() - 1)
+        loads = lanes.instructions_along(analysis.reduction_axes) * typical_extent(analysis.axes)
+        traffic = max(traffic, int(target.tuning.cost.instruction_bytes * (loads + shuffles)))
+    return Choice(chosen, cost(target, traffic, blocks * splits, launches), tuple(others), tuple(reasons))
 
 
 def _row_limits(lanes: Lanes, rows: int, target: Target) -> tuple[int, int, str]:
@@ -142,6 +147,12 @@ def _block_width(lanes: Lanes, threads: int, useful_depth: int, target: Target, 
     width_when_shallow = threads // next_power_of_two(useful_depth)
     if width_when_shallow > width:
         width, why = width_when_shallow, "the reduction is short, so a block is wide and shallow"
+    if (
+        width < threads
+        and lanes.typical_count >= target.tuning.reduction.unshared_waves * target.sms * target.threads_per_sm
+        and splittable
+    ):
+        width, why = threads, "the results alone fill the card many times, so no threads share a row"
     if next_power_of_two(lanes.typical_count) < width:
         width, why = next_power_of_two(lanes.typical_count), "one block is wide enough for all the results"
     return width, why
