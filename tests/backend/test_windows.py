@@ -72,10 +72,14 @@ IMAGES = {
 }
 
 
-@WAYS
+@pytest.mark.parametrize("way", [jit, pytest.param(backend, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", IMAGES)
 def test_images_with_their_channels_last(way, name, device):
     assert_fused(way, IMAGES[name], channels_last(randn(device, 2, 4, 6, 8)))
+
+
+def test_a_pool_inside_another_function(device):
+    assert_fused(backend, lambda x: F.lp_pool2d(x, 2, 3, 2), randn(device, 2, 3, 7, 7))
 
 
 def test_thunderfx_keeps_modules_in_its_graph(device):
@@ -114,14 +118,26 @@ def test_an_unfolded_tensor_is_a_view(way, device):
     assert compiled(x)[1].data_ptr() == x.data_ptr()
 
 
+def test_a_pool_and_an_enlargement_of_sizes_that_change(device, compilations):
+    def fn(x):
+        return upsample_add(relu_max_pool(x), 1)
+
+    compiled = backend(fn, dynamic=True)
+    for shape in (2, 3, 10, 22), (2, 3, 12, 26):  # Torch traces a pool again if its stride starts to divide a size.
+        assert_same(compiled, fn, [randn(device, *shape)])
+    assert not why_unfused(compiled) and compilations.count("regions of a graph") == 1
+
+
 RESIZABLE = {
     "pooling": lambda x: (relu_max_pool(x), F.avg_pool2d(x, 2, ceil_mode=True), F.adaptive_avg_pool2d(x, 1)),
     "resampling": lambda x: (upsample_add(x, 1), F.interpolate(x, scale_factor=1.5), F.interpolate(x, (7, 9))),
+    "patches": lambda x: (F.adaptive_max_pool2d(x, 1), F.unfold(x, 3, padding=1)),
     "padding": lambda x: F.pad(x, (2, 1, 1, 2), "reflect"),
     "depthwise": lambda x: causal_conv(x[0].transpose(0, 1)[:2], x[0, :, :1, :4], None),
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", RESIZABLE)
 def test_other_sizes_need_no_new_translation(name, device, compilations):
     compiled = backend(RESIZABLE[name], dynamic=True, fullgraph=True)

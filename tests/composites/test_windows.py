@@ -100,6 +100,7 @@ MOVES = [
         ]
     ),
     call(F.pad, image(2, 3, 2), (5, 7), "replicate"),
+    call(F.pad, image(2, 3, 4), (-4, 5), "replicate"),
     call(F.pixel_shuffle, image(2, 8, 3, 5), 2),
     call(F.pixel_shuffle, image(9, 3, 5), 3),
     call(F.pixel_unshuffle, image(2, 1, 3, 4, 6), 2),

@@ -67,9 +67,8 @@ def _even_windows(a: Traced, counts: Shape) -> list[Sliding] | None:
 
 def adaptive_average(a: Traced, counts: Shape) -> Differentiable:
     rank = len(counts)
-    keeps_format = rank < 3 or a.device.type == "cpu"
     if windows := _even_windows(a, counts):
-        return average_pooled(a, windows, taps_in(windows), keeps_format=keeps_format)
+        return average_pooled(a, windows, taps_in(windows))
     x, lengths = a.widened(), a.shape[-rank:]
     grid = _Grid(x, lengths, counts)
     sizes: Any = math.prod(along(ranges.sizes.to(x.dtype), at, counts) for at, ranges in enumerate(grid.ranges))
@@ -78,15 +77,14 @@ def adaptive_average(a: Traced, counts: Shape) -> Differentiable:
         holders = _Grid(g, counts, lengths)
         return [(a, laid_out_like(holders.total(holders.read(g.widened() * (1 / sizes))).to(a.dtype), g))]
 
-    return as_pooled((grid.total(grid.read(x)) / sizes).to(a.dtype), a, rank, keeps_format=keeps_format), backward
+    return as_pooled((grid.total(grid.read(x)) / sizes).to(a.dtype), a, rank, keeps_format=rank < 3), backward
 
 
 def _adaptive_maximum(a: Traced, counts: Shape, return_indices: bool) -> Differentiable | DifferentiableTuple:
     rank = len(counts)
-    keeps_format = rank < 3 or a.device.type == "cpu"
     if windows := _even_windows(a, counts):
-        return max_pooled(a, windows, return_indices, keeps_format=keeps_format)
-    lengths, arranged = a.shape[-rank:], partial(as_pooled, like=a, rank=rank, keeps_format=keeps_format)
+        return max_pooled(a, windows, return_indices, keeps_format=rank < 3)
+    lengths, arranged = a.shape[-rank:], partial(as_pooled, like=a, rank=rank, keeps_format=rank < 3)
     grid, area = _Grid(a, lengths, counts), math.prod(lengths)
     values, dtype = grid.read(a.widened()), index_dtype(area + 1)
     labels = summed(

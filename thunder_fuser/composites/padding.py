@@ -42,7 +42,8 @@ class _Border:
         if self.axis < x.ndim - 1 or not divides(4, self._total):
             return x.apply("take", self._sources(x), axis=self.axis)
         left, right = ([self._copy(x, width, source)] if width else [] for _, width, source in self._sides())
-        first, *rest = *left, x, *right
+        pieces: list[Traced] = [*left, x, *right]
+        first, *rest = pieces
         return first.apply("cat", *rest, axis=self.axis)
 
     def _sources(self, beside: Traced) -> Traced:
@@ -96,9 +97,11 @@ def _bordered(a: Traced, mode: str, ends: dict[int, tuple[int, int]]) -> Differe
 
 
 def _fits(mode: str, length: int, before: int, after: int) -> bool:
+    if mode == "replicate":
+        return before + length + after > 0
     kept = length + min(before, 0) + min(after, 0)
-    widest = {"reflect": length - 1, "circular": kept}.get(mode)
-    return kept > 0 and (widest is None or (before <= widest and after <= widest))
+    widest = kept if mode == "circular" else length - 1
+    return kept > 0 and before <= widest and after <= widest
 
 
 def _parsed(

@@ -39,7 +39,7 @@ def is_image(a: Traced, rank: int) -> bool:
     return is_float(a) and a.ndim in (rank + 1, rank + 2)
 
 
-def as_pooled(result: Traced, like: Traced, rank: int, *, keeps_format: bool = True) -> Traced:
+def as_pooled(result: Traced, like: Traced, rank: int, *, keeps_format: bool) -> Traced:
     """With eager's strides. Eager pools a sequence as an image of one row, so that may have its channels last too."""
     if not keeps_format or result.ndim < rank + 2:
         return result.laid_out()
@@ -64,7 +64,7 @@ def _windows(
 # The maximum.
 
 
-def peak_and_label(values: Traced, labels: Traced, axes: Sequence[int], bound: int) -> tuple[Traced, Traced]:
+def peak_and_label(values: Traced, labels: Traced, axes: tuple[int, ...], bound: int) -> tuple[Traced, Traced]:
     """The maximum over `axes`, and as in eager the label of the last NaN or else of the first maximum.
 
     `labels` rise along the axes, and are below `bound`. One reduction finds either, by ranking NaNs above maxima.
@@ -103,7 +103,7 @@ def _peak_and_tap(x: Traced, windows: Sequence[Sliding]) -> tuple[Traced, Traced
         return peak, chosen
     values, count = windowed(x, windows, -math.inf), taps_in(windows)
     numbers = x.arange(count, torch.int32).reshape(values.shape[x.ndim :]).broadcast(values.shape)
-    peak, chosen = peak_and_label(values, numbers, range(x.ndim, values.ndim), count)
+    peak, chosen = peak_and_label(values, numbers, tuple(range(x.ndim, values.ndim)), count)
     return peak, laid_out_like(where(peak.eq(-math.inf), first, chosen), x)
 
 
@@ -181,9 +181,7 @@ def _window_sums(x: Traced, windows: Sequence[Sliding]) -> Traced:
     return x
 
 
-def average_pooled(
-    a: Traced, windows: Sequence[Sliding], divisor: Traced | int, *, keeps_format: bool = True
-) -> Differentiable:
+def average_pooled(a: Traced, windows: Sequence[Sliding], divisor: Traced | int) -> Differentiable:
     total = _window_sums(a.widened(), windows)
     by = divisor.to(total.dtype) if isinstance(divisor, Traced) else divisor
 
@@ -199,7 +197,7 @@ def average_pooled(
         dx = dx if isinstance(by, Traced) else dx * (1 / by)  # Once for each element, and not for each tap.
         return [(a, laid_out_like(dx.to(a.dtype), g))]
 
-    return as_pooled((total / by).to(a.dtype), a, len(windows), keeps_format=keeps_format), backward
+    return as_pooled((total / by).to(a.dtype), a, len(windows), keeps_format=len(windows) < 3), backward
 
 
 def _define_avg_pool(rank: int, function: Callable[..., Any]) -> None:
@@ -219,7 +217,7 @@ def _define_avg_pool(rank: int, function: Callable[..., Any]) -> None:
         return input, windows, count_include_pad, divisor_override
 
     def define(a: Traced, windows: list[Sliding], count_include_pad: bool, divisor: int | None) -> Differentiable:
-        return average_pooled(a, windows, divisor or _divisor(a, windows, count_include_pad), keeps_format=rank < 3)
+        return average_pooled(a, windows, divisor or _divisor(a, windows, count_include_pad))
 
     composite_of_parsed(parsed, define, function)
 

@@ -1,11 +1,15 @@
-"""`Tensor.unfold`, which is a view, and its gradient."""
+"""`Tensor.unfold`, which is a view, and the average pools that other functions such as `lp_pool2d` call."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
-from ....composites import Traced
+import torch.nn.functional as F
+
+from ....composites import COMPOSITES, Traced
 from ....composites.sliding import unfolding_undone
+from ....ir.infer import require
 from .table import aten, axis_of, translates
 
 
@@ -18,3 +22,23 @@ def _unfold(out: Traced, a: Traced, dimension: int, size: int, step: int) -> Tra
 def _unfold_backward(out: Traced, g: Traced, sizes: Sequence[int], dim: int, size: int, step: int) -> Traced:
     axis = axis_of(out, dim)
     return unfolding_undone(g, axis, out.shape[axis], step).to(out.dtype)
+
+
+def _translate_pool(op: Any, op_of_gradient: Any, function: Callable[..., Any]) -> None:
+    """The op has the function's arguments, and that of its gradient has the cotangent before them."""
+
+    def defined(*args: Any) -> Any:
+        require(COMPOSITES[function].takes(args, {}), "no kernel takes its arguments")
+        return COMPOSITES[function].define(*args)
+
+    def gradient(out: Traced, g: Traced, *args: Any) -> Traced:
+        _, backward = defined(*args)
+        ((_, found),) = backward(g)
+        return found
+
+    translates(op.default)(lambda out, *args: defined(*args)[0])
+    translates(op_of_gradient.default)(gradient)
+
+
+_translate_pool(aten.avg_pool2d, aten.avg_pool2d_backward, F.avg_pool2d)
+_translate_pool(aten.avg_pool3d, aten.avg_pool3d_backward, F.avg_pool3d)
