@@ -189,6 +189,10 @@ def _as_given(*values: Expression) -> list[_Argument]:
     return [(value.type, value) for value in values]
 
 
+def fill_with_identity(state: Accumulator, operands: Expression) -> Call:
+    return _function("fill_with_identity", VOID, *_as_given(operands), template=[state])
+
+
 def scan_row(
     row_threads: int, scratch: Expression, carry: Expression, operands: Expression, before: Expression
 ) -> Call:

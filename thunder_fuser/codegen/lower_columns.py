@@ -95,7 +95,7 @@ def _emit_passes(
     accumulators = {
         s: builder.reserve(s.name, s.type_for(schedule.vector)) for s in states_of(analysis) if s.level is Level.ROW
     }
-    passes = RowPasses(analysis, [loop], accumulators, ColumnScans(schedule.width, schedule.depth))
+    passes = RowPasses(analysis, loop, [loop], accumulators, ColumnScans(schedule.width, schedule.depth))
     if schedule.hold:
         passes.hold_in_registers(loop)
     passes.declare_accumulators()

@@ -2,7 +2,8 @@
 
     elements:  | head | vector 0 | vector 1 | ... | tail |
 
-The head is there only if the row is peeled, and ends at the row's first aligned address.
+The head is there only if the row is peeled, and ends at the row's first aligned address. A scan has to take
+the three in order, so there the head and the tail have a loop each.
 """
 
 from __future__ import annotations
@@ -68,10 +69,18 @@ class RowCover:
         axis_values = {**outer, **builder.axis_values(lanes.element, lanes.axes)}
         self.main = ThreadLoop.over(builder, analysis, lanes, self._vector_positions(batch, max_unroll), axis_values)
         self.loops = [self.main]
-        if lanes.most_edges:
+        if not lanes.most_edges:
+            return
+
+        def over_edges(*, head: bool, tail: bool) -> ThreadLoop:
             single = Lanes(analysis, lanes.axes, 1)
-            positions = self._edge_positions(single)
-            self.loops.append(ThreadLoop.over(builder, analysis, single, positions, {**outer, **single.values}))
+            positions = self._edge_positions(single, head=head, tail=tail)
+            return ThreadLoop.over(builder, analysis, single, positions, {**outer, **single.values})
+
+        has_own_head = bool(analysis.scans) and lanes.head != Expr()
+        heads = [over_edges(head=True, tail=False)] if has_own_head else []
+        tail = over_edges(head=not has_own_head, tail=True)
+        self.loops = [*heads, self.main, tail]
 
     def define_bounds(self) -> None:
         """Defines the head and the number of whole vectors, if they differ by row. Call it wherever a row begins."""
@@ -104,17 +113,22 @@ class RowCover:
             unroll=max_unroll if count > builder.target.tuning.lowering.always_unrolled else None,
         )
 
-    def _edge_positions(self, single: Lanes) -> Positions:
-        """Counts through the head and then the tail, each of which is shorter than a vector."""
+    def _edge_positions(self, single: Lanes, *, head: bool, tail: bool) -> Positions:
+        """Counts through the head, the tail or both. Each is shorter than a vector."""
         lanes, threads = self._lanes, self._threads
-        count = ceil_div(2 * (lanes.vector - 1), threads.count)
+        count = ceil_div((head + tail) * (lanes.vector - 1), threads.count)
         in_vectors = self._vectors * lanes.vector
         if lanes.head_variable:
             limit = self._length - in_vectors
         else:
             limit = self._builder.size("edges", lanes.edge_count, dynamic=self._is_dynamic)
 
+        if not (head and tail):
+            limit = index_expression(lanes.head) if head else limit - index_expression(lanes.head)
+
         def skip_vectors(counted: Expression) -> Expression:
+            if not (head and tail):
+                return counted if head else counted + index_expression(lanes.head) + in_vectors
             if lanes.head == Expr():
                 return counted + in_vectors
             return select(counted < index_expression(lanes.head), counted, counted + in_vectors)

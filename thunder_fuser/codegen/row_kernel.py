@@ -58,7 +58,7 @@ class RowKernel:
         self.states = states_of(analysis)
         accumulators = {s: builder.reserve(s.name, s.type) for s in self.states if s.level is Level.ROW}
         self.passes = RowPasses(
-            analysis, self.cover.loops, accumulators, RowScans(schedule.row_threads, schedule.threads)
+            analysis, self.cover.main, self.cover.loops, accumulators, RowScans(schedule.row_threads, schedule.threads)
         )
 
     def _cover(self, threads: RowThreads) -> RowCover:

@@ -17,19 +17,24 @@ from .holding import Held, emit_held, emit_streamed, keep_between_passes, load_i
 from .kernel_ir.expressions import Expression, Variable
 from .kernel_ir.statements import Comment, Declare
 from .phases import pass_phase
-from .scans import Scans, scans_for
+from .scans import PassScans, Scans
 from .states import State
 from .thread_loop import ThreadLoop
 from .work import Feed, Work, stores_of
 
 
 class RowPasses:
-    """`loops` cover the row together, and the first is the main one. `accumulators` hold the row's reductions."""
+    """`loops` cover the row together, and `main` is among them. `accumulators` hold the row's reductions."""
 
     def __init__(
-        self, analysis: Analysis, loops: Sequence[ThreadLoop], accumulators: Mapping[State, Variable], scans: Scans
+        self,
+        analysis: Analysis,
+        main: ThreadLoop,
+        loops: Sequence[ThreadLoop],
+        accumulators: Mapping[State, Variable],
+        scans: Scans,
     ) -> None:
-        self._analysis, self._main, self._builder = analysis, loops[0], loops[0].builder
+        self._analysis, self._main, self._builder = analysis, main, main.builder
         self.accumulators, self.scans = accumulators, scans
         self._chunk_sums = [ChunkSums(analysis, self._main, pass_index) for pass_index in range(analysis.passes)]
         self.works = {loop: [self._work(loop, pass_index) for pass_index in range(analysis.passes)] for loop in loops}
@@ -78,21 +83,23 @@ class RowPasses:
             subject = ", ".join(accumulator.name for accumulator in fed.values()) or "the results"
             self._builder.add(Comment(f"Pass {pass_index + 1}: {subject}"))
         with self._builder.phase(pass_phase(pass_index)):
+            scans = PassScans(self.scans, self._main)
             for loop, works in self.works.items():
-                self._emit_work(loop, works, pass_index, active)
+                self._emit_work(loop, works[pass_index:], scans, active)
             self._builder.end_phase_with(*fed.values())
         self._chunk_sums[pass_index].store(active)
         return fed
 
-    def _emit_work(self, loop: ThreadLoop, works: Sequence[Work], pass_index: int, active: Expression | None) -> None:
-        work = works[pass_index]
+    def _emit_work(self, loop: ThreadLoop, works: Sequence[Work], scans: PassScans, active: Expression | None) -> None:
+        """`works` are those of this pass and of the later ones."""
+        work = works[0]
         if loop not in self.held:
-            emit_streamed(loop, work, active, scans_for(work, loop, self.scans))
+            emit_streamed(loop, work, active, scans.prepare_for(work, loop))
             return
-        to_come = {keep.registers for later in works[pass_index:] for keep in later.keeps}
+        to_come = {keep.registers for later in works for keep in later.keeps}
         filled = [each for each in self.held[loop] if each.vector not in to_come]
-        if prepare := scans_for(work, loop, self.scans, filled):
+        if prepare := scans.prepare_for(work, loop, filled):
             made = prepare(loop, filled)
             self.held[loop] += made
             filled += made
-        emit_held(loop, work, filled, active, unpacked_before=pass_index > 0)
+        emit_held(loop, work, filled, active, unpacked_before=work is not self.works[loop][0])

@@ -13,14 +13,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from ..indexing import Expr
+from ..ir import Node
 from ..scheduling.loops.terms import Term, topological_order
 from ..scheduling.target import WARP
 from . import intrinsics
-from .builder import KernelBuilder
 from .emitter import state_of_one_value
 from .holding import Held, Prepare, emit_held, held_as
 from .indices import index_expression
-from .kernel_ir.expressions import Aggregate, Expression, Variable
+from .kernel_ir.expressions import Expression, Variable
 from .kernel_ir.types import Accumulator, Array, Each, Packed, computed_type
 from .lower_finish import allocate_column_scratch
 from .thread_loop import ThreadLoop
@@ -38,13 +38,13 @@ class RowScans:
     def carry_type(self, state: Accumulator, vector: int) -> Accumulator | Each:
         return state
 
-    def emit(self, loop: ThreadLoop, scan: Term, carry: Variable, operands: Variable) -> list[Held]:
+    def emit(self, loop: ThreadLoop, scan: Term, carry: Variable, operands: Variable, *, is_main: bool) -> list[Held]:
         builder, count = loop.builder, loop.positions.count
         before = builder.declare("before", Array(carry.type, count))
         nbytes = self.threads // WARP * count * scan.dtype.itemsize if self.row_threads > WARP else 0
         scratch = _scratch(loop, intrinsics.scratch(builder.allocate_shared(nbytes)), is_used=nbytes > 0)
         builder.run(intrinsics.scan_row(self.row_threads, scratch, carry, operands, before))
-        if self.join_blocks:
+        if self.join_blocks and is_main:  # The first block has both edges.
             self.join_blocks(scan, carry, before)
         results = intrinsics.scan_vector(_in_slot(loop, before), _in_slot(loop, operands))
         held = [held_as(loop, scan, results, is_fetched=True)]
@@ -61,7 +61,7 @@ class ColumnScans:
     def carry_type(self, state: Accumulator, vector: int) -> Accumulator | Each:
         return Each(state, vector)
 
-    def emit(self, loop: ThreadLoop, scan: Term, carry: Variable, operands: Variable) -> list[Held]:
+    def emit(self, loop: ThreadLoop, scan: Term, carry: Variable, operands: Variable, *, is_main: bool) -> list[Held]:
         nbytes = loop.lanes.vector * scan.dtype.itemsize if self.depth > 1 else 0
         scratch = _scratch(
             loop, allocate_column_scratch(loop.builder, self.width, self.depth, nbytes), is_used=nbytes > 0
@@ -73,27 +73,35 @@ class ColumnScans:
 Scans = RowScans | ColumnScans
 
 
-def scans_for(work: Work, loop: ThreadLoop, form: Scans, held: Sequence[Held] = ()) -> Prepare | None:
-    """Declares a carry for each scan that `work` needs and `held` lacks. Returns what computes them for one batch."""
-    available = {term for each in held for term in each.places}
-    scans = [term for term in topological_order(work.terms, available.__contains__) if term.op == "scanned"]
-    carries = {scan: _declare_carry(loop.builder, scan, form, loop.lanes.vector) for scan in scans}
+class PassScans:
+    """The scans of one pass. Its loops follow each other along the row, and hand each scan's carry on."""
 
-    def prepare(batch: ThreadLoop, loaded: Sequence[Held]) -> list[Held]:
-        builder, made = batch.builder, list[Held]()
-        for scan, carry in carries.items():
-            # Positions beyond the row stay zero. They come last, so they change no result.
-            type = Array(Packed(computed_type(scan.dtype), batch.lanes.vector), batch.positions.count)
-            operands = builder.temporary("operands", Aggregate(type, ()), mutable=True)
-            emit_held(batch, Work(keeps=[Keep(_in_slot(batch, operands), scan.args[0])]), [*loaded, *made], None)
-            made += form.emit(batch, scan, carry, operands)
-        return made
+    def __init__(self, form: Scans, main: ThreadLoop) -> None:
+        self._form, self._main = form, main
+        self._carries: dict[Node, Variable] = {}
 
-    return prepare if scans else None
+    def prepare_for(self, work: Work, loop: ThreadLoop, held: Sequence[Held] = ()) -> Prepare | None:
+        """What computes, for one batch of `loop`, each scan that `work` needs and `held` lacks."""
+        builder, available = loop.builder, {term for each in held for term in each.places}
+        scans = [term for term in topological_order(work.terms, available.__contains__) if term.op == "scanned"]
+        for node in (scan.detail[0] for scan in scans):
+            if node not in self._carries:
+                state = state_of_one_value(node.op, node.dtype)
+                self._carries[node] = builder.declare("carry", self._form.carry_type(state, loop.lanes.vector))
 
+        def prepare(batch: ThreadLoop, loaded: Sequence[Held]) -> list[Held]:
+            made: list[Held] = []
+            for scan in scans:
+                type = Array(Packed(computed_type(scan.dtype), batch.lanes.vector), batch.positions.count)
+                operands = builder.declare("operands", type)
+                builder.run(intrinsics.fill_with_identity(state_of_one_value(scan.detail[0].op, scan.dtype), operands))
+                emit_held(batch, Work(keeps=[Keep(_in_slot(batch, operands), scan.args[0])]), [*loaded, *made], None)
+                made += self._form.emit(
+                    batch, scan, self._carries[scan.detail[0]], operands, is_main=loop is self._main
+                )
+            return made
 
-def _declare_carry(builder: KernelBuilder, scan: Term, form: Scans, vector: int) -> Variable:
-    return builder.declare("carry", form.carry_type(state_of_one_value(scan.detail[0].op, scan.dtype), vector))
+        return prepare if scans else None
 
 
 def _in_slot(loop: ThreadLoop, array: Expression) -> Expression:

@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from ..indexing.sizes import symbols_in
 from .ops import is_free
-from .statements import AnyStatement, Program, Statement, Value
+from .statements import AnyStatement, Op, Program, Statement, Value
+
+_READ_TOGETHER = {
+    op: pair for pair in (("mean", "var"), ("amax", "argmax"), ("amin", "argmin"), ("topk", "argtopk")) for op in pair
+}
 
 
 def producers(statements: Iterable[AnyStatement]) -> dict[Value, AnyStatement]:
@@ -20,6 +25,16 @@ def loaded_tensors(statements: Iterable[Statement]) -> dict[Value, Value]:
         if is_free(statement) and statement.inputs:
             loaded[statement.result] = loaded.get(statement.inputs[0], statement.inputs[0])
     return loaded
+
+
+def from_one_read(statements: Iterable[Statement]) -> dict[Statement, list[Statement]]:
+    """For each op, those that come with it: a mean and its variance, or the best values and their places."""
+    groups: dict[object, list[Statement]] = defaultdict(list)
+    for op in statements:
+        if isinstance(op, Op) and op.name in _READ_TOGETHER:
+            attrs = tuple(item for item in sorted(op.attrs.items()) if item[0] != "correction")
+            groups[_READ_TOGETHER[op.name], op.operands[0], attrs, op.after].append(op)
+    return {op: group for group in groups.values() for op in group}
 
 
 def needed(

@@ -100,11 +100,11 @@ class RowMapping:
         demand(fits_warps, "a row takes whole warps or an even part of one")
         demand(self.hold in get_args(Hold), f"a row cannot be held in {self.hold!r}")
         if analysis.reductions(Level.CHUNK):
+            _check_whole_vectors(self.vector, extent_of(analysis.reduction_axes))
             is_plain = self.hold != "none" and not self.peel and analysis.rows_are_contiguous
             _check_chunks(analysis, self.vector, self.row_threads, is_held=is_plain)
         if analysis.scans:
-            demand(not self.peel and self.hold != "shared", "a scan takes whole vectors, in registers")
-            _check_whole_vectors(self.vector, extent_of(analysis.reduction_axes))
+            demand(self.hold != "shared", "a scan holds its rows in registers, or not at all")
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,15 @@ template <class State> DEVICE State joined(State earlier, const State& later) {
   return earlier;
 }
 
+// Positions beyond the row keep these values, and so change nothing.
+template <class State, class T, int N, int Slots> DEVICE void fill_with_identity(Packed<T, N> (&operands)[Slots]) {
+  Vec<T, N> identities;
+#pragma unroll
+  for (int e = 0; e < N; ++e) identities[e] = State().value();
+#pragma unroll
+  for (int u = 0; u < Slots; ++u) operands[u] = pack<T>(identities);
+}
+
 // Scans among every `Step`-th thread of each group of `Count` in a warp. `state` becomes the total up to and with this
 // thread, and the result is the total before it.
 template <int Step, int Count, class State> DEVICE State scan_lanes(State& state) {
@@ -66,17 +75,19 @@ template <class State, class T, int N> DEVICE Packed<T, N> scan_vector(State run
 }
 
 #if __CUDA_ARCH__ >= 900
-// Adds the totals of the cluster's earlier blocks to `before`. The mailbox is as for `reduce_cluster`.
+// Adds the totals of the cluster's earlier blocks to `before`, and makes `total` that of all its blocks.
+// The mailbox is as for `reduce_cluster`.
 template <int Blocks, class State, int Slots>
-DEVICE void scan_cluster(unsigned* mailbox, const State& total, State (&before)[Slots]) {
+DEVICE void scan_cluster(unsigned* mailbox, State& total, State (&before)[Slots]) {
   unsigned* const slots = mailbox + 2;
   unsigned* cursor = slots;
   if (threadIdx.x < Blocks) send_state<Blocks>(mailbox, cursor, total);
   wait_for_mail(mailbox, Blocks * sizeof(State));
-  State earlier;
+  State earlier = total = State();
 #pragma unroll
-  for (int rank = 0; rank < Blocks - 1; ++rank) {
-    if (rank < blockIdx.x % Blocks) earlier.merge(Words<State>::gather([&](int w) { return slots[w * Blocks + rank]; }));
+  for (int rank = 0; rank < Blocks; ++rank) {
+    if (rank == blockIdx.x % Blocks) earlier = total;
+    total.merge(Words<State>::gather([&](int w) { return slots[w * Blocks + rank]; }));
   }
 #pragma unroll
   for (int u = 0; u < Slots; ++u) before[u] = joined(earlier, before[u]);

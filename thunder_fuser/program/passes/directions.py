@@ -11,7 +11,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from ..dataflow import needed
+from ..dataflow import from_one_read, needed
 from ..ops import is_op
 from ..statements import Program
 from .dead_code import remove_dead_code
@@ -28,5 +28,9 @@ def split_directions(program: Program) -> Program:
         elif (statement.has_effects or is_op(statement, "draw")) and not (statement.backward and has_backward):
             effects.append(statement)
     in_forward = set(needed(program.statements, program.results, effects))
+    # The place of a maximum costs the forward nothing, while the backward would read the whole tensor for it.
+    in_forward.update(
+        other for op, group in from_one_read(program.statements).items() if op in in_forward for other in group
+    )
     placed = (replace(statement, backward=statement not in in_forward) for statement in program.statements)
     return program.with_statements(sorted(placed, key=lambda statement: statement.backward))

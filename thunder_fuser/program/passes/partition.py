@@ -20,8 +20,8 @@ import torch
 
 from ...indexing.sizes import known_equal, typical
 from ...ir import Kind
-from ..dataflow import loaded_tensors, producers
-from ..ops import has_kind, is_always_view, is_free, is_op, may_be_view
+from ..dataflow import from_one_read, loaded_tensors, producers
+from ..ops import has_kind, is_always_view, is_free, may_be_view
 from ..statements import Op, Program, Region, Statement, Value
 
 _MAX_ADOPTED = 4096  # The ops explored for one candidate. The limit keeps the pass near-linear.
@@ -44,7 +44,7 @@ class _Partitioner:
         self._position = {statement: position for position, statement in enumerate(statements)}
         self._by_id = {statement.id: statement for statement in statements}
         self._needs = {statement: self._predecessors(statement) for statement in statements}
-        self._companions = _reductions_with_one_state(statements)
+        self._companions = from_one_read(statements)
         self._pending = {statement for statement in statements if statement.fusible}
         self._has_calls = len(self._pending) < len(statements)
         self._readers_left = Counter(base for statement in statements for base in self._loads(statement))
@@ -186,14 +186,3 @@ class _Partitioner:
                 return True
             maker = self._made_by.get(maker.inputs[0])
         return False
-
-
-def _reductions_with_one_state(statements: list[Statement]) -> dict[Statement, list[Statement]]:
-    """A mean and a variance come from one read of a tensor, so they stay together. So do the top k and their places."""
-    groups: dict[object, list[Statement]] = defaultdict(list)
-    for op in statements:
-        if is_op(op, "mean", "var"):
-            groups[op.inputs[0], op.attrs["axes"], op.after].append(op)
-        elif has_kind(op, Kind.SELECTION):
-            groups[op.inputs[0], tuple(op.attrs.items()), op.after].append(op)
-    return {op: group for group in groups.values() for op in group}

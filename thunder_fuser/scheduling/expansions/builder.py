@@ -115,5 +115,4 @@ class ExpandingBuilder(SimplifyingBuilder):
 @functools.cache
 def _torch_saturates() -> bool:
     """A value too large for e4m3fn becomes NaN in older releases of torch, and the largest number in newer ones."""
-    with torch._C._DisableTorchDispatch():
-        return bool(torch.tensor(1e4, device="cpu").to(torch.float8_e4m3fn).float().isfinite())
+    return bool(torch.tensor(1e4, device="cpu").to(torch.float8_e4m3fn).float().isfinite())

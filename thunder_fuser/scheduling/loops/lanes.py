@@ -70,6 +70,8 @@ class Lanes:
         if peel and (anchor := self._anchor()):
             start = anchor.offset.substitute(dict.fromkeys(axes, Expr())).substitute(outer or {})
             start += analysis.misalignment(anchor.node)
+            # Where the addresses fall, as in a scan from the end, a vector has to end at a boundary.
+            start = start if anchor.offset.coefficient(axes[-1]) == 1 else (start + 1) * -1
             self.head = start * -1 % vector
             if self.head.terms:
                 self.head_variable = Var("head", vector), self.head
@@ -99,7 +101,7 @@ class Lanes:
         fitting = [
             access
             for access in self.analysis.streams
-            if access.offset.coefficient(self.axes[-1]) == 1 and access.offset.variables <= known
+            if abs(access.offset.coefficient(self.axes[-1])) == 1 and access.offset.variables <= known
         ]
         return max(fitting, key=lambda access: access.node.dtype.itemsize, default=None)
 
@@ -160,7 +162,10 @@ class Lanes:
         address = base + self.analysis.misalignment(node)
         widest = min(width, VECTOR_BYTES // node.dtype.itemsize)
         by_strides = math.gcd(address.multiple_of, widest)
-        by_peeling = math.gcd((address - self._aligned).multiple_of, widest, self.vector)
+        by_peeling = max(
+            math.gcd(rest.multiple_of, widest, self.vector)
+            for rest in (address - self._aligned, address + self._aligned)
+        )
         return max(by_strides, by_peeling)
 
     def _classify(self, accesses: Iterable[Access]) -> tuple[set[VectorAccess], list[Access]]:

@@ -35,7 +35,7 @@ def _vector_bytes(lanes: Lanes) -> int:
 
 def _along_rows(analysis: Analysis, target: Target) -> Choice:
     tuning, rows = target.tuning.scan, typical_extent(analysis.kept_axes)
-    lanes, _ = best_lanes(analysis, analysis.reduction_axes, target, edges=False)
+    lanes, peel = best_lanes(analysis, analysis.reduction_axes, target, edges=True)
     most = clamp(tuning.max_held_bytes // _vector_bytes(lanes), 1, target.tuning.normalization.max_held_vectors)
     wanted = clamp(tuning.row_elements // lanes.vector, 1, most)
     has_few_rows = rows < tuning.few_rows_per_sm * target.sms
@@ -52,13 +52,13 @@ def _along_rows(analysis: Analysis, target: Target) -> Choice:
         block_rows = (
             rows_per_block(row_threads, target.tuning.normalization.block_threads, target) if blocks == 1 else 1
         )
-        chosen = RowSchedule(0, lanes.vector, False, row_threads, block_rows, hold="registers", blocks=blocks)
+        chosen = RowSchedule(0, lanes.vector, peel, row_threads, block_rows, hold="registers", blocks=blocks)
         traffic, why = (
             analysis.bytes_moved + lanes.wasted_bytes(target),
             f"a row fits in the registers of {blocks * row_threads} threads",
         )
     else:
-        chosen = RowSchedule(0, lanes.vector, False, most_threads, 1, unroll=most if has_few_rows else wanted)
+        chosen = RowSchedule(0, lanes.vector, peel, most_threads, 1, unroll=most if has_few_rows else wanted)
         traffic, why = (
             streamed_traffic(lanes, target),
             "a block walks along each row, and carries the scan from batch to batch",
