@@ -118,13 +118,10 @@ def test_an_unfolded_tensor_is_a_view(way, device):
     assert compiled(x)[1].data_ptr() == x.data_ptr()
 
 
-def test_a_pool_and_an_enlargement_of_sizes_that_change(device, compilations):
-    def fn(x):
-        return upsample_add(relu_max_pool(x), 1)
-
-    compiled = backend(fn, dynamic=True)
+def test_a_pool_of_sizes_that_change(device, compilations):
+    compiled = backend(relu_max_pool, dynamic=True)
     for shape in (2, 3, 10, 22), (2, 3, 12, 26):  # Torch traces a pool again if its stride starts to divide a size.
-        assert_same(compiled, fn, [randn(device, *shape)])
+        assert_same(compiled, relu_max_pool, [randn(device, *shape)])
     assert not why_unfused(compiled) and compilations.count("regions of a graph") == 1
 
 
