@@ -126,5 +126,5 @@ def convert_number(value: Number, dtype: torch.dtype) -> Number:
 
 
 def frozen(value: Any) -> Any:
-    """An attribute with tuples in place of lists."""
-    return tuple(map(frozen, value)) if isinstance(value, list | tuple) else value
+    """An attribute with tuples in place of lists and ranges."""
+    return tuple(map(frozen, value)) if isinstance(value, list | tuple | range) else value
