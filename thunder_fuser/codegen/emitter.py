@@ -20,7 +20,7 @@ from ..ir import OPS
 from ..ir.graph import NARROW_FLOATS
 from ..scheduling.arguments import VECTOR_BYTES
 from ..scheduling.loops.lanes import Lanes, VectorAccess
-from ..scheduling.loops.terms import Term, topological_order
+from ..scheduling.loops.terms import Term, substitute_predicate, topological_order
 from . import elementwise, intrinsics
 from .builder import KernelBuilder, Scope
 from .indices import index_expression, placeholder
@@ -179,10 +179,15 @@ def _provide_ahead(builder: KernelBuilder, lanes: Lanes, lane: Var, term: Term) 
     elif term.op == "load" and not _has_lane_index(lanes, term) and (covering := lanes.covering_vectors(term.detail)):
         emit_values(builder, term.args)
         elements = [_loaded(builder, home, access)[place] for access, place in covering]
+        by_lane = tuple(condition for condition in term.detail.predicate if lane in condition.variables)
         with builder.at(home):
-            vector = builder.declare("v", Vec(computed_type(term.dtype), lane.extent))
+            vector, zero = (
+                builder.declare("v", Vec(computed_type(term.dtype), lane.extent)),
+                elementwise.literal(0, term.dtype),
+            )
             for at, element in enumerate(elements):
-                builder.assign(vector[at], element)
+                is_inside = builder.predicate(substitute_predicate(by_lane, {lane: Expr(constant=at)}))
+                builder.assign(vector[at], element if is_inside is None else select(is_inside, element, zero))
         home.known[term] = vector[placeholder(lane)]
     elif term.op == "segment" and all(lane not in bound.variables for bound in term.args):
         with builder.at(home):

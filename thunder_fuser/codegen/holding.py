@@ -220,5 +220,5 @@ class SharedSlots:
             for access, held in self.loads.items():
                 _emit_checked_indices(self.loop, held)
                 pointer, offset = builder.parameters.input(access.node), builder.index(access.base)
-                with builder.when(builder.predicate(access.predicate)):
-                    builder.run(intrinsics.load_async(builder.resolve(held.vector), pointer, offset, shape_of(access)))
+                slot, predicate = builder.resolve(held.vector), builder.predicate(access.predicate)
+                builder.run(intrinsics.load_async(slot, pointer, offset, shape_of(access), predicate))

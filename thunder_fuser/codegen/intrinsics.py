@@ -122,9 +122,13 @@ def load(pointer: Expression, offset: Expression, shape: AccessShape, predicate:
     return _function("load_if", result, (BOOL, predicate), *address, template=shape)
 
 
-def load_async(slot: Expression, pointer: Expression, offset: Expression, shape: AccessShape) -> Call:
-    target = Packed(_element(pointer), shape[0]), slot
-    return _function("load_async", VOID, target, (pointer.type, pointer), (INDEX, offset), template=shape)
+def load_async(
+    slot: Expression, pointer: Expression, offset: Expression, shape: AccessShape, predicate: Expression | None
+) -> Call:
+    arguments = (Packed(_element(pointer), shape[0]), slot), (pointer.type, pointer), (INDEX, offset)
+    if predicate is None:
+        return _function("load_async", VOID, *arguments, template=shape)
+    return _function("load_async_if", VOID, (BOOL, predicate), *arguments, template=shape)
 
 
 def store(pointer: Expression, offset: Expression, shape: AccessShape, value: Expression, combine: str = "set") -> Call:

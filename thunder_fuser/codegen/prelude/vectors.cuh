@@ -113,6 +113,11 @@ DEVICE void load_async(Packed<T, N>& slot, const T* data, Index at) {
     }
   }
 }
+template <int N, int Align = N, class T, class Index>
+DEVICE void load_async_if(bool wanted, Packed<T, N>& slot, const T* data, Index at) {
+  if (wanted) load_async<N, Align>(slot, data, at);
+  else slot = {};
+}
 
 template <int N, int Align = N, class T, class Index>
 DEVICE void store(T* data, Index at, const Vec<Computed<T>, N>& values) {

@@ -57,6 +57,11 @@ def as_symbol_plus_offset(number: int) -> tuple[str, int] | None:
     return None
 
 
+def constant_term(number: int) -> int:
+    """The -1 of 8 * n - 1."""
+    return number if type(number) is int else terms_of(number).get((), 0)
+
+
 def common_divisor(*numbers: int) -> int:
     """The largest plain int that is known to divide them all."""
     if is_static(*numbers):

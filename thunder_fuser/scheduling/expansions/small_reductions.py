@@ -1,12 +1,14 @@
 """Unrolls a reduction of a few elements, so that it is pointwise work and its vectors run across the results.
 
 before:  y = sum(x, axes=[1]), where x is [n, 4]
-after:   y = (x[:, 0] + x[:, 1]) + (x[:, 2] + x[:, 3])
+after:   y = x[:, 0] + x[:, 1] + x[:, 2] + x[:, 3]
 """
 
 from __future__ import annotations
 
+import functools
 import math
+from collections.abc import Sequence
 
 from ...indexing.sizes import is_static, typical
 from ...ir import OPS, Node
@@ -27,11 +29,17 @@ def unrolled(g: ExpandingBuilder, node: Node, x: Node) -> Node | None:
     # In a softmax, each element of a row would compute the reduction again.
     if x not in g.stacks and (not has_many_results or g.is_broadcast_again(node)):
         return None
+    if x.op == "mul" and all(factor.shape for factor in x.args) and len(g.users[node.args[0]]) == 1:
+        # Each product then has one user, so adding them one by one takes fused multiply-adds.
+        parts = [g.mul(*pair) for pair in zip(*(_elements(g, factor, axes) for factor in x.args), strict=True)]
+    else:
+        parts = _elements(g, x, axes)
+    total = g.reshape(functools.reduce(lambda a, b: g.apply(_JOINS[node.op], a, b), parts), shape=node.shape)
+    return g.add(total, 0) if node.op == "sum" and node.dtype.is_floating_point else total  # A sum is never -0.0.
+
+
+def _elements(g: ExpandingBuilder, x: Node, axes: Sequence[int]) -> list[Node]:
     parts = [x]
     for axis in axes:
         parts = [g.narrow(part, axis, at, at + 1) for part in parts for at in range(x.shape[axis])]
-    while len(parts) > 1:
-        pairs = (parts[at : at + 2] for at in range(0, len(parts), 2))
-        parts = [g.apply(_JOINS[node.op], *pair) if len(pair) == 2 else pair[0] for pair in pairs]
-    total = g.reshape(parts[0], shape=node.shape)
-    return g.add(total, 0) if node.op == "sum" and node.dtype.is_floating_point else total  # A sum is never -0.0.
+    return parts

@@ -101,11 +101,15 @@ def domain_of(problem: Problem, unit: Node, boundary: Container[Node]) -> Domain
     result_index = tuple(at for dim, at in enumerate(index) if not is_reduction or dim not in unit.attrs["axes"])
     value = Inliner(problem, Terms(), boundary, {}).compute(unit, index)
     terms = topological_order([value, value.detail.body] if value.op == "segment" else [value])
+    reads = tuple(term.detail for term in terms if term.op == "load")
     placement = Placement(
         index,
         value.detail if value.op == "scattered" else Access(unit, offset_of(problem, unit, result_index)),
-        tuple(term.detail for term in terms if term.op == "load"),
-        tuple(term.detail for term in terms if term.op == "select"),
+        reads,
+        (
+            *(term.detail for term in terms if term.op == "select"),
+            *(read.predicate for read in reads if read.predicate),
+        ),
     )
     domain = Domain(tuple(axes.values()), {unit: placement}, boundary)
     while found := _axis_to_split(domain):

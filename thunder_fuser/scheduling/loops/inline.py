@@ -17,7 +17,7 @@ import torch
 from ...indexing import ALWAYS, NEVER, Expr, Predicate, Var, conjunction, flatten, total, unflatten
 from ...indexing.sizes import divides, is_static, known_equal, upper
 from ...ir import OPS, Kind, Node
-from .peepholes import cheaper
+from .peepholes import cheaper, is_zero_outside
 from .problem import Problem
 from .terms import Access, Rounding, Segment, Term, Terms
 
@@ -157,7 +157,8 @@ class Inliner:
             conditions.append(shifted % step * -1)  # It holds where the position is not between two elements.
         value = yield x, tuple(source_index), conjunction((*predicate, *conditions))
         fill_value = yield fill, (), predicate
-        return self.terms.select(conjunction(conditions), value, fill_value)
+        inside = conjunction(conditions)
+        return value if is_zero_outside(value, inside, fill_value) else self.terms.select(inside, value, fill_value)
 
     def _indirect(self, node: Node, index: Index, predicate: Predicate) -> Steps:
         """Take replaces one axis by all the axes of `positions`. Gather reads `positions` at the result's own index."""

@@ -7,12 +7,13 @@ after:   n = i * 8 + e, for the lanes e = 0..7 of vector i
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from ...indexing import Expr, Predicate, Var, conjunction, extent_of, typical_extent, unravel
-from ...indexing.sizes import common_divisor, divides, is_static, lower, typical, upper
+from ...indexing import Expr, Predicate, Var, at_least_zero, conjunction, extent_of, typical_extent, unravel
+from ...indexing.sizes import common_divisor, constant_term, divides, is_static, lower, typical, upper
 from ...indexing.strides import span
 from ...ir import Node
 from ..analysis import Analysis
@@ -83,6 +84,25 @@ class Lanes:
         self.lane = Var("e", vector) if vector > 1 else None
         self.element = self.head + self.position.expr * vector + (self.lane.expr if self.lane else 0)
         self.values = unravel(self.element, axes)
+        # The taps of a window differ only in their constants, and substituting is slow, above all on symbolic sizes.
+        self._sum_at_lanes = functools.cache(lambda varying: varying.substitute(self.values))
+        self._condition_at_lanes = functools.cache(lambda condition: at_least_zero(self._at_lanes(condition)))
+        self._in_each_lane = functools.cache(self._split_by_lane)
+
+    def _at_lanes(self, expr: Expr) -> Expr:
+        return self._sum_at_lanes(Expr(expr.terms)) + expr.constant
+
+    def _split_by_lane(self, varying: Expr) -> tuple[Expr, list[int]] | None:
+        """What all lanes share of `varying`, and the constant that each adds. None if they differ by more."""
+        assert self.lane is not None
+        start, constants = None, []
+        for at in range(self.vector):
+            offset = varying.substitute({self.lane: Expr(constant=at)})
+            if not is_static(offset.constant) or (start is not None and Expr(offset.terms) != start):
+                return None
+            start = Expr(offset.terms)
+            constants.append(offset.constant)
+        return (start, constants) if start is not None else None
 
     @property
     def edge_count(self) -> int:
@@ -136,26 +156,31 @@ class Lanes:
         """For a load that `vector_access` cannot serve: each lane's aligned vector, and its place in it.
 
         The lanes have to lie at fixed distances, as in `x[j - 1]`, `x[3 * j]` or `x[j // 2]`. A vector is loaded if it
-        lies in the tensor, even for lanes whose own predicate fails. The select around the load discards those.
+        lies in the tensor, even for lanes whose own predicate fails. The caller has to give those lanes zeros.
         """
-        node, lane = access.node, self.lane
-        if lane is None or self.head_variable:
+        node, lane, constant = access.node, self.lane, access.offset.constant
+        split = self._in_each_lane(Expr(access.offset.terms)) if lane and not self.head_variable else None
+        if split is None:
             return None
-        offsets = [access.offset.substitute({lane: Expr(constant=at)}) for at in range(self.vector)]
-        start, size = Expr(offsets[0].terms), span(node.shape, self.analysis.problem.strides[node])
-        if any(not is_static(offset.constant) or Expr(offset.terms) != start for offset in offsets):
-            return None
+        # Of a constant that changes, such as a row's length less one, the part that is fixed counts as a distance.
+        fixed = constant_term(constant)
+        start, distances = split[0] + (constant - fixed), [fixed + each for each in split[1]]
+        size = span(node.shape, self.analysis.problem.strides[node])
         width = common_divisor(
             VECTOR_BYTES // node.dtype.itemsize, start.multiple_of, size, self.analysis.misalignment(node)
         )
-        if 2 * len({offset.constant // width for offset in offsets}) > max(self.vector, 4) + 2 or width == 1:
+        needed = {distance // width for distance in distances}
+        # Many vectors pay if as many loads share them, as the taps of a filter's weight do.
+        are_shared = max(needed) - min(needed) < sum(load.node is node for load in self.analysis.loads)
+        if width == 1 or (2 * len(needed) > max(self.vector, 4) + 2 and not are_shared):
             return None
         for_all_lanes = [condition for condition in access.predicate if lane not in condition.variables]
 
         def vector_at(base: Expr) -> VectorAccess:
             return VectorAccess(node, base, conjunction([*for_all_lanes, base, base * -1 + (size - 1)]), width, width)
 
-        return [(vector_at(offset - offset.constant % width), offset.constant % width) for offset in offsets]
+        vectors = {number: vector_at(start + number * width) for number in needed}
+        return [(vectors[distance // width], distance % width) for distance in distances]
 
     def _alignment(self, node: Node, base: Expr, width: int) -> int:
         """The elements of which the address at `base` is proven to be a multiple, up to one full instruction."""
@@ -172,9 +197,14 @@ class Lanes:
         """The vector accesses that serve `accesses`, and those that stay gathers or scatters."""
         vectors, gathers = set(), []
         for access in accesses:
-            if found := self.vector_access(access.substitute(self.values)):
+            moved = Access(
+                access.node,
+                self._at_lanes(access.offset),
+                tuple(each for condition in access.predicate for each in self._condition_at_lanes(condition)),
+            )
+            if found := self.vector_access(moved):
                 vectors.add(found[0])
-            elif access in self.analysis.loads and (covering := self.covering_vectors(access.substitute(self.values))):
+            elif access.node not in self.analysis.domain.units and (covering := self.covering_vectors(moved)):
                 vectors.update(vector for vector, _ in covering)
             else:
                 gathers.append(access)

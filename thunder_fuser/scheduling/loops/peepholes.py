@@ -1,15 +1,18 @@
 """Gives a few patterns of terms a form that takes fewer instructions.
 
 bf16(float(a) * float(b))   ->  a * b in bfloat16, which has the same bits, and is one instruction
+x[j - 1] if j >= 1 else 0   ->  the load alone, which gives zero where its predicate fails
 1 / (1 + exp(y))            ->  one term, if it may be approximate, since the sum spares both ops their range checks
 """
 
 from __future__ import annotations
 
+import math
 import struct
 
 import torch
 
+from ...indexing import Predicate
 from .terms import Rounding, Term, Terms
 
 NATIVE_IN_BFLOAT16 = ("add", "sub", "mul")
@@ -26,6 +29,14 @@ def cheaper(terms: Terms, term: Term) -> Term:
             if one.op == "constant" and one.detail == 1 and power.op == "exp":
                 return terms.make("logistic", power.args, term.dtype, None)
     return term
+
+
+def is_zero_outside(value: Term, inside: Predicate, fill: Term) -> bool:
+    """Whether `value` is the zero `fill` wherever `inside` fails."""
+    while value.op == "cast":
+        value = value.args[0]
+    is_zero = fill.op == "constant" and fill.detail == 0 and math.copysign(1, fill.detail) > 0
+    return is_zero and value.op == "load" and {*inside} <= {*value.detail.predicate}
 
 
 def _in_bfloat16(terms: Terms, term: Term) -> Term | None:

@@ -90,7 +90,7 @@ def _row_limits(lanes: Lanes, rows: int, target: Target) -> tuple[int, int, str]
         return target.max_threads, unroll, "there are fewer rows than SMs, so a row may take the largest block"
     if rows < target.sms:
         return tuning.threads, unroll, "there are fewer rows than SMs, but they are long enough for many usual blocks"
-    if lanes.typical_count >= tuning.long_row_vectors:
+    if lanes.typical_count >= tuning.long_row_vectors and lanes.loaded_bytes() <= tuning.bytes_in_flight:
         why = f"a row of {lanes.typical_count:,} vectors is long, so it gets twice the threads and bytes in flight"
         return 2 * tuning.threads, min(2 * unroll, tuning.max_unroll), why
     return tuning.threads, unroll, f"a row of {lanes.typical_count:,} vectors gets at most {tuning.threads} threads"

@@ -10,7 +10,7 @@ stored is the end of `narrowest_chain`, and it becomes a unit.
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 
 from ...indexing.sizes import typical
@@ -41,6 +41,24 @@ def _varies_along_last_axis(broadcast: Node) -> bool:
     """Only then does every lane repeat the work. Otherwise it is done once for a whole vector or a whole row."""
     source, axes = broadcast.args[0].shape, broadcast.attrs["axes"]
     return bool(axes) and axes[-1] == len(broadcast.shape) - 1 and source[-1] > 1
+
+
+def tapped_values(root: Node, units: Collection[Node]) -> dict[Node, int]:
+    """What `root` inlines through overlapping slices, as a filter does its taps, each with the count of those."""
+    slices: dict[Node, list[Node]] = defaultdict(list)
+    for node in ancestors([root], units.__contains__):
+        if node.op == "slice" and node not in units:
+            value = node.args[0]
+            while value not in units and (
+                value.op in ("slice", "pad", "window", "reshape") or len(narrowest_chain(value, units)) > 1
+            ):
+                value = value.args[0]
+            slices[value].append(node)
+    return {
+        value: len(taps)
+        for value, taps in slices.items()
+        if value.args and value not in units and sum(typical(tap.numel) for tap in taps) > typical(value.numel)
+    }
 
 
 def values_that_repeat_loads(kernels: Sequence[Collection[Node]]) -> set[Node]:

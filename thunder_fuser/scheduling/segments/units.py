@@ -14,9 +14,10 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from ...ir import OPS, Kind, Node
+from ...ir.graph import ancestors
 from ..loops.problem import Problem
 from ..target import Target
-from .recompute import narrowest_chain, repeats_too_much_arithmetic
+from .recompute import narrowest_chain, repeats_too_much_arithmetic, tapped_values
 
 # A unit has at most this many scalar operations, which bounds a kernel's size and compile time.
 MAX_TERMS = 512
@@ -70,6 +71,7 @@ class _UnitChooser:
 
     def run(self) -> dict[Node, CodeSize]:
         for node in self.problem.nodes:
+            self._store_what_is_tapped(node)
             self._cut_costly_operands(node)
             self.inlined[node] = self._measure(node)
             if node.numel and (
@@ -93,6 +95,23 @@ class _UnitChooser:
         added = {part: size for each in rest for part, size in each.parts.items() if part not in largest.parts}
         return Inlined(largest.parts | added, _sum([largest.size, *added.values()]), reshapes)
 
+    def _is_too_large(self, node: Node) -> bool:
+        size = self._measure(node).size
+        return size.terms > MAX_TERMS or size.loads > MAX_LOADS
+
+    def _store_what_is_tapped(self, node: Node) -> None:
+        """If a filter of a filter is too large, this stores the inner result, and not some of the outer taps."""
+        if not self._is_too_large(node):
+            return
+        taps = tapped_values(node, self.units)
+        saved_terms = {value: (count - 1) * (self.inlined[value].size.terms - 1) for value, count in taps.items()}
+        value = max(saved_terms, key=saved_terms.__getitem__, default=None)
+        if value and 2 * saved_terms[value] >= self._measure(node).size.terms:
+            self._make_unit([value])
+            for reader in ancestors(node.args, self.units.__contains__):
+                if reader not in self.units:
+                    self.inlined[reader] = self._measure(reader)
+
     def _cut_costly_operands(self, node: Node) -> None:
         """Makes units of the operands of `node`, the largest first, for as long as inlining them costs too much."""
         chains = [narrowest_chain(arg, self.units) for arg in node.args]
@@ -101,8 +120,7 @@ class _UnitChooser:
             inlined = self.inlined[value]
             if value in self.units or inlined.size.terms <= 1:
                 continue
-            size = self._measure(node).size
-            is_too_large = size.terms > MAX_TERMS or size.loads > MAX_LOADS or inlined.reshapes >= MAX_RESHAPES
+            is_too_large = self._is_too_large(node) or inlined.reshapes >= MAX_RESHAPES
             if is_too_large or repeats_too_much_arithmetic(node, value, inlined.size.instructions, self.target):
                 self._make_unit(chain)
 
