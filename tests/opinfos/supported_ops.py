@@ -12,7 +12,7 @@ from thunder_fuser.frontends.thunder.bindings import BOUND_COMPOSITES, OWN_SYMBO
 from thunder_fuser.frontends.thunder.prims import TRANSLATIONS
 from thunder_fuser.frontends.thunder.tracing.rewrites import REWRITES
 from thunder_fuser.ir import OPS, GraphBuilder, GraphError
-from thunder_fuser.ir.graph import DTYPES, FLOATS, INTEGERS
+from thunder_fuser.ir.graph import DTYPES, FLOAT8S, FLOATS, INTEGERS
 
 PAGE = Path(__file__).parents[2] / "docs" / "supported-ops.md"
 PRIMS = {symbol.id: symbol for symbol in vars(prims).values() if isinstance(symbol, Symbol)}
@@ -84,9 +84,11 @@ def page():
     paragraphs = [
         "# Supported ops",
         "<!-- Generated: python -m tests.opinfos.supported_ops -->",
-        "A PyTorch op is fused when Thunder decomposes it into the prims below. Any other op stays with torch, and "
-        "`thunder_fuser.why_unfused(compiled)` says why. [Limits](limits.md) has the bounds on sizes.",
-        f"The dtypes are {', '.join(f'`{str(dtype)[6:]}`' for dtype in DTYPES)}.",
+        "A PyTorch op is fused when it is a composite below, or Thunder decomposes it into the prims below. "
+        "Any other op stays with torch, and `thunder_fuser.why_unfused(compiled)` says why. "
+        "[Limits](limits.md) has the bounds on sizes.",
+        f"The dtypes are {', '.join(f'`{str(dtype)[6:]}`' for dtype in DTYPES)}. "
+        f"{' and '.join(f'`{str(dtype)[6:]}`' for dtype in FLOAT8S)} are cast and moved, and have no arithmetic.",
         "## Fused prims",
         "\n".join(["| Kind | Prims |", "|---|---|", *(f"| {title} | {listed(names)} |" for title, names in rows)]),
         "## Composites, with a forward and a gradient of our own",
@@ -106,6 +108,7 @@ def page():
             ]
         ),
         "## Prims that stay with torch",
+        "A call that a composite takes is never decomposed into these.",
         listed(names_of(unfused)),
     ]
     return "\n\n".join(text if text.startswith("|") else textwrap.fill(text, 120) for text in paragraphs) + "\n"

@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 
 from thunder_fuser.ir import simplify
-from thunder_fuser.ir.graph import DTYPES
+from thunder_fuser.ir.graph import MAX_TOP_K, STORABLE
+from thunder_fuser.program import products
 from thunder_fuser.runtime import autotune, disk_cache, executable, plan_cache
 from thunder_fuser.runtime.cuda import cards
 from thunder_fuser.scheduling.segments import packing, segmenter, units
@@ -14,7 +15,10 @@ from thunder_fuser.scheduling.segments import packing, segmenter, units
 PAGE = (Path(__file__).parents[2] / "docs/limits.md").read_text()
 LIMITS = {
     "Card": f"NVIDIA, sm_{cards.OLDEST_ARCH}",
-    "Dtypes": ", ".join(f"`{str(dtype).removeprefix('torch.')}`" for dtype in DTYPES),
+    "Dtypes": ", ".join(f"`{str(dtype).removeprefix('torch.')}`" for dtype in STORABLE),
+    "`topk`": f"k up to {MAX_TOP_K},",
+    "Linear layers": f"Up to {products._MAX_ROWS} rows, with at least {products._MIN_INNER} inputs "
+    f"and {products._MIN_OUTPUTS}",
     "Terms": units.MAX_TERMS,
     "Tensors that are read": units.MAX_LOADS,
     "Values that are stored": segmenter.MAX_UNITS,
