@@ -129,8 +129,8 @@ class ReductionTuning:
     base_registers: int = 20
     # With fewer threads than this, an SM has too few loads in flight to draw what the cost model assumes.
     saturating_threads: int = 512
-    # Across rows, the lanes of one state take at most this many registers.
-    max_state_registers: int = 32
+    # Across rows, the lanes of one state take at most this many bytes.
+    max_state_bytes: int = 96
     # Each block of a split grid loops at least this often, or the second launch would not pay.
     min_trips: int = 4
 

@@ -17,7 +17,7 @@ from ..analysis import Analysis, Level, demand
 from ..arguments import VECTOR_BYTES
 from ..cost import Choice, cost
 from ..loops.lanes import REGISTER_BYTES, Lanes, best_lanes, widest_vector
-from ..reducers import state_words
+from ..reducers import reducers_of, state_words
 from ..schedules import ColumnSchedule, RowSchedule
 from ..target import CACHE_LINE_BYTES, WARP, Target
 from .row_threads import rows_per_block
@@ -130,8 +130,10 @@ def across_rows(analysis: Analysis, target: Target, *, splittable: bool) -> Choi
 def column_lanes(analysis: Analysis, target: Target) -> Lanes:
     """Each lane has states of its own, so a large state leaves room for few."""
     lanes, _ = best_lanes(analysis, analysis.kept_axes, target, edges=False)
-    largest = max((state_words([unit]) for unit in analysis.reductions()), default=1)
-    most = previous_power_of_two(max(target.tuning.reduction.max_state_registers // largest, 1))
+    largest = max(
+        (each.nbytes for each in reducers_of({unit: unit for unit in analysis.reductions()}).values()), default=1
+    )
+    most = previous_power_of_two(max(target.tuning.reduction.max_state_bytes // largest, 1))
     return lanes if lanes.vector <= most else Lanes(analysis, analysis.kept_axes, most)
 
 
