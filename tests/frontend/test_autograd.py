@@ -267,9 +267,12 @@ def test_a_grad_mode_that_the_function_leaves_behind_holds_at_every_call(device)
         lambda x: F.layer_norm(F.elu(x), (8,), bias=x[0]).softmax(-1),
         lambda x: x.flip(0).amax(1),
         lambda x: x.max(1)[0],
+        lambda x: x.index_add(0, x.argmax(0)[:4], source=x.cumsum(dim=1), alpha=2),
+        lambda x: x.index_add(0, x.argmax(0)[:4], x),
+        lambda x: x.diagonal(),
         lambda x: F.scaled_dot_product_attention(*[x[None, None]] * 3),
     ],
-    ids=["composites", "prims", "correction", "attention"],
+    ids=["composites", "prims", "two results", "keywords", "given twice", "correction", "attention"],
 )
 def test_thunders_grad_transform_takes_our_gradients(fn, device):
     x = randn(device, 4, 8)

@@ -56,7 +56,7 @@ def without(name):
 @needs_its_patch
 def missing_methods(device):
     index = torch.tensor([1, 1], device=device)
-    assert_matches_eager(lambda x, index: x.cos().index_add_(0, index, x), randn(device, 2), index)
+    assert_matches_eager(lambda x, index: x.cos().index_fill_(0, index, 2.0), randn(device, 2), index)
 
 
 @needs_its_patch

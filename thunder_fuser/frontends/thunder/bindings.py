@@ -17,10 +17,11 @@ from thunder.core.trace import get_tracectx
 
 from ...composites import COMPOSITES, GRADIENTS, Composite, Traced
 from ...composites.table import Gradients, fitted
-from ...program import Statement
+from ...program import Statement, Value
 from .emitter import Emitter
 from .internals import symbol_of
 from .operators import is_own_symbol, operator
+from .packed_calls import unpacked
 from .prims import number_as_tensor, sorted_axes
 from .proxies import are_fusible, device_of, dtype_of, has_float8, new_proxy, tensors
 from .translator import Translator
@@ -59,16 +60,20 @@ _WITH_THUNDERS_SYMBOL = (
 )
 
 
+def _on_operands(entry: Composite) -> Composite:
+    """For a symbol of ours, which is recorded only for a call that the composite takes."""
+    return Composite(lambda operands, call: unpacked(entry.define, operands, call), lambda operands, call: True)
+
+
 def _own_symbol(function: Callable[..., Any]) -> Symbol:
-    def meta(*args: Any, **kwargs: Any) -> Any:
-        translator = Translator()
-        returned, _ = COMPOSITES[function].define(*translator.traced(args), **translator.traced(kwargs))
+    """It takes what `packed` returns."""
+
+    def meta(operands: Any, call: str) -> Any:
+        returned, _ = unpacked(COMPOSITES[function].define, Translator().traced(operands), call)
         return tuple(new_proxy(x.value) for x in returned) if isinstance(returned, tuple) else new_proxy(returned.value)
 
-    # Two functions may have one name, and so may a function and an op.
-    return operator(
-        f"{function.__name__.strip('_').replace('.', '_')}_{list(COMPOSITES).index(function)}", meta, function
-    )
+    name = f"{function.__name__.strip('_')}_{list(COMPOSITES).index(function)}"  # Two functions may have one name.
+    return operator(name, meta, lambda operands, call: unpacked(function, operands, call))
 
 
 OWN_SYMBOLS = {f: _own_symbol(f) for f in COMPOSITES if f not in _WITH_THUNDERS_SYMBOL}
@@ -77,8 +82,8 @@ OWN_SYMBOLS = {f: _own_symbol(f) for f in COMPOSITES if f not in _WITH_THUNDERS_
 BOUND_COMPOSITES: dict[object, Composite] = {
     symbol.id: _with_thunders_signature(entry) if function is F.nll_loss else entry
     for function, entry in COMPOSITES.items()
-    if (symbol := OWN_SYMBOLS.get(function) or symbol_of(function))
-}
+    if function not in OWN_SYMBOLS and (symbol := symbol_of(function))
+} | {symbol.id: _on_operands(COMPOSITES[function]) for function, symbol in OWN_SYMBOLS.items()}
 
 
 def takes(entry: Composite, args: Iterable[Any], kwargs: dict[str, Any]) -> bool:
@@ -89,12 +94,14 @@ def takes(entry: Composite, args: Iterable[Any], kwargs: dict[str, Any]) -> bool
 def composite_for(bsym: BoundSymbol) -> Composite | None:
     """Our own forward and gradient for this call, if there is one and all its tensors can be fused."""
     entry = BOUND_COMPOSITES.get(bsym.sym.id)
-    if entry is None or any(isinstance(arg, NumberProxy) for arg in bsym.flat_args):
+    if entry is None or is_own_symbol(bsym):
+        return entry
+    if any(isinstance(arg, NumberProxy) for arg in bsym.flat_args):
         return None
     everything = tensors((*bsym.flat_args, *bsym.flat_outs))
     if not are_fusible(everything) or len(set(map(device_of, everything))) > 1:
         return None
-    if has_float8(everything) and bsym.sym.name != "getitem" and not is_own_symbol(bsym):
+    if has_float8(everything) and bsym.sym.name != "getitem":
         return None
     return entry if takes(entry, bsym.args, bsym.kwargs) else None
 
@@ -138,9 +145,13 @@ class InTrace:
         return self.traced(prims.get_grad(result)) if dtype_of(result).is_floating_point else None
 
     def put_gradients(self, gradients: Gradients) -> None:
+        """A tensor that was given twice gets one sum, since Thunder's `grad` reads only its first gradient."""
+        totals: dict[Value, Traced] = {}
         for argument, gradient in fitted(gradients):
-            if argument.value in self.translator.proxies:  # Else it stands for a number.
-                prims.put_grad(self.proxy(argument), self.proxy(gradient))
+            totals[argument.value] = totals[argument.value] + gradient if argument.value in totals else gradient
+        for value, total in totals.items():
+            if value in self.translator.proxies:  # Else it stands for a number.
+                prims.put_grad(self._emitter.proxy(value), self.proxy(total))
 
 
 def differentiate_composite(entry: Composite, *args: Any, **kwargs: Any) -> Any:

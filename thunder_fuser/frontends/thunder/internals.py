@@ -111,7 +111,7 @@ _VIEW_NAMES = frozenset(
     {symbol.name for symbol in (*ltorch._syms_returning_views, *ltorch._syms_that_may_return_views)}
     | {"broadcast_in_dim", "shallow_copy", "slice", "squeeze", "transpose", "stride_order", "reshape", "slice_prim"}
     | {"torch_slice_prim_impl", "torch_stride_order_prim_impl", "bitcast", "bitcast_impl", "device_put"}
-    | {"thunder_fuser_lay_out"}
+    | {"torch_prims_reshape_impl", "thunder_fuser_lay_out"}
 )
 _IN_PLACE_COLLECTIVES = ("all_reduce", "broadcast")
 _IMPURE = ("unpack", "empty", "rand", "uniform", "normal", "bernoulli", "dropout", "multinomial", "exponential")

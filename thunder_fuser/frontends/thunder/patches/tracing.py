@@ -46,7 +46,7 @@ def _with_our_methods(get_method: Callable[..., Any], context: Any, name: str, *
 PATCHES = (
     Patch(
         "missing_methods",
-        fault="A tensor lacks methods that we have composites for, such as `index_add_`.",
+        fault="A tensor lacks methods that we have composites for, such as `scatter_reduce_`.",
         remedy="finds them",
         hooks=(Hook("thunder.torch.langctx:TorchCtx.get_method", _with_our_methods),),
         relies_on=("torch/langctx.py:TorchCtx",),

@@ -20,6 +20,7 @@ from ....ir import GraphError
 from ..bindings import OWN_SYMBOLS
 from ..executor_list import earlier_executors
 from ..internals import symbol_of
+from ..packed_calls import packed
 from ..proxies import are_fusible, device_of, dtype_of, shape_of, tensors
 from ..translator import Translator
 from .autocast import CONVOLUTIONS, narrowed
@@ -53,7 +54,7 @@ def traced_composite(called: Function, args: Any, kwargs: Any) -> Any:
     if not is_ours(called, args, kwargs):
         return None
     function, is_in_place = CALLS[called]
-    result = OWN_SYMBOLS[function](*args, **kwargs)
+    result = OWN_SYMBOLS[function](*packed(args, kwargs))
     return ltorch.copy_(args[0], result) if is_in_place else result
 
 
