@@ -85,7 +85,7 @@ def test_a_pool_inside_another_function(device):
 def test_thunderfx_keeps_modules_in_its_graph(device):
     layers = torch.nn.ReplicationPad2d(1), torch.nn.Upsample(scale_factor=2), torch.nn.AdaptiveMaxPool2d(4)
     model = torch.nn.Sequential(*layers, torch.nn.PixelUnshuffle(2), torch.nn.AvgPool2d(2))
-    assert_fused(fx, model, randn(device, 2, 3, 6, 6))
+    assert_fused(fx, lambda x: model(x).unfold(1, 3, 2).sin(), randn(device, 2, 3, 6, 6))
 
 
 @WAYS
@@ -98,13 +98,13 @@ def test_autocast_narrows_a_convolution(way, device):
     assert_fused(way, fn, *args)
 
 
-@pytest.mark.parametrize("way", [backend])
+@WAYS
 @pytest.mark.parametrize(("dim", "size", "step"), [(-1, 4, 2), (0, 2, 3), (1, 30, 1)])
 def test_unfolding_a_tensor(way, dim, size, step, device):
     assert_fused(way, lambda x: x.sin().unfold(dim, size, step).cos(), randn(device, 6, 40))
 
 
-@pytest.mark.parametrize("way", [backend])
+@WAYS
 def test_an_unfolded_tensor_is_a_view(way, device):
     def fn(x):
         y = x.sin()

@@ -17,6 +17,7 @@ from thunder.core.proxies import TensorProxy
 from thunder.core.symbol import BoundSymbol, Symbol
 
 from ...composites.scatters import gradient_of_gather, gradient_of_take, wrapped
+from ...composites.sliding import unfolding_undone
 from .bindings import BOUND_COMPOSITES, PRIM_GRADIENTS, InTrace, composite_for, differentiate_composite, takes
 from .execution import attention
 from .internals import TRACED_AS, as_grad_transform
@@ -132,6 +133,14 @@ def _view(view: Symbol, a: TensorProxy, *args: Any, **kwargs: Any) -> TensorProx
     """For a view that keeps each element once, in order. Thunder would sum or pad the gradient, and so copy it."""
     result = view(a, *args, **kwargs)
     prims.put_grad(a, prims.reshape(prims.get_grad(result), shape_of(a)))
+    return result
+
+
+@_corrects(prims.unfold, applies=lambda a, dim, size, step: a.ndim > 0 and numel(a) > 0 and size > 0)
+def _unfold(unfold: Symbol, a: TensorProxy, dim: int, size: int, step: int) -> TensorProxy:
+    result, axis, trace = unfold(a, dim, size, step), dim % a.ndim, InTrace()
+    g = trace.traced(prims.get_grad(result))
+    trace.put_gradients([(trace.traced(a), unfolding_undone(g, axis, shape_of(a)[axis], step))])
     return result
 
 

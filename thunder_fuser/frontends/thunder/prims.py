@@ -103,6 +103,11 @@ def _slice(
     return t.op("slice", t.tensor(a), start=static(start_indices), stop=static(end_indices), step=steps)
 
 
+def _unfold(t: Translator, out: TensorProxy, a: TensorProxy, dim: int, size: int, step: int) -> Value:
+    require(a.ndim, "the operand has rank 0")
+    return t.op("window", t.tensor(a), axis=static(dim) % a.ndim, size=static(size), step=static(step), dilation=1)
+
+
 def _stride_order(t: Translator, out: TensorProxy, a: TensorProxy, order: Shape) -> Value:
     ranks = static(order)
     return t.op("contiguous", t.tensor(a), order=sorted(range(a.ndim), key=lambda axis: -ranks[axis]))
@@ -231,6 +236,7 @@ TRANSLATIONS: dict[object, PrimTranslation] = {
     PrimIDs.TRANSPOSE: lambda t, out, a, permutation: t.op("permute", t.tensor(a), order=static(permutation)),
     PrimIDs.SLICE: _slice,
     PrimIDs.FLIP: lambda t, out, a, dims: t.op("flip", t.tensor(a), axes=sorted_axes(a.ndim, dims)),
+    PrimIDs.UNFOLD: _unfold,
     PrimIDs.STRIDE_ORDER: _stride_order,
     PrimIDs.CAT: _cat,
     PrimIDs.PAD: _pad,

@@ -277,5 +277,7 @@ _REWRITES: dict[Callable[..., Any], Trace] = {
     F.normalize: _normalize,
     F.gumbel_softmax: _gumbel_softmax,
     F.interpolate: interpolate,
+    # Thunder's symbol has the id of `F.unfold`, and so gets that function's gradient.
+    torch.Tensor.unfold: lambda a, /, dimension, size, step: prims.unfold(a, dimension, size, step),
 }
 REWRITES = with_layouts(_REWRITES)
