@@ -57,6 +57,13 @@ def without(name):
 def missing_methods(device):
     index = torch.tensor([1, 1], device=device)
     assert_matches_eager(lambda x, index: x.cos().index_fill_(0, index, 2.0), randn(device, 2), index)
+    assert_matches_eager(lambda index: ((index - 5) % 3, 7 % (index - 5)), index)
+
+
+@needs_its_patch
+def tensors_in_lists(device):
+    indices, values = [torch.tensor([1, 2], device=device)], randn(device, 2, 3)
+    assert_matches_eager(lambda x, indices, values: x.index_put(indices, values), randn(device, 4, 3), indices, values)
 
 
 @needs_its_patch

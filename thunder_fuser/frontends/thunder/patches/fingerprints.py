@@ -25,6 +25,7 @@ FINGERPRINTS: dict[str, str] = {
     "clang/__init__.py:where": "ed143aa3",
     "clang/utils.py:maybe_broadcast_impl": "be12e665",
     "core/interpreter.py:InterpreterRuntimeCtx": "30eb822f",
+    "core/jit_ext.py:general_jit_lookaside": "1e43d70d",
     "core/trace_interpreter.py:interpret_trace": "30bffdf9",
     "core/transforms.py:_get_gradfn_and_executor": "8e91952f",
     "core/update_aliases.py:_is_inplace_op": "de92e03f",
