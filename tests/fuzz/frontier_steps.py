@@ -154,7 +154,7 @@ def resample(made, rng, x):
 
 
 def top_k(made, rng, x):
-    if not x.shape or not x.shape[axis := _axis(rng, x)]:
+    if not x.shape or not 0 < x.shape[axis := _axis(rng, x)] < 2**31:
         return None
     g, keys = made.g, made.converted(x, torch.float32 if x.dtype in FLOATS else torch.int32)
     if keys.dtype in FLOATS and rng.random() < 0.3:

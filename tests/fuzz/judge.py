@@ -25,7 +25,7 @@ KNOWN_THUNDER_FAULTS = {
     "the gradient of a matmul with an empty operand": "^ZeroDivisionError: integer (division or )?modulo by zero$",
 }
 # The ops of the random programs, and of their gradients, that the backend may leave to torch.
-LEFT_TO_TORCH = re.compile(r"^(b?mm|mv|scatter_add|index_add|embedding_dense_backward) |has gaps between")
+LEFT_TO_TORCH = re.compile(r"^(b?mm|addmm|mv|convolution(_backward)?) |has gaps between")
 
 
 def function_of(source):
@@ -86,7 +86,7 @@ class Expected:
 
     def __init__(self, program, seed, device):
         self.program, self.seed, self.function = program, seed, function_of(program.source)
-        widened = re.sub(r"torch\.b?float\d+", "torch.float64", program.source).replace("float()", "double()")
+        widened = re.sub(r"torch\.b?float(16|32)", "torch.float64", program.source).replace("float()", "double()")
         self.eager = observe(self.function, program, seed, "cpu")
         self.exact = observe(function_of(widened), program, seed, "cpu", float64=True)
         self.on_device = self.eager if device == "cpu" else observe(self.function, program, seed, device)

@@ -13,6 +13,8 @@ import torch.nn.functional as F
 
 from thunder_fuser.indexing.strides import may_overlap_itself
 
+from . import frontier_statements
+from .budget import weighted
 from .tensors import random_layout, random_shape, random_values, reshaped, some_axes
 
 FLOATS = (*[torch.float32] * 6, *[torch.bfloat16] * 3, torch.float16, torch.float64)
@@ -58,7 +60,7 @@ class RandomProgram:
         self.special = rng.random() < 0.3 and not self.trains
         dtype = rng.choice(FLOATS if self.trains or rng.random() < 0.8 else (torch.int64, torch.int32, torch.bool))
         latest = self.input(random_shape(rng, rng.choice((100, MOST))), dtype)
-        steps = [step for step, weight in STEPS.items() for _ in range(weight)]
+        steps = weighted(STEPS)
         for seed in seeds[1:]:
             self.rng = rng = random.Random(seed)
             x = latest if rng.random() < 0.75 else rng.choice(self.values)
@@ -133,6 +135,11 @@ class RandomProgram:
         self.lines.append(f"{name} = {code}")
         self.values.append(Value(name, self.names[name], exact))
         return self.values[-1]
+
+    def run_in_place(self, line):
+        exec(line, self.names)
+        self.lines.append(line)
+        self.mutates = True
 
     def floating(self, x):
         return (
@@ -291,7 +298,7 @@ class RandomProgram:
         return self.let(f"F.{kind}_norm({x}, {shape}, {weight}{f', {bias}' * (kind == 'layer')}, eps=0.1)")
 
     def matmul(self, rng, x):
-        """It stays with torch, and so cuts the fusion in two."""
+        """On more than a few rows it stays with torch, and so cuts the fusion in two."""
         x = self.floating(x)
         return self.let(f"{x} @ {self.input((x.shape[-1], rng.choice((3, 8))), x.dtype)} / {max(x.shape[-1], 1)}")
 
@@ -305,9 +312,7 @@ class RandomProgram:
         target = self.slice(rng, x) if rng.random() < 0.4 and not self.trains else x
         other = f"{self.partner(target.shape, x.dtype, exact=True)}.clone()"
         line = f"{target}." + rng.choice((f"add_({other})", f"copy_({other})", "mul_(2)", "zero_()", "neg_()"))
-        exec(line, self.names)
-        self.lines.append(line)
-        self.mutates = True
+        self.run_in_place(line)
         x.used = rng.random() < 0.7
         return x
 
@@ -320,4 +325,4 @@ _P = RandomProgram
 STEPS = {
     _P.unary: 6, _P.binary: 10, _P.where: 2, _P.cast: 2, _P.view: 7, _P.slice: 3, _P.join: 4, _P.pad: 2, _P.index: 3,
     _P.reduce: 5, _P.normalize: 5, _P.matmul: 1, _P.mutate: 4,
-}  # fmt: skip
+} | frontier_statements.STEPS  # fmt: skip

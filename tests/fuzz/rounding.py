@@ -43,8 +43,26 @@ _ADDITIONS = _ops("add sub rsub")
 _ELEMENTWISE = _APPROXIMATED | _ADDITIONS | _ops("mul div reciprocal pow sqrt rsqrt log log1p")
 _SUMS = _ops("sum mean")
 _PRODUCTS = _ops("mm bmm mv dot")
-_SCATTERS = _ops("scatter_add index_add embedding_dense_backward")
-_ROUNDING = _ELEMENTWISE | _SUMS | _PRODUCTS | _SCATTERS
+_SCATTERS = _ops("scatter_add index_add embedding_dense_backward index_put _index_put_impl_ scatter_reduce")
+_SCANS = _ops("cumsum cumprod logcumsumexp")
+# Each element is a short sum of products, without a negative factor of the op's own.
+_WINDOWS = _ops(
+    "addmm avg_pool2d avg_pool3d avg_pool2d_backward avg_pool3d_backward _adaptive_avg_pool2d _adaptive_avg_pool3d "
+    "_adaptive_avg_pool2d_backward _adaptive_avg_pool3d_backward max_pool2d_with_indices_backward "
+    "max_pool3d_with_indices_backward adaptive_max_pool2d_backward adaptive_max_pool3d_backward unfold_backward col2im "
+    "convolution convolution_backward"
+)
+_WINDOWS |= {
+    getattr(aten, f"{name}{rank}d_backward")
+    for name in ("reflection_pad", "replication_pad", "upsample_nearest", "_upsample_nearest_exact")
+    for rank in (1, 2, 3)
+}
+_RESIZES = {
+    getattr(aten, f"upsample_{mode}{way}")
+    for mode in ("linear1d", "bilinear2d", "trilinear3d", "bicubic2d")
+    for way in ("", "_backward")
+}
+_ROUNDING = _ELEMENTWISE | _SUMS | _PRODUCTS | _SCATTERS | _SCANS | _WINDOWS | _RESIZES
 
 
 class Perturbed(TorchDispatchMode):
@@ -64,19 +82,28 @@ class Perturbed(TorchDispatchMode):
             with self:
                 if (expanded := op.decompose(*args, **kwargs)) is not NotImplemented:
                     return expanded
+        before = (args[0].clone(), *args[1:]) if op.overloadpacket is aten._index_put_impl_ else args
         result = op(*args, **kwargs)
         if op in _COMPOSITES and args[0].numel():
             return self._in_steps(op, args, kwargs, result)
-        if op.overloadpacket not in _ROUNDING or not result.is_floating_point() or not result.numel():
-            return result
+        if op.overloadpacket in _ROUNDING and not _only_selects(op.overloadpacket, args):
+            for position, each in enumerate(result) if isinstance(result, tuple) else [(None, result)]:
+                if each is not None and each.is_floating_point() and each.numel():
+                    self._perturb(op, before, kwargs, each, position)
+        return result
 
+    def _perturb(self, op, args, kwargs, result, position):
         def in_float64(change):
-            operands = tree_map_only(torch.Tensor, lambda x: change(x.double()) if x.is_floating_point() else x, args)
-            return op(*operands, **{name: value for name, value in kwargs.items() if name != "dtype"})
+            def changed(x):
+                return change(x.to(torch.float64, copy=True)) if x.is_floating_point() else x
+
+            operands = tree_map_only(torch.Tensor, changed, args)
+            wide = op(*operands, **{name: value for name, value in kwargs.items() if name != "dtype"})
+            return wide if position is None else wide[position]
 
         wide = in_float64(lambda x: x)
         error = self._error_bound(op.overloadpacket, args, result, wide, in_float64) * self._noise(wide)
-        return result.copy_(wide.where(~error.isfinite(), wide + error))  # The copy keeps eager's strides.
+        result.copy_(wide.where(~error.isfinite(), wide + error))  # The copy keeps eager's strides.
 
     def _in_steps(self, op, args, kwargs, results):
         """Writes into eager's results, since a decomposition may choose other dtypes and strides."""
@@ -96,6 +123,16 @@ class Perturbed(TorchDispatchMode):
         stored, magnitude = _storage_error(result.dtype), wide.abs()
         if op in _SCATTERS:  # Atomics round each partial sum to the tensor's dtype, in any order.
             return (working + stored) * in_float64(torch.abs) * in_float64(torch.ones_like).sqrt()
+        if op in _SCANS:
+            count = args[0].shape[args[1]] if args[0].ndim else 1
+            terms = in_float64(torch.abs) if op is aten.cumsum else magnitude + (op is aten.logcumsumexp)
+            return working * terms * (count**0.5 if op is aten.cumprod else error_growth(count)) + stored * magnitude
+        if op in _WINDOWS:
+            return working * in_float64(torch.abs) + stored * magnitude
+        if op in _RESIZES:  # A weight comes from a float32 position, whose last place grows with the image.
+            longest = max(*args[0].shape[2:], *wide.shape[2:])
+            terms = max(args[0].numel() / wide.numel(), 1) * args[0].double().abs().nan_to_num(0, 0).max()
+            return working * terms * (1 + longest / LAST_PLACES) + stored * magnitude
         if op in _SUMS or op in _PRODUCTS:
             count = args[0].shape[-1] if op in _PRODUCTS else args[0].numel() // wide.numel()
             norm = (in_float64(torch.square) / (max(count, 1) if op is aten.mean else 1)).sqrt()
@@ -117,6 +154,12 @@ class Perturbed(TorchDispatchMode):
         noise = phase.remainder(1) - 0.5
         noise = noise + torch.full_like(noise, 0.5).copysign(noise)
         return (noise.abs() if self.number < 2 else noise) * (-1) ** self.number
+
+
+def _only_selects(op, args):
+    if op in (aten.index_put, aten._index_put_impl_):
+        return not (len(args) > 3 and args[3])
+    return op is aten.scatter_reduce and args[4] in ("amax", "amin")
 
 
 def _storage_error(dtype):

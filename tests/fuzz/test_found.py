@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from thunder_fuser import fuser_ex, fusions
-from thunder_fuser.scheduling.target import TINY
+from thunder_fuser.scheduling.target import H100, TINY
 
 from ..compiler.support import run
 
@@ -89,3 +89,44 @@ def test_an_argument_and_its_reshape_beside_an_in_place_op(device):
 def test_the_backward_of_a_norm_whose_whole_row_is_unrolled(device):
     x, weight = (torch.randn(shape, device=device, requires_grad=True) for shape in ((4, 2, 1, 1, 8), (1, 8)))
     assert_matches_eager(lambda x, weight: F.pad(F.rms_norm(x, (1, 8), weight), [8, -1, 8, 0]), x, weight)
+
+
+def test_a_padded_window_of_which_one_tap_is_real(device):
+    def build(g, x, taps):
+        windows = g.window(g.pad(x, 0.0, widths=[(0, 0, 0), (1, 1, 0)]), axis=1, size=3, step=1, dilation=2)
+        return g.sum(g.mul(windows, g.broadcast(taps, shape=windows.shape, axes=[2])), axes=[2])
+
+    run(build, [torch.randn(1000, 3, device=device), torch.randn(3, device=device)], device, target=H100)
+
+
+def test_top_k_of_a_padded_row_that_is_also_stored(device):
+    def build(g, x):
+        windows = g.window(g.pad(x, 0.0, widths=[(0, 0, 0), (0, 1, 0)]), axis=1, size=1, step=1, dilation=1)
+        return (row := g.sum_exp(windows, axes=[2])), g.argtopk(row, axis=1, k=2, largest=True)
+
+    run(build, [torch.randn(8, 3, device=device).t()], device, target=TINY)
+
+
+def test_unfold_as_a_method_is_not_the_function_for_images(device):
+    assert_matches_eager(lambda x: x.unfold(-2, 3, 1) * 2, torch.randn(1, 8, 2, device=device, requires_grad=True))
+
+
+def test_the_remainder_operator(device):
+    assert_matches_eager(lambda x: (x + 1) % 9, torch.arange(-4, 20, device=device))
+
+
+def test_the_results_of_a_sort_have_names(device):
+    assert_matches_eager(lambda x: x.sort(1).values * 2, torch.randn(3, 5, device=device))
+
+
+def test_the_axes_of_an_adaptive_pooling_can_be_recorded(device):
+    compiled = thunder.jit(lambda x: F.adaptive_max_pool2d(x, (4, 3)), executors=[fuser_ex])
+    compiled(torch.randn(2, 3, 8, 6, device=device))
+    attributes = [value for fusion in fusions(compiled) for node in fusion.graph.nodes for value in node.attrs.values()]
+    assert not any(isinstance(value, range) for value in attributes)
+
+
+def test_index_put_with_its_indices_in_an_argument(device):
+    args = torch.zeros(4, 3, device=device), [torch.tensor([1, 2], device=device)], torch.randn(2, 3, device=device)
+    compiled = thunder.jit(lambda x, indices, values: x.index_put(indices, values), executors=[fuser_ex])
+    assert torch.equal(compiled(*args), torch.index_put(*args)) and fusions(compiled)

@@ -26,6 +26,7 @@ from .tensors import LARGE_SIZES
 
 TARGETS = (H100, A100, TINY, TINY, TINY, replace(TINY, arch=80), replace(H100, sms=1, threads_per_sm=512))
 SWITCHES = ("vectorize", "expr_simplify", "resize_scheduler", "approx_math")
+MOST_EMULATED_THREADS = 2**18  # A whole block for each short row would take the emulator minutes.
 
 
 def check_values(seeds, device, note):
@@ -35,11 +36,14 @@ def check_values(seeds, device, note):
     disabled, overrides = [name for name in SWITCHES if rng.random() < 0.08], {}
     disabled += ["atomics"] if rng.random() < 0.25 else []
     if rng.random() < 0.3:
-        kernel_plan = compile_graph(graph, made.layouts(), target, Settings(**dict.fromkeys(disabled, False)))
-        for at, segment in enumerate(kernel_plan.segments):
+        settings = Settings(**dict.fromkeys(disabled, False))
+        for at, segment in enumerate(compile_graph(graph, made.layouts(), target, settings).segments):
             if segment.cuda_source:
                 override = rng.choice([*segment.alternatives(), segment.schedule])
                 overrides[at] = override | ({"backwards": rng.random() < 0.5} if "backwards" in override else {})
+        segments = compile_graph(graph, made.layouts(), target, replace(settings, overrides=overrides)).segments
+        threads = sum(launch.grid * launch.block for s in segments if s.cuda_source for launch in s.launches)
+        overrides = overrides if device == "cuda" or threads <= MOST_EMULATED_THREADS else {}
     note(f"{format_graph(graph)}\n{made.layouts()}\n{target}\ndisable={disabled} overrides={overrides}")
     expected, _ = evaluate(graph, args, device)
     executable, runs = Executable(graph, device, target=target, overrides=overrides), []

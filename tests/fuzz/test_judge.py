@@ -58,6 +58,8 @@ SOFTMAX = program_of("x.softmax(-1)", x=((2, 1031), bf16))
 MIXED = program_of("x.tanh().float() * y", x=((8, 33), bf16), y=((8, 33), f32))
 BESIDE = program_of("x.tanh(), y.sigmoid()", x=((8, 33), bf16), y=((8, 33), f32))
 NORM = program_of("F.layer_norm(x, (33,), w)", trains=True, x=((8, 33), bf16), w=((33,), bf16))
+IMAGE = (1, 2, 9, 12), f32
+RESIZE = program_of("F.interpolate(x, (13, 7), mode='bilinear')", x=IMAGE)
 FAULTS = {
     "an error in the first launch": (SOFTMAX, first_time_only(illegal_address), "illegal address"),
     "a wrong value in the first launch": (SOFTMAX, first_time_only(lambda x: x * 2), "result 0: .* wrong"),
@@ -66,6 +68,9 @@ FAULTS = {
     "one float32 beside bfloat16": (BESIDE, lambda x: one_element_high(x) if x.dtype == f32 else x, "result 1: 1 of"),
     "a norm's weight gradient is 5% high": (NORM, lambda x: x * 1.05 if x.shape == (33,) else x, "gradient 1: "),
     "a transposed result": (SOFTMAX, lambda x: x.mT.contiguous().mT, "result 0 is contiguous"),
+    "one element of a scan": (program_of("x.cumsum(1)", x=((4, 300), f32)), one_element_high, "result 0: 1 of"),
+    "one element of a pooling": (program_of("F.avg_pool2d(x, 3)", x=IMAGE), one_element_high, "result 0: 1 of"),
+    "one element of a resize": (RESIZE, one_element_high, "result 0: 1 of"),
 }
 
 

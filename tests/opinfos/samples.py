@@ -19,6 +19,9 @@ from thunder.tests.opinfos import OpInfo, opinfos
 
 from thunder_fuser import fuser_ex, fusions, why_unfused
 
+from .more_opinfos import MORE_OPINFOS
+
+OPINFOS = [*opinfos, *MORE_OPINFOS]
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 # In the order of a full run, so that one that is cut short has done what matters most.
 PASSES = [(dtype, gradient) for dtype in FLOATS[:2] for gradient in (False, True)]
@@ -59,9 +62,9 @@ class Job:
 
 
 def jobs(device) -> Iterator[Job]:
-    names = [op.name for op in opinfos]
+    names = [op.name for op in OPINFOS]
     for dtype, gradient in PASSES:
-        for at, op in enumerate(opinfos):
+        for at, op in enumerate(OPINFOS):
             applies = dtypes.to_dtype(dtype) in op.dtypes() and devices.to_device(device).devicetype in op.devicetypes()
             if applies and (op.supports_grad or not gradient):
                 name = op.name + "'" * names[:at].count(op.name)
