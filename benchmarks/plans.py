@@ -110,7 +110,7 @@ class _NoteAten(TorchDispatchMode):
         if active_fake_mode():  # Thunder is finding the shape of an op's result.
             return op(*args, **kwargs or {})
         result = _without_computing(op, args, kwargs or {})
-        has_no_data = isinstance(result, torch.Tensor) and (result.is_meta or not result.numel())
+        has_no_data = all(isinstance(x, torch.Tensor) and (x.is_meta or not x.numel()) for x in tree_leaves(result))
         if not (op.is_view or has_no_data or op in _SEED or op is torch.ops.aten.promote_types.default):
             self._noted.append(str(op))
         return result

@@ -53,6 +53,15 @@ def test_a_row_runs_wholly_in_our_kernels_and_none_spills(part, name, mode):
     assert {launch.kernel: used.spill_bytes for launch, used in row.resources() if used.spill_bytes} == {}
 
 
+@pytest.mark.parametrize(
+    ("part", "name", "mode"), rows_of("frontier", pytest.mark.slow) + rows_of("patterns", pytest.mark.slow)
+)
+def test_a_row_beyond_the_norms_leaves_only_a_sort_to_aten_and_none_spills(part, name, mode):
+    row = planned(part, name, mode)
+    assert row.launches and set(row.foreign) <= {"argsort", "searchsorted"}
+    assert {launch.kernel: used.spill_bytes for launch, used in row.resources() if used.spill_bytes} == {}
+
+
 @pytest.mark.parametrize("name", LAUNCHES)
 def test_launches(name):
     assert launches(name) == LAUNCHES[name]
