@@ -81,3 +81,14 @@ def test_a_product_that_is_exempt_from_autocast_has_a_float32_gradient(device):
     with torch.autocast(device, torch.bfloat16):
         results = jit(fn)(a), fn(a)
     torch.testing.assert_close(*(torch.autograd.grad(result.sum(), a) for result in results))
+
+
+def test_a_scatter_of_narrow_values_into_a_wide_base_is_promoted(device):
+    def fn(base, index, values):
+        if device == "cpu":
+            return base.index_copy(0, index[:, 0], values)
+        return base.scatter_add(0, index, values), base.index_put((index[:, 0],), values)
+
+    index = torch.tensor([[2] * 4, [0] * 4], device=device)
+    with torch.autocast(device, torch.bfloat16):
+        assert_matches_eager(fn, randn(device, 3, 4), index, randn(device, 2, 4, dtype=torch.bfloat16))

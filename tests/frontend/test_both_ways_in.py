@@ -142,3 +142,25 @@ def test_products_of_few_rows_join_the_region(rows, is_fused, wrap, device):
     compiled = assert_fused(wrap, fn, *args, unfused=("linear", "matmul", "mm", "addmm"))
     if wrap is not WAYS["dynamic"]:
         assert (why_unfused(compiled) == []) == (len(fusions(compiled)) == 1) == is_fused
+
+
+def test_a_view_of_an_intermediate_shows_every_assignment(wrap, device):
+    def fn(x):
+        y = x * 1.5
+        y[0] = 3.0
+        rest = y[1:]
+        y[:, 2] = 7.0
+        return rest + 1
+
+    assert_fused(wrap, fn, randn(device, 3, 4, grad=False))
+
+
+def test_a_contiguous_copy_of_the_old_cache_is_taken_before_the_write(wrap, device):
+    def fn(cache, k, at):
+        transposed, new = cache.t(), cache.index_copy(0, at, k)
+        old = transposed.contiguous()
+        cache.copy_(new)
+        return old
+
+    cache, k = randn(device, 3, 4, grad=False), randn(device, 2, 4, grad=False)
+    assert_fused(wrap, fn, cache, k, torch.tensor([2, 0], device=device))

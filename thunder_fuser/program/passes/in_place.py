@@ -52,7 +52,7 @@ def scatter_in_place(program: Program) -> Program:
         updates = finder.updates(write)
         if not updates or not finder.may_hoist(updates, write):
             continue
-        target = finder.unrenamed(updates[0].base)
+        target = updates[0].base
         for update in updates:
             builder = ProgramBuilder()
             builder.source = update.op.source
@@ -74,9 +74,10 @@ class _Finder:
         self._returned = set(map(self._storage.root, program.returned))
         self._readers: dict[Value, list[Statement]] = defaultdict(list)  # By root.
         for statement in program.statements:
-            if not is_op(statement, *_RENAMES):
-                for value in statement.inputs:
-                    self._readers[self._storage.root(value)].append(statement)
+            # A change of layout may copy its first operand, and so reads that one.
+            read = () if is_op(statement, "alias") else statement.inputs[: 1 if is_op(statement, *_RENAMES) else None]
+            for value in read:
+                self._readers[self._storage.root(value)].append(statement)
 
     def unrenamed(self, value: Value) -> Value:
         """The result of the update that `value` is another name of. Any other value is returned as it is."""

@@ -35,7 +35,9 @@ _WIDE_ON_CUDA = (
 )
 CONVOLUTIONS = (F.conv1d, F.conv2d, F.conv3d)  # Thunder converts for these only inside its own symbols.
 NARROWING = _NARROW | _NARROW_ON_CUDA
-AUTOCAST = NARROWING | _WIDE | _WIDE_ON_CUDA
+# By device type, those whose operands are all float32 if one is.
+_PROMOTED = {"cuda": _named(_TORCH, "index_put scatter_add"), "cpu": _named(_TORCH, "index_copy")}
+AUTOCAST = NARROWING | _WIDE | _WIDE_ON_CUDA | _PROMOTED["cuda"] | _PROMOTED["cpu"]
 
 
 def _narrow_dtype(operands: Any) -> torch.dtype | None:
@@ -67,6 +69,12 @@ def autocast(function: Function, args: Any, kwargs: dict[str, Any]) -> tuple[Any
     """The arguments that `function` would get in eager."""
     call = args, kwargs
     dtype = _narrow_dtype(call) if function in AUTOCAST and kwargs.get("dtype") is None else None
-    if dtype is None or (_device_type(call) == "cpu" and function not in _NARROW | _WIDE):
+    if dtype is None:
+        return call
+    if function in _PROMOTED[device := _device_type(call)]:
+        has_wide = any(dtype_of(x) == torch.float32 for x in tensors(tree_flatten(call)[0]))
+        return _converted(call, torch.float32) if has_wide else call
+    is_average = function is F.interpolate and kwargs.get("mode", args[3] if len(args) > 3 else None) == "area"
+    if is_average or function not in _NARROW | _WIDE | (_NARROW_ON_CUDA | _WIDE_ON_CUDA if device == "cuda" else set()):
         return call
     return _converted(call, dtype if function in NARROWING else torch.float32)
