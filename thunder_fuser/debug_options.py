@@ -11,8 +11,6 @@ from functools import cache
 from types import SimpleNamespace
 from typing import Any
 
-from torch import are_deterministic_algorithms_enabled
-
 DUMP = "THUNDER_FUSER_DUMP"
 ENABLE = "THUNDER_FUSER_ENABLE"
 DISABLE = "THUNDER_FUSER_DISABLE"
@@ -201,7 +199,9 @@ def current() -> Options:
 
     Torch's deterministic mode counts too, so that switching it leads to other plans, and a repro runs the same kernels.
     """
-    slot, environment, repeats = _resolved, _environment, are_deterministic_algorithms_enabled()
+    import torch  # Commands that only read logs start without it.
+
+    slot, environment, repeats = _resolved, _environment, torch.are_deterministic_algorithms_enabled()
     dump, enable, disable = environment.get(_DUMP_KEY), environment.get(_ENABLE_KEY), environment.get(_DISABLE_KEY)
     known = slot[0]
     if (

@@ -312,6 +312,18 @@ def fx_unknown_factories(device):
 
 
 @needs_its_patch
+def fx_writes_from_outside(device):
+    def added_between_graph_breaks(x):
+        out = x * 2
+        torch._dynamo.graph_break()
+        out.index_add_(0, torch.tensor([2, 0], device=x.device), x[:2].sin())
+        torch._dynamo.graph_break()
+        return out * x
+
+    assert_matches_eager(added_between_graph_breaks, randn(device, 4, 4), wrap=fx)
+
+
+@needs_its_patch
 def fx_example_inputs(device):
     x = randn(device, 4)
     checkpoint(fx(lambda x: x.sin() * x), x, use_reentrant=False).sum().backward()

@@ -42,7 +42,7 @@ def test_the_docs_list_every_command(capsys):
     with pytest.raises(SystemExit):
         main(["--help"])
     commands = set(re.findall(r"^ {4}(\w+) ", capsys.readouterr().out, re.MULTILINE))
-    table = (ROOT / "docs/reporting-a-crash.md").read_text().partition("| Command |")[2]
+    table = (ROOT / "docs/reporting-a-crash.md").read_text().partition("| Command | What it does |")[2]
     assert commands == set(re.findall(r"^\| `(\w+)", table, re.MULTILINE)) != set()
 
 

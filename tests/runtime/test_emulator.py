@@ -80,7 +80,9 @@ def test_the_same_sources_compile_for_a_gpu():
 
 def test_the_twin_defines_every_name_of_the_hardware_header():
     twin = (prelude.FOLDER.parent.parent / "runtime/emulator/hardware.cuh").read_text()
-    names = set(re.findall(r"DEVICE [^(\n]*?(\w+)\(", prelude.headers()["hardware.cuh"]))
+    # What only newer cards have comes with a portable form, which the emulator runs.
+    common = re.sub(r"#if [^\n]*\n#define HAS_.*?#endif", "", prelude.headers()["hardware.cuh"], flags=re.DOTALL)
+    names = set(re.findall(r"DEVICE [^(\n]*?(\w+)\(", common))
     assert len(names) > 20
     assert {name for name in names if not re.search(rf"\b{name}\(", twin)} == set()
 

@@ -119,10 +119,10 @@ def test_a_count_past_2_to_the_31_is_exact():
 
 BATCH = 70_000
 LONG_AXES = {
-    "map": (lambda g, x: g.flip(x, axes=[1]), (2, BATCH * 2**9, 2)),
+    "map": (lambda g, x: g.flip(x, axes=[1]), (2, BATCH * 2**11, 2)),
     "tile": (lambda g, x: g.contiguous(x, order=[0, 2, 1]), (BATCH, 32, 32)),
     "rows": (lambda g, x: g.amax(x, axes=[1]), (BATCH, 8192)),
-    "columns": (lambda g, x: g.amax(x, axes=[1]), (BATCH, 64, 512)),
+    "columns": (lambda g, x: g.amax(x, axes=[1]), (BATCH, 128, 512)),
     "norm": (less_maximum(1), (BATCH, 8192)),
 }
 
@@ -141,7 +141,7 @@ def test_grids_have_one_dimension_and_so_no_limit_at_65535(name, device):
 
 
 def test_more_than_65535_blocks_all_run(device):
-    x = torch.randn(66_000, 2, device=device)
+    x = torch.randn(66_000, 65, device=device)
     one_row_each = {0: {"row_threads": 32, "rows": 1}}
     kernel_plan, _ = run(patterns.reduce("amax", [1]), [x], device, target=TINY, overrides=one_row_each)
     assert kernel_plan.segments[0].launches[0].grid == 66_000

@@ -57,7 +57,7 @@ def _windows(
     stride = size if stride is None or (isinstance(stride, Sequence) and not stride) else stride
     windows = sliding(a.shape, rank, size, stride, padding, dilation, ceil_mode=ceil_mode)
     # With a wider dilation, a window could hold nothing but padding.
-    is_valid = windows and all(2 * w.before <= w.size and w.dilation <= w.length for w in windows)
+    is_valid = windows and all(2 * w.before <= w.size and (w.before == 0 or w.dilation <= w.length) for w in windows)
     return windows if is_valid else None
 
 

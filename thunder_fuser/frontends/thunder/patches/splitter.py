@@ -28,6 +28,7 @@ from ..tracing import fx_graphs, fx_values
 from ..tracing.autocast import NARROWING
 from ..tracing.checkpoints import CHECKPOINT
 from ..tracing.composite_calls import CALLS, is_ours
+from ..tracing.fx_writes import Piece
 from ..tracing.lookasides import PRODUCTS, lookasides
 from ..tracing.rewrites import REWRITES
 from .registry import Hook, Patch
@@ -41,6 +42,7 @@ _PLAIN = (bool, int, float, str, type(None), type(...), torch.dtype, torch.devic
 
 # Thunder tries each call, with its gradient, which takes half of a first step. A model's layers repeat their calls.
 _supported_calls: WeakKeyDictionary[fx.Graph, set[Hashable]] = WeakKeyDictionary()
+_pieces: WeakKeyDictionary[fx.Graph, Piece] = WeakKeyDictionary()
 
 
 def _executors(options: Options) -> list[Executor]:
@@ -135,6 +137,17 @@ def _refuse_custom_functions(is_supported: Callable[..., Any], node: fx.Node, op
     if node.target is torch.ops.higher_order.autograd_function_apply and "args_tensor_mask" not in node.kwargs:
         return _refused(node, "Thunder cannot trace one on this version of torch")
     return is_supported(node, options)
+
+
+def _refuse_writes_from_outside(is_supported: Callable[..., Any], node: fx.Node, options: Options) -> tuple[bool, Any]:
+    if (piece := _pieces.get(node.graph)) is None:
+        piece = _pieces[node.graph] = Piece(node.graph)
+    if piece.loses_gradient_at(node):
+        return _refused(node, "Thunder would lose the gradient of a write to a tensor from outside its piece")
+    verdict = is_supported(node, options)
+    if verdict[0]:
+        piece.add(node)
+    return verdict
 
 
 def _try_equal_calls_once(is_supported: Callable[..., Any], node: fx.Node, options: Options) -> tuple[bool, Any]:
@@ -323,6 +336,13 @@ PATCHES = (
         fault="thunderfx takes factories that Thunder lacks, such as `eye` and `linspace`, and then hangs.",
         remedy="gives them to Inductor",
         hooks=(_on_support(_refuse_unknown_factories),),
+        relies_on=_SUPPORT,
+    ),
+    Patch(
+        "fx_writes_from_outside",
+        fault="Under thunderfx, an in-place op on a tensor from an earlier piece or graph has no gradient.",
+        remedy="gives that op to Inductor",
+        hooks=(_on_support(_refuse_writes_from_outside),),
         relies_on=_SUPPORT,
     ),
     # It comes after every other hook on the same function, and so sees their verdicts.

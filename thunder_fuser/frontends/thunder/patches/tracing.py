@@ -11,6 +11,7 @@ import torch
 from thunder.core.compile_data import get_compile_data
 from thunder.core.interpreter import InterpreterRuntimeCtx
 from thunder.core.jit_ext import recursively_proxy
+from thunder.core.proxies import TensorProxy
 from thunder.core.utils import is_hashable
 
 from ..internals import cache_info
@@ -40,7 +41,8 @@ def _locate_outside_torch(locate: Callable[..., Any], context: InterpreterRuntim
 
 
 def _with_our_methods(get_method: Callable[..., Any], context: Any, name: str, *args: Any, **kwargs: Any) -> Any:
-    if name == "mod":  # This is what `%` asks for.
+    # This is what `%` asks for, and numbers have it under this name.
+    if name == "mod" and any(isinstance(operand, TensorProxy) for operand in args):
         return get_method(context, "remainder", *args, **kwargs)
     method = getattr(torch.Tensor, name, None)
     if not context.has_method(name) and method in CALLS:
