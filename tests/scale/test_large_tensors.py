@@ -122,7 +122,7 @@ LONG_AXES = {
     "map": (lambda g, x: g.flip(x, axes=[1]), (2, BATCH * 2**11, 2)),
     "tile": (lambda g, x: g.contiguous(x, order=[0, 2, 1]), (BATCH, 32, 32)),
     "rows": (lambda g, x: g.amax(x, axes=[1]), (BATCH, 8192)),
-    "columns": (lambda g, x: g.amax(x, axes=[1]), (BATCH, 128, 512)),
+    "columns": (lambda g, x: g.amax(x, axes=[1]), (BATCH, 24, 4096)),
     "norm": (less_maximum(1), (BATCH, 8192)),
 }
 
