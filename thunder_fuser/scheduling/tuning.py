@@ -3,8 +3,8 @@
 Only the H100 has a record so far, and the defaults below are its values. A record for another card gives the fields in
 which it differs. None of these numbers decides whether a kernel is correct.
 
-The numbers for scans, scatters, top-k, few-row products, unrolled reductions and resident clusters are estimates for the
-H100, and have not been timed.
+The numbers for scans, scatters, top-k, few-row products, unrolled reductions and resident clusters are estimates for
+the H100, and have not been timed.
 """
 
 from __future__ import annotations
