@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 
 from ..indexing.sizes import known_equal
-from ..ir.graph import DTYPES, FLOATS, Number, Shape
+from ..ir.graph import DTYPES, FLOATS, Number, Shape, identity_of
 from ..program.ops import PRESERVED
 from .table import Differentiable, Gradients, composite
 from .values import Traced, where
@@ -226,14 +226,6 @@ def _scatter(input: Traced, dim: int, index: Traced, src: Any = None, *, value: 
 _COMBINERS = {"sum": "add", "mean": "add", "prod": "mul", "amax": "maximum", "amin": "minimum"}
 
 
-def _identity(combine: str, dtype: torch.dtype) -> Number:
-    if combine in ("add", "mul"):
-        return 0 if combine == "add" else 1
-    if dtype.is_floating_point:
-        return -math.inf if combine == "maximum" else math.inf
-    return torch.iinfo(dtype).min if combine == "maximum" else torch.iinfo(dtype).max
-
-
 def _reduces_elements(
     input: Traced, dim: Any, index: Any, src: Any, reduce: str = "sum", *, include_self: bool = True
 ) -> bool:
@@ -247,7 +239,7 @@ def _scatter_reduce(
 ) -> Differentiable:
     axis, combine = dim % input.ndim, _COMBINERS[reduce]
     at, old, values = {axis: index}, input.accumulable(), _used(src, index).accumulable()
-    start = old if include_self else scattered(old, _identity(combine, old.dtype), at)
+    start = old if include_self else scattered(old, identity_of(combine, old.dtype), at)
     result = scattered(start, values, at, combine)
     if reduce == "mean":
         counts = scattered(old.full(1 if include_self else 0, old.shape, torch.int32), 1, at, "add").maximum(1)

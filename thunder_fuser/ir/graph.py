@@ -85,6 +85,15 @@ class Graph:
     sizes: tuple[int, ...] = ()
 
 
+def identity_of(combine: str, dtype: torch.dtype) -> Number:
+    """The value that `add`, `mul`, `maximum` or `minimum` combines with any other without changing it."""
+    if combine in ("add", "mul"):
+        return 0 if combine == "add" else 1
+    if dtype.is_floating_point:
+        return -math.inf if combine == "maximum" else math.inf
+    return torch.iinfo(dtype).min if combine == "maximum" else torch.iinfo(dtype).max
+
+
 def symbol_name(position: int) -> str:
     return f"n{position}"
 

@@ -14,7 +14,7 @@ import torch
 from ...indexing.integers import ceil_div
 from ...indexing.sizes import is_static, typical
 from ...ir import Node
-from ...ir.graph import Number
+from ...ir.graph import Number, identity_of
 from ..arguments import VECTOR_BYTES
 from .builder import ExpandingBuilder
 
@@ -77,8 +77,7 @@ def _padded(g: ExpandingBuilder, x: Node, axis: int, before: int, after: int, va
 
 
 def _identity(op: str, dtype: torch.dtype) -> Number:
-    low, high = (-math.inf, math.inf) if dtype.is_floating_point else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
-    return {"cumsum": 0, "cumprod": 1, "cummin": high}.get(op, low)
+    return identity_of({"cumsum": "add", "cumprod": "mul", "cummin": "minimum"}.get(op, "maximum"), dtype)
 
 
 def _logaddexp(g: ExpandingBuilder, a: Node, b: Node) -> Node:

@@ -25,7 +25,7 @@ from ..executor_list import assuming, lists_us
 from ..internals import TRACED_AS
 from ..proxies import are_fusible, tensors
 from ..tracing import fx_graphs, fx_values
-from ..tracing.autocast import NARROWING
+from ..tracing.autocast import CONVOLUTIONS, NARROWING
 from ..tracing.checkpoints import CHECKPOINT
 from ..tracing.composite_calls import CALLS, is_ours
 from ..tracing.fx_writes import Piece
@@ -37,7 +37,7 @@ Options = dict[str, Any]
 Compiler = Callable[..., Any]
 Split = Callable[..., tuple[fx.GraphModule, Any]]
 
-_AUTOCAST_PRODUCTS = (F.linear, F.conv1d, F.conv2d, F.conv3d, torch.matmul, Tensor.matmul, operator.matmul)
+_AUTOCAST_PRODUCTS = (F.linear, *CONVOLUTIONS, torch.matmul, Tensor.matmul, operator.matmul)
 _PLAIN = (bool, int, float, str, type(None), type(...), torch.dtype, torch.device)
 
 # Thunder tries each call, with its gradient, which takes half of a first step. A model's layers repeat their calls.
