@@ -23,7 +23,7 @@ def double(x):
 class HostTime:
     def __init__(self, wanted, device):
         self.record = {"part": "host", "name": "x + x"}
-        self._device, self._with_inductor = device, "inductor" in wanted
+        self._device, self._wanted = device, wanted
 
     def compile(self):
         from thunder_fuser import fusions
@@ -35,8 +35,9 @@ class HostTime:
         (segment,) = fusion.segments
         assert len(segment.launches) == 1
         self._calls = {"eager": double, "fusion": fusion, "thunder.jit": jitted}
-        if self._with_inductor:
-            self._calls["torch.compile"] = runners.build("inductor", double)
+        for runner, name in {"backend": "backend", "inductor": "torch.compile"}.items():
+            if runner in self._wanted:
+                self._calls[name] = runners.build(runner, double)
         for call in self._calls.values():
             call(self._x)
 

@@ -50,7 +50,8 @@ def faults(records, ignored=()):
     """A line for each wrong result, and for each failure but those of the `ignored` runners."""
     found = [f"{title(r)}{who} FAILED: {why}" for r in records for who, why in _failures(r, ignored).items()]
     return found + [
-        f"{title(row)} is INACCURATE: {cell(row, runner, 'error'):.1e}; eager's is {cell(row, 'eager', 'error')}"
+        f"{title(row)} {runner} is INACCURATE: "
+        f"{cell(row, runner, 'error'):.1e}; eager's is {cell(row, 'eager', 'error')}"
         for row in records
         for runner in ("fuser", "backend", "ranges")
         if is_accurate(row, runner) is False

@@ -142,11 +142,12 @@ class Row:
         steps = {"copy": partial(torch.empty_like(source).copy_, source)}
         for runner, fn in self._compiled.items():
             steps[runner] = partial(run_pass, fn, clones(args), clones(cotangents))
-        # The first calls of a row sometimes run slow, and a slow copy would flatter every runner. So it runs last too.
-        cells = timer_for(self._device)(steps | {"copy again": steps["copy"]})
+        # Whatever runs first in a row is sometimes a sixth slower. So all run twice, and each keeps its quicker turn.
+        turns = timer_for(self._device)({(name, turn): step for turn in range(2) for name, step in steps.items()})
+        cells = {name: min(turns[name, 0], turns[name, 1], key=lambda cell: cell["us"]) for name in steps}
         if "fuser" in cells and self._device == "cuda":
             names = [name for name, _ in cells["fuser"]["kernels"]]
             cells["fuser"]["foreign"] = runners.foreign_kernels(names, runners.our_segments(self._compiled["fuser"]))
         for cell in cells.values():
             cell["kernels"] = [[name[:100], us] for name, us in cell["kernels"]]
-        return {"copy_us": min(cells.pop(name)["us"] for name in ("copy", "copy again")), "runners": cells}
+        return {"copy_us": cells.pop("copy")["us"], "runners": cells}

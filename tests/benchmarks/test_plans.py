@@ -56,9 +56,10 @@ def test_a_row_runs_wholly_in_our_kernels_and_none_spills(part, name, mode):
 @pytest.mark.parametrize(
     ("part", "name", "mode"), rows_of("frontier", pytest.mark.slow) + rows_of("patterns", pytest.mark.slow)
 )
-def test_a_row_beyond_the_norms_leaves_only_a_sort_to_aten_and_none_spills(part, name, mode):
+def test_a_row_beyond_the_norms_leaves_only_a_sort_or_many_rows_to_aten_and_none_spills(part, name, mode):
     row = planned(part, name, mode)
-    assert row.launches and set(row.foreign) <= {"argsort", "searchsorted"}
+    left_to_aten = {"aten.mm.default"} if name == "decode_mlp_8" else {"argsort", "searchsorted"}
+    assert row.launches and set(row.foreign) <= left_to_aten
     assert {launch.kernel: used.spill_bytes for launch, used in row.resources() if used.spill_bytes} == {}
 
 

@@ -150,11 +150,11 @@ def test_a_sum_of_exponentials_is_approximate_only_from_or_to_16_bits(source, re
     assert f"MaxSum<float, {str(approximate).lower()}>" in segment.cuda_source
 
 
-@pytest.mark.parametrize("op", ["exp", "tanh", "erf"])
-def test_approximations_are_within_one_rounding_for_every_bfloat16(op, device):
+@pytest.mark.parametrize(("op", "function"), [("exp", "approx_exp"), ("tanh", "coarse_tanh"), ("erf", "approx_erf")])
+def test_approximations_are_within_one_rounding_for_every_bfloat16(op, function, device):
     x = torch.arange(-(2**15), 2**15, dtype=torch.int16, device=device).view(bf16)
     kernel_plan, (out,) = run(lambda g, x: g.cast(g.apply(op, g.wide(x)), dtype=bf16), [x], device)
-    assert f"approx_{op}" in kernel_plan.segments[0].cuda_source
+    assert function in kernel_plan.segments[0].cuda_source
     exact = getattr(torch, op)(x.double())
     torch.testing.assert_close(out.double(), exact.to(bf16).double(), rtol=2**-7, atol=1e-40, equal_nan=True)
     assert (out != exact.to(bf16)).logical_and(~x.isnan()).float().mean() < 1e-3

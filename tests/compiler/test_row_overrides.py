@@ -73,7 +73,7 @@ def test_each_schedule_by_rows_reports_only_its_own_fields():
     (forward,) = plan(p.rms_norm, (64, 512), (512,)).segments
     (backward,) = plan(p.layer_norm_backward, *PATHS[BACKWARD].args("cpu"), target=TARGET).segments
     assert FIELDS.keys() - forward.schedule.keys() == {"resident", "stages"}
-    assert FIELDS.keys() == backward.schedule.keys()
+    assert FIELDS.keys() | {"lookahead"} == backward.schedule.keys()
 
 
 @pytest.mark.parametrize(

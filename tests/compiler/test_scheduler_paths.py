@@ -230,6 +230,15 @@ def test_a_schedule_given_as_an_override_builds_the_same_kernel(name):
     assert again.cuda_source == first.cuda_source
 
 
+@pytest.mark.parametrize("name", ["cluster", "odd rows", "norm backward, warps on a row"])
+def test_asking_for_later_rows_stays_within_the_tensor(name, device):
+    """The emulator reads each address that is asked for."""
+    path = PATHS[name]
+    overrides = {0: {"lookahead": 1}}
+    kernel_plan, _ = run(path.build, path.args(device), device, target=path.target, overrides=overrides)
+    assert "prefetch_to_l2" in kernel_plan.segments[0].cuda_source
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("length", [65536, 100003, 262144])
 def test_blocks_that_end_at_different_times_still_exchange_their_states(length):

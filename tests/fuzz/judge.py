@@ -160,7 +160,7 @@ def _through_backend(program, calls, device):
         return torch.compile(function_of(program.source), backend=backend, dynamic=is_symbolic or None, fullgraph=True)
 
     compiled = compiled_by("thunder_fuser")
-    for call in calls:
+    for call in (*calls, *calls[:2] * 2):  # Repeated calls take a whole launcher.
         try:
             actual = observe(compiled, call.program, call.seed, device)
         except Exception as error:

@@ -41,6 +41,7 @@ def check_values(seeds, device, note):
             if segment.cuda_source:
                 override = rng.choice([*segment.alternatives(), segment.schedule])
                 overrides[at] = override | ({"backwards": rng.random() < 0.5} if "backwards" in override else {})
+                overrides[at] |= {"lookahead": rng.randrange(3)} if "lookahead" in override else {}
         segments = compile_graph(graph, made.layouts(), target, replace(settings, overrides=overrides)).segments
         threads = sum(launch.grid * launch.block for s in segments if s.cuda_source for launch in s.launches)
         overrides = overrides if device == "cuda" or threads <= MOST_EMULATED_THREADS else {}

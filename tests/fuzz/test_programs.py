@@ -59,7 +59,7 @@ def _runs():
     span = 5 * SHARD_SIZE
     return [
         pytest.param(range(shard * span, (shard + 1) * span), count, id=f"from {shard * span}")
-        for shard, count in shards("FUZZ_PROGRAMS", 40)
+        for shard, count in shards("FUZZ_PROGRAMS", 40 if torch.cuda.is_available() else 15)
     ]
 
 

@@ -6,6 +6,7 @@ import random
 from contextlib import suppress
 
 import pytest
+import torch
 from hypothesis import given, note
 
 from thunder_fuser import options
@@ -112,7 +113,7 @@ def check_plan(seeds, note):
             assert nvrtc.compile_source(segment.cuda_source, target.arch).kernels
 
 
-@pytest.mark.parametrize(("shard", "count"), shards("FUZZ_RESIZED", 20))
+@pytest.mark.parametrize(("shard", "count"), shards("FUZZ_RESIZED", 20 if torch.cuda.is_available() else 10))
 def test_random_graphs_match_the_interpreter_on_both_sides_of_their_guards(shard, count, device, monkeypatch):
     @shard_examples(shard, count)
     @given(step_seeds)

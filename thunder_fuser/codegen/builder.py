@@ -76,6 +76,7 @@ class KernelBuilder:
         self.simplify = simplify  # False under DISABLE=expr_simplify.
         self.scope = Scope(None, [], sealed=True)
         self.results: dict[Node, Expression] = {}  # The value of each finished reduction; it may hold placeholders.
+        self.streams_stores = False  # Vector stores leave the caches to what the kernel still has to read.
         self._names = Names()
         self.parameters = Parameters(memory, self._names)
         self._shared_bytes = 0

@@ -104,6 +104,8 @@ def _expression(builder: KernelBuilder, term: Term, args: list[Expression]) -> E
             return _reduce_segment(builder, None, term, args)
         case "logistic":
             return intrinsics.approx_falling_logistic(args[0])
+        case "coarse_tanh":
+            return elementwise.cast(intrinsics.coarse_tanh(args[0]), torch.float32, term.dtype)
         case "after":
             return args[0]
         case "reduced":

@@ -50,6 +50,8 @@ def emit_streamed(
 
     def emit_batch(batch: ThreadLoop) -> None:
         held = load_into_registers(batch, [work]) if loads_early else []
+        if loads_early and work.feeds and not held:  # Nothing else would overlap the waits for a reduction's operands.
+            held = load_into_registers(batch, [work], cached=True)
         emit_held(batch, work, [*held, *prepare(batch, held)] if prepare else held, active)
 
     if positions.stride is None:
@@ -117,6 +119,17 @@ def _emit_checked_indices(loop: ThreadLoop, held: Held) -> None:
     emit_values(loop.builder, next(iter(held.places)).args)
 
 
+def prefetch_streams(loop: ThreadLoop, works: Sequence[Work]) -> None:
+    """Asks L2 for the vectors that `works` stream, except those whose address has to be loaded first."""
+    builder = loop.builder
+    with loop.each_position():
+        for access, places in _early_loads(loop, works, cached=False).items():
+            if not next(iter(places)).args:
+                pointer, offset = builder.parameters.input(access.node), builder.index(access.base)
+                with builder.when(builder.predicate(access.predicate)):
+                    builder.run(intrinsics.prefetch_to_l2(pointer, offset))
+
+
 # ---- Registers
 
 
@@ -174,7 +187,8 @@ def keep_between_passes(loop: ThreadLoop, works: Sequence[Work], loaded: Sequenc
 
 
 def _instructions(term: Term) -> int:
-    return OPS["exp" if term.op == "logistic" else term.op].cost if term.op in (*OPS, "logistic") else 0
+    op = "exp" if term.op in ("logistic", "coarse_tanh") else term.op
+    return OPS[op].cost if op in OPS else 0
 
 
 def _keep(loop: ThreadLoop, term: Term, work: Work) -> Held:

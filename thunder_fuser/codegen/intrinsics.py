@@ -76,6 +76,10 @@ def approx_falling_logistic(x: Expression) -> Call:
     return _function("approx_falling_logistic", FLOAT, (FLOAT, x))
 
 
+def coarse_tanh(x: Expression) -> Call:
+    return _function("coarse_tanh", FLOAT, (FLOAT, x))
+
+
 def checked_index(position: Expression, extent: Expression, failed: Expression) -> Call:
     return _function("checked_index", INDEX, (INT64, position), (INDEX, extent), (BOOL, failed), template=[INDEX])
 
@@ -131,11 +135,23 @@ def load_async(
     return _function("load_async_if", VOID, (BOOL, predicate), *arguments, template=shape)
 
 
-def store(pointer: Expression, offset: Expression, shape: AccessShape, value: Expression, combine: str = "set") -> Call:
+def prefetch_to_l2(pointer: Expression, offset: Expression) -> Call:
+    return _function("prefetch_to_l2", VOID, (pointer.type, pointer), (INDEX, offset))
+
+
+def store(
+    pointer: Expression,
+    offset: Expression,
+    shape: AccessShape,
+    value: Expression,
+    combine: str = "set",
+    *,
+    streaming: bool = False,
+) -> Call:
     """Any other `combine` joins the value with the one in memory, by the atomics of atomics.cuh."""
     element = unpacked(_element(pointer))
     stored = Vec(element, shape[0]) if shape else element
-    name = "store" if combine == "set" else f"atomic_{combine}"
+    name = f"atomic_{combine}" if combine != "set" else "store_streaming" if streaming else "store"
     return _function(name, VOID, (pointer.type, pointer), (INDEX, offset), (stored, value), template=shape)
 
 

@@ -49,6 +49,7 @@ def emit_map(
     builder: KernelBuilder, analysis: Analysis, schedule: MapSchedule, lanes: Lanes, threads: RowThreads
 ) -> None:
     """The work on the batch that `threads.part` numbers."""
+    builder.streams_stores = analysis.has_op("take")  # A row of a table may be taken again.
     loops = RowCover(builder, analysis, lanes, {}, threads, schedule.unroll).loops
     with builder.phase(pass_phase(0)):
         for loop in loops:

@@ -40,7 +40,8 @@ _ColumnSums = list[dict[State, Expression]]
 def lower_resident_rows(analysis: Analysis, schedule: ResidentRowSchedule, builder: KernelBuilder) -> list[Kernel]:
     part = Var("part", schedule.blocks) if schedule.blocks > 1 else None
     rows = RowKernel(builder, analysis, schedule, part, needs_count=True)
-    builder.widen_index(2 * rows.groups * schedule.rows * schedule.stages)
+    builder.widen_index(2 * rows.groups * schedule.rows * (schedule.stages + schedule.lookahead))
+    builder.streams_stores = schedule.hold == "shared"  # The slots leave little of L1, and broadcast operands need it.
     # Every block gets the same number of groups, give or take one.
     samples = rows.sample.extent
     trips = ceil_div(rows.groups, blocks_per_sample(schedule, typical(samples), builder.target))
@@ -96,6 +97,8 @@ def _stride_over_groups(
         if prefetch is not None and stage:
             builder.bind(stage, builder.define("stage", trip % stages, COUNTER))
             builder.run(call(prefetch, group + ahead * blocks, (trip + ahead) % stages))
+        if rows.looks_ahead:
+            rows.look_ahead(group + (ahead + rows.schedule.lookahead) * blocks, groups)
         active = rows.begin_row(group)
         rows.load_row(slots)
         for pass_index in range(rows.analysis.passes):

@@ -12,7 +12,9 @@ from collections.abc import Sequence
 from ..indexing import Var, extent_of
 from ..indexing.integers import ceil_div
 from ..scheduling.analysis import Analysis, Level, demand
+from ..scheduling.schedulers.registers import MAX_BLOCKS_PER_SM
 from ..scheduling.schedules import RowSchedule, shares_results
+from ..scheduling.target import Target
 from . import intrinsics
 from .builder import Kernel, KernelBuilder
 from .cluster import Cluster
@@ -39,17 +41,25 @@ def lower_rows(parts: Sequence[tuple[Analysis, RowSchedule]], builder: KernelBui
     for at, block in enumerate(each_part(builder, BLOCK_INDEX, grids)):
         rows = RowKernel(builder, parts[at][0], schedule, None, needs_count=False)
         rows.store_results(_emit_passes(rows, block, None))
-    return [builder.finish(sum(grids), schedule.threads, blocks_per_sm=_launch_bound(schedule))]
+    return [
+        builder.finish(sum(grids), schedule.threads, blocks_per_sm=_launch_bound(analysis, schedule, builder.target))
+    ]
 
 
-def _launch_bound(schedule: RowSchedule) -> int | None:
-    """Without a bound, ptxas may delay the early loads that `hold_cached` asks for, to fit more blocks on an SM."""
-    return 1 if schedule.hold_cached else None
+def _launch_bound(analysis: Analysis, schedule: RowSchedule, target: Target) -> int | None:
+    """Without a bound, ptxas may delay a held row's loads, or those that `hold_cached` asks for, to save registers."""
+    if schedule.hold_cached:
+        return 1
+    blocks, spare_threads = divmod(target.tuning.normalization.cluster_threads_per_sm, schedule.threads)
+    is_bounded = schedule.blocks > 1 and schedule.hold == "registers" and not spare_threads and not analysis.scans
+    return min(blocks, MAX_BLOCKS_PER_SM) if is_bounded else None
 
 
 def _emit_passes(rows: RowKernel, group: Expression, cluster: Cluster | None) -> Expression | None:
     """Returns whether the thread is active."""
     slots = rows.allocate_slots()
+    if rows.looks_ahead:
+        rows.look_ahead(group + rows.schedule.lookahead, rows.builder.size("groups", rows.groups))
     active = rows.begin_row(group)
     rows.load_row(slots)
     for pass_index in range(rows.analysis.passes):
@@ -65,11 +75,11 @@ def _lower_one(analysis: Analysis, schedule: RowSchedule, builder: KernelBuilder
     is_split = part is not None and not is_cluster and bool(analysis.reductions())
     rows = RowKernel(builder, analysis, schedule, part, needs_count=is_split)
     grid = rows.groups * schedule.blocks
-    builder.widen_index(2 * grid * schedule.rows)
+    builder.widen_index(2 * (grid + schedule.lookahead) * schedule.rows)
 
     group = _define_group(rows, part, is_split=is_split)
     cluster = Cluster(rows, part) if part and is_cluster else None
-    active, blocks_per_sm = _emit_passes(rows, group, cluster), _launch_bound(schedule)
+    active, blocks_per_sm = _emit_passes(rows, group, cluster), _launch_bound(analysis, schedule, builder.target)
     if part and is_split:
         partials = _store_partials(rows, part)
         first = builder.finish(grid, schedule.threads, blocks_per_sm=blocks_per_sm)

@@ -12,7 +12,7 @@ from ..scheduling.schedules import RowMapping
 from ..scheduling.target import WARP
 from . import intrinsics
 from .builder import KernelBuilder
-from .holding import SharedSlots
+from .holding import SharedSlots, prefetch_streams
 from .kernel_ir.expressions import THREAD_INDEX, Cast, Expression, Variable, select
 from .kernel_ir.types import BOOL, COUNTER
 from .phases import LOADS, barrier_phase
@@ -49,6 +49,7 @@ class RowKernel:
         self.sample = Var("sample", extent_of(analysis.batch_axes))  # `row` counts within it.
         self.row = Var("row", extent_of(self.kept_axes))
         self.groups = ceil_div(self.row.extent, schedule.rows)
+        self.looks_ahead = bool(schedule.lookahead and self.kept_axes and schedule.hold != "none")
         # A parameter that nothing reads would only cost time in the launch.
         is_read = needs_count or schedule.rows > 1 or schedule.backwards
         self.row_count = builder.size("rows", self.row.extent, dynamic=is_read)
@@ -95,6 +96,13 @@ class RowKernel:
         builder.define_axes(self.row, self.kept_axes)
         self.cover.define_bounds()
         return active
+
+    def look_ahead(self, group: Expression, groups: Expression) -> None:
+        """Starts a later group's rows on their way to L2, so that memory works while this block computes and waits."""
+        builder, main = self.builder, self.cover.main
+        with builder.phase(LOADS), builder.when(group < groups, sealed=True):
+            self.begin_row(group)
+            prefetch_streams(main, self.passes.works[main])
 
     def load_row(self, slots: SharedSlots | None) -> None:
         """Starts all the loads that can be made ahead of the passes, and then waits for those into `slots`."""

@@ -173,7 +173,9 @@ class _VectorStore:
     def call(self, builder: KernelBuilder, vector: Expression) -> Call:
         pointer, offset = builder.parameters.output(self.access.node), builder.index(self.access.base)
         combine = self.scatter.combine if self.scatter else "set"
-        return intrinsics.store(pointer, offset, shape_of(self.access), vector, combine)
+        return intrinsics.store(
+            pointer, offset, shape_of(self.access), vector, combine, streaming=builder.streams_stores
+        )
 
 
 def _vector_stores(lanes: Lanes, stores: Sequence[Store]) -> dict[Store, tuple[_VectorStore, Expr]]:

@@ -46,16 +46,20 @@ def approximable(nodes: Sequence[Node], stored: Collection[Node]) -> set[Node]:
 def shared_products(nodes: Sequence[Node], stored: Collection[Node]) -> set[Node]:
     """Products that must not be contracted into a fused multiply-add, since their users would see different values.
 
-    With y = x * scale, a contracted y - max(y) is not zero at the maximum, and its exp() can overflow.
+    With y = x * scale, a contracted y - max(y) is not zero at the maximum, and its exp() can overflow. That holds too
+    in a backward that computes y again and reads its maximum, so no product is contracted with such a difference.
     """
     consumers, shared = _consumers(nodes), set()
+    shifted_exponents: set[Node] = set()
     for node in reversed(nodes):
         users = consumers[node]
+        if node.op == "sub" and any(user.op in ("exp", "sum_exp") or user in shifted_exponents for user in users):
+            shifted_exponents.add(node)
         passes_on = [u for u in users if OPS[u.op].exact or OPS[u.op].kind not in (Kind.ELEMENTWISE, Kind.REDUCTION)]
         if (
             len(users) + (node in stored) > 1
             or any(u in shared for u in passes_on)
-            or any(user.op in ("sum_exp", "var") for user in users)
+            or any(user.op in ("sum_exp", "var") or user in shifted_exponents for user in users)
         ):
             shared.add(node)
     return {node for node in shared if node.op == "mul" and node.dtype.is_floating_point}

@@ -144,6 +144,9 @@ class Analysis:
     def bytes_moved(self) -> int:
         return self.bytes_of(self.loads) + self.bytes_of(self.stores)
 
+    def has_op(self, op: str) -> bool:
+        return any(node.op == op for node in self.nodes)
+
     def misalignment(self, node: Node) -> int:
         """As `Problem.misalignment`, but a unit that is written in place lies where its argument does."""
         return self.problem.misalignment(self.in_place.get(node, node))

@@ -84,6 +84,7 @@ class RowMapping:
     _: KW_ONLY
     hold: Hold = "none"  # Where the row stays between passes. With "none", each pass reads it again.
     hold_cached: bool = False  # Load broadcast operands into registers along with the row, not where they are used.
+    lookahead: int = 0  # A block asks L2 for the rows of the group, or a resident block's trip, this much later.
     backwards: bool = False
 
     @property
@@ -195,7 +196,7 @@ Schedule = MapSchedule | RowSchedule | ResidentRowSchedule | ColumnSchedule | Ti
 # An override may give the fields of both schedules by rows, as stored repros do, and `resident` chooses between them.
 # These are the values with which a field that the chosen one lacks has no effect.
 _NEUTRAL_ROW_FIELDS = {"blocks": 1, "resident": 0, "stages": 1}
-_MAY_BE_ZERO = ("inner_axes", "resident")
+_MAY_BE_ZERO = ("inner_axes", "resident", "lookahead")
 
 
 def overridden(schedule: Schedule, override: Override, analysis: Analysis, target: Target) -> Schedule:

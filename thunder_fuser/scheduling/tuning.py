@@ -3,8 +3,8 @@
 Only the H100 has a record so far, and the defaults below are its values. A record for another card gives the fields in
 which it differs. None of these numbers decides whether a kernel is correct.
 
-The numbers for scans, scatters, top-k, few-row products, unrolled reductions and resident clusters are estimates for
-the H100, and have not been timed.
+Those marked H200 were chosen on that card, which shares the H100's record. Those for scans, expansions and resident
+clusters are estimates: their kernels were timed on an H100, but no other values were.
 """
 
 from __future__ import annotations
@@ -28,6 +28,8 @@ class CostTuning:
     instructions_per_launch: int = 10**8
     # Up to this many instructions for an element hide behind its memory accesses, so recomputing them is free.
     free_instructions: int = 40
+    # The taps of a filter may repeat this many instructions for an element. Neighbouring lanes share some of them.
+    tapped_instructions: int = 160
     # A tensor counts as large if L2 cannot hold this many of its size.
     large_tensors_per_l2: int = 4
 
@@ -69,7 +71,7 @@ class PointwiseTuning:
     # Mapping by columns needs at least this many rows.
     min_column_rows: int = 32
     # A block that is mapped by columns has this many threads.
-    column_threads: int = 256
+    column_threads: int = 128  # H200
     # A thread that is mapped by columns takes this many rows.
     column_unroll: int = 4
 
@@ -78,6 +80,8 @@ class PointwiseTuning:
 class TransposeTuning:
     # A block has this many threads.
     threads: int = 128
+    # It has this many if there are broadcast operands, so that each thread uses its loads of them more often.
+    threads_with_broadcasts: int = 64  # H200
     # Contiguous runs need this many elements, or most of a tile would be empty and the caches would do as well.
     min_run: int = 16
     # A vector of a tile has at most this many lanes.
@@ -118,6 +122,8 @@ class ReductionTuning:
     long_row_vectors: int = 6144
     # From this many vectors in a row on, few rows are better split over usual blocks than given the largest.
     split_row_vectors: int = 2**15
+    # A thread takes in at least this many vectors for each word of its states, unless a row has only a warp.
+    vectors_per_state_word: int = 2  # H200
     # A row of up to this many bytes may go to a single thread.
     one_thread_row_bytes: int = 32
     # Across rows, a block is a warp wide once the results make this many vectors.
@@ -170,6 +176,10 @@ class NormalizationTuning:
     cluster_block_bytes: int = 32 * 1024
     # A block's share of a long row is brought down to this many bytes if the card would otherwise be mostly idle.
     idle_card_block_bytes: int = 8 * 1024
+    # A cluster that looks ahead asks L2 for the row that lies this many bytes further on for each SM.
+    lookahead_bytes_per_sm: int = 32 * 1024  # H200
+    # A cluster that holds its row in registers is bounded to this many threads on an SM, if whole blocks make them.
+    cluster_threads_per_sm: int = 1024  # H200
     # For a row of more than this many vectors, autotuning also tries a cluster of two blocks.
     cluster_trial_vectors: int = 2048
 
@@ -180,6 +190,8 @@ class ResidentTuning:
 
     # Short rows share a block of this many threads.
     block_threads: int = 256
+    # They share a block of this many if they are not prefetched, since smaller blocks leave fewer registers unused.
+    loading_block_threads: int = 128  # H200
     # A thread takes this many columns, if it has the choice and rows are prefetched.
     few_columns: int = 8
     # A thread takes this many columns if rows are not prefetched, so that only its own loads are in flight.
@@ -194,7 +206,7 @@ class ResidentTuning:
     base_registers: int = 32
     # This many threads on an SM hide the wait at a row's barrier, and leave each of them 80 registers.
     threads_per_sm: int = 768
-    # This many threads on an SM are enough where a row fits in a warp and needs no barrier.
+    # This many threads on an SM are enough where a row is prefetched, fits in a warp and needs no barrier.
     threads_per_sm_without_barrier: int = 512
     # An SM gets at most this many threads, since more only add partial sums.
     max_threads_per_sm: int = 1024

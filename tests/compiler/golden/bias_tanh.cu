@@ -31,7 +31,7 @@ extern "C" __global__ void __launch_bounds__(128) pointwise_add_tanh(
       Vec<float, 8> y0;
       const auto v0 = load<8>(in1, i % 512 * 8);
       #pragma unroll
-      for (int e = 0; e < 8; ++e) y0[e] = approx_tanh(held0[u][e] + v0[e]);
+      for (int e = 0; e < 8; ++e) y0[e] = round_bf16(coarse_tanh(held0[u][e] + v0[e]));
       store<8>(out0, i * 8, y0);
     }
   }

@@ -1,4 +1,4 @@
-// ResidentRowSchedule(inner_axes=0, vector=8, peel=False, row_threads=512, rows=1, unroll=1, hold='shared', hold_cached=False, backwards=True, resident=2, stages=3, blocks=1)
+// ResidentRowSchedule(inner_axes=0, vector=8, peel=False, row_threads=512, rows=1, unroll=1, hold='shared', hold_cached=False, lookahead=0, backwards=True, resident=2, stages=3, blocks=1)
 // kept axes: a0[16384]
 // reduction axes: a1[4096]
 // load in0[a0 * 4096 + a1] (streamed)
@@ -116,7 +116,7 @@ extern "C" __global__ void __launch_bounds__(512, 2) normalization_sub_sum_div(
         sum3[e].add(v3[e]);
         y0[e] = t6;
       }
-      store<8>(out0, row * 4096 + i * 8, y0);
+      store_streaming<8>(out0, row * 4096 + i * 8, y0);
     }
     ++trip;
   }

@@ -1,4 +1,4 @@
-// RowSchedule(inner_axes=0, vector=8, peel=True, row_threads=320, rows=1, unroll=1, hold='registers', hold_cached=False, backwards=False, blocks=4)
+// RowSchedule(inner_axes=0, vector=8, peel=True, row_threads=320, rows=1, unroll=1, hold='registers', hold_cached=False, lookahead=0, backwards=False, blocks=4)
 // kept axes: a0[4096]
 // reduction axes: a1[50257]
 // load in0[a0 * 50257 + a1] (streamed)

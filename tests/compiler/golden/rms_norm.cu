@@ -1,4 +1,4 @@
-// RowSchedule(inner_axes=0, vector=8, peel=False, row_threads=128, rows=1, unroll=1, hold='registers', hold_cached=False, backwards=False, blocks=1)
+// RowSchedule(inner_axes=0, vector=8, peel=False, row_threads=128, rows=1, unroll=1, hold='registers', hold_cached=False, lookahead=0, backwards=False, blocks=1)
 // kept axes: a0[16384]
 // reduction axes: a1[4096]
 // load in0[a0 * 4096 + a1] (streamed)

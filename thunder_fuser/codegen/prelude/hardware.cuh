@@ -108,6 +108,12 @@ DEVICE float approx_div(float a, float b) {
   return a;
 }
 
+// Its relative error is under 2^-11, which is at most an eighth of a bfloat16's last place.
+DEVICE float coarse_tanh(float x) {
+  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 // ---- Global memory. Every access goes through these, at an address that is a multiple of its size.
 
 template <int Bytes> struct Chunk { alignas(Bytes) unsigned words[Bytes / 4]; };
@@ -120,6 +126,14 @@ template <int Bytes> DEVICE Chunk<Bytes> read_global(const void* address) {
 template <int Bytes> DEVICE void write_global(void* address, Chunk<Bytes> chunk) {
   *static_cast<Chunk<Bytes>*>(address) = chunk;
 }
+// A write that leaves the caches to the data which the kernel still has to read.
+DEVICE void stream_global(void* address, Chunk<16> chunk) {
+  asm volatile("st.global.L1::no_allocate.v4.u32 [%0], {%1, %2, %3, %4};"
+               ::"l"(address), "r"(chunk.words[0]), "r"(chunk.words[1]), "r"(chunk.words[2]), "r"(chunk.words[3])
+               : "memory");
+}
+// Starts to bring the sector at `address` into L2, and does not wait for it.
+DEVICE void prefetch_global(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
 DEVICE void add_global(float* address, float x) { atomicAdd(address, x); }
 DEVICE void add_global(double* address, double x) { atomicAdd(address, x); }

@@ -140,7 +140,7 @@ DEVICE float approx_log1p(float x) {
   return fabsf(x) < 0.0625f ? small : flushed_log2(1.0f + x) * 0.693147181f;
 }
 
-// The instruction tanh.approx is off by 5e-4, which 1 + tanh(x) would magnify far past a 16-bit rounding.
+// This is for a result that is not rounded at once. 1 + tanh(x) would magnify the error of `coarse_tanh` too far.
 DEVICE float approx_tanh(float x) {
   const float large = 1.0f - 2.0f * flushed_reciprocal(flushed_exp2(x * (2 * LOG2_E)) + 1.0f);
   const float small = x * (1.0f - x * x * (1.0f / 3));

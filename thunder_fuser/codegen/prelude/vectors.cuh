@@ -119,7 +119,9 @@ DEVICE void load_async_if(bool wanted, Packed<T, N>& slot, const T* data, Index 
   else slot = {};
 }
 
-template <int N, int Align = N, class T, class Index>
+template <class T, class Index> DEVICE void prefetch_to_l2(const T* data, Index at) { prefetch_global(data + at); }
+
+template <int N, int Align = N, bool Streaming = false, class T, class Index>
 DEVICE void store(T* data, Index at, const Vec<Computed<T>, N>& values) {
   constexpr int BYTES = Align * sizeof(T) < 16 ? Align * sizeof(T) : 16;
   const Packed<T, N> packed = pack<T>(values);
@@ -128,8 +130,13 @@ DEVICE void store(T* data, Index at, const Vec<Computed<T>, N>& values) {
     Chunk<BYTES> chunk;
 #pragma unroll
     for (int w = 0; w < (BYTES + 3) / 4; ++w) chunk.words[w] = packed.words[byte / 4 + w] >> byte % 4 * 8;
-    write_global<BYTES>(reinterpret_cast<char*>(data + at) + byte, chunk);
+    if constexpr (Streaming && BYTES == 16) stream_global(reinterpret_cast<char*>(data + at) + byte, chunk);
+    else write_global<BYTES>(reinterpret_cast<char*>(data + at) + byte, chunk);
   }
+}
+template <int N, int Align = N, class T, class Index>
+DEVICE void store_streaming(T* data, Index at, const Vec<Computed<T>, N>& values) {
+  store<N, Align, true>(data, at, values);
 }
 template <class T, class Index> DEVICE void store(T* data, Index at, Computed<T> value) {
   store<1>(data, at, Vec<Computed<T>, 1>{{value}});

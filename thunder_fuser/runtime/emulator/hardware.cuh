@@ -61,6 +61,7 @@ float flushed_exp2(float x) EMULATOR_SYMBOL(flushed_exp2);
 DEVICE float flushed_log2(float x) { return log2f(x); }
 float flushed_reciprocal(float x) EMULATOR_SYMBOL(flushed_reciprocal);
 DEVICE float approx_div(float a, float b) { return a / b; }
+DEVICE float coarse_tanh(float x) { return tanhf(x); }
 
 // ---- Global memory
 
@@ -76,6 +77,9 @@ template <int Bytes> DEVICE Chunk<Bytes> read_global(const void* address) {
 template <int Bytes> DEVICE void write_global(void* address, Chunk<Bytes> chunk) {
   emulator_write(address, &chunk, Bytes);
 }
+DEVICE void stream_global(void* address, Chunk<16> chunk) { write_global(address, chunk); }
+// It reads, so that an address outside its buffer is found.
+DEVICE void prefetch_global(const void* address) { read_global<1>(address); }
 
 // No other thread runs between the read and the write.
 template <class T> DEVICE void add_global(T* address, T x) {

@@ -2,7 +2,8 @@
 
 before:  y = cumsum(x), where x is [4194304]
 after:   chunks = reshape(x, [1024, 4096])
-         y = cumsum(chunks, axis=1) + broadcast(shifted(cumsum(sum(chunks, axes=[1]))))
+         before = shifted(cumsum(sum(chunks, axes=[1])))
+         y = cumsum(chunks, with `before` added to the first element of each, axis=1)
 """
 
 from __future__ import annotations
@@ -52,15 +53,21 @@ def _scan(g: ExpandingBuilder, op: str, x: Node, axis: int, *, is_innermost: boo
         _padded(g, x, axis, 0, count * size - length, identity),
         shape=(*x.shape[:axis], count, size, *x.shape[axis + 1 :]),
     )
-    within = g.apply(op, chunks, axis=axis + 1)
     kept = [at for at in range(len(chunks.shape)) if at != axis + 1]
+
+    def before_each(totals: Node) -> Node:
+        before = _scan(g, op, _padded(g, totals, axis, 1, -1, identity), axis, is_innermost=is_innermost)
+        return g.broadcast(before, shape=chunks.shape, axes=kept)
+
     if op in _FORMS:
-        totals = g.apply(_FORMS[op][0], chunks, axes=[axis + 1])
-    else:
+        reduction, join = _FORMS[op]
+        before = before_each(g.apply(reduction, chunks, axes=[axis + 1]))
+        is_first = g.eq(g.along(g.count(size, torch.int32), chunks.shape, axis + 1), 0)
+        joined = g.apply(op, g.where(is_first, g.apply(join, before, chunks), chunks), axis=axis + 1)
+    else:  # No reduction gives these totals, so they are the ends of the chunks' own scans.
+        within = g.apply(op, chunks, axis=axis + 1)
         totals = g.reshape(g.narrow(within, axis + 1, size - 1, size), shape=[chunks.shape[at] for at in kept])
-    before = _scan(g, op, _padded(g, totals, axis, 1, -1, identity), axis, is_innermost=is_innermost)
-    before = g.broadcast(before, shape=chunks.shape, axes=kept)
-    joined = g.apply(_FORMS[op][1], before, within) if op in _FORMS else _logaddexp(g, before, within)
+        joined = _logaddexp(g, before_each(totals), within)
     return g.narrow(g.reshape(joined, shape=(*x.shape[:axis], count * size, *x.shape[axis + 1 :])), axis, 0, length)
 
 

@@ -108,7 +108,8 @@ class Inliner:
             return self._source(node, index, operands)
         if node.op == "clone":
             return operands[0]
-        return cheaper(self.terms, self.terms.make(node.op, tuple(operands), node.dtype, self._rounding(node)))
+        term = self.terms.make(node.op, tuple(operands), node.dtype, self._rounding(node))
+        return cheaper(self.terms, term, approx_math=self.problem.settings.approx_math)
 
     def _rounding(self, node: Node) -> Rounding:
         if node in self.problem.approximable and OPS[node.op].cuda_approx:

@@ -3,6 +3,7 @@
 bf16(float(a) * float(b))   ->  a * b in bfloat16, which has the same bits, and is one instruction
 x[j - 1] if j >= 1 else 0   ->  the load alone, which gives zero where its predicate fails
 1 / (1 + exp(y))            ->  one term, if it may be approximate, since the sum spares both ops their range checks
+bf16(tanh(x))               ->  the card's own tanh, since the rounding is far coarser
 """
 
 from __future__ import annotations
@@ -18,12 +19,16 @@ from .terms import Rounding, Term, Terms
 NATIVE_IN_BFLOAT16 = ("add", "sub", "mul")
 
 
-def cheaper(terms: Terms, term: Term) -> Term:
+def cheaper(terms: Terms, term: Term, *, approx_math: bool) -> Term:
     (x, *_) = term.args
     if term.op == "cast" and (x.dtype, term.dtype) == (torch.float32, torch.bfloat16) and x.op in NATIVE_IN_BFLOAT16:
         a, b = (_in_bfloat16(terms, operand) for operand in x.args)
         if a and b:
             return terms.make(x.op, (a, b), term.dtype, Rounding.DEFAULT)
+    # This ignores the other uses of the tanh, so that a backward that computes it again rounds it as the forward did.
+    tanh = x if term.op == "cast" else term
+    if approx_math and term.dtype == torch.bfloat16 and tanh.op == "tanh" and tanh.dtype != torch.float64:
+        return terms.make("coarse_tanh", tanh.args, term.dtype, None)
     if term.op == "reciprocal" and term.detail is Rounding.APPROXIMATE and x.op == "add" and x.dtype == torch.float32:
         for one, power in (x.args, x.args[::-1]):
             if one.op == "constant" and one.detail == 1 and power.op == "exp":

@@ -68,9 +68,8 @@ class Problem:
     written_to: dict[Node, Node] = field(default_factory=dict)
     materialized: set[Node] = field(default_factory=set)  # Values that must not be inlined into their readers.
     stacks: set[Node] = field(default_factory=set)  # Values that are put together from several reductions' results.
-    chunk_sums: set[Node] = field(
-        default_factory=set
-    )  # Sums of a few neighbours, which a kernel with other rows may take.
+    # Sums of a few neighbours, which a kernel with other rows may take.
+    chunk_sums: set[Node] = field(default_factory=set)
     could_sum_in_chunks: bool = False  # Whether `sums_in_chunks` makes any difference.
     library: dict[Node, Library] = field(default_factory=dict)  # The call behind each library result.
     strides: dict[Node, Shape] = field(default_factory=dict)  # The strides that each node has if it is stored.

@@ -64,6 +64,7 @@ class _HeldRows:
         chosen = self._in_registers(blocks) or self._in_shared_memory(blocks)
         if chosen is None:
             return None
+        chosen = replace(chosen, lookahead=self._lookahead(blocks))
         grid = ceil_div(self.rows, chosen.rows) * blocks
         estimate = cost(self.target, self.analysis.bytes_moved + self.lanes.wasted_bytes(self.target), grid)
         return Choice(chosen, estimate, self._alternatives(chosen), tuple(self.reasons))
@@ -83,6 +84,15 @@ class _HeldRows:
         outcome = f"so a cluster of {blocks} blocks shares each row" if blocks > 1 else "but it gets no cluster"
         self.reasons.append(f"{why}, {outcome}")
         return blocks
+
+    def _lookahead(self, blocks: int) -> int:
+        """Only a cluster with sums of neighbours gains. Other kernels have enough threads to keep memory busy."""
+        row_bytes = self.lanes.typical_count * self.vector_bytes
+        ahead = ceil_div(self.tuning.lookahead_bytes_per_sm * self.target.sms, row_bytes)
+        if blocks == 1 or not self.analysis.reductions(Level.CHUNK) or self.rows <= ahead:
+            return 0
+        self.reasons.append("its many sums leave room for few clusters, so each asks L2 for a later row first")
+        return ahead
 
     def _in_registers(self, blocks: int) -> RowSchedule | None:
         vectors = ceil_div(self.lanes.typical_count, blocks)
@@ -115,6 +125,8 @@ class _HeldRows:
         vectors, why = tuning.held_bytes // self.vector_bytes, f"about {tuning.held_bytes} bytes a thread are best"
         if self.lanes.typical_count <= tuning.short_row_vectors:
             vectors, why = vectors // 2, "a very short row gets twice the threads, so that loads stay whole cache lines"
+        elif self.analysis.has_op("uniform"):
+            vectors, why = vectors * 2, "random numbers cost many instructions, so fewer threads should have to join"
         return clamp(vectors, 1, tuning.max_wanted_vectors), why
 
     def _most_threads(self, vectors: int) -> int:

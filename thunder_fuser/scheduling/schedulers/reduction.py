@@ -46,6 +46,9 @@ def along_rows(analysis: Analysis, target: Target, *, splittable: bool) -> Choic
     fewest_threads = 1 if is_tiny else min(next_power_of_two(lanes.typical_count), target.tuning.rows.min_threads)
     wanted_threads = next_power_of_two(ceil_div(lanes.typical_count, unroll))
     row_threads = clamp(wanted_threads, fewest_threads, min(most_threads, target.max_threads))
+    if (fewer := _threads_worth_joining(lanes, rows, target)) < row_threads:
+        row_threads = fewer
+        reasons.append(f"its states are many, so joining those of more than {fewer} threads would outweigh the row")
     unroll = min(unroll, ceil_div(lanes.typical_count, row_threads))
 
     block_rows = rows_per_block(row_threads, tuning.min_threads, target)
@@ -96,6 +99,15 @@ def _row_limits(lanes: Lanes, rows: int, target: Target) -> tuple[int, int, str]
     return tuning.threads, unroll, f"a row of {lanes.typical_count:,} vectors gets at most {tuning.threads} threads"
 
 
+def _threads_worth_joining(lanes: Lanes, rows: int, target: Target) -> int:
+    """Each thread shuffles all its states at the end of a row, so it should first take in some vectors for each."""
+    tuning = target.tuning.reduction
+    vectors = lanes.typical_count * lanes.loaded_bytes() // VECTOR_BYTES
+    worth_it = int(vectors / (tuning.vectors_per_state_word * max(state_words(lanes.analysis.reductions()), 1)))
+    to_fill_the_card = ceil_div(tuning.threads_per_sm * target.sms, rows)
+    return max(previous_power_of_two(max(worth_it, WARP)), next_power_of_two(to_fill_the_card))
+
+
 def across_rows(analysis: Analysis, target: Target, *, splittable: bool) -> Choice:
     """Vectors run across rows that are not contiguous. `splittable` allows a second kernel."""
     tuning = target.tuning.reduction
@@ -105,12 +117,21 @@ def across_rows(analysis: Analysis, target: Target, *, splittable: bool) -> Choi
 
     width, why = _block_width(lanes, threads, ceil_div(length, unroll), target, splittable=splittable)
     reasons = [f"rows are not contiguous, so vectors run across them; {why}"]
+    is_underfilled = (
+        target.sms <= ceil_div(lanes.typical_count, width) < target.sms * tuning.saturating_threads / threads
+    )
+    if is_underfilled and not splittable and length >= 2 * threads // width * unroll * tuning.min_trips:
+        threads = min(2 * threads, target.max_threads)
+        reasons.append("its blocks are few and cannot split their rows, so they are twice as deep")
     depth = threads // width
     unroll = min(unroll, next_power_of_two(ceil_div(length, depth)))
 
     blocks, splits = ceil_div(lanes.typical_count, width), 1
     if splittable:
-        splits = _splits(blocks, threads, _column_registers(lanes, unroll, target), length // (depth * unroll), target)
+        trips = length // (depth * unroll)
+        splits = _splits(blocks, threads, _column_registers(lanes, unroll, target), trips, target)
+        if splits > 1:  # The second launch is paid for by now, so an idle SM may as well take a single trip.
+            splits = max(splits, min(trips, target.sms // blocks))
     if splits > 1:
         reasons.append(f"the results alone would leave the card idle, so a second kernel joins {splits} parts of each")
 

@@ -96,6 +96,8 @@ def _wanted_columns(lanes: Lanes, target: Target, *, prefetches: bool) -> tuple[
     row_threads = lanes.typical_count * _columns_per_vector(lanes) / tuning.few_columns
     if WARP < row_threads < tuning.block_threads and lanes.vector > 1:
         return tuning.more_columns, "threads take more columns, since rows that share a block wait at its barrier"
+    if lanes.analysis.has_op("uniform") and row_threads > WARP:
+        return tuning.more_columns, "threads take more columns, since random numbers leave no time for joining many"
     if prefetches:
         return tuning.few_columns, "threads take few columns, since prefetching keeps enough bytes in flight"
     return tuning.few_loaded_columns, "threads take enough columns to keep their own loads in flight"
@@ -124,13 +126,16 @@ def _candidate(
     row_threads = row_threads_for(vectors, max(wanted_columns // per_vector, 1), most_vectors, target, most_threads)
     if not row_threads:
         return None
-    rows = rows_per_block(row_threads, tuning.block_threads, target) if blocks == 1 else 1
+    prefetches, _ = _prefetches(lanes)
+    block_threads = tuning.block_threads if prefetches or row_threads > WARP else tuning.loading_block_threads
+    rows = rows_per_block(row_threads, block_threads, target) if blocks == 1 else 1
     threads, columns = row_threads * rows, ceil_div(vectors, row_threads) * per_vector
     fitting = blocks_that_fit(threads, tuning.base_registers + columns * registers_per_column, target)
     # The registers are only an estimate, so a block of ordinary size gets its chance even if they seem not to fit.
     if not fitting and row_threads > target.tuning.rows.max_threads:
         return None
-    resident = max(min(fitting, _useful_threads_per_sm(row_threads, columns, target) // threads), 1)
+    useful_threads = _useful_threads_per_sm(columns, target, waits=row_threads > WARP or not prefetches)
+    resident = max(min(fitting, useful_threads // threads), 1)
     # Starting at the last row finds in L2 what the kernel before left there.
     return ResidentRowSchedule(
         inner_axes=0,
@@ -145,11 +150,12 @@ def _candidate(
     )
 
 
-def _useful_threads_per_sm(row_threads: int, columns: int, target: Target) -> int:
+def _useful_threads_per_sm(columns: int, target: Target, *, waits: bool) -> int:
+    """`waits` says that each row has a wait to hide, at a barrier or for its loads."""
     tuning = target.tuning.resident
     if columns <= tuning.few_columns:
         return tuning.max_threads_per_sm
-    return tuning.threads_per_sm if row_threads > WARP else tuning.threads_per_sm_without_barrier
+    return tuning.threads_per_sm if waits else tuning.threads_per_sm_without_barrier
 
 
 def _rank(schedule: ResidentRowSchedule, target: Target) -> tuple[int, bool]:
@@ -176,7 +182,9 @@ def _with_prefetching(schedule: ResidentRowSchedule, lanes: Lanes, words: int, t
     demand(stages_that_fit(resident) >= 1, "a row does not fit in shared memory")
     wanted = 1 + ceil_div(tuning.prefetch_bytes, resident * stage_bytes)
     stages = min(wanted, stages_that_fit(resident), tuning.max_stages)
-    return replace(schedule, hold="shared", resident=resident, stages=stages)
+    # Where too few threads hide the wait at the barrier, the copies have to find their rows in L2.
+    is_exposed = schedule.row_threads > WARP and resident * schedule.threads < tuning.threads_per_sm
+    return replace(schedule, hold="shared", resident=resident, stages=stages, lookahead=int(is_exposed))
 
 
 def _cost(lanes: Lanes, schedule: ResidentRowSchedule, words: int, target: Target) -> float:

@@ -47,6 +47,8 @@ def _along_rows(analysis: Analysis, target: Target) -> Choice:
         if must_hold
         else 1
     )
+    if blocks > 1 and analysis.passes > 1:  # Its states need registers too, which a large block has too few of.
+        most, most_threads = 2 * most, most_threads // 2
     row_threads = row_threads_for(ceil_div(lanes.typical_count, blocks), wanted, most, target, most_threads)
     if row_threads:
         block_rows = (

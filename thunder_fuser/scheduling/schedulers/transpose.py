@@ -30,7 +30,8 @@ def schedule(analysis: Analysis, target: Target) -> Choice:
 
     # Whole vectors have to fit both runs.
     vector = common_divisor(widest_vector(analysis), tuning.max_vector, *runs)
-    tile = TileSchedule(vector=vector, threads=min(tuning.threads, target.max_threads))
+    threads = tuning.threads_with_broadcasts if analysis.cached_loads else tuning.threads
+    tile = TileSchedule(vector=vector, threads=min(threads, target.max_threads))
     tile_bytes = tile.edge**2 * sum(load.node.dtype.itemsize for load in analysis.streamed_loads)
     demand(tile_bytes <= target.shared_per_block, "its tiles do not fit in shared memory")
     others = tuple(replace(tile, threads=threads) for threads in (64, 128, 256, 512))

@@ -16,6 +16,7 @@ from collections.abc import Collection, Sequence
 from ...indexing.sizes import typical
 from ...ir import Node
 from ...ir.graph import ancestors
+from ..arguments import VECTOR_BYTES
 from ..target import Target
 
 
@@ -35,6 +36,17 @@ def repeats_too_much_arithmetic(user: Node, value: Node, instructions: int, targ
     tuning = target.tuning.cost
     repeats = typical(user.numel) - typical(value.numel)
     return instructions > tuning.free_instructions and repeats * instructions > tuning.instructions_per_launch
+
+
+def outgrows_memory(user: Node, value: Node, instructions: int, most_elements: int, target: Target) -> bool:
+    """The same for a broadcast that is far larger than any tensor, whose `most_elements` then hide no arithmetic."""
+    if user.op != "broadcast" or 2 * typical(value.numel) > typical(user.numel):
+        return False
+    tuning = target.tuning.cost
+    vectors = typical(user.numel) * value.dtype.itemsize // VECTOR_BYTES
+    unhidden = vectors * instructions - most_elements * tuning.free_instructions
+    launches = 1 + 2 * value.typical_bytes / (tuning.launch_bytes_per_sm * target.sms)
+    return typical(user.numel) > 4 * most_elements and unhidden > launches * tuning.instructions_per_launch
 
 
 def _varies_along_last_axis(broadcast: Node) -> bool:
@@ -59,6 +71,11 @@ def tapped_values(root: Node, units: Collection[Node]) -> dict[Node, int]:
         for value, taps in slices.items()
         if value.args and value not in units and sum(typical(tap.numel) for tap in taps) > typical(value.numel)
     }
+
+
+def repeats_too_much_for_taps(value: Node, taps: int, instructions: int, target: Target) -> bool:
+    tuning, repeated = target.tuning.cost, (taps - 1) * instructions
+    return repeated > tuning.tapped_instructions and repeated * typical(value.numel) > tuning.instructions_per_launch
 
 
 def values_that_repeat_loads(kernels: Sequence[Collection[Node]]) -> set[Node]:

@@ -13,11 +13,18 @@ from __future__ import annotations
 from collections.abc import Collection
 from dataclasses import dataclass
 
+from ...indexing.sizes import typical
 from ...ir import OPS, Kind, Node
 from ...ir.graph import ancestors
 from ..loops.problem import Problem
 from ..target import Target
-from .recompute import narrowest_chain, repeats_too_much_arithmetic, tapped_values
+from .recompute import (
+    narrowest_chain,
+    outgrows_memory,
+    repeats_too_much_arithmetic,
+    repeats_too_much_for_taps,
+    tapped_values,
+)
 
 # A unit has at most this many scalar operations, which bounds a kernel's size and compile time.
 MAX_TERMS = 512
@@ -66,17 +73,17 @@ def choose_units(problem: Problem, target: Target, extra: Collection[Node] = ())
 class _UnitChooser:
     def __init__(self, problem: Problem, target: Target, extra: Collection[Node]) -> None:
         self.problem, self.target, self.extra = problem, target, {*extra, *problem.materialized}
+        self.most_elements = max((typical(node.numel) for node in (*problem.arguments, *problem.stored)), default=0)
         self.inlined: dict[Node, Inlined] = {}
         self.units: dict[Node, CodeSize] = {}
 
     def run(self) -> dict[Node, CodeSize]:
         for node in self.problem.nodes:
-            self._store_what_is_tapped(node)
+            is_unit = OPS[node.op].kind in _NEVER_INLINED or node in self.problem.stored or node in self.extra
+            self._store_what_is_tapped(node, is_unit=is_unit)
             self._cut_costly_operands(node)
             self.inlined[node] = self._measure(node)
-            if node.numel and (
-                OPS[node.op].kind in _NEVER_INLINED or node in self.problem.stored or node in self.extra
-            ):
+            if node.numel and is_unit:
                 self._make_unit([node])
         return dict(sorted(self.units.items(), key=lambda item: item[0].id))
 
@@ -99,14 +106,21 @@ class _UnitChooser:
         size = self._measure(node).size
         return size.terms > MAX_TERMS or size.loads > MAX_LOADS
 
-    def _store_what_is_tapped(self, node: Node) -> None:
-        """If a filter of a filter is too large, this stores the inner result, and not some of the outer taps."""
-        if not self._is_too_large(node):
+    def _store_what_is_tapped(self, node: Node, *, is_unit: bool) -> None:
+        """Stores the operand of a filter if computing it for each tap is too slow, or makes too much code.
+
+        For a filter of a filter that is the inner result, and not some of the outer taps.
+        """
+        is_too_large = self._is_too_large(node)
+        if not is_too_large and not is_unit:
             return
         taps = tapped_values(node, self.units)
         saved_terms = {value: (count - 1) * (self.inlined[value].size.terms - 1) for value, count in taps.items()}
         value = max(saved_terms, key=saved_terms.__getitem__, default=None)
-        if value and 2 * saved_terms[value] >= self._measure(node).size.terms:
+        if value is None:
+            return
+        is_slow = repeats_too_much_for_taps(value, taps[value], self.inlined[value].size.instructions, self.target)
+        if is_slow or (is_too_large and 2 * saved_terms[value] >= self._measure(node).size.terms):
             self._make_unit([value])
             for reader in ancestors(node.args, self.units.__contains__):
                 if reader not in self.units:
@@ -121,7 +135,12 @@ class _UnitChooser:
             if value in self.units or inlined.size.terms <= 1:
                 continue
             is_too_large = self._is_too_large(node) or inlined.reshapes >= MAX_RESHAPES
-            if is_too_large or repeats_too_much_arithmetic(node, value, inlined.size.instructions, self.target):
+            instructions = inlined.size.instructions
+            if (
+                is_too_large
+                or repeats_too_much_arithmetic(node, value, instructions, self.target)
+                or outgrows_memory(node, value, instructions, self.most_elements, self.target)
+            ):
                 self._make_unit(chain)
 
     def _make_unit(self, chain: list[Node]) -> None:
