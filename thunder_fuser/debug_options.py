@@ -55,10 +55,13 @@ COMPILER_OPTIONS: dict[str, dict[str, str]] = {
         "clusters": "Thread block clusters. Long rows are scheduled as for a card that has none.",
         "atomics": "Scatters whose result depends on the order of the threads. They sort their indices instead. "
         "`torch.use_deterministic_algorithms` implies this.",
+        "chunked_loss": "Running a linear layer and its loss in chunks of rows. It has to be in force when the "
+        "function is traced.",
         "size_ranges": "Kernels for ranges of sizes. Each set of sizes is then planned and compiled by itself.",
+        "whole_launcher": "One launcher for a whole forward or backward. Each fusion is then called by itself.",
         "kernel_reuse": "Reusing a kernel that was compiled before.",
         "disk_cache": "Reading and writing the disk cache.",
-        "parallel_compile": "Compiling a fusion's segments in parallel.",
+        "parallel_compile": "Compiling kernels side by side, and those of a graph's later fusions ahead of need.",
         "nvtx": "The NVTX range that each segment has under a profiler.",
         "flight_recorder": "The record on disk of the recent calls, which `thunder-fuser last` reads after a crash.",
         "progress": "The line on a terminal that shows what a long compilation is doing.",

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from tests.backend.support import assert_same, backend, launches, randn
 from tests.frontend.support import fx, jit
 from thunder_fuser import fusions, why_unfused
+from thunder_fuser.program.products import has_few_rows
 
 WAYS = {"jit": jit, "fx": fx, "backend": backend, "dynamic": lambda fn: backend(fn, dynamic=True)}
 FLOAT8 = torch.float8_e4m3fn
@@ -142,6 +143,11 @@ def test_products_of_few_rows_join_the_region(rows, is_fused, wrap, device):
     compiled = assert_fused(wrap, fn, *args, unfused=("linear", "matmul", "mm", "addmm"))
     if wrap is not WAYS["dynamic"]:
         assert (why_unfused(compiled) == []) == (len(fusions(compiled)) == 1) == is_fused
+
+
+def test_a_large_weight_is_left_to_cublas_from_fewer_rows_on():
+    weights = (4096, 1024), (4096, 14336)
+    assert [has_few_rows((rows, 4096), weight) for weight in weights for rows in (4, 8)] == [True, True, True, False]
 
 
 def test_a_view_of_an_intermediate_shows_every_assignment(wrap, device):

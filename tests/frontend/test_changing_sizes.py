@@ -29,7 +29,7 @@ def plans(compilations):
     return sum(subject.startswith("kernels") for subject in compilations)
 
 
-@pytest.mark.parametrize(("way", "learning"), [(jit, 2), (fx, 3)])
+@pytest.mark.parametrize(("way", "learning"), [(jit, 2), pytest.param(fx, 3, marks=pytest.mark.slow)])
 def test_later_lengths_make_no_plan(way, learning, device, compilations):
     compiled = way(step)
     for turn, length in enumerate((9, 11, 14, 12, 17)):

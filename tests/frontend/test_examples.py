@@ -12,6 +12,7 @@ def example(name):
     return runpy.run_path(str(EXAMPLES / f"{name}.py"))
 
 
+@pytest.mark.slow
 def test_the_small_gpt_learns(capsys):
     losses = example("train_gpt")["main"](["--steps", "25", "--layers", "1"])
     assert losses[-1] < 0.7 * losses[0]

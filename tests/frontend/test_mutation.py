@@ -244,7 +244,7 @@ def returned_twice(x, w):
 
 
 @pytest.mark.filterwarnings("error:Thunder does not differentiate")
-@pytest.mark.parametrize("wrap", [jit, fx])
+@pytest.mark.parametrize("wrap", [jit, pytest.param(fx, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("fn", [clipped_parameter, clipped_intermediate, replaced_parameter, cleared_row])
 def test_a_write_under_no_grad_keeps_the_gradient(fn, wrap, device):
     assert_matches_eager(fn, randn(device, 4, 3), randn(device, 4, 3), wrap=wrap)

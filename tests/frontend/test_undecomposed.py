@@ -7,7 +7,17 @@ import torch
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
-from tests.frontend.support import assert_as_accurate_as_eager, assert_matches_eager, fx, jit, launches, randn, work
+from tests.frontend.support import (
+    assert_as_accurate_as_eager,
+    assert_matches_eager,
+    fake,
+    fx,
+    jit,
+    launches,
+    randn,
+    traced,
+    work,
+)
 from tests.fuzz.test_programs import function_of
 from thunder_fuser import fusions, why_unfused
 
@@ -241,3 +251,8 @@ def test_a_checkpoint_under_thunderfx_has_our_rewrites(device):
         return F.normalize(F.interpolate(x, size=4) * 2).var(1)
 
     assert_matches_eager(lambda x: checkpoint(block, x, use_reentrant=False), randn(device, 2, 3, 11), wrap=fx)
+
+
+def test_on_a_gpu_a_division_by_a_constant_is_eagers_product():
+    (fusion,) = fusions(traced(lambda x, y: (x / 448, x / y), *[fake(8, dtype=torch.float32, grad=False)] * 2))
+    assert sorted(node.op for node in fusion.graph.nodes if node.op in ("mul", "div")) == ["div", "mul"]

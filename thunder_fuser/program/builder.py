@@ -114,6 +114,10 @@ class ProgramBuilder:
         self.statements.append(replace(statement, backward=self.backward, source=self.source))
         return statement.results
 
+    def name_last(self, value: Value) -> None:
+        """Has the last statement define `value`, in place of the result that it was given."""
+        self.statements[-1] = replace(self.statements[-1], results=(value,))
+
     def _operand(self, given: Operand | Number, name: str, operands: tuple[Operand | Number, ...]) -> Operand:
         if isinstance(given, Value):
             return given

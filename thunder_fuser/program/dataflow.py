@@ -49,6 +49,15 @@ def needed(
     return [statement for statement in statements if statement in kept]
 
 
+def downstream(statements: Iterable[Statement], values: Iterable[Value]) -> set[Value]:
+    """`values`, and all that the statements compute from them."""
+    found = set(values)
+    for statement in statements:
+        if not found.isdisjoint(statement.inputs):
+            found.update(statement.results)
+    return found
+
+
 def tensors(values: Iterable[Value]) -> list[Value]:
     return [value for value in values if value.is_tensor]
 

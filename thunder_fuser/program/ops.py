@@ -81,6 +81,11 @@ def is_free(statement: Statement | None) -> TypeGuard[Op]:
     return may_be_view(statement) or is_op(statement, "iota", "full")
 
 
+def is_costly(op: Op) -> bool:
+    """Its result is cheaper to keep than to compute again."""
+    return has_kind(op, Kind.REDUCTION, Kind.SCAN, Kind.SELECTION, Kind.INDIRECT, Kind.SCATTER, Kind.LIBRARY)
+
+
 def alias_in_place_of(op: Op, value: Value) -> Op:
     """An op that gives `value` the name of the result of `op`."""
     return _unary("alias", value, op.result, op)

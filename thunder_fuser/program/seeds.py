@@ -3,19 +3,37 @@
 from __future__ import annotations
 
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache
 
 import torch
 
 _GOLDEN_RATIO = 0x9E3779B97F4A7C15  # Its multiples lie far apart modulo 2**64.
 _lock = threading.Lock()
+_as_tensors = ContextVar("keys_as_tensors", default=False)
+
+
+@contextmanager
+def keys_as_tensors() -> Iterator[None]:
+    """Keys are drawn on the GPU, as they are while a CUDA graph is captured."""
+    token = _as_tensors.set(True)
+    try:
+        yield
+    finally:
+        _as_tensors.reset(token)
+
+
+def are_keys_tensors() -> bool:
+    return _as_tensors.get() or torch.cuda.is_current_stream_capturing()
 
 
 def next_key(device: torch.device) -> torch.Tensor | int:
     """A key that the generator gives again only once its state is set back."""
     if device.type != "cuda":
         return int(torch.randint(2**63 - 1, (), device="cpu"))
-    if torch.cuda.is_current_stream_capturing():
+    if are_keys_tensors():
         # No Python runs on replay, but torch gives a captured draw new numbers each time.
         return torch.randint(2**63 - 1, (), device=device)
     nothing = _empty_tensor(device)

@@ -224,6 +224,26 @@ class Convolution(Call):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
+class Product(Call):
+    """`left @ right + bias`, where `right` is a matrix and any bias a vector. All have the same dtype."""
+
+    has_bias_first: bool = False  # As in `addmm`. Otherwise it is the last operand, if there is one.
+    is_transposed: bool = False  # As in `linear`, `right` has a row for each output.
+
+    @property
+    def left(self) -> Value:
+        return self.inputs[1 if self.has_bias_first else 0]
+
+    @property
+    def right(self) -> Value:
+        return self.inputs[2 if self.has_bias_first else 1]
+
+    @property
+    def bias(self) -> Value | None:
+        return self.inputs[0 if self.has_bias_first else 2] if len(self.inputs) > 2 else None
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Region(Statement):
     """Ops that become one fusion. Its operands are what they read from outside, and its results what outside reads."""
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
-from typing import TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
 import thunder.torch as ltorch
 import torch
@@ -23,6 +23,9 @@ from ...program.storage import Storage
 from .emitter import Emitter
 from .to_program import Translation
 
+if TYPE_CHECKING:
+    from ...lookahead import Lookahead, Member
+
 
 @dataclass(frozen=True)
 class FusedRegion:
@@ -35,6 +38,7 @@ class FusedRegion:
     device: torch.device
     backward: bool
     provenance: Provenance
+    member: Member
 
 
 Part: TypeAlias = BoundSymbol | FusedRegion
@@ -45,16 +49,19 @@ def from_program(program: Program, translation: Translation, locate: Callable[[S
 
     New names need a trace context.
     """
+    from ...lookahead import Lookahead  # With it comes the runtime, which an import need not wait for.
+
     t, ending = translation.translator, translation.ending
     emitter = Emitter(t.proxies)
     emitter.proxies((*program.arguments, *program.cotangents))  # They keep their names.
     program, pinned = _with_pinned_forward(program)
     made_by, only_saved = producers(program.flattened()), only_for_backward(program)
     trace_back = partial(provenance_of, made_by=made_by, only_saved=only_saved, locate=locate)
+    lookahead = Lookahead(program)
 
     def part(statement: Statement) -> Part:
         if isinstance(statement, Region):
-            return _fused(statement, emitter, trace_back)
+            return _fused(statement, emitter, trace_back, lookahead)
         bsym = emitter.symbol(statement)
         if statement.backward:
             bsym.tags.add(BoundSymbolTag.BACKWARD)
@@ -72,12 +79,14 @@ def from_program(program: Program, translation: Translation, locate: Callable[[S
     return [*parts, ending.bind(returned, emitter.proxies(program.gradients), arguments, pins)]
 
 
-def _fused(region: Region, emitter: Emitter, trace_back: Callable[..., Provenance]) -> FusedRegion:
+def _fused(
+    region: Region, emitter: Emitter, trace_back: Callable[..., Provenance], lookahead: Lookahead
+) -> FusedRegion:
     lowered = fusion_graph(region)
     symbols = [emitter.symbol(op) for op in region.ops]
     inputs, results = emitter.proxies(lowered.arguments), emitter.proxies(region.results)
-    provenance = trace_back(region, lowered)
-    return FusedRegion(lowered.graph, inputs, results, symbols, region.device, region.backward, provenance)
+    provenance, member = trace_back(region, lowered), lookahead.add(region, lowered)
+    return FusedRegion(lowered.graph, inputs, results, symbols, region.device, region.backward, provenance, member)
 
 
 def _distinct_results(old: Iterable[Proxy], new: Iterable[Proxy], parts: list[Part]) -> dict[str, Proxy]:

@@ -107,6 +107,7 @@ def run_by_torch(bsyms: list[BoundSymbol], arguments: Sequence[Proxy]) -> Callab
 DETACH = "torch.detach"
 _RENAMES = ("shallow_copy", "update_aliases")
 _CONVOLUTIONS = ("convolution", "conv2d", "conv3d")
+_PRODUCTS = ("matmul", "linear", "addmm")
 _VIEW_NAMES = frozenset(
     {symbol.name for symbol in (*ltorch._syms_returning_views, *ltorch._syms_that_may_return_views)}
     | {"broadcast_in_dim", "shallow_copy", "slice", "squeeze", "transpose", "stride_order", "reshape", "slice_prim"}
@@ -134,6 +135,15 @@ def is_copy(bsym: BoundSymbol) -> bool:
 
 def is_convolution(bsym: BoundSymbol) -> bool:
     return bsym.sym.name in _CONVOLUTIONS and len(bsym.args) > 1
+
+
+def is_plain_product(bsym: BoundSymbol) -> bool:
+    """Torch runs it, and it has no factor beside its tensors. Another executor's may compute in another precision."""
+    if bsym.sym.name not in _PRODUCTS or bsym.sym.executor not in (None, *get_always_executors()):
+        return False
+    others = [x for x in bsym.flat_args if x is not None and not isinstance(x, TensorProxy)]
+    has_no_factors = all(type(x) in (int, float) and x == 1 for x in others)
+    return has_no_factors and not any(isinstance(x, Proxy) for name, x in bsym.kwargs.items() if name != "bias")
 
 
 def may_return_view(bsym: BoundSymbol) -> bool:

@@ -88,6 +88,13 @@ def _pow(t: Translator, out: TensorProxy, base: Any, exponent: Any) -> Value:
     return power if isinstance(base, TensorProxy) or out.ndim < 2 else t.op("lay_out", power, layout=CONTIGUOUS)
 
 
+def _div(t: Translator, out: TensorProxy, a: Any, b: Any) -> Value:
+    """On a GPU, eager multiplies by the reciprocal of a number. A quantizer's codes depend on that last place."""
+    if type(b) in (int, float) and b != 0 and dtype_of(out).is_floating_point and device_of(out).type == "cuda":
+        return _elementwise("mul")(t, out, a, 1 / b)
+    return _elementwise("div")(t, out, a, b)
+
+
 def _full(t: Translator, out: TensorProxy, shape: Shape, fill_value: Any, **_: Any) -> Value:
     return t.op("full", t.operand(fill_value, dtype_of(out)), shape=shape_of(out))
 
@@ -220,6 +227,7 @@ def number_as_tensor(t: Translator, number: NumberProxy, dtype: torch.dtype) -> 
 TRANSLATIONS: dict[object, PrimTranslation] = {
     **dict(_same_name(name) for name, op in OPS.items() if op.kind is Kind.ELEMENTWISE),
     **{PrimIDs[op.upper()]: _reduction(op) for op in ("sum", "prod", "amax", "amin")},
+    PrimIDs.DIV: _div,
     PrimIDs.POW: _pow,
     PrimIDs.WHERE: _where,
     PrimIDs.CLONE: lambda t, out, a, **_: t.op("clone", t.tensor(a)),

@@ -18,6 +18,7 @@ from torch._C import DispatchKey
 
 from ...program import Call, Program, Value
 from ...program.ops import may_be_view
+from ...program.products import product_maker
 from ...program.statements import Convolution, Source
 from . import internals
 from .aliases import bases, viewed_by, written_by
@@ -147,6 +148,8 @@ def _call(bsym: BoundSymbol, operands: tuple[Value, ...], results: tuple[Value, 
     operand_at = {proxy.name: position for position, proxy in enumerate(bsym.flat_proxy_args)}
     result_at = {proxy.name: position for position, proxy in enumerate(new_results(bsym))}
     make_call: Callable[..., Call] = Convolution if internals.is_convolution(bsym) else attention.call_maker(bsym)
+    if internals.is_plain_product(bsym):
+        make_call = product_maker(bsym.sym.name, operands, results)
     return make_call(
         name=bsym.sym.name,
         origin=bsym,

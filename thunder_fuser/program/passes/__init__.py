@@ -9,6 +9,8 @@ from .aliases import resolve_aliases
 from .attention import drop_unread_attention_gradients, fold_constant_masks, reuse_attention_with_dropout
 from .buffers import snapshot_buffers
 from .checkpoints import recompute_checkpoints
+from .chunks import chunk_losses
+from .chunks.headroom import make_room_for_sums
 from .counts import order_after_counts
 from .cse import eliminate_common_subexpressions
 from .dead_code import remove_dead_code
@@ -40,11 +42,13 @@ PASSES: tuple[Pass, ...] = (
     fold_constant_masks,
     remove_dead_code,
     snapshot_buffers,
+    chunk_losses,
     order_writes,  # The passes after it move statements, and keep to this order.
     order_after_counts,
     form_regions,
     rematerialize,
     remove_dead_code,
+    make_room_for_sums,  # Last, when it is known what the backward saves.
 )
 
 

@@ -20,9 +20,8 @@ from typing import TypeGuard
 import networkx
 
 from ...indexing.sizes import known_equal, typical
-from ...ir import Kind
 from ..dataflow import producers, tensors
-from ..ops import alias_in_place_of, has_kind, is_free, is_op, may_be_view
+from ..ops import alias_in_place_of, is_costly, is_free, is_op, may_be_view
 from ..statements import Op, Program, Region, Statement, Value
 from ..storage import Storage
 
@@ -188,15 +187,11 @@ def _with_copies(region: Region, ops: list[Op]) -> Region:
     return Region.of((op.reading(own) for op in (*copies, *region.ops)), region.results)
 
 
-def _is_costly(op: Op) -> bool:
-    return has_kind(op, Kind.REDUCTION, Kind.SCAN, Kind.SELECTION, Kind.INDIRECT, Kind.SCATTER, Kind.LIBRARY)
-
-
 def _can_recompute(op: Statement | None, region: Region, is_under_broadcast: bool) -> TypeGuard[Op]:
     """Work under a broadcast would be done again for each element that it is broadcast to."""
     if not isinstance(op, Op) or not (op.fusible and op.recomputable) or op.device != region.device:
         return False
-    return not _is_costly(op) and not _moves_innermost_axis(op) and (is_free(op) or not is_under_broadcast)
+    return not is_costly(op) and not _moves_innermost_axis(op) and (is_free(op) or not is_under_broadcast)
 
 
 def _moves_innermost_axis(op: Statement | None) -> bool:
@@ -206,7 +201,7 @@ def _moves_innermost_axis(op: Statement | None) -> bool:
 
 def _note_broadcast(op: Op, under_broadcast: set[Value]) -> None:
     """Adds the inputs of `op` of which the region reads each element more than once."""
-    if _is_costly(op):
+    if is_costly(op):
         return
     expands = op.name == "broadcast" and typical(op.result.numel) > typical(op.operands[0].numel)
     if expands or op.result in under_broadcast:

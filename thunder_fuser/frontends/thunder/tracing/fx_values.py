@@ -37,7 +37,8 @@ def spell_out_sequences(module: fx.GraphModule) -> None:
             _spell_out(node, example, sizes)
     for node in reversed(module.graph.nodes):
         is_size = node.op.startswith("call") and isinstance(node.meta.get("example_value"), torch.Size)
-        if (is_size or is_element(node)) and not node.users:
+        # Dynamo leaves an unread `sym_sum` behind a slice, and Thunder would cut the graph there.
+        if (is_size or is_element(node) or node.target is torch.sym_sum) and not node.users:
             module.graph.erase_node(node)
     recompile(module)
 
