@@ -6,7 +6,8 @@ import os
 import pytest
 import torch
 
-from thunder_fuser.runtime import activity, plan_cache
+from thunder_fuser import source
+from thunder_fuser.runtime import activity, plan_cache, planner
 from thunder_fuser.scheduling import size_ranges
 
 HAS_GPU = torch.cuda.is_available()
@@ -55,6 +56,27 @@ def seeded():
 def no_plans_of_other_tests():
     """A test that patches the compiler must neither get a plan from before the patch, nor leave one behind."""
     plan_cache.clear()
+
+
+@pytest.fixture
+def restart(monkeypatch, tmp_path):
+    """Plans and graphs go to an empty disk cache. The function forgets those in memory, but keeps loaded kernels."""
+    monkeypatch.setenv("THUNDER_FUSER_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setattr(source, "_is_patched", False)
+
+    def restart():
+        plan_cache._entries.clear()
+        torch.compiler.reset()
+
+    return restart
+
+
+@pytest.fixture
+def scheduled(monkeypatch):
+    """The graph of each run of the compiler from here on."""
+    graphs, compile_graph = [], planner.compile_graph
+    monkeypatch.setattr(planner, "compile_graph", lambda *args: graphs.append(args[0]) or compile_graph(*args))
+    return graphs
 
 
 @pytest.fixture

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import _thunder_fuser_compat
 
+from . import source  # noqa: F401  # It notes when the package was imported.
 from .debug_options import options
 
 if TYPE_CHECKING:

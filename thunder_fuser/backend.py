@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 from typing import Any
 
 from torch import fx
 
 from . import debug_options
-from .frontends.aten.compiled_graph import CompiledGraph
-from .frontends.aten.internals.aot import compile_with_autograd
+from .frontends.aten import graph_store
 from .frontends.aten.internals.dynamo_graphs import inline_nested_regions
 from .frontends.aten.options import BackendOptions
 from .frontends.aten.substitutes.rewrite import substitute_calls
@@ -33,5 +31,7 @@ def thunder_fuser(
     claims = Claims(cpu="emulator" in enabled, matmul="matmul" in enabled)
     with parsed.scope(), progress.showing("tracing a graph and its backward"):
         inline_nested_regions(module)
+        # The key comes first, since the substitutes have numbers that mean nothing in another process.
+        key = graph_store.key_for(module, example_inputs, parsed)
         substitute_calls(module, claims)
-        return compile_with_autograd(module, example_inputs, partial(CompiledGraph, claims, parsed))
+        return graph_store.load_or_trace(key, module, example_inputs, claims, parsed)

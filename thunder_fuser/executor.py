@@ -93,7 +93,7 @@ class Fuser(FusionExecutor):
 
         compile_data = get_compile_data()
         graph, numbers = with_changing_sizes(part.graph, number, compile_data)
-        fusion = Fusion(
+        part.member.fusion = fusion = Fusion(
             f"Fusion{number}",
             graph,
             part.device,
@@ -101,6 +101,7 @@ class Fuser(FusionExecutor):
             backward=part.backward,
             provenance=part.provenance,
             unfused=refusals.noted(compile_data) if number == 0 else (),
+            look_ahead=part.member.look_ahead,
         )
         bsym = self.register_temporary_operation(
             fusion.name, fusion, inputs=[*part.arguments, *numbers], outputs=part.results, bsyms=part.symbols

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -20,11 +22,24 @@ from .ir import Graph
 from .program.sources import Line, Provenance
 from .runtime import activity
 from .runtime.errors import FusionError
-from .runtime.executable import Executable
+from .runtime.executable import Executable, LookAhead
+from .runtime.flight.recorder import Begin
+from .runtime.plan import Plan
 from .runtime.torch_calls import profiler_range
 from .runtime.unwrapping import plain_arguments
 
 _call_numbers = itertools.count()
+
+
+@dataclass(frozen=True, eq=False)
+class Inlined:
+    """What a whole launcher needs in order to launch a fusion's kernels itself, for one set of layouts."""
+
+    plan: Plan
+    begin: Begin | None  # It notes a call in the flight record.
+    noted: Sequence[int]  # The positions of the arguments that `note` takes.
+    note: Callable[..., None]  # It makes a call the fusion's last one.
+    attach_repro: Callable[[FusionError], None]  # That of the last call.
 
 
 class Fusion:
@@ -46,13 +61,16 @@ class Fusion:
         source_lines: Sequence[Line] = (),
         provenance: Provenance | None = None,
         unfused: Sequence[str] = (),
+        look_ahead: LookAhead | None = None,
     ) -> None:
         self.name, self._graph = name, graph
         device = torch.device(device)
         self._debug_options = debug_options
         self._provenance = provenance or Provenance(source_lines)
         self._writer = ReproWriter(name, graph, device, backward, self._provenance.lines)
-        self._executable = Executable(graph, device, name=name, unfused=unfused, describe=self._writer.description)
+        self._executable = Executable(
+            graph, device, name=name, unfused=unfused, describe=self._writer.description, look_ahead=look_ahead
+        )
         self._recorder = CallRecorder(graph, device)
         self._debug_caller = DebugCaller(self._executable, self._writer, self._recorder, self._provenance)
 
@@ -70,8 +88,12 @@ class Fusion:
 
     def _last_segments(self) -> Callable[[], tuple[Segment, ...]]:
         """Working them out may take time, which a step that is being profiled must not spend."""
-        plan = self._executable.last_plan
+        last = self._recorder.last
+        plan = last[0] if isinstance(last, tuple) else self._executable.last_plan
         return lambda: () if plan is None else plan.kernel_plan.segments
+
+    def _executable_at(self, sizes: tuple[int, ...]) -> Executable:
+        return self._executable
 
     def repro(self) -> str:
         """A script that repeats the last call.
@@ -86,6 +108,24 @@ class Fusion:
             return last
         plan = last[0]
         return self._writer.script(self._recorder.arguments_of(last), plan.options, plan.overrides)
+
+    def inlined(self, args: Sequence[Any]) -> Inlined | None:
+        """None unless a call with these arguments does nothing but allocate and launch."""
+        named, recorder = self._executable.named_plan_for(args), self._recorder
+        if not named.plan.only_launches:
+            return None
+        return Inlined(
+            named.plan, named.begin, recorder.changing, recorder.repeater(named.plan, args), self._attach_last
+        )
+
+    def _attach_last(self, error: FusionError) -> None:
+        if not isinstance(last := self._recorder.last, tuple):
+            return
+        for read in (True, False):  # After a fault on the device, reading fails too.
+            with suppress(RuntimeError):
+                described = self._recorder.arguments_of(last, read=read)
+                self._recorder.last = error.repro = self._writer.script(described, last[0].options, last[0].overrides)
+                return
 
     def __call__(self, *args: Any) -> list[Tensor]:
         if not torch_profiler._is_profiler_enabled:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
@@ -12,10 +13,11 @@ from torch import Tensor
 
 from .codegen.kernel_plan import Segment
 from .debug_options import current, debug_entries
-from .fusion import Fusion
+from .fusion import Fusion, Inlined
 from .ir import Graph, GraphError
 from .ir.builder import resized
 from .runtime.errors import FusionError
+from .runtime.executable import Executable
 from .runtime.flight.sites import Sites
 from .runtime.named_plan import is_watched
 from .runtime.plan import RangePlan
@@ -59,6 +61,9 @@ class ResizableFusion(Fusion):
         plan, values = last
         return lambda: plan.kernel_plan.at(values).segments
 
+    def _executable_at(self, sizes: tuple[int, ...]) -> Executable:
+        return self._fixed(sizes)._executable
+
     def _last_launch(self) -> tuple[RangePlan, dict[str, int]] | None:
         if self._last_fixed or not isinstance(record := self._recorder.last, tuple):
             return None
@@ -74,6 +79,18 @@ class ResizableFusion(Fusion):
         fusion = self._fixed(plan.graph.sizes)
         fusion._recorder.last = plan, *record[1:]
         return fusion
+
+    def inlined(self, args: Sequence[Any]) -> Inlined | None:
+        fusion, operands = self._with_sizes_of(args)
+        if (inlined := fusion.inlined(operands)) is None:
+            return None
+
+        def note(*changing: Any) -> None:
+            self._last_fixed = fusion
+            inlined.note(*changing)
+
+        note(*(operands[position] for position in inlined.noted))
+        return replace(inlined, note=note)
 
     def _run(self, args: Sequence[Any]) -> list[Tensor]:
         if debug_entries(self._debug_options) is None:

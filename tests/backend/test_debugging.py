@@ -76,9 +76,7 @@ def test_a_wrong_option_or_mode_is_an_error_with_advice(given, advice, device):
         backend(lambda x: x + 1, **given)(randn(device, 2))
 
 
-def test_modes(device):
-    with pytest.warns(UserWarning, match="without CUDA graphs"):
-        assert_same(backend(torch.sin, mode="reduce-overhead"), torch.sin, [randn(device, 4)])
+def test_a_mode_turns_autotuning_on(device):
     tuned = backend(torch.cos, mode="max-autotune-no-cudagraphs")
     assert_same(tuned, torch.cos, [randn(device, 4)])
     assert fusions(tuned)[0]._executable.last_plan.options.enable >= {"autotune"}

@@ -194,3 +194,14 @@ def test_a_read_by_address_sees_eagers_memory(device):
         return copied.as_strided((2, 2), (3, 1), 1) * 2, turned.as_strided((4,), (2,)) * 2, turned.t().view(torch.int32)
 
     assert_matches_eager(fn, randn(device, 4, 6, grad=False))
+
+
+def test_a_backward_rounds_scaled_logits_as_its_forward_did(device):
+    """The emulator contracts nothing, so there only the source shows it."""
+
+    def fn(x, labels):
+        return F.cross_entropy(x * 1.1e7, labels)
+
+    compiled = assert_matches_eager(fn, randn(device, 8, 32), torch.randint(32, (8,), device=device))
+    (line,) = (line for line in fusions(compiled)[1].segments[-1].cuda_source.splitlines() if "expf(" in line)
+    assert "rounded_mul(" in line

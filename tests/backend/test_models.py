@@ -31,6 +31,7 @@ def test_the_judge_sees_one_wrong_gradient(device):
         assert_same_step(model.to(device), loss_of, planted)
 
 
+@pytest.mark.slow
 def test_of_many_padded_lengths_few_of_the_later_ones_compile_anything(device, compilations, nothing_is_small):
     model = models.llama(device)[0].to(device)
     compiled, parameters, compiling = backend(model), list(model.parameters()), []
@@ -133,6 +134,7 @@ def test_a_lightning_run(device, tmp_path):
     assert launches(compiled)
 
 
+@pytest.mark.slow
 def test_the_fine_tuning_example_learns_on_padded_batches(tmp_path, capsys):
     from tokenizers import Tokenizer, pre_tokenizers
     from tokenizers.models import WordLevel

@@ -103,6 +103,7 @@ def test_a_size_that_is_scaled_by_a_float(scale, translations, device, compilati
     assert launches(compiled) and compilations.count("regions of a graph") == translations
 
 
+@pytest.mark.slow
 def test_thousands_of_sizes_take_a_few_plans_and_no_more_memory(device, compilations):
     compiled = backend(lambda x: (x * 2).sum(0), dynamic=True)
 

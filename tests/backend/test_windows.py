@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from thunder_fuser import fusions, why_unfused
 
 from ..frontend.support import assert_as_accurate_as_eager, fx, jit
-from .support import assert_same, backend, launches, randn, saved_by
+from .support import assert_same, backend, copies, launches, observe, randn, saved_by
 
 WAYS = pytest.mark.parametrize("way", [jit, backend])
 
@@ -75,7 +75,13 @@ IMAGES = {
 @pytest.mark.parametrize("way", [jit, pytest.param(backend, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", IMAGES)
 def test_images_with_their_channels_last(way, name, device):
-    assert_fused(way, IMAGES[name], channels_last(randn(device, 2, 4, 6, 8)))
+    """Values come from the CPU, since on a GPU torch's own gradient of such an average ignores the padding."""
+    fn, x = IMAGES[name], channels_last(randn(device, 2, 4, 6, 8))
+    compiled = way(fn)
+    seen, eager = (observe(each, copies([x])) for each in (compiled, fn))
+    values = {key: tensor for key, tensor in observe(fn, copies([x.cpu()])).items() if "strides" not in key}
+    torch.testing.assert_close(seen, eager | values, check_device=False)
+    assert launches(compiled) and not why_unfused(compiled)
 
 
 def test_a_pool_inside_another_function(device):

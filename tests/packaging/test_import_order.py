@@ -12,6 +12,7 @@ import thunder_fuser
 PACKAGE = Path(thunder_fuser.__file__).parent
 # A part may import its own layer and earlier ones.
 LAYERS = [
+    {"source"},
     {"debug_options"},
     {"fuel"},
     {"indexing"},
@@ -26,6 +27,8 @@ LAYERS = [
     {"repro"},
     {"fusion"},
     {"resizable_fusion"},
+    {"lookahead"},
+    {"host"},
     {"frontends"},
     {"executor", "backend", "inspection", "profiling"},
     {"__init__"},

@@ -8,9 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
+from thunder_fuser import source
 from thunder_fuser.codegen.kernel_plan import Buffer, ByAddress, ByValue, Constant, Launch
 from thunder_fuser.debug_options import current, options
-from thunder_fuser.runtime import devices, kernels, plan_cache
+from thunder_fuser.runtime import devices, kernels, plan_cache, planner
 from thunder_fuser.runtime.cuda import cards, driver, nvrtc
 from thunder_fuser.runtime.errors import FusionError
 from thunder_fuser.runtime.executable import Executable
@@ -208,6 +209,22 @@ def test_a_kernel_that_spills_is_rescheduled_with_blocks_that_are_all_resident(c
     assert norm_backward(columns) is plan  # An equal fusion shares the remedy.
     # A repro records these overrides.
     assert norm_backward(columns, overrides=plan.overrides).kernel_plan.segments[0].cuda_source == segment.cuda_source
+
+
+@needs_blackwell
+def test_a_second_process_has_the_remedy_without_planning_or_nvrtc(install, monkeypatch):
+    def in_a_new_process():
+        install(B200)
+        monkeypatch.setattr(source, "_is_patched", False)
+        monkeypatch.setattr(kernels, "_modules", type(kernels._modules)())
+        return norm_backward(384)
+
+    first = in_a_new_process()
+    monkeypatch.setattr(nvrtc, "_compile", lambda *_: pytest.fail("NVRTC ran"))
+    monkeypatch.setattr(planner, "compile_graph", lambda *_: pytest.fail("a fusion was planned"))
+    second = in_a_new_process()
+    assert second is not first and second.overrides == first.overrides != {}
+    assert not resources(second).spill_bytes
 
 
 @needs_blackwell

@@ -57,7 +57,7 @@ def test_a_launcher_enters_its_device_and_takes_that_stream(monkeypatch):
 
 
 def test_the_private_functions_of_torch_are_there():
-    paths = ["_dynamo.guards.TensorGuards", "_dynamo.guards._empty_strided_cpu"]
+    paths = ["_dynamo.guards.TensorGuards", "_dynamo.guards._empty_strided_cpu", "_DisableTorchDispatch"]
     if torch.version.cuda:
         paths += ["_dynamo.guards._empty_strided_cuda", "_cuda_getCurrentRawStream", "_cuda_getDevice"]
     assert [path for path in paths if torch_calls._private(path) is None] == []

@@ -49,6 +49,13 @@ def test_the_default_stays_if_no_step_ends_the_spills():
     assert remedies(SOFTMAX, SPILLING, FusionError("refused")) == {}
 
 
+def test_only_a_large_spill_is_worth_half_the_threads():
+    long_rows = patterns.softmax(1), (4096, 32768)
+    assert remedies(long_rows, nvrtc.RegisterUsage(64, 8)) == {}
+    (override,) = remedies(long_rows, nvrtc.RegisterUsage(64, 128), nvrtc.RegisterUsage(96, 0)).values()
+    assert override["blocks_per_sm"] == 1
+
+
 def test_a_schedule_that_the_caller_gave_stays():
     assert remedies(SOFTMAX, fixed=[0]) == {}
 

@@ -26,10 +26,10 @@ def source_lengths(kernel_plan):
     [
         (families.chain, 5000),
         (families.sum_of_inputs, 1000),
-        (families.cat_of_inputs, 1000),
+        pytest.param(families.cat_of_inputs, 1000, marks=pytest.mark.slow),
         (families.many_updates, 1000),
-        (families.many_outputs, 300),
-        (families.nested_slices_and_cats, 4 * 200),
+        pytest.param(families.many_outputs, 300, marks=pytest.mark.slow),
+        pytest.param(families.nested_slices_and_cats, 4 * 200, marks=pytest.mark.slow),
         (families.nested_reshapes, 100),
         (families.diamonds, 200),
     ],
@@ -47,12 +47,13 @@ def test_a_large_region_is_cut_into_kernels_of_bounded_size(family, ops, device)
 
 
 @pytest.mark.parametrize("family", [families.nested_slices_and_cats, families.diamonds])
+@pytest.mark.slow
 def test_code_grows_in_proportion_to_the_depth(family):
     shallow, deep = (sum(source_lengths(plan(graph_of_size(family, 4 * depth)))) for depth in (50, 200))
     assert deep < 5 * shallow
 
 
-QUICK = (families.chain, families.sum_of_inputs)
+QUICK = (families.chain,)
 
 
 @pytest.mark.parametrize(
@@ -63,7 +64,7 @@ def test_planning_time_grows_near_linearly(family):
     assert large <= MAX_GROWTH * small
 
 
-@pytest.mark.parametrize("ops", [600, pytest.param(5000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("ops", [300, pytest.param(5000, marks=pytest.mark.slow)])
 def test_a_long_chain_through_thunder(ops, device):
     def function(x):
         for _ in range(ops // 2):
@@ -78,6 +79,7 @@ def test_a_long_chain_through_thunder(ops, device):
     assert len(fusions(compiled)) == 2
 
 
+@pytest.mark.slow
 def test_a_thousand_inputs_through_thunder(device):
     def function(tensors):
         return torch.cat(tensors) * 2

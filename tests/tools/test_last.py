@@ -55,6 +55,8 @@ def last_piped_to_run():
 
 @pytest.mark.parametrize("way", ["jit", "backend", pytest.param("thunderfx", marks=pytest.mark.slow)])
 def test_a_segfault_leaves_the_repro_of_its_fusion(way, in_emulator, monkeypatch, capfd):
+    # A g++ that is being started at the crash holds the record's lock for a moment longer.
+    monkeypatch.setenv("THUNDER_FUSER_DISABLE", "parallel_compile")
     plant_in_subprocesses(monkeypatch, "segfault")
     assert job("five_fusions", way).returncode == -signal.SIGSEGV
     out, err = last(capfd)
@@ -73,7 +75,17 @@ def test_a_crash_of_the_compiler_repeats(monkeypatch, capfd):
     assert "2 of 2: erf_fusion, forward: SIGNAL: SIGSEGV" in err and "g.erf(" in out
 
 
-@pytest.mark.parametrize("name", ["SIGKILL", "abort"])
+@pytest.mark.slow
+@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="one core compiles nothing ahead of need")
+def test_a_crash_of_the_compiler_ahead_of_need_repeats(monkeypatch, capfd):
+    plant_in_subprocesses(monkeypatch, "compiler_crash")
+    assert job("five_fusions", "backend").returncode == -signal.SIGSEGV
+    out, err = last(capfd, "--run", status=1)
+    assert "The first that fails is Fusion1, forward" in err and "g.erf(" in out
+    assert "while compiling Fusion1" in err or "Other fusions were being compiled too" in err
+
+
+@pytest.mark.parametrize("name", ["SIGKILL", pytest.param("abort", marks=pytest.mark.slow)])
 def test_a_signal_leaves_the_last_calls_with_their_strides_and_numbers(name, capfd):
     assert job("signalled", name).returncode == -(signal.SIGABRT if name == "abort" else signal.SIGKILL)
     out, err = last(capfd)
@@ -97,6 +109,7 @@ def test_a_fault_that_the_program_catches_keeps_its_record(capfd):
     assert "g.take(" in last(capfd).out
 
 
+@pytest.mark.slow
 def test_a_crash_comes_before_later_processes_that_may_have_ended_well(in_emulator, capfd):
     assert [job(*each).returncode for each in (("signalled", "SIGKILL"), ("pooled",), ("handled_bad_index",))] == [
         -9,
@@ -178,7 +191,7 @@ def test_threads_share_one_record(capfd):
     assert len(last(capfd, "--all", "calls").out.splitlines()) == 5
 
 
-@pytest.mark.parametrize("cause", ["full", "no folder"])
+@pytest.mark.parametrize("cause", ["full", pytest.param("no folder", marks=pytest.mark.slow)])
 def test_a_folder_that_cannot_be_written_costs_one_warning(cause):
     if cause == "no folder":  # Permissions would not stop root.
         records.folder().touch()

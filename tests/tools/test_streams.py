@@ -45,8 +45,8 @@ def python(*args, redirect="", **environment):
     return done.returncode, done.stdout, done.stderr.decode(errors="replace")
 
 
-QUICK = ["extract plain.log", "extract plain.log --all out", "options", "--help"]
-SLOW = ["run plain.log", "explain plain.log", "doctor"]
+QUICK = ["extract plain.log", "--help"]
+SLOW = ["extract plain.log --all out", "options", "run plain.log", "explain plain.log", "doctor"]
 
 
 @pytest.mark.parametrize("redirect", NO_OUTPUT)
@@ -100,11 +100,13 @@ SHOWING = """if True:
 @pytest.mark.parametrize(
     ("redirect", "preamble", "warnings"),
     [
-        *((redirect, "", 1) for redirect in NO_OUTPUT),
-        (">/dev/full 2>&1", "", 0),
+        (BROKEN_PIPE, "", 1),
         (">&- 2>&-", "", 0),
-        ("", "sys.stdout.close()", 1),
-        ("", "os.close(1)", 1),
+        pytest.param(">&-", "", 1, marks=pytest.mark.slow),
+        pytest.param(">/dev/full", "", 1, marks=pytest.mark.slow),
+        pytest.param(">/dev/full 2>&1", "", 0, marks=pytest.mark.slow),
+        pytest.param("", "sys.stdout.close()", 1, marks=pytest.mark.slow),
+        pytest.param("", "os.close(1)", 1, marks=pytest.mark.slow),
     ],
 )
 def test_a_job_that_cannot_print_warns_once_and_keeps_its_status(redirect, preamble, warnings):

@@ -47,8 +47,8 @@ for function in (torch.add, block):
 @pytest.mark.parametrize(
     ("fault", "status", "verdict"),
     [
-        ("segfault", -signal.SIGSEGV, "Result: SIGNAL: SIGSEGV"),
-        ("compile_error", 1, "Result: EXCEPTION: FusionError"),
+        pytest.param("segfault", -signal.SIGSEGV, "Result: SIGNAL: SIGSEGV", marks=pytest.mark.slow),
+        pytest.param("compile_error", 1, "Result: EXCEPTION: FusionError", marks=pytest.mark.slow),
         ("wrong_result", 1, "Result: MISMATCH"),
     ],
 )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -29,30 +30,42 @@ class CallRecorder:
         self._tensors = [position for position, node in enumerate(graph.inputs) if node.op == "input"]
         self._scalars = [position for position, node in enumerate(graph.inputs) if node.op == "scalar"]
         self._integers = [position for position in self._tensors if not graph.inputs[position].dtype.is_floating_point]
-        self.takes_only_float_tensors = not (self._scalars or self._integers)
+        self.changing = [*self._scalars, *self._integers]  # The positions of the arguments whose values a repro states.
+        self.takes_only_float_tensors = not self.changing
         # A call that was debugged, or that failed, leaves its finished script in place of a record.
         self.last: CallRecord | str | None = None
 
     def record(self, plan: Any, args: Sequence[Any]) -> None:
         tensors = [args[position] for position in self._tensors]
-        inputs = self._inputs
-        self.last = (
-            plan,
-            [*map(address_of, tensors)],
-            [*map(offset_of, tensors)],
-            [describe(inputs[position], args[position], read=False) for position in self._scalars],
-            [weakref.ref(args[position]) for position in self._integers],
-        )
+        changing = [args[position] for position in self.changing]
+        self.last = plan, [*map(address_of, tensors)], [*map(offset_of, tensors)], *self._kept_of(changing)
 
-    def arguments_of(self, record: CallRecord) -> list[Argument]:
-        """Describes the arguments of the recorded call. It reads the integer tensors that are still alive."""
+    def repeater(self, plan: Any, args: Sequence[Any]) -> Callable[..., None]:
+        """A function that records another call with these layouts. It takes only the `changing` arguments."""
+        tensors = [args[position] for position in self._tensors]
+        fixed = plan, [*map(address_of, tensors)], [*map(offset_of, tensors)]
+        if self.takes_only_float_tensors:
+            return partial(setattr, self, "last", (*fixed, (), ()))
+
+        def record(*changing: Any) -> None:
+            self.last = *fixed, *self._kept_of(changing)
+
+        return record
+
+    def _kept_of(self, changing: Sequence[Any]) -> tuple[list[Argument], list[weakref.ref[Tensor]]]:
+        inputs, pairs = self._inputs, zip(self._scalars, changing, strict=False)
+        scalars = [describe(inputs[position], arg, read=False) for position, arg in pairs]
+        return scalars, [*map(weakref.ref, changing[len(scalars) :])]
+
+    def arguments_of(self, record: CallRecord, *, read: bool = True) -> list[Argument]:
+        """Describes the arguments of the recorded call. With `read` it reads the integer tensors that are alive."""
         plan, addresses, offsets, scalars, integers = record
         alive = {position: reference() for position, reference in zip(self._integers, integers, strict=True)}
         tensors: list[Argument] = []
         for position, offset in zip(self._tensors, offsets, strict=True):
             node, layout, tensor = self._inputs[position], plan.layouts[position], alive.get(position)
             assert layout is not None
-            values = None if tensor is None or is_capturing(self._device) else read_values(tensor)
+            values = None if tensor is None or not read or is_capturing(self._device) else read_values(tensor)
             tensors.append(Input(node.shape, layout.strides, node.dtype, offset=offset, values=values))
         args = dict(zip(self._tensors, locate(tensors, addresses), strict=True))
         args.update(zip(self._scalars, scalars, strict=True))

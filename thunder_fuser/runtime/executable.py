@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -14,19 +16,22 @@ from ..debug_options import Options, current
 from ..ir.graph import Graph
 from ..ir.printer import format_graph
 from ..scheduling.settings import Override
-from ..scheduling.size_ranges import SizeRange
 from ..scheduling.target import Target
-from . import activity, devices, dumps, plan_cache, planner
+from . import activity, devices, dumps, guesses, kernels, plan_cache, planner
 from .cuda import driver
+from .errors import FusionError
 from .flight.sites import Describe, Sites
 from .launcher import Launcher
 from .layouts import Layouts, argument_layouts
 from .named_plan import NamedPlan
-from .plan import Plan, PlanRequest
+from .plan import Draft, Plan, PlanRequest, RangePlan
 from .unwrapping import plain_arguments
 
 _MAX_PLANS = 64  # There must be a bound, since a view into a growing tensor has new strides at every call.
 _RECENT_PLANS = 4  # Trying the guards of this many plans is quicker than working out the layouts.
+
+# It gets the graph's sizes and the arguments of a call that needs a new plan, and has later fusions `foresee` theirs.
+LookAhead = Callable[[Sequence[int], Sequence[Any], ThreadPoolExecutor], None]
 
 
 class Executable:
@@ -46,12 +51,13 @@ class Executable:
         overrides: Mapping[int, Override] | None = None,
         unfused: Sequence[str] = (),
         describe: Describe | None = None,
+        look_ahead: LookAhead | None = None,
     ) -> None:
         self.graph = graph
         self.device = torch.device(device)
         self.name = name
         self.last_plan: Plan | None = None
-        self._target, self._describe = target, describe
+        self._target, self._describe, self._look_ahead = target, describe, look_ahead
         self._overrides = {position: dict(override) for position, override in (overrides or {}).items()}
         self._unfused_to_dump = tuple(unfused)
         self._plans: dict[tuple[Layouts, Options], NamedPlan] = {}  # The least recently used comes first.
@@ -70,13 +76,28 @@ class Executable:
                 if outputs is not None:
                     self.last_plan = plan
                     return outputs
-        return self._named_plan_for(args).run(args)
+        return self.named_plan_for(args).run(args)
 
     def plan_for(self, args: Sequence[Any]) -> Plan:
         """Plans and compiles if these layouts are new. It launches nothing, except on copies when it autotunes."""
-        return self._named_plan_for(args).plan
+        return self.named_plan_for(args).plan
 
-    def _named_plan_for(self, args: Sequence[Any]) -> NamedPlan:
+    def foresee(self, guessed: Sequence[Any], pool: ThreadPoolExecutor | None) -> list[Tensor] | None:
+        """The outputs of a call, as meta tensors like its arguments. Without `pool`, only a known plan tells them.
+
+        With it, new layouts are planned and their kernels start to compile. A later call checks the guess as ever.
+        """
+        request = self._request(guesses.layouts_of(guessed), current())
+        known = plan_cache.peek(request)
+        if known is None and pool is not None:
+            # A guess that fails is over too, and the flight record must not blame it for a later crash.
+            with Sites(self._describe, guessed, request.options).compiling() as unfinished, suppress(FusionError):
+                known = planner.stored_draft(request, self.name) or planner.new_draft(request, self.name)
+                plan_cache.keep(request, known)
+                unfinished += _start(pool, request, known)
+        return guesses.outputs_of(known.kernel_plan, guessed, request.values) if known else None
+
+    def named_plan_for(self, args: Sequence[Any]) -> NamedPlan:
         options = current()
         if self.device.type == "cuda":
             driver.start()
@@ -104,25 +125,36 @@ class Executable:
         """Takes the plan from the cache or makes it. Either way, it prints this fusion's dumps."""
         if "fusion_ir_math" in options.dump:
             dumps.show(self.name, "fusion_ir_math", format_graph(self.graph))
-        target = self._target or devices.describe(self.device)
-        request = PlanRequest(self.graph, layouts, self.device, target, options, self._overrides)
-
-        def planned(make: Callable[..., Any], *what: Any) -> Any:
-            with activity.compiling(f"kernels of {self.name}", self._why_plan(layouts)):
-                return make(request, *what, args, self.name)
-
-        if self.graph.template is None:
-            plan, is_new = plan_cache.get(request, partial(planned, planner.make_plan))
-        else:
-            sizes = SizeRange(self.graph, layouts)
-            plan, is_new = plan_cache.get_for_range(request, sizes, partial(planned, planner.make_range_plan, sizes))
+        request = self._request(layouts, options)
+        plan, is_new = plan_cache.get(request, partial(self._make_plan, request, args))
         if not is_new:  # The planner prints these itself, so that they appear even if NVRTC then fails.
             dumps.before_compiling(self.name, plan.kernel_plan, options)
-        dumps.after_compiling(self.name, plan.kernel_plan, devices.machine(self.device, target).arch, options)
+        dumps.after_compiling(self.name, plan.kernel_plan, devices.machine(self.device, request.target).arch, options)
         if "segments" in options.dump and self._unfused_to_dump:
             dumps.show(self.name, "left unfused", "\n".join(self._unfused_to_dump))
             self._unfused_to_dump = ()
         return plan
+
+    def _request(self, layouts: Layouts, options: Options) -> PlanRequest:
+        device = devices.indexed(self.device)
+        target = self._target or devices.describe(device)
+        return PlanRequest(self.graph, layouts, device, target, options, self._overrides)
+
+    def _make_plan(self, request: PlanRequest, args: Sequence[Any], draft: Draft | None) -> Plan | RangePlan:
+        draft, options = draft or planner.stored_draft(request, self.name), request.options
+        origin = ", from the disk cache" if draft and draft.overrides is not None else ""
+        with activity.compiling(f"kernels of {self.name}{origin}", self._why_plan(request.layouts)):
+            is_known, draft = draft is not None, draft or planner.new_draft(request, self.name)
+            # On one core nothing is gained, and a wrong guess would still cost.
+            is_worthwhile = kernels.worker_count(options) > 1 and "kernel_reuse" not in options.disable
+            if is_known or not is_worthwhile or self._look_ahead is None:
+                return planner.make_plan(request, draft, args, self.name)
+            plan_cache.keep(request, draft)  # The walk passes this fusion too, and any that equal it.
+            with kernels.workers(options) as pool:
+                _start(pool, request, draft)
+                self._look_ahead(self.graph.sizes, args, pool)
+            with Sites(self._describe, args, options).compiling():  # The newest record has to be this fusion's again.
+                return planner.make_plan(request, draft, args, self.name)
 
     def _why_plan(self, layouts: Layouts) -> str:
         if not self._plans:
@@ -137,3 +169,7 @@ class Executable:
         if new and old and new.strides != old.strides:
             return f"in{position} has the strides {new.strides}, after {old.strides}"
         return f"in{position} has another alignment, overlap or device"
+
+
+def _start(pool: ThreadPoolExecutor, request: PlanRequest, draft: Draft) -> list[Future[Any]]:
+    return kernels.start(pool, draft.kernel_plan.segments, request.device, request.target, request.options)

@@ -6,11 +6,12 @@ import hashlib
 import os
 import threading
 from collections import OrderedDict
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 import torch
 
@@ -24,6 +25,7 @@ from .parameters import BoundKernel, parameter_bytes
 
 _MAX_BLOCK = 1024
 _MAX_REMEMBERED = 1024  # Above this many modules, the emulator's oldest are dropped unless a plan uses them.
+_MAX_WORKERS = 16  # One thread plans for all of them, and cannot keep more busy.
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,10 @@ class Build:
         cached = disk_cache.is_used(options)
         return emulator.Module(self.source, self.arch, file_name=self.file_name, debug=debug, cached=cached)
 
+    def compiled(self, device: torch.device, options: Options) -> emulator.Module | nvrtc.Compiled:
+        """It makes no call of the driver, so any thread may run it."""
+        return self.with_nvrtc(options) if device.type == "cuda" else self.for_emulator(options)
+
 
 class _GpuModule(driver.Module):
     """A loaded cubin, with the registers and spills that ptxas reported for its kernels."""
@@ -65,6 +71,8 @@ class _GpuModule(driver.Module):
 
 _lock = threading.Lock()
 _modules: OrderedDict[tuple[Build, torch.device], emulator.Module | driver.Module] = OrderedDict()
+# The compilations that were started ahead of need. Those of wrong guesses stay until newer ones push them out.
+_started: OrderedDict[tuple[Build, torch.device], Future[emulator.Module | nvrtc.Compiled]] = OrderedDict()
 
 
 def source_file(source: str) -> Path:
@@ -96,6 +104,43 @@ def load(
     ]
 
 
+def worker_count(options: Options) -> int:
+    return 1 if "parallel_compile" in options.disable else min(_usable_cores(), _MAX_WORKERS)
+
+
+@contextmanager
+def workers(options: Options) -> Iterator[ThreadPoolExecutor]:
+    """Their threads outlive the block, until they have finished what they were given."""
+    pool = ThreadPoolExecutor(worker_count(options), "thunder_fuser compile")
+    try:
+        yield pool
+    finally:
+        pool.shutdown(wait=False)
+
+
+def start(
+    pool: ThreadPoolExecutor, segments: Sequence[Segment], device: torch.device, target: Target, options: Options
+) -> list[Future[Any]]:
+    """Starts to compile those that are new. `load` waits for the results, and is the one to report a failure."""
+    arch, futures = devices.machine(device, target).arch, []
+    for build in [Build.of(s.cuda_source, arch, options) for s in segments if isinstance(s, KernelSegment)]:
+        with _lock:
+            is_new = (build, device) not in _modules and (build, device) not in _started
+            if is_new and (future := _submitted(pool, build, device, options)):
+                _started[build, device] = future
+                futures.append(future)
+            if len(_started) > _MAX_REMEMBERED:
+                _started.popitem(last=False)
+    return futures
+
+
+def _submitted(pool: ThreadPoolExecutor, build: Build, device: torch.device, options: Options) -> Future[Any] | None:
+    try:
+        return pool.submit(build.compiled, device, options)
+    except RuntimeError:  # No pool takes work once the main thread has ended, though other threads may go on.
+        return None
+
+
 def register_usage(
     segments: Sequence[KernelSegment], device: torch.device, target: Target, options: Options
 ) -> list[nvrtc.RegisterUsage]:
@@ -115,18 +160,15 @@ def _modules_for(
     reuses = "kernel_reuse" not in options.disable
     with _lock:
         modules = {build: _modules[build, device] for build in builds if reuses and (build, device) in _modules}
+        futures = {build: _started.pop((build, device)) for build in builds if reuses and (build, device) in _started}
     missing = [build for build in builds if build not in modules]
-
-    def compiled(build: Build) -> emulator.Module | nvrtc.Compiled:
-        return build.with_nvrtc(options) if device.type == "cuda" else build.for_emulator(options)
-
-    workers = 1 if "parallel_compile" in options.disable else min(len(missing), _usable_cores())
-    if workers > 1:
-        with ThreadPoolExecutor(workers, "thunder_fuser compile") as pool:
-            results = list(pool.map(compiled, missing))
-    else:
-        results = list(map(compiled, missing))
-    for build, result in zip(missing, results, strict=True):
+    if len(missing) > 1 and worker_count(options) > 1:
+        with workers(options) as pool:
+            futures |= {b: f for b in missing if b not in futures and (f := _submitted(pool, b, device, options))}
+    for build in missing:
+        # One that failed is tried again here, since it may have been started before the cause was mended.
+        has_result = build in futures and futures[build].exception() is None
+        result = futures[build].result() if has_result else build.compiled(device, options)
         modules[build] = _GpuModule(result, device.index) if isinstance(result, nvrtc.Compiled) else result
     if reuses:
         with _lock:
@@ -138,6 +180,16 @@ def _modules_for(
             for key in emulated[: -_MAX_REMEMBERED // 2]:
                 del _modules[key]
     return modules
+
+
+def _forget_other_threads() -> None:
+    """A forked child has none of them, so it would wait for ever."""
+    global _lock
+    _lock = threading.Lock()
+    _started.clear()
+
+
+os.register_at_fork(after_in_child=_forget_other_threads)
 
 
 def _usable_cores() -> int:

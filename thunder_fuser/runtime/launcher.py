@@ -15,7 +15,7 @@ parameters from them. It returns the outputs and the values of the range's symbo
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -74,9 +74,9 @@ def compile_launcher(
     writer.guard(kernel_plan.arguments, argument_layouts, updated)
     writer.enter_device()
     numbers = [*symbols, *(_value(kernel_plan.arguments[position]) for position in recorded)]
-    writer.add(f"if begin: mark = begin({_listed(numbers[:NUMBERS])})")
+    writer.add(f"if begin: mark = begin({listed(numbers[:NUMBERS])})")
     if updated:
-        writer.add(f"increment_version(({_listed(_tensor(kernel_plan.arguments[position]) for position in updated)}))")
+        writer.add(f"increment_version(({listed(_tensor(kernel_plan.arguments[position]) for position in updated)}))")
     needed_as_tensors = {_base(output) for output in kernel_plan.outputs}
     needed_as_tensors.update(buffer for segment in kernel_plan.segments for buffer in tensors_of(segment))
     for buffer, layout in zip(kernel_plan.arguments, argument_layouts, strict=True):
@@ -95,7 +95,7 @@ def compile_launcher(
                 writer.add(f"del {_tensor(buffer)}")
     outputs = f"[{', '.join(map(writer.operand, kernel_plan.outputs))}]"
     writer.add(
-        "if begin: finish(mark)", f"return {outputs}, ({_listed(symbols)})" if size_range else f"return {outputs}"
+        "if begin: finish(mark)", f"return {outputs}, ({listed(symbols)})" if size_range else f"return {outputs}"
     )
     return writer.compile()
 
@@ -117,7 +117,7 @@ def build_segment_launcher(
             writer.add(f"{_value(buffer)} = args[1][{writer.constant(buffer)}]")
     writer.enter_device()
     writer.segment(segment, kernels)
-    writer.add(f"return {{{_listed(f'{writer.constant(buffer)}: {_tensor(buffer)}' for buffer in made)}}}")
+    writer.add(f"return {{{listed(f'{writer.constant(buffer)}: {_tensor(buffer)}' for buffer in made)}}}")
     return writer.compile()("", None)
 
 
@@ -157,7 +157,7 @@ class _Writer:
             "device": device,
             "device_guard": torch.cuda.device,
             "finish": recorder.finish,
-            "increment_version": torch.autograd.graph.increment_version,
+            "increment_version": torch_calls.version_bumper(),
             "nvtx": torch.cuda.nvtx,
             "overlapping": overlapping,
             "overlapping_runs": overlapping_runs,
@@ -199,7 +199,7 @@ class _Writer:
         checks = self._unpack(arguments)
         in_memory = {buffer: layout for buffer, layout in zip(arguments, argument_layouts, strict=True) if layout}
         if in_memory:
-            tensors = _listed(map(_tensor, in_memory))
+            tensors = listed(map(_tensor, in_memory))
             checks.append(f"if not known.match({tensors}):")
             checks += [f"    {self._metadata_guard(buffer, layout.strides)}" for buffer, layout in in_memory.items()]
             checks.append(f"    known.learn({tensors})")
@@ -218,11 +218,11 @@ class _Writer:
     def _unpack(self, arguments: Sequence[Buffer]) -> list[str]:
         """Returns the line that names the arguments, unless symbols need that to come before all else."""
         if self._range is None:
-            return [f"({_listed(map(_tensor, arguments))}) = args"]
+            return [f"({listed(map(_tensor, arguments))}) = args"]
         free = self._range.free_strides
         sizes = [name for name in self._range.values if name not in free]
         strides = (f"{name} = stride_of({_tensor(arguments[at])}, {axis})" for name, (at, axis) in free.items())
-        self._opening = _or_refuse([f"({_listed([*map(_tensor, arguments), *sizes])}) = args", *strides])
+        self._opening = _or_refuse([f"({listed([*map(_tensor, arguments), *sizes])}) = args", *strides])
         return []
 
     def enter_device(self) -> None:
@@ -243,20 +243,20 @@ class _Writer:
                 if isinstance(step, CopyBack):
                     self.add(f"{_tensor(step.target)}.detach().copy_({_tensor(step.source)}.detach())")
                 else:
-                    operands = _listed([repr(step.op), self._metadata(step.result), *map(self.operand, step.operands)])
+                    operands = listed([repr(step.op), self._metadata(step.result), *map(self.operand, step.operands)])
                     self.add(f"{_tensor(step.result)} = call_library({operands})")
             return
         for launch, kernel in zip(segment.launches, kernels, strict=True):
             values = [] if is_static(launch.grid) else [self._formulas.text(launch.grid)]
             values += map(self._parameter, varying_parameters(launch))
             if self._range and self._device.type == "cpu":
-                values.append(f"symbols=dict({_listed(f'{name}={name}' for name in self._range.values)})")
-            self.add(f"{self.constant(kernel)}(stream, {_listed(values)})")
+                values.append(f"symbols=dict({listed(f'{name}={name}' for name in self._range.values)})")
+            self.add(f"{self.constant(kernel)}(stream, {listed(values)})")
 
     def operand(self, operand: Buffer | View) -> str:
         if isinstance(operand, Buffer):
             return _tensor(operand)
-        layout = _listed(map(self._formulas.text, (operand.shape, operand.strides, operand.offset)))
+        layout = listed(map(self._formulas.text, (operand.shape, operand.strides, operand.offset)))
         return f"view({_tensor(operand.base)}, {layout})"
 
     def _metadata(self, buffer: Buffer) -> str:
@@ -264,7 +264,7 @@ class _Writer:
 
     def report_phases(self, segment: Segment, label: str) -> None:
         for launch in () if isinstance(segment, AtenSegment) else segment.launches:
-            if counts := _listed([_tensor(phases.buffer) for phases in launch.phases]):
+            if counts := listed([_tensor(phases.buffer) for phases in launch.phases]):
                 self.add(f"report_phases(name + {self.constant(label)}, {self.constant(launch)}, {counts})")
 
     def mark_range(self, first_line: int, label: str) -> None:
@@ -314,7 +314,7 @@ class _Writer:
         }
         spans = {position: self._formulas.text(span_bytes(buffer)) for position, buffer in present.items() if expected}
         if len(expected) * len(present) > _MAX_INLINE_PAIRS or any(expected.values()):
-            extents = _listed(f"({self._address(b)}, {spans[at]}, {at})" for at, b in present.items())
+            extents = listed(f"({self._address(b)}, {spans[at]}, {at})" for at, b in present.items())
             aliased = {position for position in expected if expected[position]}
             differs = f"overlapping(extents) & {self.constant(set(expected))} != {self.constant(aliased)}"
             if not aliased:  # Nearly always each argument is a run of its own, and counting runs is the quicker test.
@@ -360,5 +360,5 @@ def _or_refuse(checks: Sequence[str]) -> list[str]:
     return ["try:", *(f"    {check}" for check in checks), f"except ({errors}):", "    return None"] if checks else []
 
 
-def _listed(items: Iterator[str] | Sequence[str]) -> str:
+def listed(items: Iterable[str]) -> str:
     return "".join(f"{item}, " for item in items)

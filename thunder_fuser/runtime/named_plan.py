@@ -27,7 +27,7 @@ class NamedPlan:
     """A plan under a fusion's name. `launch` is the fast way to call it, and `run` accepts every valid argument."""
 
     def __init__(self, name: str, plan: Plan, begin: Begin | None = None) -> None:
-        self.name, self.plan = name, plan
+        self.name, self.plan, self.begin = name, plan, begin
         self._bare_launch = plan.launcher_for(name, begin)
         self.launch: Launcher = self._watched_launch if is_watched(plan.options) else self._bare_launch
 

@@ -3,31 +3,32 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import torch
 
-from ..codegen.kernel_plan import KernelPlan
+from ..codegen.kernel_plan import AtenSegment, KernelPlan, View
 from ..debug_options import Options
-from ..ir.graph import Graph
+from ..ir.graph import Graph, Node
+from ..ir.printer import format_graph
 from ..scheduling.settings import Override
 from ..scheduling.size_ranges import SizeRange
 from ..scheduling.target import Target
-from . import kernels, timing
+from . import kernels, timing, torch_calls
 from .cuda import driver
 from .errors import FusionError
 from .flight.sites import recorded_scalars
-from .launcher import compile_launcher
+from .launcher import compile_launcher, tensors_of
 from .layouts import Layouts, argument_layouts, updated_positions
 from .unwrapping import plain_arguments
 
 
 @dataclass(frozen=True)
 class PlanRequest:
-    """What a plan is made from. A new field belongs in the key of `plan_cache` too."""
+    """What a plan is made from. A new field belongs in the keys of `plan_cache` and `plan_store` too."""
 
     graph: Graph
     layouts: Layouts
@@ -40,6 +41,50 @@ class PlanRequest:
     def autotunes(self) -> bool:
         return "autotune" in self.options.enable
 
+    @property
+    def cannot_tune(self) -> bool:
+        """Nothing can be timed during graph capture, and a plan that was not tuned must not pass for one that was."""
+        return self.autotunes and torch_calls.is_capturing(self.device)
+
+    @cached_property
+    def size_range(self) -> SizeRange | None:
+        return SizeRange(self.graph, self.layouts) if self.graph.template else None
+
+    @cached_property
+    def structure(self) -> Hashable:
+        """Equal for calls that may share a plan, as far as their graphs and layouts go."""
+        graph = self.graph
+        call = (len(graph.sizes), self.size_range.key) if self.size_range else self.layouts
+        return format_graph(graph.template or graph), _shared_constants(graph), call
+
+    def fits(self, made: Plan | RangePlan | Draft) -> bool:
+        """For what was made for a request of the same structure. The compiler's own guards may divide a range."""
+        return made.size_range is None or made.size_range.guards.hold(self.values)
+
+    @property
+    def values(self) -> Mapping[str, int]:
+        """This call's value of each symbol of its range."""
+        return self.size_range.values if self.size_range else {}
+
+
+def _shared_constants(graph: Graph) -> tuple[int, ...]:
+    """Numbers each use of a constant by its node, which the printed graph does not show.
+
+    `build(c, c)` returns one tensor twice, while `build(c, d)` returns two, even if `c` and `d` print the same.
+    """
+    numbers: dict[Node, int] = {}
+    uses = [*(arg for node in graph.nodes for arg in node.args), *graph.outputs]
+    return tuple(numbers.setdefault(node, len(numbers)) for node in uses if node.op == "constant")
+
+
+@dataclass(frozen=True)
+class Draft:
+    """What the compiler made of a request, before any kernel is loaded."""
+
+    kernel_plan: KernelPlan
+    size_range: SizeRange | None  # That of the call which it was made for, with the guards that the compiler added.
+    overrides: Mapping[int, Override] | None = None  # It is None until spills and autotuning have been seen to.
+
 
 class Plan:
     """A kernel plan with its kernels loaded and its launcher generated.
@@ -47,6 +92,8 @@ class Plan:
     It has no name, holds no tensor and never changes, so any fusion, thread or stream may use it at any time.
     Each call allocates its own outputs and workspaces, and each thread has its own kernel parameters.
     """
+
+    size_range = None
 
     def __init__(
         self,
@@ -71,6 +118,15 @@ class Plan:
             nvtx=records_nvtx(self.options),
             recorded=list(recorded_scalars(self.graph, self.layouts)),
         )
+
+    @property
+    def only_launches(self) -> bool:
+        """Whether it calls no library, and makes no tensor of a scalar."""
+        plan = self.kernel_plan
+        scalars = {buffer for buffer, layout in zip(plan.arguments, self.layouts, strict=True) if layout is None}
+        returned = [output.base if isinstance(output, View) else output for output in plan.outputs]
+        calls_library = any(isinstance(segment, AtenSegment) and segment.steps for segment in plan.segments)
+        return not calls_library and scalars.isdisjoint([*returned, *(x for s in plan.segments for x in tensors_of(s))])
 
     def time_segments(self, args: Sequence[Any]) -> list[timing.SegmentTime]:
         """Times each segment by itself. No argument is changed."""

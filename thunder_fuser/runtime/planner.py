@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from ..codegen.kernel_plan import KernelPlan
@@ -10,55 +11,70 @@ from ..compiler import compile_graph
 from ..debug_options import Options
 from ..scheduling.settings import Override, Settings
 from ..scheduling.size_ranges import SizeRange
-from . import autotune, dumps, spills
+from . import autotune, dumps, plan_store, spills
 from .errors import FusionError
 from .layouts import updated_positions
-from .plan import Plan, PlanRequest, RangePlan
+from .plan import Draft, Plan, PlanRequest, RangePlan
 
 
-def make_plan(request: PlanRequest, args: Sequence[Any], name: str) -> Plan:
+def stored_draft(request: PlanRequest, name: str) -> Draft | None:
+    return plan_store.load(request, partial(_compile, request, name))
+
+
+def new_draft(request: PlanRequest, name: str) -> Draft:
+    """It needs neither the arguments nor NVRTC. Only errors state `name`."""
+    return Draft(_compile(request, name, request.size_range, request.overrides), request.size_range)
+
+
+def make_plan(request: PlanRequest, draft: Draft, args: Sequence[Any], name: str) -> Plan | RangePlan:
     """Only autotuning reads `args`, and only errors and dumps state `name`. The plan keeps neither."""
-    return Plan(request, *_compile(request, args, name, None))
-
-
-def make_range_plan(request: PlanRequest, size_range: SizeRange, args: Sequence[Any], name: str) -> RangePlan:
-    """The request is that of any call in the range. Autotuning times the kernels on that call."""
-    return RangePlan(request, size_range, *_compile(request, args, name, size_range))
-
-
-def _compile(
-    request: PlanRequest, args: Sequence[Any], name: str, size_range: SizeRange | None
-) -> tuple[KernelPlan, Mapping[int, Override]]:
-    graph, layouts = (
-        (size_range.symbolic_graph(), size_range.layouts) if size_range else (request.graph, request.layouts)
+    kernel_plan, overrides = draft.kernel_plan, draft.overrides
+    if overrides is None:
+        overrides = _best_overrides(request, draft, args, name)
+        if overrides != request.overrides:
+            kernel_plan = _compile(request, name, draft.size_range, overrides)
+    if request.options.dump:
+        dumps.before_compiling(name, _for_this_call(request, kernel_plan), request.options)
+    size_range = draft.size_range
+    plan = (
+        RangePlan(request, size_range, kernel_plan, overrides) if size_range else Plan(request, kernel_plan, overrides)
     )
+    if draft.overrides is None:  # Only now, since spills go unseen while NVRTC fails.
+        plan_store.save(request, Draft(kernel_plan, size_range, overrides))
+    return plan
+
+
+def _best_overrides(request: PlanRequest, draft: Draft, args: Sequence[Any], name: str) -> Mapping[int, Override]:
     device, target, options, fixed = request.device, request.target, request.options, request.overrides
-
-    def for_this_call(kernel_plan: KernelPlan) -> KernelPlan:
-        return kernel_plan.at(size_range.values) if size_range else kernel_plan
-
-    def compile_with(overrides: Mapping[int, Override]) -> KernelPlan:
-        try:
-            return compile_graph(graph, layouts, target, settings_of(options, overrides))
-        except (FusionError, MemoryError):
-            raise
-        except Exception as error:
-            raise FusionError(f"{name} could not be compiled: {type(error).__name__}: {error}") from error
-
-    kernel_plan = compile_with(fixed)
-    remedies = spills.remedies(kernel_plan, compile_with, fixed, device, target, options)
+    compile_with = partial(_compile, request, name, draft.size_range)
+    remedies = spills.remedies(draft.kernel_plan, compile_with, fixed, device, target, options)
     overrides = {**remedies, **fixed}
     if request.autotunes:
 
         def with_remedies(tried: Mapping[int, Override]) -> KernelPlan:
-            return for_this_call(compile_with({**remedies, **tried}))
+            return _for_this_call(request, compile_with({**remedies, **tried}))
 
-        updated = updated_positions(graph)
+        updated = updated_positions(request.graph)
         overrides |= autotune.tune(with_remedies, fixed, request.layouts, args, updated, device, target, options)
-    if overrides != fixed:
-        kernel_plan = compile_with(overrides)
-    dumps.before_compiling(name, for_this_call(kernel_plan), options)
-    return kernel_plan, overrides
+    return overrides
+
+
+def _compile(
+    request: PlanRequest, name: str, size_range: SizeRange | None, overrides: Mapping[int, Override]
+) -> KernelPlan:
+    graph, layouts = (
+        (size_range.symbolic_graph(), size_range.layouts) if size_range else (request.graph, request.layouts)
+    )
+    try:
+        return compile_graph(graph, layouts, request.target, settings_of(request.options, overrides))
+    except (FusionError, MemoryError):
+        raise
+    except Exception as error:
+        raise FusionError(f"{name} could not be compiled: {type(error).__name__}: {error}") from error
+
+
+def _for_this_call(request: PlanRequest, kernel_plan: KernelPlan) -> KernelPlan:
+    return kernel_plan.at(request.values) if request.size_range else kernel_plan
 
 
 def settings_of(options: Options, overrides: Mapping[int, Override]) -> Settings:

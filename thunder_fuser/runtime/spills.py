@@ -15,6 +15,7 @@ import torch
 from ..codegen.kernel_plan import KernelPlan, KernelSegment
 from ..debug_options import Options
 from ..scheduling.schedulers.registers import with_more_registers
+from ..scheduling.schedulers.resident import blocks_that_fit
 from ..scheduling.settings import Override
 from ..scheduling.target import Target
 from ..scheduling.tuning import TUNINGS
@@ -23,6 +24,7 @@ from .cuda.nvrtc import RegisterUsage
 from .errors import FusionError
 
 _MAX_STEPS = 3  # Each costs a compilation, and some of the SM's threads.
+_SMALL_SPILL_BYTES = 64  # On an H200, such a spill costs less than losing half of an SM's threads does.
 
 CompileWith = Callable[[Mapping[int, Override]], KernelPlan]
 # Gives what ptxas reports for the main kernel of each segment.
@@ -60,6 +62,8 @@ def remedies_by_report(
     }
 
     def remedy(position: int, segment: KernelSegment, used: RegisterUsage) -> Override | None:
+        if used.spill_bytes <= _SMALL_SPILL_BYTES and _would_halve(segment, used, target):
+            return None
         for _ in range(_MAX_STEPS):
             launch = segment.launches[0]
             step = with_more_registers(segment.schedule, launch.block, launch.shared_bytes, used.registers, target)
@@ -84,6 +88,12 @@ def remedies_by_report(
         if used.spill_bytes and (override := remedy(position, segment, used)):
             found[position] = override
     return found
+
+
+def _would_halve(segment: KernelSegment, used: RegisterUsage, target: Target) -> bool:
+    block = segment.launches[0].block
+    before, after = (blocks_that_fit(block, registers, target) for registers in (used.registers, used.registers + 1))
+    return "resident" not in segment.schedule and 2 * after <= before
 
 
 def _has_timed_bound(segment: KernelSegment, target: Target) -> bool:

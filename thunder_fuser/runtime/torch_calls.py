@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import operator
 from collections.abc import Callable, Container
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -75,6 +75,15 @@ def device_getter() -> Callable[[], int]:
     return _private("_cuda_getDevice") or torch.cuda.current_device
 
 
+def reinterpreter() -> Callable[[Tensor, Shape, Shape, int], Tensor]:
+    """Returns a function like `view`, whose result may have neither a base nor its base's version counter."""
+    return _private("_dynamo.guards._reinterpret_tensor") or view
+
+
+def version_bumper() -> Callable[[tuple[Tensor, ...]], None]:
+    return _private("_increment_version") or torch.autograd.graph.increment_version
+
+
 def profiler_range(name: str) -> AbstractContextManager[Any]:
     """The private one shows as an op. The public one also adds an event on the GPU, which inflates sums of kernels."""
     return (_private("_profiler._RecordFunctionFast") or torch.profiler.record_function)(name)
@@ -85,6 +94,11 @@ def is_capturing(device: torch.device) -> bool:
         return False
     with torch.cuda.device(device):
         return torch.cuda.is_current_stream_capturing()
+
+
+def without_modes() -> AbstractContextManager[Any]:
+    """A dispatch mode, such as that of a checkpoint with a policy, may count the ops that it sees."""
+    return (_private("_DisableTorchDispatch") or nullcontext)()
 
 
 def wait_for(device: torch.device, work: str) -> None:

@@ -92,7 +92,15 @@ def summary(record: Record) -> str:
         title = decode(record.description(last)).title
     except (DamagedRecord, OSError):
         title = "a fusion"
-    return inert(f"{who} {fate}, {'after a call of' if last.has_returned else doing} {title}; {_ago(last.time)}")
+    place = f"{'after a call of' if last.has_returned else doing} {title}"
+    return inert(f"{who} {fate}, {place}; {_ago(last.time)}{_side_by_side(record)}")
+
+
+def _side_by_side(record: Record) -> str:
+    """A crash of the compiler in another thread is not the fault of the last call."""
+    unfinished = {call.description for call in record.calls if call.stage is Stage.COMPILING and not call.has_returned}
+    has_others = unfinished - {record.calls[-1].description}
+    return ". Other fusions were being compiled too, and --run tries each" if has_others else ""
 
 
 def _ago(then: float) -> str:

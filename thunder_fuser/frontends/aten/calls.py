@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -11,12 +12,15 @@ from torch import fx
 
 from ...indexing.sizes import Formula
 from ...program import Call, Value
+from ...program.products import product_maker
+from .internals.bindings import BINDINGS
 from .internals.tracing import OpOverload, schema_of, tree_leaves
 
 aten = torch.ops.aten
 
 # A result of ours that only fused ops read may have other strides than the graph says, and then has no such view.
 _REPLACEMENTS = {aten.view.default: aten.reshape.default, aten._unsafe_view.default: aten.reshape.default}
+_PRODUCTS = (aten.mm.default, aten.addmm.default)
 _READING_MEMORY = ("as_strided", "_reshape_alias", "set_", "resize", "view_as_complex", "view_as_real")
 _WITH_EFFECTS = ("with_effects", "run_and_save_rng_state", "run_dtensor_rng_op")
 
@@ -26,6 +30,26 @@ class Unfused:
     """The origin of a call, which says why it is one."""
 
     reason: str | None
+
+
+@dataclass(frozen=True, eq=False)
+class TargetCall:
+    """The function of a call, as data that the disk cache can hold."""
+
+    target: Any  # The node's own, which the disk cache can name.
+    args: Any
+    kwargs: Any
+    operands: Sequence[Value]
+    formulas: Mapping[Formula, str]
+    results: Any
+
+    @cached_property
+    def function(self) -> Callable[..., Any]:
+        target = _REPLACEMENTS.get(self.target) or BINDINGS.get(self.target, self.target)
+        return _bound(target, self.args, self.kwargs, self.operands, self.formulas, self.results)
+
+    def __call__(self, *operands: Any, **sizes: Any) -> Any:
+        return self.function(*operands, **sizes)
 
 
 def name_of(target: Any) -> str:
@@ -55,9 +79,11 @@ def call_of(node: fx.Node, args: Any, kwargs: Any, results: Any, origin: Unfused
     is_repeatable = not _draws(target, args, kwargs) and not _has_effects(target)
     formulas = {x: f"size{at}" for at, x in enumerate(x for x in leaves(args, kwargs) if isinstance(x, Formula))}
     writes, aliases = _memory_use(target, args, kwargs, operands, results)
-    return Call(
+    is_product = target in _PRODUCTS and not kwargs and len(operands) == len(args)
+    make_call = product_maker(name_of(target), operands, flat_results) if is_product else Call
+    return make_call(
         name=name_of(target),
-        function=_bound(_REPLACEMENTS.get(target, target), args, kwargs, operands, formulas, results),
+        function=TargetCall(target, args, kwargs, operands, formulas, results),
         attrs={name: formula for formula, name in formulas.items()},
         operands=operands,
         results=flat_results,

@@ -5,22 +5,24 @@ from __future__ import annotations
 import threading
 import warnings
 from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
-import torch
-from torch import fx
-
 from ... import debug_options
-from ...indexing.sizes import evaluated
+from ...diagnostics.program_dump import ProgramDump
+from ...program.passes import run_passes
 from ...runtime import activity
 from . import history
 from .graphs import Demand, Expander
 from .internals.aot import TracedGraph
 from .options import BackendOptions
+from .replay import Capturable, capturable
 from .saved import Saved
-from .sizes import Key, SizeReader, Sizes, is_strided
-from .specialization import Specialization, Zeros
-from .to_program import to_program
+from .sizes import GraphSymbols, Key, KeyReader, Sizes
+from .specialization import Specialization
+from .to_program import Translation, to_program
 from .values import Claims
 
 _MAX_SPECIALIZATIONS = 256  # One usually serves all sizes.
@@ -28,19 +30,25 @@ _MAX_KEYS = 1024
 
 
 class CompiledGraph:
-    def __init__(self, claims: Claims, options: BackendOptions, traced: TracedGraph) -> None:
-        self._claims, self._options, self._traced = claims, options, traced
-        self._graph = Expander(claims).analysed(traced.module, Demand.OWN_MEMORY)
-        self._reader: SizeReader | None = None  # Torch may still merge symbols, until it has finished compiling.
+    """Finds the specialization for each call. A subclass says where new ones come from."""
+
+    def __init__(self, options: BackendOptions) -> None:
+        self._options = options
         self._specializations: deque[Specialization] = deque(maxlen=_MAX_SPECIALIZATIONS)
         self._by_key: dict[Key, Specialization] = {}  # For recent sizes, the oldest first.
         self._lock = threading.Lock()
 
+    @cached_property
+    def _reader(self) -> KeyReader:
+        raise NotImplementedError
+
+    def _specialize(self, key: Key) -> Specialization:
+        raise NotImplementedError
+
     def forward(self, args: list[Any]) -> tuple[list[Any], Any]:
         with self._options.scope():
-            self._reader = self._reader or SizeReader(self._traced.module.graph, self._traced.arguments)
             key = self._reader.key(args)
-            specialization = self._by_key.get(key) or self._specialization_for(self._reader, key)
+            specialization = self._by_key.get(key) or self._specialization_for(key)
             history.note(specialization)
             activity.note_unfused(specialization.unfused)
             results, saved, key = specialization.forward(args, key)
@@ -51,14 +59,15 @@ class CompiledGraph:
         with self._options.scope():
             return specialization.backward(saved, key, cotangents)
 
-    def _specialization_for(self, reader: SizeReader, key: Key) -> Specialization:
+    def _cause(self, key: Key) -> str:
+        return f"the sizes {list(key)} fail its guards" if self._specializations else "its first call"
+
+    def _specialization_for(self, key: Key) -> Specialization:
         with self._lock:
-            values = reader.values(key)
-            found = next((each for each in self._specializations if each.accepts(values)), None)
+            values = self._reader.values(key)
+            found = next((each for each in self._specializations if each.translation.accepts(values)), None)
             if found is None:
-                cause = f"the sizes {list(key)} fail its guards" if self._specializations else "its first call"
-                with activity.compiling("regions of a graph", cause):
-                    found = self._specialize(reader, key)
+                found = self._specialize(key)
                 if len(self._specializations) == _MAX_SPECIALIZATIONS:
                     self._by_key.clear()
                 self._specializations.append(found)
@@ -67,15 +76,48 @@ class CompiledGraph:
                 del self._by_key[next(iter(self._by_key))]
             return found
 
-    def _specialize(self, reader: SizeReader, key: Key) -> Specialization:
+
+class FreshGraph(CompiledGraph):
+    """One that this process has traced. `keep` is given each new translation."""
+
+    def __init__(
+        self,
+        claims: Claims,
+        options: BackendOptions,
+        keep: Callable[[KeyReader, Capturable | None, Translation], None] | None,
+        traced: TracedGraph,
+    ) -> None:
+        super().__init__(options)
+        self._claims, self._keep, self._traced = claims, keep, traced
+        self._graph = Expander(claims).analysed(traced.module, Demand.OWN_MEMORY)
+        self._captured = capturable(traced) if options.asks_for_cuda_graphs else None
+
+    @cached_property
+    def _symbols(self) -> GraphSymbols:
+        """Torch may still merge symbols, until it has finished compiling."""
+        return GraphSymbols(self._traced.module.graph, self._traced.arguments)
+
+    @cached_property
+    def _reader(self) -> KeyReader:
+        return self._symbols.reader
+
+    def _specialize(self, key: Key) -> Specialization:
+        with activity.compiling("regions of a graph", self._cause(key)):
+            specialization = self._as_general_as_possible(key)
+            # A stored graph would not warn that it runs without CUDA graphs.
+            if self._keep and (self._captured or not self._options.asks_for_cuda_graphs):
+                self._keep(self._reader, self._captured, specialization.translation)
+        return specialization
+
+    def _as_general_as_possible(self, key: Key) -> Specialization:
         """A graph that cannot be translated for all sizes may still run, at a cost for each new one."""
-        is_static = not (key or reader.told_by) or "size_ranges" in debug_options.current().disable
+        is_static = not (key or self._symbols.told_by) or "size_ranges" in debug_options.current().disable
         if not is_static:
             try:
-                return self._translated(Sizes(reader, key, symbolic=True))
+                return self._translated(Sizes(self._symbols, key, symbolic=True))
             except Exception as error:
                 cause = f"{type(error).__name__}: {error}"
-        specialization = self._translated(Sizes(reader, key, symbolic=False))
+        specialization = self._translated(Sizes(self._symbols, key, symbolic=False))
         if not is_static:
             warnings.warn(
                 f"thunder_fuser compiles a graph anew for each size ({cause}); please report it", stacklevel=1
@@ -84,16 +126,31 @@ class CompiledGraph:
 
     def _translated(self, sizes: Sizes) -> Specialization:
         translation = to_program(self._traced, self._graph, self._claims, sizes)
-        zeros = [self._zeros(node, sizes) for node in self._traced.cotangents]
-        return Specialization(translation, sizes, zeros, self._options.debug)
+        dump = ProgramDump(translation.program) if "program" in debug_options.current().dump else None
+        translation = replace(translation, program=run_passes(translation.program, dump))
+        return Specialization(translation, self._options.debug, self._captured)
 
-    def _zeros(self, cotangent: fx.Node, sizes: Sizes) -> Zeros:
-        """Where only our kernels read a cotangent, one element stands for all."""
-        example: Any = cotangent.meta.get("val")
-        if not is_strided(example):
-            return lambda values: None
-        shape, strides = sizes.all(example.shape), sizes.strides(example)
-        options = {"dtype": example.dtype, "device": example.device}
-        if not self._graph.demands.get(cotangent):
-            return lambda values: torch.zeros((), **options).expand(evaluated(shape, values))
-        return lambda values: torch.empty_strided(*evaluated((shape, strides), values), **options).zero_()
+
+class NotStored(Exception):
+    """No stored translation takes a call's sizes. Nothing of the call has run."""
+
+
+class StoredGraph(CompiledGraph):
+    """One from the disk cache, which has its translations but not the ATen graph."""
+
+    def __init__(
+        self,
+        options: BackendOptions,
+        reader: KeyReader,
+        captured: Capturable | None,
+        translations: Sequence[Translation],
+    ) -> None:
+        super().__init__(options)
+        self._reader, self._captured, self._translations = reader, captured, translations
+
+    def _specialize(self, key: Key) -> Specialization:
+        for translation in self._translations:
+            if translation.accepts(self._reader.values(key)):
+                with activity.compiling("regions of a graph, from the disk cache", self._cause(key)):
+                    return Specialization(translation, self._options.debug, self._captured)
+        raise NotStored

@@ -12,7 +12,7 @@ def run(args, sizes):
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -20,6 +20,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ... import host
+from ...host import StepKind
 from ...indexing.sizes import evaluated, symbols_in
 from ...indexing.strides import same_layout
 from ...ir import OPS, Kind
@@ -27,7 +29,9 @@ from ...ir.graph import Shape
 from ...program import Call, Op, Program, Region, Statement, Value, interpreter
 from ...program.dataflow import symbols_of
 from ...program.ops import has_kind, is_op
+from ...program.statements import UNKNOWN_SIZE
 from ...runtime.formulas import Formulas
+from .calls import TargetCall
 
 HostFunction = Callable[[list[Any], Sequence[int]], list[Any]]
 
@@ -41,12 +45,14 @@ class Step:
     results: Sequence[Value]
     symbols: Sequence[str] = ()
     attrs: Mapping[str, Any] = field(default_factory=dict)  # Each has a formula in it.
+    kind: StepKind = StepKind.OPAQUE
 
 
 def step_in_torch(statement: Statement, program: Program) -> Step:
     if isinstance(statement, Call):
         assert statement.function is not None
-        return _with_attributes(statement.function, statement)
+        function = statement.function
+        return _with_attributes(function.function if isinstance(function, TargetCall) else function, statement)
     is_view_or_copy = has_kind(statement, Kind.REINDEX) or is_op(statement, "clone")
     if is_view_or_copy and isinstance(statement, Op) and (meaning := OPS[statement.name].aten):
         return _with_attributes(lambda *tensors, **attrs: (meaning(*tensors, **attrs),), statement)
@@ -64,7 +70,18 @@ def step_in_torch(statement: Statement, program: Program) -> Step:
 def _with_attributes(function: Callable[..., Sequence[Any]], statement: Op | Call) -> Step:
     changing = {name: value for name, value in statement.attrs.items() if any(symbols_in(value))}
     fixed = {name: value for name, value in statement.attrs.items() if name not in changing}
-    return Step(partial(function, **fixed) if fixed else function, statement.inputs, statement.results, (), changing)
+    bound = partial(function, **fixed) if fixed else function
+    return Step(bound, statement.inputs, statement.results, (), changing, _kind_of(statement))
+
+
+def _kind_of(statement: Op | Call) -> StepKind:
+    if any(UNKNOWN_SIZE in result.shape for result in statement.results):
+        return StepKind.OPAQUE
+    if isinstance(statement, Op):
+        return StepKind.VIEW
+    if statement.writes or statement.reads_addresses or statement.name == "detach":
+        return StepKind.OPAQUE
+    return StepKind.VIEW if statement.aliases else StepKind.PURE
 
 
 def counts_told_by(step: Step, program: Program) -> list[str]:
@@ -84,7 +101,6 @@ def host_function(
 
     Last it returns the values of `symbols`, and of the counts that it has learnt.
     """
-    inputs = [value for value in inputs if value not in program.formulas]
     defined = [*inputs, *(result for step in steps for result in step.results)]
     names = {value: f"v{number}" for number, value in enumerate(defined)}
     namespace: dict[str, Any] = {"with_strides": with_strides, "evaluated": evaluated}
@@ -128,6 +144,35 @@ def host_function(
     add(f"return [{''.join(f'[{listed(group)}], ' for group in outputs)}({''.join(f'{name}, ' for name in known)})]")
     exec(compile("\n    ".join(["def run(args, sizes):", *lines]), "<thunder_fuser program>", "exec"), namespace)
     return namespace.pop("run")
+
+
+def listing_at(
+    program: Program,
+    inputs: Sequence[Value],
+    sizes: Mapping[str, int],
+    steps: Sequence[Step],
+    outputs: Sequence[Value],
+    promised_strides: Mapping[Value, Shape],
+) -> host.Listing:
+    """What `host_function` does for these values of the symbols, with the outputs in one list."""
+    constants: dict[Any, Any] = {**sizes, **{x: evaluated(formula, sizes) for x, formula in program.formulas.items()}}
+
+    def keeping_promises(values: Sequence[Value]) -> Iterator[host.Step]:
+        for x in filter(promised_strides.__contains__, values):
+            strides = evaluated(promised_strides[x], sizes)
+            yield host.Step(partial(_as_promised, strides), [x], [x], StepKind.VIEW)
+
+    fixed = list(keeping_promises(inputs))
+    for step in steps:
+        attrs = {name: evaluated(value, sizes) for name, value in step.attrs.items()}
+        function = partial(step.function, **attrs) if attrs else step.function
+        fixed.append(host.Step(function, [*step.operands, *step.symbols], step.results, step.kind))
+        fixed += keeping_promises(step.results)
+    return host.Listing(inputs, fixed, outputs, constants)
+
+
+def _as_promised(strides: Shape, tensor: Tensor) -> tuple[Tensor]:
+    return (tensor if tensor.stride() == strides else with_strides(tensor, strides),)
 
 
 def with_strides(tensor: Tensor, strides: Shape) -> Tensor:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import difflib
-import warnings
 from collections.abc import Collection, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from types import SimpleNamespace
@@ -24,7 +23,9 @@ class BackendOptions:
         entries = {name: options.get(name, entry.default) for name, entry in DEBUG_OPTIONS.items()}
         self.debug = SimpleNamespace(**entries) if any(entries.values()) else None
         self._names = {key: debug_options.parse(variable, options.get(key, ())) for key, variable in _VARIABLES.items()}
-        self._names["enable"] |= _enabled_by(mode or "default")
+        chosen = _mode_named(mode or "default")
+        self._names["enable"] |= set(chosen.enable)
+        self.asks_for_cuda_graphs = chosen.asks_for_cuda_graphs
         self._has_names = any(self._names.values())
 
     def scope(self) -> AbstractContextManager[None]:
@@ -43,12 +44,10 @@ def _check(name: Any, value: Any) -> None:
         raise OptionError(f"thunder_fuser has no option {name!r}. {advice or _nearest(name, known, 'options')}")
 
 
-def _enabled_by(mode: str) -> set[str]:
+def _mode_named(mode: str) -> debug_options.Mode:
     if mode not in BACKEND_MODES:
         raise OptionError(f"thunder_fuser has no mode {mode!r}. {_nearest(mode, BACKEND_MODES, 'modes')}")
-    if BACKEND_MODES[mode].asks_for_cuda_graphs:
-        warnings.warn(f"thunder_fuser runs mode={mode!r} without CUDA graphs", stacklevel=2)
-    return set(BACKEND_MODES[mode].enable)
+    return BACKEND_MODES[mode]
 
 
 def _nearest(name: Any, known: Collection[str], kind: str) -> str:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import sympy
@@ -17,6 +18,7 @@ from ...program.statements import UNKNOWN_SIZE
 from .internals.tracing import expression_of, tree_leaves
 
 Key = tuple[int, ...]
+Place = tuple[int, str, int | None]  # An argument's position. For a tensor also "size" or "stride", and the axis.
 
 # The passes weigh one tensor against another as if each size were at least this, since first calls are often small.
 _LEAST_TYPICAL = 256
@@ -48,18 +50,16 @@ class Sizes:
     Without `symbolic` those are plain ints. Either way, `guards` hold for the calls that may share the translation.
     """
 
-    def __init__(self, reader: SizeReader, key: Key, *, symbolic: bool) -> None:
-        self.guards, self.values = Guards(), reader.values(key)
-        self.told_by = reader.told_by if symbolic else {}
+    def __init__(self, symbols: GraphSymbols, key: Key, *, symbolic: bool) -> None:
+        self.guards, self.values = Guards(), symbols.reader.values(key)
+        self.told_by = symbols.told_by if symbolic else {}
         self._known: dict[sympy.Basic, int] = {}
-        for expression, (name, value) in zip(reader.expressions, self.values.items(), strict=True):
+        for expression, (name, value) in zip(symbols.expressions, self.values.items(), strict=True):
             varies = symbolic and value >= 2
             low, high = (2, math.inf) if varies else (value, value)
             symbol = self.guards.symbol(name, value, low, high, max(value, _LEAST_TYPICAL))
             self._known[expression] = symbol if varies else value
-        self._known |= {
-            symbol: self.guards.count(str(symbol)) for symbols in self.told_by.values() for symbol in symbols
-        }
+        self._known |= {symbol: self.guards.count(str(symbol)) for told in self.told_by.values() for symbol in told}
 
     def __call__(self, size: int | torch.SymInt, *, is_stride: bool = False) -> int:
         """A stride may be a guess, such as `count` for `max(1, count)`, since no value depends on it."""
@@ -119,39 +119,45 @@ def _as_fraction(real: Any) -> tuple[Any, Any] | None:
     return None
 
 
-class SizeReader:
+@dataclass(frozen=True)
+class KeyReader:
     """Reads from a call's arguments the numbers that decide the graph's shapes and strides.
 
     Any other integer, such as a step counter, stays a number that is given at run time, so it needs no new plan.
     """
 
+    places: tuple[Place, ...]
+
+    def key(self, args: Sequence[Any]) -> Key:
+        return tuple([args[at] if axis is None else getattr(args[at], what)(axis) for at, what, axis in self.places])
+
+    def values(self, key: Key) -> dict[str, int]:
+        return {f"s{position}": value for position, value in enumerate(key)}
+
+
+class GraphSymbols:
+    """Which of torch's symbolic sizes decide a graph, and where a call tells their values."""
+
     def __init__(self, graph: fx.Graph, arguments: Sequence[fx.Node]) -> None:
         examples = [example for node in graph.nodes for example in tree_leaves(node.meta.get("val"))]
         deciding = symbols_in(examples)
-        self._readers: dict[sympy.Basic, Callable[[Sequence[Any]], int]] = {}
+        places: dict[sympy.Basic, Place] = {}
         offered = [pair for position, node in enumerate(arguments) for pair in _offered(node.meta.get("val"), position)]
         # A lone symbol comes before the expressions that hold it, and makes them needless.
-        for expression, reader in sorted(offered, key=lambda pair: not pair[0].is_Symbol):
-            if expression.free_symbols & deciding - self._readers.keys():
-                self._readers.setdefault(expression, reader)
-        self.expressions = list(self._readers)
-        self._names = [f"s{position}" for position in range(len(self._readers))]
+        for expression, place in sorted(offered, key=lambda pair: not pair[0].is_Symbol):
+            if expression.free_symbols & deciding - places.keys():
+                places.setdefault(expression, place)
+        self.expressions, self.reader = list(places), KeyReader(tuple(places.values()))
         # The symbols that depend on data, by the node whose results tell them.
         self.told_by: dict[fx.Node, list[sympy.Basic]] = {}
         # An integer from `item` may be negative, unless it is the length of an axis.
         lengths = {size for example in examples for size, axis in told_sizes(example) if axis is not None}
-        unread = (deciding & lengths).difference(*(expression.free_symbols for expression in self._readers))
+        unread = (deciding & lengths).difference(*(expression.free_symbols for expression in places))
         for node in graph.nodes if unread else ():
             told = [x for example in tree_leaves(node.meta.get("val")) for x, _ in told_sizes(example) if x in unread]
             if told and node.op == "call_function":  # A cotangent has such a size too, but comes later.
                 self.told_by[node] = list(dict.fromkeys(told))
                 unread.difference_update(told)
-
-    def key(self, args: Sequence[Any]) -> Key:
-        return tuple([read(args) for read in self._readers.values()])
-
-    def values(self, key: Key) -> dict[str, int]:
-        return dict(zip(self._names, key, strict=True))
 
 
 def told_sizes(example: Any) -> Iterator[tuple[sympy.Basic, int | None]]:
@@ -172,12 +178,11 @@ def is_strided(example: Any) -> bool:
     return isinstance(example, Tensor) and example.layout == torch.strided and not example.is_nested
 
 
-def _offered(example: Any, position: int) -> Iterator[tuple[sympy.Basic, Callable[[Sequence[Any]], int]]]:
-    def along(method: Callable[[Tensor, int], int], axis: int) -> Callable[[Sequence[Any]], int]:
-        return lambda args: method(args[position], axis)
-
+def _offered(example: Any, position: int) -> Iterator[tuple[sympy.Basic, Place]]:
     if isinstance(example, torch.SymInt):
-        yield expression_of(example), operator.itemgetter(position)
+        yield expression_of(example), (position, "", None)
     elif is_strided(example):
-        for method, numbers in ((Tensor.size, example.shape), (Tensor.stride, example.stride())):
-            yield from ((expression_of(x), along(method, axis)) for axis, x in enumerate(numbers) if type(x) is not int)
+        for what, numbers in (("size", example.shape), ("stride", example.stride())):
+            yield from (
+                (expression_of(x), (position, what, axis)) for axis, x in enumerate(numbers) if type(x) is not int
+            )

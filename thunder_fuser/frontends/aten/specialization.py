@@ -12,38 +12,37 @@ from torch import Tensor
 
 from ... import debug_options
 from ...diagnostics.nan_boundary import cause_of, check_results, checks_nans, note_inputs
-from ...diagnostics.program_dump import ProgramDump
 from ...fuel import FUEL
 from ...fusion import Fusion
 from ...ir.graph import Shape
+from ...lookahead import Lookahead
 from ...program import Call, Program, Region, Statement, Value
 from ...program.dataflow import only_for_backward, producers
 from ...program.fusion_graph import fusion_graph
-from ...program.passes import run_passes
 from ...program.sources import producer_of, provenance_of
 from ...program.storage import Storage
 from ...resizable_fusion import ResizableFusion
 from ...runtime import streams
 from .calls import Unfused
-from .host_code import Step, counts_told_by, host_function, step_in_torch
+from .direction import Direction
+from .host_code import Step, counts_told_by, step_in_torch
+from .replay import Capturable, replayed
 from .saved import Saved
-from .sizes import Key, Sizes
+from .sizes import Key
 from .to_program import Translation
-
-Zeros = Callable[[Mapping[str, int]], Tensor | None]  # It takes the values of the symbols.
 
 
 class Specialization:
-    """`zeros` makes the stand-in for each cotangent that autograd leaves out."""
+    """The translation's program has been through the passes."""
 
-    def __init__(self, translation: Translation, sizes: Sizes, zeros: Sequence[Zeros], debug: Any) -> None:
-        dumps = debug_options.current().dump
-        program = run_passes(translation.program, ProgramDump(translation.program) if "program" in dumps else None)
+    def __init__(self, translation: Translation, debug: Any, captured: Capturable | None) -> None:
+        program, dumps = translation.program, debug_options.current().dump
         self.fusions: list[Fusion] = []
         self.unfused = _reasons(program)
-        self._debug, self._zeros, self._made_by = debug, zeros, producers(program.flattened())
+        self._debug, self._zeros, self._made_by = debug, translation.zeros, producers(program.flattened())
         self._only_saved = only_for_backward(program)
-        self._guards, self._checks = sizes.guards, translation.checks
+        self.translation = translation
+        self._lookahead = Lookahead(program, translation.likely_strides)
         step = partial(self._step, program, translation.changing_strides)
         forward = list(map(step, program.forward))
         self.forward_count = len(self.fusions)
@@ -56,21 +55,17 @@ class Specialization:
         self._has_backward = bool(program.cotangents or program.gradients)
         results = _detach(program, forward, self._has_backward)
         promised = translation.promised_strides
-        symbols = list(sizes.values)
-        self._forward = host_function(
-            program, program.arguments, symbols, forward, (results, tensors, others), promised
-        )
+        symbols = translation.symbols
+        first = Direction(program, program.arguments, symbols, forward, (results, tensors, others), promised, debug)
         counts = [name for each in forward for name in counts_told_by(each, program)]
         self._symbols = [*symbols, *counts]  # Those that the forward hands to the backward.
         given = (*program.cotangents, *tensors, *others)
-        self._backward = host_function(program, given, self._symbols, backward, [program.gradients], promised)
-        sizes.guards.close()
+        second = Direction(program, given, self._symbols, backward, [program.gradients], promised, debug)
+        self._forward, self._backward = replayed(captured, program, first, second) if captured else (first, second)
+        translation.guards.close()
         self._returned = {"forward": program.results, "backward": program.gradients}
         self._results, self._gradients = _with_constants(translation.results), _with_constants(translation.gradients)
         self._anchor = torch.empty(0, device="cpu", requires_grad=True) if self._has_backward else None
-
-    def accepts(self, values: Mapping[str, int]) -> bool:
-        return self._guards.hold(values) and all(check(values) for check in self._checks)
 
     def forward(self, args: list[Any], key: Key) -> tuple[list[Any], Saved | None, Key]:
         """Also returns the sizes that the backward needs."""
@@ -79,8 +74,8 @@ class Specialization:
 
     def backward(self, saved: Saved, key: Key, cotangents: list[Any]) -> list[Any]:
         for position, zeros in enumerate(self._zeros):
-            if cotangents[position] is None:
-                cotangents[position] = zeros(dict(zip(self._symbols, key, strict=True)))
+            if cotangents[position] is None and zeros:
+                cotangents[position] = zeros.at(dict(zip(self._symbols, key, strict=True)))
         given = len(cotangents)
         cotangents += saved.take()
         return self._gradients(self._run("backward", self._backward, cotangents, key, islice(cotangents, given))[0])
@@ -88,6 +83,7 @@ class Specialization:
     def _run(
         self, direction: str, function: Callable[..., Any], args: list[Any], key: Key, inputs: Iterable[Any]
     ) -> Any:
+        self._lookahead.sizes = self._symbols, key
         if not checks_nans(self._debug):
             return function(args, key)
         note_inputs(inputs)
@@ -104,7 +100,8 @@ class Specialization:
             self.unfused = list(dict.fromkeys([*self.unfused, "the optimization fuel ran out"]))
             return step_in_torch(statement, program)
         lowered = fusion_graph(statement, strides)
-        fusion = (ResizableFusion if lowered.symbols else Fusion)(
+        member = self._lookahead.add(statement, lowered)
+        member.fusion = fusion = (ResizableFusion if lowered.symbols else Fusion)(
             f"Fusion{len(self.fusions)}",
             lowered.graph,
             statement.device,
@@ -112,6 +109,7 @@ class Specialization:
             backward=statement.backward,
             provenance=provenance_of(statement, lowered, self._made_by, self._only_saved),
             unfused=() if self.fusions else self.unfused,
+            look_ahead=member.look_ahead,
         )
         self.fusions.append(fusion)
         return Step(fusion, lowered.arguments, statement.results, lowered.symbols)

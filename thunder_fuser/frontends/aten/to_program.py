@@ -2,34 +2,60 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch import fx
+from torch import Tensor, fx
 
-from ...indexing.sizes import Formula
+from ...indexing.sizes import Formula, Guards, evaluated
 from ...ir.graph import Shape
-from ...program import Program, Value
+from ...program import Op, Program, Value
 from ...program.sources import users_frame
 from ...program.statements import UNKNOWN_SIZE
 from .graphs import AtenGraph, Demand
 from .internals.aot import TracedGraph, checkpoint_of, is_in_backward
-from .sizes import Sizes
-from .translator import Translator, Walk
+from .sizes import Sizes, is_strided
+from .translator import MaskCheck, Translator, Walk
 from .values import Claims
 
 
 @dataclass(frozen=True)
+class Zeros:
+    """The stand-in for a cotangent that autograd leaves out."""
+
+    shape: Shape
+    strides: Shape | None  # Where only our kernels read it, one element stands for all.
+    dtype: torch.dtype
+    device: torch.device
+
+    def at(self, values: Mapping[str, int]) -> Tensor:
+        shape, strides = evaluated((self.shape, self.strides), values)
+        if strides is None:
+            return torch.zeros((), dtype=self.dtype, device=self.device).expand(shape)
+        return torch.empty_strided(shape, strides, dtype=self.dtype, device=self.device).zero_()
+
+
+@dataclass(frozen=True)
 class Translation:
+    """All that it takes to run a graph. It refers to nothing of torch's tracing, so the disk cache can hold it."""
+
     program: Program
     # What the graph returns. Each value stands for the next one of the program's, and anything else is a constant.
     results: list[Any]
     gradients: list[Any]
+    zeros: list[Zeros | None]  # One for each cotangent.
     promised_strides: dict[Value, Shape]
     changing_strides: dict[Value, Shape]
-    checks: list[Callable[[Mapping[str, int]], bool]]
+    likely_strides: dict[Value, Shape]  # Of the tensors that no op of ours makes.
+    symbols: list[str]
+    guards: Guards
+    checks: list[MaskCheck]
+
+    def accepts(self, values: Mapping[str, int]) -> bool:
+        """Without symbols there is only one call's sizes, so a mask need not be computed again."""
+        return not values or (self.guards.hold(values) and all(check.holds(values) for check in self.checks))
 
 
 def to_program(traced: TracedGraph, graph: AtenGraph, claims: Claims, sizes: Sizes) -> Translation:
@@ -67,7 +93,27 @@ def to_program(traced: TracedGraph, graph: AtenGraph, claims: Claims, sizes: Siz
         for returned in (traced.results, traced.gradients or [])
     )
     program = builder.build(_values(results), _values(gradients))
-    return Translation(program, results, gradients, t.memory.promised, t.memory.changing, t.checks)
+    made_by_ops = {statement.result for statement in program.statements if isinstance(statement, Op)}
+    return Translation(
+        program,
+        results,
+        gradients,
+        zeros=[_zeros(node, graph, sizes) for node in traced.cotangents],
+        promised_strides=t.memory.promised,
+        changing_strides=t.memory.changing,
+        likely_strides={value: strides for value, strides in t.memory.strides.items() if value not in made_by_ops},
+        symbols=list(sizes.values),
+        guards=sizes.guards,
+        checks=t.checks,
+    )
+
+
+def _zeros(cotangent: fx.Node, graph: AtenGraph, sizes: Sizes) -> Zeros | None:
+    example: Any = cotangent.meta.get("val")
+    if not is_strided(example):
+        return None
+    strides = sizes.strides(example) if graph.demands.get(cotangent) else None
+    return Zeros(sizes.all(example.shape), strides, example.dtype, example.device)
 
 
 def _values(returned: list[Any]) -> list[Value]:
@@ -76,11 +122,15 @@ def _values(returned: list[Any]) -> list[Value]:
 
 def _snapshot(t: Translator, value: Value) -> Value:
     if not value.fusible:
-        (copy,) = t.builder.call(lambda x: (x.clone(),), value, results=[value.like()])
+        (copy,) = t.builder.call(cloned, value, results=[value.like()])
     else:
         copy = t.builder.clone(value)
     t.builder.statements[-1] = replace(t.builder.statements[-1], recomputable=False)
     return copy
+
+
+def cloned(x: Tensor) -> tuple[Tensor]:
+    return (x.clone(),)
 
 
 def _mark_checkpoint(t: Translator, node: fx.Node, start: int) -> None:

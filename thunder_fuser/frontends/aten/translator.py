@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -17,7 +17,8 @@ from ...composites.table import fits
 from ...indexing.sizes import Formula, current
 from ...ir import GraphError
 from ...ir.infer import require
-from ...program import Call, Op, ProgramBuilder, Value
+from ...program import Call, Op, Program, ProgramBuilder, Value
+from ...program.dataflow import needed
 from ...program.passes.attention import MaskPattern, mask_pattern
 from ...program.products import LEFT_TO_TORCH
 from ...program.statements import UNKNOWN_SIZE
@@ -37,6 +38,19 @@ _COMPARISONS = (operator.eq, operator.ne, operator.lt, operator.le, operator.gt,
 _ON_FORMULAS = (operator.add, operator.sub, operator.mul, operator.truediv, operator.neg, torch.sym_float)
 
 
+@dataclass(frozen=True)
+class MaskCheck:
+    """The translation takes for granted what a constant mask hides, which no guard on sizes can say."""
+
+    mask: Value
+    scores: tuple[int, int]
+    program: Program
+    pattern: MaskPattern
+
+    def holds(self, sizes: Mapping[str, int]) -> bool:
+        return mask_pattern(self.mask, self.scores, self.program, Storage(self.program), sizes) is self.pattern
+
+
 class Translator:
     """What a graph and its expansions share."""
 
@@ -45,8 +59,7 @@ class Translator:
         self.memory = Memory(self.builder)
         self.number_dtypes: dict[Value, torch.dtype] = {}
         self._patterns: dict[tuple[Value, tuple[int, int]], MaskPattern] = {}
-        # What the translation takes for granted that no guard can say. Each takes the values of the symbols.
-        self.checks: list[Callable[[Mapping[str, int]], bool]] = []
+        self.checks: list[MaskCheck] = []
 
     def new_value(self, example: Any, *, requires_grad: bool = False) -> Value:
         """For an input, or for the result of a call."""
@@ -66,7 +79,8 @@ class Translator:
 
     def constant(self, constant: Any) -> Value:
         value = self.new_value(constant)
-        self.builder.append(Call(name="constant", function=lambda: (constant,), operands=(), results=(value,)))
+        function = partial(constant_result, constant)
+        self.builder.append(Call(name="constant", function=function, operands=(), results=(value,)))
         return value
 
     @contextmanager
@@ -83,11 +97,13 @@ class Translator:
     def mask_pattern(self, mask: Value, scores: tuple[int, int]) -> MaskPattern:
         if (mask, scores) not in self._patterns:
             program = self.builder.build(())
-            pattern_at = partial(mask_pattern, mask, scores, program, Storage(program))
-            is_known = not self.sizes.guards.depends_on_data(scores)
-            self._patterns[mask, scores] = pattern = pattern_at(self.sizes.values) if is_known else MaskPattern.OTHER
+            pattern = MaskPattern.OTHER
+            if not self.sizes.guards.depends_on_data(scores):
+                pattern = mask_pattern(mask, scores, program, Storage(program), self.sizes.values)
             if pattern is not MaskPattern.OTHER:
-                self.checks.append(lambda values: pattern_at(values) is pattern)
+                making = program.with_statements(needed(program.statements, [mask]))
+                self.checks.append(MaskCheck(mask, scores, making, pattern))
+            self._patterns[mask, scores] = pattern
         return self._patterns[mask, scores]
 
     def forward_and_backward(self, graph: AtenGraph, operands: Sequence[Value]) -> tuple[Value, opaque.Backward]:
@@ -281,6 +297,10 @@ class Walk:
         reason = f"{name} {cause.removeprefix('it ')}" if cause.startswith("it ") else f"{name}: {cause}"
         self._builder.append(call_of(node, args, kwargs, results, Unfused(reason if is_work else None)))
         return results
+
+
+def constant_result(constant: Any) -> tuple[Any]:
+    return (constant,)
 
 
 def _qualified(op: OpOverload) -> str:

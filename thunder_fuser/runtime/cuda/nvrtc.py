@@ -64,6 +64,8 @@ def compile_source(
     """Compiles for a card of `sm_{arch}`. Line information names `file_name`. `cached` uses the disk cache."""
     architecture = f"--gpu-architecture=sm_{_binary_arch(arch)}"
     flags = [architecture, "--std=c++17", "-default-device", "--ptxas-options=-v", *flags]
+    if _version() >= (12, 4):
+        flags.append("--minimal")  # It skips the declarations of textures and the like, which no kernel of ours uses.
     if _version() >= (12, 9):
         flags.append("--no-cache")  # NVRTC's own cache would start the driver, and ignore DISABLE=disk_cache.
     key = disk_cache.key_of("nvrtc", _version(), flags, prelude.headers(), file_name, source)

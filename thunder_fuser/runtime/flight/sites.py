@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from contextlib import contextmanager
 from typing import Any
 
@@ -33,11 +34,19 @@ class Sites:
         self._first = self._description({})
 
     @contextmanager
-    def compiling(self) -> Iterator[None]:
+    def compiling(self) -> Iterator[list[Future[Any]]]:
+        """The compilation counts as unfinished until the futures that the block adds to the list are done too."""
         mark = recorder.call_site(self._first, Stage.COMPILING)() if self._first else None
-        yield
-        if mark is not None:
-            recorder.finish(mark)
+        futures: list[Future[Any]] = []
+        yield futures
+
+        def finish_if_all_are_done(_: object = None) -> None:
+            if mark is not None and all(future.done() for future in futures):
+                recorder.finish(mark)
+
+        for future in futures:
+            future.add_done_callback(finish_if_all_are_done)
+        finish_if_all_are_done()
 
     def launches(
         self, graph: Graph, layouts: Layouts, overrides: Overrides, symbols: int | None = None

@@ -7,8 +7,9 @@ call. So it gets two stand-ins that have the right signatures, and between them 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Protocol
+from contextlib import nullcontext
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, Protocol
 
 import sympy
 import torch
@@ -24,6 +25,9 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import CheckpointPolicy
 
+if TYPE_CHECKING:
+    from .aot_cache import Exchange
+
 
 @dataclass(frozen=True)
 class TracedGraph:
@@ -36,6 +40,7 @@ class TracedGraph:
     gradients: list[Any] | None = None  # None without a backward.
     differentiable: frozenset[fx.Node] = frozenset()  # The arguments that get a gradient.
     overwritten_later: frozenset[fx.Node] = frozenset()  # Those that AOTAutograd writes to after the forward.
+    static: frozenset[int] = frozenset()  # The positions of the arguments that keep their address between calls.
 
 
 class Compiled(Protocol):
@@ -56,53 +61,79 @@ class _State(int):
 
 
 def compile_with_autograd(
-    module: fx.GraphModule, example_inputs: Sequence[Any], compile_: Callable[[TracedGraph], Compiled]
+    module: fx.GraphModule,
+    example_inputs: Sequence[Any],
+    compile_: Callable[[TracedGraph], Compiled],
+    exchange: Exchange | None = None,
+    stored: Compiled | None = None,
 ) -> Callable[..., Any]:
-    joint: list[tuple[TracedGraph, Compiled]] = []
+    """If `exchange` brings the wrappers of an earlier trace, they are put around `stored` and nothing is traced.
 
-    def partition(traced: fx.GraphModule, inputs: Any, *, num_fwd_outputs: int, **_: Any) -> Any:
-        graph = _joint_graph(traced, len(inputs[0]), num_fwd_outputs)
-        joint.append((graph, compile_(graph)))
-        return _stand_ins(graph)
+    Otherwise it gets the new ones.
+    """
+    graph: Any = stored
+    owner = object()
+    may_lack_cotangents = bool(exchange and exchange.wrappers and exchange.wrappers.may_lack_cotangents)
+
+    def partition(traced: fx.GraphModule, inputs: Any, *, num_fwd_outputs: int, **others: Any) -> Any:
+        nonlocal graph, may_lack_cotangents
+        static = frozenset(others.get("static_lifetime_input_indices") or ())
+        joint = replace(_joint_graph(traced, len(inputs[0]), num_fwd_outputs), static=static)
+        graph, may_lack_cotangents = compile_(joint), _may_lack_cotangents(joint)
+        return _stand_ins(joint)
 
     def inference(traced: fx.GraphModule, _: Any) -> Callable[..., Any]:
-        forward = compile_(TracedGraph(traced, traced.graph.find_nodes(op="placeholder"), _outputs(traced))).forward
-        return _boxed(lambda args: forward(args)[0])
+        nonlocal graph
+        arguments = traced.graph.find_nodes(op="placeholder")
+        graph = compile_(TracedGraph(traced, arguments, _outputs(traced), static=_static_positions()))
+        return run_inference
 
+    @_boxed
+    def run_inference(args: list[Any]) -> list[Any]:
+        return graph.forward(args)[0]
+
+    @_boxed
     def run_forward(args: list[Any]) -> list[Any]:
         carrier = _State()
-        carrier.owner = joint
-        results, carrier.state = joint[0][1].forward(args)
+        carrier.owner = owner
+        results, carrier.state = graph.forward(args)
         return [*results, carrier]
 
+    @_boxed
     @torch.compiler.disable  # A backward may be started from inside compiled code.
     def run_backward(args: list[Any]) -> list[Any]:
         with torch._C._DisableAutocast():  # The graph has its casts.
-            return joint[0][1].backward(args.pop(0).state, args)
+            return graph.backward(args.pop(0).state, args)
 
     counters["aot_autograd"]["total"] += 1  # By this count DDP knows that the result takes fake tensors once.
     examples = [node.meta.get("example_value") for node in module.graph.output_node().all_input_nodes]
     # A cotangent with other strides than were guessed is copied. Most have their result's, if that has no gaps.
     are_dense = all(_is_dense(x) for x in examples if isinstance(x, torch.Tensor) and x.requires_grad)
-    with config.patch(guess_tangent_strides_as_outputs=are_dense):
+    caching = exchange.active(run_inference, run_forward, run_backward) if exchange else nullcontext()
+    with config.patch(guess_tangent_strides_as_outputs=are_dense), caching:
         compiled = aot_module_simplified(
             module,
             example_inputs,
-            fw_compiler=lambda *_: _boxed(run_forward),
-            bw_compiler=lambda *_: _boxed(run_backward),
+            fw_compiler=exchange.asking_the_cache(lambda *_: run_forward) if exchange else lambda *_: run_forward,
+            bw_compiler=lambda *_: run_backward,
             inference_compiler=inference,  # type: ignore[arg-type]
             partition_fn=partition,
             keep_inference_input_mutations=True,
         )
+    if exchange and exchange.wrappers:
+        exchange.wrappers.may_lack_cotangents = may_lack_cotangents
     has_subclasses = any(map(is_traceable_wrapper_subclass, (*example_inputs, *examples)))
-    if joint and _may_lack_cotangents(joint[0][0]) and not has_subclasses:
-        return _without_zero_cotangents(compiled, joint)
-    return compiled
+    return _without_zero_cotangents(compiled, owner) if may_lack_cotangents and not has_subclasses else compiled
 
 
 def _boxed(function: Any) -> Any:
     function._boxed_call = True  # It takes one list of arguments.
     return function
+
+
+def _static_positions() -> frozenset[int]:
+    metadata = TracingContext.get().fw_metadata
+    return frozenset(metadata.static_input_indices if metadata else ())
 
 
 def _outputs(module: fx.GraphModule) -> list[Any]:

@@ -1,0 +1,36 @@
+"""What a frontend says of a forward or a backward with fixed sizes: its steps, in order."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import Any
+
+Name = Hashable  # Of a value. A step may define one again.
+
+
+class StepKind(Enum):
+    """What a launcher may assume of a step that is no fusion."""
+
+    OPAQUE = auto()  # Nothing.
+    PURE = auto()  # It neither writes nor keeps its operands, and their shapes decide those of its results.
+    VIEW = auto()  # It is pure, and reads no data if its results lie in its first operand's memory.
+
+
+@dataclass(frozen=True)
+class Step:
+    """`function` takes the operands, and returns the results as a sequence."""
+
+    function: Callable[..., Any]
+    operands: Sequence[Name]
+    results: Sequence[Name]
+    kind: StepKind = StepKind.OPAQUE
+
+
+@dataclass(frozen=True)
+class Listing:
+    inputs: Sequence[Name]
+    steps: Sequence[Step]
+    outputs: Sequence[Name]
+    constants: Mapping[Name, Any] = field(default_factory=dict)
