@@ -10,7 +10,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 from tests.frontend.support import attention_ops, copies, fx, jit, observe, randn, work
-from thunder_fuser import fuser_ex
+from thunder_fuser import fuser_ex, fusions
 from thunder_fuser.frontends.thunder.execution.attention_backends import enabled_backends
 from thunder_fuser.frontends.thunder.execution.tape import Tape
 from thunder_fuser.frontends.thunder.inspection import _pieces as pieces
@@ -104,6 +104,20 @@ def test_dropout_is_the_same_in_the_backward(checkpointed, device):
     result.backward(cotangent)
     # The result is linear in v, so these agree only if both directions dropped the same weights.
     torch.testing.assert_close((v.grad * v).sum(), (cotangent * result).sum(), atol=1e-2, rtol=1e-3)
+
+
+def test_a_fused_back_ends_backward_needs_no_second_engine(device, monkeypatch):
+    def fn(q, k, v):
+        return F.scaled_dot_product_attention(q.sin(), k, v, is_causal=True)
+
+    args, expected = (copies(each) for each in [[randn(device, 2, 2, 16, 8) for _ in range(3)]] * 2)
+    fn(*expected).sum().backward()
+    compiled, engines, grad = jit(fn), [], torch.autograd.grad
+    monkeypatch.setattr(torch.autograd, "grad", lambda *args, **kwargs: engines.append(1) or grad(*args, **kwargs))
+    compiled(*args).sum().backward()
+    assert fusions(compiled) and not engines
+    torch.testing.assert_close([x.grad for x in args], [x.grad for x in expected], rtol=1e-3, atol=1e-3)
+    torch.testing.assert_close(grad(compiled(*args).sum(), args), [x.grad for x in args], rtol=1e-3, atol=1e-3)
 
 
 def test_the_backward_frees_the_saved_tensors_unless_told_to_keep_them(device):

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -75,8 +77,22 @@ class Tape:
         keep = self.is_captured or torch._C._autograd._get_current_graph_task_keep_graph()
         if not keep:
             self._result, self.leaves = None, []
+        if isinstance(result, Tensor) and not self.is_captured and (found := _from_one_node(result, leaves, cotangent)):
+            return found
         try:
             return torch.autograd.grad(result, leaves, cotangent, retain_graph=keep)  # type: ignore[arg-type]
         finally:
             if self._lent:
                 self._saved.clear()
+
+
+def _from_one_node(result: Tensor, leaves: Sequence[Tensor], cotangent: Tensor) -> tuple[Tensor, ...] | None:
+    """A fused back end's graph is a single node, and calling that takes far less time than starting the engine."""
+    node: Any = result.grad_fn
+    reached = [getattr(following, "variable", None) for following, _ in node.next_functions if following is not None]
+    if len(reached) != len(leaves) or not all(map(operator.is_, reached, leaves)):
+        return None
+    # Inside `torch.autograd.grad` the node computes nothing, since that call has not asked for these leaves.
+    gradients = tuple(gradient for gradient in node(cotangent) if gradient is not None)
+    fit = [(x.shape, x.dtype) for x in gradients] == [(x.shape, x.dtype) for x in leaves]
+    return gradients if fit else None
