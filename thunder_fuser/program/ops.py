@@ -20,7 +20,7 @@ from ..ir.graph import PRESERVED as PRESERVED
 from ..ir.graph import SUGGESTED as SUGGESTED
 from ..ir.graph import Shape
 from ..ir.infer import Type, require
-from .statements import Op, Statement, Value
+from .statements import Call, Op, Statement, Value
 
 CONTIGUOUS = "contiguous"  # A layout of `lay_out`, beside those of `clone_like`.
 
@@ -52,6 +52,11 @@ def type_rule(name: str) -> Callable[..., Type]:
 
 def is_op(statement: Statement | None, *names: str) -> TypeGuard[Op]:
     return isinstance(statement, Op) and statement.name in names
+
+
+def is_torch_call(statement: Statement, *names: str) -> TypeGuard[Call]:
+    """A user's op or another executor's may have the same name, but is then not both pure and ours to run."""
+    return isinstance(statement, Call) and statement.name in names and statement.is_pure and bool(statement.function)
 
 
 def has_kind(statement: Statement | None, *kinds: Kind) -> TypeGuard[Op]:

@@ -19,7 +19,9 @@ from .draws import seed_draws
 from .functionalize import functionalize_writes
 from .in_place import scatter_in_place
 from .layouts import relax_unseen_layouts
+from .outer_products import multiply_outer_products
 from .partition import form_regions
+from .permutations import gather_through_permutations
 from .rematerialize import rematerialize
 from .snapshots import snapshot_overwritten_values
 from .write_order import order_writes
@@ -29,6 +31,7 @@ Pass = Callable[[Program], Program]
 PASSES: tuple[Pass, ...] = (
     recompute_checkpoints,  # First, while each statement still has the direction that the frontend gave it.
     split_directions,
+    multiply_outer_products,
     seed_draws,
     reuse_attention_with_dropout,
     relax_unseen_layouts,  # Before the writes, so that a read only for strides does not keep one.
@@ -40,6 +43,7 @@ PASSES: tuple[Pass, ...] = (
     eliminate_common_subexpressions,
     drop_unread_attention_gradients,
     fold_constant_masks,
+    gather_through_permutations,
     remove_dead_code,
     snapshot_buffers,
     chunk_losses,

@@ -23,6 +23,7 @@ from ...ir import Kind
 from ..dataflow import from_one_read, loaded_tensors, producers
 from ..ops import has_kind, is_always_view, is_free, may_be_view
 from ..statements import Op, Program, Region, Statement, Value
+from .cast_batches import CastBatches
 
 _MAX_ADOPTED = 4096  # The ops explored for one candidate. The limit keeps the pass near-linear.
 _MAX_WAIT = 8  # The calls during which ready work waits for a region to join, before it gets its own.
@@ -39,6 +40,7 @@ class _Partitioner:
     """For one direction. An op is pending until it has been placed."""
 
     def __init__(self, program: Program, statements: list[Statement], returned: Sequence[Value]) -> None:
+        self._program = program
         self._statements, self._returned, self._arguments = statements, returned, set(program.arguments)
         self._made_by, self._loaded = producers(program.statements), loaded_tensors(program.statements)
         self._position = {statement: position for position, statement in enumerate(statements)}
@@ -54,10 +56,15 @@ class _Partitioner:
         ready_after = self._candidates_by_last_call()
         placed: list[Statement] = []
         candidates, waited = ready_after[-1], 0
+        casts = CastBatches(self._program, self._statements)
         for position, call in enumerate(self._statements):
             if call.fusible:
                 continue
             due = self._pending_cone(self._needs[call])
+            if batch := casts.with_any_of(due, self._pending):
+                self._mark_placed(batch)
+                placed += self._regions(batch)
+                due = self._pending_cone(self._needs[call])
             self._mark_placed(due)
             waited = waited + 1 if candidates else 0
             if self._has_work(due) or waited > _MAX_WAIT:
