@@ -197,14 +197,20 @@ _DUMP_KEY, _ENABLE_KEY, _DISABLE_KEY, _DEBUG_KEY = (
 _resolved: list[tuple[Any, Any, Any, bool, Options] | None] = [None]
 
 
+def _is_deterministic() -> bool:
+    """Its first call puts torch's own function in its place. Commands that only read logs start without torch."""
+    import torch
+
+    globals()["_is_deterministic"] = torch._C._get_deterministic_algorithms
+    return torch.are_deterministic_algorithms_enabled()
+
+
 def current() -> Options:
     """The options of the environment and of all open `options` blocks. Equal options are the same object.
 
     Torch's deterministic mode counts too, so that switching it leads to other plans, and a repro runs the same kernels.
     """
-    import torch  # Commands that only read logs start without it.
-
-    slot, environment, repeats = _resolved, _environment, torch.are_deterministic_algorithms_enabled()
+    slot, environment, repeats = _resolved, _environment, _is_deterministic()
     dump, enable, disable = environment.get(_DUMP_KEY), environment.get(_ENABLE_KEY), environment.get(_DISABLE_KEY)
     known = slot[0]
     if (

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import thunder_fuser
+from tests.frontend.support import fx, jit
 from thunder_fuser import fusions
 from thunder_fuser.fusion import Fusion
 from thunder_fuser.host import arena
@@ -24,9 +25,13 @@ def fusion_calls(monkeypatch):
     return names
 
 
-def assert_launches_whole(fn, make_args, fusion_calls, *, warm=2, **options):
+@pytest.fixture(params=[backend, jit, pytest.param(fx, marks=pytest.mark.slow)], ids=lambda way: way.__name__)
+def wrap(request):
+    return request.param
+
+
+def assert_launches_whole(compiled, fn, make_args, fusion_calls, warm=2):
     """Each call has new values, so memory that an earlier one left behind cannot pass for a result."""
-    compiled = backend(fn, fullgraph=True, **options)
     for call in range(warm + 3):
         if call == warm:
             assert fusion_calls and launches(compiled)
@@ -60,7 +65,7 @@ def writes_a_slice(cache, x):
 
 def written_between_library_calls(x, w):
     h = x @ w
-    h[:, :4].mul_(2)
+    h[:, :4] = h[:, :4] * 2
     return h.sort(1).values.cos() @ w
 
 
@@ -74,33 +79,33 @@ PROGRAMS = {
 
 
 @pytest.mark.parametrize("fn", PROGRAMS, ids=lambda fn: fn.__name__)
-def test_it_matches_eager(fn, device, fusion_calls):
-    assert_launches_whole(fn, lambda: PROGRAMS[fn](device), fusion_calls)
+def test_it_matches_eager(fn, wrap, device, fusion_calls):
+    assert_launches_whole(wrap(fn), fn, lambda: PROGRAMS[fn](device), fusion_calls)
 
 
 def test_sizes_that_keep_coming_get_one(device, fusion_calls):
     def fn(x):
         return x.softmax(1) * x.shape[0]
 
-    compiled = assert_launches_whole(fn, lambda: [randn(device, 5, 12)], fusion_calls, warm=3, dynamic=True)
+    compiled = assert_launches_whole(backend(fn, dynamic=True), fn, lambda: [randn(device, 5, 12)], fusion_calls, 3)
     assert_same(compiled, fn, [randn(device, 7, 12)])
     assert fusion_calls
 
 
-def test_each_call_draws_another_mask(device, fusion_calls):
-    compiled, x = backend(lambda x: F.dropout(x * 2, 0.5)), torch.ones(512, device=device, requires_grad=True)
+def test_each_call_draws_another_mask(wrap, device, fusion_calls):
+    compiled, x = wrap(lambda x: F.dropout(x * 2, 0.5)), torch.ones(512, device=device, requires_grad=True)
     results = [compiled(x) for _ in range(4)]
     assert len(fusion_calls) <= 2 and not torch.equal(results[2], results[3])
     for result in results:
         assert torch.equal(torch.autograd.grad(result.sum(), x)[0], result)
 
 
-def test_other_alignments_are_noticed(device):
+def test_other_alignments_are_noticed(wrap, device):
     def fn(a, b):
         a.add_(b.flip(0))
         return a * 2
 
-    compiled = backend(fn, dynamic=False)
+    compiled = wrap(fn)
     for first, second in [(0, 32)] * 3 + [(1, 34)] * 2 + [(0, 32)]:
         memory = torch.randn(64, device=device)
         expected = memory.clone()
@@ -108,15 +113,15 @@ def test_other_alignments_are_noticed(device):
         torch.testing.assert_close((results[0], memory), (results[1], expected))
 
 
-def test_one_tensor_in_two_places_and_then_two(device):
-    compiled = backend(lambda x, w: (x * w).sin())
+def test_one_tensor_in_two_places_and_then_two(wrap, device):
+    compiled = wrap(lambda x, w: (x * w).sin())
     x, w, cotangent = randn(device, 8), randn(device, 8), randn(device, 8, grad=False)
     for given in [x.detach()] * 3 + [cotangent] * 2:
         torch.testing.assert_close(*(torch.autograd.grad(y, w, given) for y in (compiled(x, w), (x * w).sin())))
 
 
-def test_a_write_counts_in_the_version(device):
-    compiled, x = backend(lambda x: x.mul_(2).sum()), randn(device, 8, grad=False)
+def test_a_write_counts_in_the_version(wrap, device):
+    compiled, x = wrap(lambda x: x.mul_(2).sum()), randn(device, 8, grad=False)
     for _ in range(4):
         version = x._version
         compiled(x)
@@ -175,8 +180,8 @@ def test_a_view_whose_offset_is_in_the_data(device):
         assert_same(compiled, fn, [randn(device, 8, 3), torch.tensor(at)])
 
 
-def test_it_keeps_no_tensor_alive(device):
-    compiled = backend(block)
+def test_it_keeps_no_tensor_alive(wrap, device):
+    compiled = wrap(block)
     for _ in range(4):
         args = PROGRAMS[block](device)
         result = compiled(*args)
@@ -187,8 +192,8 @@ def test_it_keeps_no_tensor_alive(device):
         assert not any(reference() for reference in references)
 
 
-def test_the_repro_is_that_of_the_last_call(device):
-    compiled, table = backend(lambda table, rows: table[rows] * 2), randn(device, 100, 4, grad=False)
+def test_the_repro_is_that_of_the_last_call(wrap, device):
+    compiled, table = wrap(lambda table, rows: table[rows] * 2), randn(device, 100, 4, grad=False)
     for row in (11, 22, 33, 77):
         compiled(table, rows := torch.full((3,), row, device=device))
     assert "77" in fusions(compiled)[0].repro() and rows.tolist() == [77] * 3
@@ -206,8 +211,8 @@ class Passing(TorchDispatchMode):
 @pytest.mark.parametrize(
     "watching", [torch.profiler.profile, lambda: thunder_fuser.options(disable="whole_launcher"), Passing]
 )
-def test_what_has_to_see_each_fusion_does(watching, device, fusion_calls):
-    compiled, args = backend(views_as_results), [randn(device, 6, 8, grad=False)]
+def test_what_has_to_see_each_fusion_does(watching, wrap, device, fusion_calls):
+    compiled, args = wrap(views_as_results), [randn(device, 6, 8, grad=False)]
     for _ in range(3):
         compiled(*args)
     fusion_calls.clear()
@@ -215,6 +220,46 @@ def test_what_has_to_see_each_fusion_does(watching, device, fusion_calls):
         results = [compiled(*copies(args)) for _ in range(2)]
     assert len(fusion_calls) == 2
     torch.testing.assert_close(results[1], views_as_results(*args))
+
+
+def test_a_thunder_backward_frees_what_was_saved_as_it_goes(device, monkeypatch, fusion_calls):
+    compiled, saved, alive, matmul = jit(lambda x, w: ((x @ w).sin() @ w).sin()), [], [], torch.matmul
+    monkeypatch.setattr(torch, "matmul", lambda *x: alive.append(sum(bool(ref()) for ref in saved)) or matmul(*x))
+
+    def note(x):
+        saved.append(weakref.ref(x.untyped_storage()))
+        return x
+
+    counts = []
+    for _ in range(4):
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda x: x):
+            loss = compiled(randn(device, 12, 12), randn(device, 12, 12)).sum()
+        alive.clear(), fusion_calls.clear()
+        loss.backward()
+        counts.append(alive[:])
+        saved.clear()
+    assert not fusion_calls and counts[-1] == counts[0] and counts[0][-1] < counts[0][0]
+
+
+def test_a_trace_with_more_than_tensors(device, fusion_calls):
+    def fn(x, settings):
+        launch = (x * settings["scale"]).tanh()
+        return {"rows": launch.unbind(), "kind": (x.dtype, 3), "same": x, "twice": [launch @ x.T] * 2}
+
+    assert_launches_whole(jit(fn), fn, lambda: [randn(device, 3, 4), {"scale": 0.5}], fusion_calls)
+
+
+def test_autocast_and_grad_mode_are_off_inside_and_as_before_afterwards(wrap, device, fusion_calls):
+    def fn(x, w):
+        with torch.autocast(device, enabled=False):
+            return (x @ w).sin()
+
+    compiled, x, w = wrap(fn), randn(device, 12, 12, grad=False), randn(device, 12, 12, grad=False)
+    with torch.autocast(device, torch.bfloat16):
+        for _ in range(4):
+            torch.testing.assert_close(compiled(x, w), fn(x, w))
+            assert torch.is_autocast_enabled(device) and torch.is_grad_enabled()
+    assert len(fusion_calls) <= 2
 
 
 def test_temporaries_share_bytes_only_once_they_are_dead():

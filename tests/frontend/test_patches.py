@@ -25,6 +25,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 import thunder_fuser
+from tests.frontend import test_host_time
 from tests.frontend.support import assert_matches_eager, attention_ops, fake, fx, jit, randn, traced
 from thunder_fuser import FusionError, fuser_ex, fusions, why_unfused
 from thunder_fuser.cli import main
@@ -359,6 +360,16 @@ def many_traces(device):
         sum("traced mul 8 times, since an argument keeps changing, as from 6 to 7" in str(w.message) for w in caught)
         == 1
     )
+
+
+@needs_its_patch
+def whole_launcher(device):
+    test_host_time.assert_launches_whole(device)
+
+
+@needs_its_patch
+def quick_hits(device):
+    test_host_time.assert_hits_are_quick(device)
 
 
 def graphed_regions(fn, *args):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -50,8 +50,8 @@ class Launchers:
     def _listing(self) -> Listing:
         return self._make_listing()
 
-    def run(self, args: list[Any]) -> list[Any] | None:
-        """Empties `args` and returns the outputs, or returns None if the caller has to run the steps one by one.
+    def find(self, args: list[Any]) -> Callable[[], list[Any]] | None:
+        """A function that empties `args` and returns the outputs, or None if the caller has to run the steps.
 
         That is so wherever something has to see each step, such as a debug option, a profiler or a dispatch mode.
         """
@@ -64,15 +64,15 @@ class Launchers:
                     _current_device() != recorded.gpu or (recorded.takes_numbers and are_keys_tensors())
                 ):
                     return None
-                return recorded.launch(args, addresses)
-        return self._record(args, options)
-
-    def _record(self, args: list[Any], options: Options) -> list[Any] | None:
+                return partial(recorded.launch, args, addresses)
         if not _may_record(options):
             return None
         self._misses += 1
         if self._misses > _MAX_LAUNCHERS and self._misses.bit_count() != 1:  # The layouts may never settle.
             return None
+        return partial(self._record, args, options)
+
+    def _record(self, args: list[Any], options: Options) -> list[Any]:
         guard = Guard(args)
         outputs, record = run_and_record(self._listing, args)
         if record.repeats and record.device and guard.positions and guard.complete(record):

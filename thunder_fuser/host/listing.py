@@ -14,6 +14,7 @@ class StepKind(Enum):
     """What a launcher may assume of a step that is no fusion."""
 
     OPAQUE = auto()  # Nothing.
+    FIXED = auto()  # Its results have the same shapes and dtypes in every call.
     PURE = auto()  # It neither writes nor keeps its operands, and their shapes decide those of its results.
     VIEW = auto()  # It is pure, and reads no data if its results lie in its first operand's memory.
 

@@ -27,7 +27,7 @@ from .listing import Listing, Name, Step, StepKind
 class Origin(Enum):
     INPUT = auto()
     KERNEL = auto()  # The launcher allocates it.
-    PURE_CALL = auto()
+    PREDICTABLE_CALL = auto()  # Only the strides of its result may differ between calls.
     OPAQUE_CALL = auto()
 
 
@@ -162,8 +162,8 @@ class _Recorder:
         storages = [arg.untyped_storage() for arg in args if is_plain(arg)]
         shared = [is_plain(x) and any(x.untyped_storage() is storage for storage in storages) for x in results]
         # A number that changes may decide the shape of a result, or where a view starts.
-        is_pure = step.kind is not StepKind.OPAQUE and not any(map(_may_change_shapes, operands))
-        origin = Origin.PURE_CALL if is_pure else Origin.OPAQUE_CALL
+        is_pure = step.kind in (StepKind.PURE, StepKind.VIEW) and not any(map(_may_change_shapes, operands))
+        origin = Origin.PREDICTABLE_CALL if is_pure or step.kind is StepKind.FIXED else Origin.OPAQUE_CALL
         made = [
             Variable() if is_shared or not _can_be_copied(result) else _described(result, origin)
             for result, is_shared in zip(results, shared, strict=True)

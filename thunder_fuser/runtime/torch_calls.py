@@ -1,4 +1,4 @@
-"""The calls into torch that a launcher makes. Each private function, used for speed, has a public fallback."""
+"""The calls into torch that a launcher makes. Most private functions, used for speed, have a public fallback."""
 
 from __future__ import annotations
 
@@ -87,6 +87,19 @@ def version_bumper() -> Callable[[tuple[Tensor, ...]], None]:
 def profiler_range(name: str) -> AbstractContextManager[Any]:
     """The private one shows as an op. The public one also adds an event on the GPU, which inflates sums of kernels."""
     return (_private("_profiler._RecordFunctionFast") or torch.profiler.record_function)(name)
+
+
+def call_as_traced(function: Callable[..., Any], *args: Any) -> Any:
+    """Calls compiled code, which has its casts and its own backward, with autocast and autograd off."""
+    had_gradients = torch.is_grad_enabled()
+    torch._C._set_grad_enabled(False)
+    try:
+        if not torch._C._is_any_autocast_enabled():
+            return function(*args)
+        with torch._C._DisableAutocast():
+            return function(*args)
+    finally:
+        torch._C._set_grad_enabled(had_gradients)
 
 
 def is_capturing(device: torch.device) -> bool:

@@ -37,6 +37,8 @@ class CompiledGraph:
         self._specializations: deque[Specialization] = deque(maxlen=_MAX_SPECIALIZATIONS)
         self._by_key: dict[Key, Specialization] = {}  # For recent sizes, the oldest first.
         self._lock = threading.Lock()
+        if options.has_scope:
+            vars(self).update(forward=options.scoped(self.forward), backward=options.scoped(self.backward))
 
     @cached_property
     def _reader(self) -> KeyReader:
@@ -46,18 +48,19 @@ class CompiledGraph:
         raise NotImplementedError
 
     def forward(self, args: list[Any]) -> tuple[list[Any], Any]:
-        with self._options.scope():
-            key = self._reader.key(args)
-            specialization = self._by_key.get(key) or self._specialization_for(key)
-            history.note(specialization)
+        """While Dynamo's hook is set, each call of a Python function is slow. So this path makes few of them."""
+        key = self._reader.key(args) if self._reader.places else ()
+        known = self._by_key.get(key)
+        specialization = known or self._specialization_for(key)
+        history.note(specialization, is_new=known is None)
+        if activity.observed:
             activity.note_unfused(specialization.unfused)
-            results, saved, key = specialization.forward(args, key)
-            return results, (specialization, saved, key)
+        results, saved, key = specialization.forward(args, key)
+        return results, (specialization, saved, key)
 
     def backward(self, state: tuple[Specialization, Saved, Key], cotangents: list[Any]) -> list[Any]:
         specialization, saved, key = state
-        with self._options.scope():
-            return specialization.backward(saved, key, cotangents)
+        return specialization.backward(saved, key, cotangents)
 
     def _cause(self, key: Key) -> str:
         return f"the sizes {list(key)} fail its guards" if self._specializations else "its first call"

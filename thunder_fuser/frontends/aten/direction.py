@@ -47,9 +47,9 @@ class Direction:
 
     def __call__(self, args: list[Any], key: Key) -> list[Any]:
         launchers = self._launchers.get(key) or self._launchers_for(key)
-        if launchers is None or (outputs := launchers.run(args)) is None:
+        if launchers is None or (launch := launchers.find(args)) is None:
             return self._by_steps(args, key)
-        return self.grouped(outputs, key)
+        return self.grouped(launch(), key)
 
     def grouped(self, outputs: list[Any], key: Key) -> list[Any]:
         """What a call returns, from its outputs in one list."""

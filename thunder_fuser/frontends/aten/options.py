@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from types import SimpleNamespace
 from typing import Any
@@ -26,11 +26,14 @@ class BackendOptions:
         chosen = _mode_named(mode or "default")
         self._names["enable"] |= set(chosen.enable)
         self.asks_for_cuda_graphs = chosen.asks_for_cuda_graphs
-        self._has_names = any(self._names.values())
+        self.has_scope = any(self._names.values())
 
     def scope(self) -> AbstractContextManager[None]:
         """The compiler options hold while a graph is compiled or runs."""
-        return debug_options.options(**self._names) if self._has_names else _NO_SCOPE
+        return debug_options.options(**self._names) if self.has_scope else _NO_SCOPE
+
+    def scoped(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        return debug_options.options(**self._names)(function)
 
 
 def _check(name: Any, value: Any) -> None:

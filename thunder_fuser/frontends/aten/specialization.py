@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ... import debug_options
-from ...diagnostics.nan_boundary import cause_of, check_results, checks_nans, note_inputs
+from ...diagnostics.nan_boundary import cause_of, check_results, note_inputs
 from ...fuel import FUEL
 from ...fusion import Fusion
 from ...ir.graph import Shape
@@ -64,13 +64,15 @@ class Specialization:
         self._forward, self._backward = replayed(captured, program, first, second) if captured else (first, second)
         translation.guards.close()
         self._returned = {"forward": program.results, "backward": program.gradients}
-        self._results, self._gradients = _with_constants(translation.results), _with_constants(translation.gradients)
+        self._constant_results, self._constant_gradients = map(_constants, (translation.results, translation.gradients))
         self._anchor = torch.empty(0, device="cpu", requires_grad=True) if self._has_backward else None
 
     def forward(self, args: list[Any], key: Key) -> tuple[list[Any], Saved | None, Key]:
         """Also returns the sizes that the backward needs."""
         results, tensors, others, key = self._run("forward", self._forward, args, key, args)
-        return self._results(results), None if self._anchor is None else Saved(self._anchor, tensors, others), key
+        for position, constant in self._constant_results:
+            results.insert(position, constant)
+        return results, None if self._anchor is None else Saved(self._anchor, tensors, others), key
 
     def backward(self, saved: Saved, key: Key, cotangents: list[Any]) -> list[Any]:
         for position, zeros in enumerate(self._zeros):
@@ -78,13 +80,16 @@ class Specialization:
                 cotangents[position] = zeros.at(dict(zip(self._symbols, key, strict=True)))
         given = len(cotangents)
         cotangents += saved.take()
-        return self._gradients(self._run("backward", self._backward, cotangents, key, islice(cotangents, given))[0])
+        gradients, _ = self._run("backward", self._backward, cotangents, key, islice(cotangents, given))
+        for position, constant in self._constant_gradients:
+            gradients.insert(position, constant)
+        return gradients
 
     def _run(
         self, direction: str, function: Callable[..., Any], args: list[Any], key: Key, inputs: Iterable[Any]
     ) -> Any:
         self._lookahead.sizes = self._symbols, key
-        if not checks_nans(self._debug):
+        if (debug := debug_options.debug_entries(self._debug)) is None or not debug.check_nans:
             return function(args, key)
         note_inputs(inputs)
         returned, values = function(args, key), self._returned[direction]
@@ -134,12 +139,6 @@ def _detach(program: Program, steps: list[Step], has_backward: bool) -> list[Val
     return [names.get(result, result) for result in program.results]
 
 
-def _with_constants(template: Sequence[Any]) -> Callable[[list[Any]], list[Any]]:
-    """A function that puts the template's constants between the values that a direction returns."""
-    return partial(_merged, [(at, x) for at, x in enumerate(template) if not isinstance(x, Value)])
-
-
-def _merged(constants: Sequence[tuple[int, Any]], values: list[Any]) -> list[Any]:
-    for position, constant in constants:
-        values.insert(position, constant)
-    return values
+def _constants(template: Sequence[Any]) -> list[tuple[int, Any]]:
+    """Those that belong between the values that a direction returns, with their positions."""
+    return [(position, x) for position, x in enumerate(template) if not isinstance(x, Value)]

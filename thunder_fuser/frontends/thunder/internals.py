@@ -128,6 +128,15 @@ def unpacks_arguments(bsym: BoundSymbol) -> bool:
     return bsym.sym.name.startswith("unpack")
 
 
+def clears_collection(bsym: BoundSymbol) -> bool:
+    return bsym.sym.name == "clear_mutable_collection"
+
+
+def only_rearranges(bsym: BoundSymbol) -> bool:
+    """Any view that it returns is an ordinary one, at a place that follows from its operand's."""
+    return may_return_view(bsym) and bsym.sym.name not in ("detach", "as_strided")
+
+
 def is_copy(bsym: BoundSymbol) -> bool:
     """`copy_(source, target)`, as the prim or as the torch executor's operator."""
     return bsym.sym.id in (PrimIDs.COPY_, "copy_")

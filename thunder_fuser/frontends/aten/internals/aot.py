@@ -25,6 +25,8 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import CheckpointPolicy
 
+from .idle_wrappers import IdleWrappers
+
 if TYPE_CHECKING:
     from .aot_cache import Exchange
 
@@ -88,9 +90,8 @@ def compile_with_autograd(
         graph = compile_(TracedGraph(traced, arguments, _outputs(traced), static=_static_positions()))
         return run_inference
 
-    @_boxed
-    def run_inference(args: list[Any]) -> list[Any]:
-        return graph.forward(args)[0]
+    idle_wrappers = IdleWrappers(lambda args: graph.forward(args)[0])
+    run_inference = _boxed(lambda args: idle_wrappers.inner(args))
 
     @_boxed
     def run_forward(args: list[Any]) -> list[Any]:
@@ -123,7 +124,9 @@ def compile_with_autograd(
     if exchange and exchange.wrappers:
         exchange.wrappers.may_lack_cotangents = may_lack_cotangents
     has_subclasses = any(map(is_traceable_wrapper_subclass, (*example_inputs, *examples)))
-    return _without_zero_cotangents(compiled, owner) if may_lack_cotangents and not has_subclasses else compiled
+    if may_lack_cotangents and not has_subclasses:
+        return _without_zero_cotangents(compiled, owner)
+    return compiled if has_subclasses else idle_wrappers.outer(compiled)
 
 
 def _boxed(function: Any) -> Any:

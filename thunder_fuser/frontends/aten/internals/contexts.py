@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -21,6 +21,11 @@ def running_call() -> Any:
 
 def context_of_call(variables: Any) -> Any:
     return variables["self"]
+
+
+def around_each_call(context: Any, begin: Callable[[], Callable[[], None]]) -> None:
+    """Has each later call of the context's functions call `begin` first, and what that returns last."""
+    getattr(context, "enter_exit_hooks", []).append(begin)
 
 
 def contexts_in(compiled: Any) -> Iterator[Any]:

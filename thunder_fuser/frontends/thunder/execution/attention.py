@@ -108,8 +108,12 @@ attention_backward = operator("attention_backward", _backward_meta, _backward)
 
 def is_replaceable_sdpa(bsym: BoundSymbol) -> bool:
     """Whether it is Thunder's own symbol for attention, on tensors for which ours takes its place."""
-    is_attention = bsym.sym.id == ltorch.scaled_dot_product_attention.id
-    return is_attention and are_fusible(tensors(bsym.flat_args), symbolic=True)
+    is_sdpa = bsym.sym.id == ltorch.scaled_dot_product_attention.id
+    return is_sdpa and are_fusible(tensors(bsym.flat_args), symbolic=True)
+
+
+def is_attention(bsym: BoundSymbol) -> bool:
+    return bsym.sym.id in (attention.id, attention_forward.id, attention_backward.id)
 
 
 def call_maker(bsym: BoundSymbol) -> Callable[..., Call]:

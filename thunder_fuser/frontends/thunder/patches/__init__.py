@@ -4,6 +4,7 @@ from . import (
     aliasing,
     autograd,
     cuda_graphs,
+    host_time,
     indexing,
     many_traces,
     observation,
@@ -27,6 +28,7 @@ REGISTRY = Registry(
         cuda_graphs,
         many_traces,
         observation,
+        host_time,  # Last, so that its lookup is the innermost.
     )
     for patch in module.PATCHES
 )
