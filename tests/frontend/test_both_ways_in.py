@@ -145,6 +145,19 @@ def test_products_of_few_rows_join_the_region(rows, is_fused, wrap, device):
         assert (why_unfused(compiled) == []) == (len(fusions(compiled)) == 1) == is_fused
 
 
+@pytest.mark.parametrize("norm", [F.rms_norm, F.layer_norm], ids=lambda norm: norm.__name__)
+def test_a_norm_between_layers_on_one_row_needs_no_kernel(norm, wrap, device):
+    def fn(h, scale, gate, up, down):
+        for _ in range(2):
+            normed = norm(h, scale.shape, scale)
+            h = h + F.linear(F.silu(F.linear(normed, gate)) * F.linear(normed, up), down)
+        return h
+
+    shapes = (1, 256), (256,), (96, 256), (96, 256), (256, 96)
+    args = [randn(device, *shape, grad=False) / (8 if shape[0] in (96, 256) else 1) for shape in shapes]
+    assert launches(assert_fused(wrap, fn, *args, rtol=1e-4, atol=1e-4)) == 4
+
+
 def test_a_large_weight_is_left_to_cublas_from_fewer_rows_on():
     weights = (4096, 1024), (4096, 14336)
     assert [has_few_rows((rows, 4096), weight) for weight in weights for rows in (4, 8)] == [True, True, True, False]

@@ -8,6 +8,8 @@ Such a layer takes as long as reading its weight does. With more rows the arithm
 
 from __future__ import annotations
 
+from collections.abc import Set
+
 import torch
 
 from ...indexing.sizes import is_static, known_equal
@@ -16,6 +18,8 @@ from ...ir.graph import ancestors
 from .builder import ExpandingBuilder
 
 _NEARBY = 16  # So many of a layer's readers are searched for a rotation.
+_REARRANGING = ("reshape", "broadcast")
+_STATISTICS = ("sum", "mean", "var", "amax")
 
 
 def becomes_reductions(node: Node, most_rows: int) -> bool:
@@ -45,7 +49,8 @@ def as_reductions(g: ExpandingBuilder, node: Node, x: Node, weight: Node, *bias:
         parts = [g.reshape(g.narrow(pairs, 1, at, at + 1), shape=(outputs // 2, inner)) for at in (0, 1)]
 
     results = []
-    for operand in _operands(g, x, parts[0].shape):
+    layers = sum(user.op == node.op for user in g.users[node.args[0]])
+    for operand in _operands(g, x, parts[0].shape, is_shared=layers * len(parts) > 1):
         sums = [g.sum(g.mul(part, g.cast(operand, dtype=wide)), axes=[1]) for part in parts]
         if distance:
             sums = [g.stack([g.reshape(each, shape=(outputs // (2 * distance), distance)) for each in sums], 1)]
@@ -69,11 +74,16 @@ def _pair_distance(g: ExpandingBuilder, node: Node) -> int | None:
     return None
 
 
-def _operands(g: ExpandingBuilder, x: Node, shape: tuple[int, ...]) -> list[Node]:
+def _operands(g: ExpandingBuilder, x: Node, shape: tuple[int, ...], *, is_shared: bool) -> list[Node]:
     """Each row of `x`, repeated for every row of the weight."""
     inner = shape[1]
-    if x.numel == inner and (repeated := _computed_in_every_row(g, x, shape)):
-        return [repeated]
+    if x.numel == inner:
+        repeated = _computed_in_every_row(g, x, shape, set())
+        # A norm's own launch is worth saving where each repetition serves at least two rows of weights.
+        if not repeated and is_shared:
+            repeated = _computed_in_every_row(g, x, shape, _normalized_row(x, inner))
+        if repeated:
+            return [repeated]
     stored = x
     while OPS[stored.op].kind is Kind.REINDEX:
         stored = stored.args[0]
@@ -83,30 +93,64 @@ def _operands(g: ExpandingBuilder, x: Node, shape: tuple[int, ...]) -> list[Node
     return [g.broadcast(g.narrow(rows, 0, at, at + 1), shape=shape, axes=[0, 1]) for at in range(rows.shape[0])]
 
 
-def _computed_in_every_row(g: ExpandingBuilder, x: Node, shape: tuple[int, ...]) -> Node | None:
+def _computed_in_every_row(g: ExpandingBuilder, x: Node, shape: tuple[int, ...], stored: Set[Node]) -> Node | None:
     """`x` with the norm that makes it repeated for each row of the weight, where it hides behind the weight's loads.
 
-    None if `x` takes more than light pointwise work and reductions of its own single row.
+    None if `x` takes more than light pointwise work and reductions of its own single row, from inputs and `stored`.
     """
     inner, budget = shape[1], g.target.tuning.expansions.max_repeated_instructions
+    nodes = _work_on_one_row(x, inner, stored)
+    sources = {arg for node in nodes for arg in node.args}.difference(nodes) if nodes else {x}
+    budget -= sum(OPS[node.op].cost for node in nodes if node.numel == inner)
+    if budget < 0 or not all(node in stored or (not node.args and _fits(node, inner)) for node in sources):
+        return None
     repeated: dict[Node, Node] = {}
     for node in ancestors([x]):
-        kind, own = OPS[node.op].kind, shape if node.numel == inner else shape[:1]
-        if not is_static(node.numel) or node.numel not in (1, inner):
-            return None
-        operands = [repeated[arg] for arg in node.args]
-        budget -= OPS[node.op].cost if node.args and node.numel == inner else 0
-        if budget < 0:
-            return None
-        if not node.args:
-            flat = g.reshape(node, shape=own[1:])
+        own = shape if node.numel == inner else shape[:1]
+        if node in sources:
+            flat = g.reshape(g.materialize(node) if node.args else node, shape=own[1:])
             repeated[node] = g.broadcast(flat, shape=own, axes=[1] if flat.shape else []) if node.shape else node
-        elif kind is Kind.ELEMENTWISE:
-            repeated[node] = g.apply(node.op, *operands, **node.attrs)
-        elif node.op in ("reshape", "broadcast"):
-            repeated[node] = g.broadcast(operands[0], shape=own, axes=list(range(len(operands[0].shape))))
-        elif node.op in ("sum", "mean", "var", "amax") and node.numel == 1:
-            repeated[node] = g.apply(node.op, *operands, **{**node.attrs, "axes": [1]})
-        else:
-            return None
+        elif node in nodes:
+            operands = [repeated[arg] for arg in node.args]
+            if node.op in _REARRANGING:
+                repeated[node] = g.broadcast(operands[0], shape=own, axes=list(range(len(operands[0].shape))))
+            else:
+                axes = {"axes": [1]} if node.op in _STATISTICS else {}
+                repeated[node] = g.apply(node.op, *operands, **{**node.attrs, **axes})
     return g.broadcast(repeated[x], shape=shape, axes=list(range(len(repeated[x].shape))))
+
+
+def _fits(node: Node, inner: int) -> bool:
+    return is_static(node.numel) and node.numel in (1, inner)
+
+
+def _work_on_one_row(x: Node, inner: int, stored: Set[Node]) -> set[Node]:
+    """The pointwise work and the statistics that lead to `x`, back to `stored` or to any other kind of op."""
+    found, waiting = set[Node](), [x]
+    while waiting:
+        node = waiting.pop()
+        is_light = OPS[node.op].kind is Kind.ELEMENTWISE or node.op in _REARRANGING
+        is_statistic = node.op in _STATISTICS and known_equal(node.numel, 1)
+        if node.args and (is_light or is_statistic) and _fits(node, inner) and not (node in found or node in stored):
+            found.add(node)
+            waiting += node.args
+    return found
+
+
+def _normalized_row(x: Node, inner: int) -> set[Node]:
+    """What the norm that makes `x` reads, such as a model's residual stream. It is empty if there is no such norm."""
+    nodes, after_statistic, rows = _work_on_one_row(x, inner, set()), set[Node](), set[Node]()
+    for node in filter(nodes.__contains__, ancestors([x])):
+        if node.op in _STATISTICS or not after_statistic.isdisjoint(node.args):
+            after_statistic.add(node)
+            if node.op not in _STATISTICS:
+                rows.update(_narrowest(arg) for arg in node.args if arg not in after_statistic and arg.numel == inner)
+    return {row for row in rows if row.args}
+
+
+def _narrowest(node: Node) -> Node:
+    while node.op in (*_REARRANGING, "cast") and node.args[0].numel == node.numel:
+        if node.args[0].dtype.itemsize > node.dtype.itemsize:
+            break
+        node = node.args[0]
+    return node
