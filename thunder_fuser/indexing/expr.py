@@ -146,7 +146,9 @@ class Expr:
         return self.key == other.key
 
     def __add__(self, other: Expr | int) -> Expr:
-        return total((self, other)) if isinstance(other, Expr) else Expr(self.terms, self.constant + other)
+        if isinstance(other, Expr):
+            return total((self, other))
+        return self if type(other) is int and not other else Expr(self.terms, self.constant + other)
 
     def __sub__(self, other: Expr | int) -> Expr:
         return self + other * -1
@@ -154,7 +156,7 @@ class Expr:
     def __mul__(self, factor: int) -> Expr:
         if type(factor) is int and factor == 1:
             return self
-        return Expr(((a, c * factor) for a, c in self.terms), self.constant * factor)
+        return Expr([(a, c * factor) for a, c in self.terms], self.constant * factor)
 
     def __floordiv__(self, divisor: int) -> Expr:
         whole, rest = self._split(divisor)
@@ -195,7 +197,7 @@ class Expr:
     def _split(self, divisor: int) -> tuple[Expr, Expr]:
         """(whole, rest) such that this is whole * divisor + rest, and rest's least value is in [0, divisor)."""
         multiples = {atom: c // divisor for atom, c in self.terms if divides(divisor, c)}
-        rest = Expr(((a, c) for a, c in self.terms if a not in multiples), self.constant)
+        rest = Expr([(a, c) for a, c in self.terms if a not in multiples], self.constant) if multiples else self
         carry = rest.low // divisor
         # A carry that the host has to divide for would only add parameters.
         if not is_static(carry) and lower(rest.low) >= 0 and not divides(divisor, rest.low):
