@@ -15,7 +15,9 @@ from .gpu_lock import GPU, guard_inductor_autotuning
 from .timing import events_of, synchronize, when_memory_allows
 
 RUNNERS = ("eager", "inductor", "thunder", "fuser", "backend")
-LIBRARY_KERNEL = re.compile(r"nvjet|gemm|cutlass|xmma|flash|fmha|sdpa|cudnn.*(conv|grad|fprop)", re.IGNORECASE)
+LIBRARY_KERNEL = re.compile(
+    r"nvjet|gemm|cutlass|xmma|flash|fmha|sdpa|dgrad|wgrad|cudnn.*(conv|grad|fprop)", re.IGNORECASE
+)
 _STEPS = 10
 
 # The config's class, the model's class, the batch's shape and the config's arguments. Weights are random.
@@ -61,11 +63,12 @@ def make(name, device):
 def build(runner, model):
     if runner == "eager":
         return model
-    if runner == "backend":
-        return runners.through_backend(model)
+    mode = "reduce-overhead" if runner.endswith("graphs") else None
+    if runner.startswith("backend"):
+        return runners.through_backend(model, mode=mode)
     guard_inductor_autotuning()  # thunderfx too gives Inductor what Thunder lacks.
-    if runner == "inductor":
-        return torch.compile(model)
+    if runner in ("inductor", "graphs"):
+        return torch.compile(model, mode=mode)
     from thunder.dynamo import thunderfx
 
     if runner == "thunder":

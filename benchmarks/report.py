@@ -5,6 +5,7 @@ import json
 import statistics
 from pathlib import Path
 
+from .job_targets import disagreements
 from .targets import PEERS, cell, is_accurate, part_of, speed, targets, title
 
 LABELS = {
@@ -15,6 +16,8 @@ LABELS = {
     "thunder": "Thunder's defaults",
     "fuser": "thunder_fuser",
     "backend": "thunder_fuser's backend",
+    "graphs": "torch.compile, CUDA graphs",
+    "backend_graphs": "thunder_fuser's backend, CUDA graphs",
     "ranges": "the backend, with outer axes dynamic",
 }
 _RUNNERS = (*PEERS, "ranges", "backend", "fuser")
@@ -49,6 +52,7 @@ def _failures(record, ignored):
 def faults(records, ignored=()):
     """A line for each wrong result, and for each failure but those of the `ignored` runners."""
     found = [f"{title(r)}{who} FAILED: {why}" for r in records for who, why in _failures(r, ignored).items()]
+    found += (f"{name} is INACCURATE: {how}" for name, how in disagreements(part_of(records, "jobs")).items() if how)
     return found + [
         f"{title(row)} {runner} is INACCURATE: "
         f"{cell(row, runner, 'error'):.1e}; eager's is {cell(row, 'eager', 'error')}"
@@ -95,15 +99,19 @@ def rows_table(rows, means=True):
 
 
 def models_table(records):
+    """For models or for jobs. It has the columns that some record fills."""
     columns = {
         "step ms": ("step_ms", ".1f"),
         "host ms": ("host_ms", ".1f"),
         "GPU busy ms": ("busy_ms", ".1f"),
         "outside matmul and attention ms": ("other_ms", ".2f"),
+        "launches": ("launches", "d"),
         "peak GiB": ("peak_gib", ".2f"),
         "first step s": ("first_step_s", ".0f"),
+        "three cold passes s": ("cold_s", ".0f"),
         "loss": ("loss", ".3f"),
     }
+    columns = {name: column for name, column in columns.items() if any(column[0] in record for record in records)}
     body = [
         [record["name"], LABELS[record["runner"]], *(_shown(record.get(key), form) for key, form in columns.values())]
         for record in records
@@ -144,6 +152,8 @@ def summary(records):
     if steps := part_of(records, "models"):
         pieces += [kernels_table(step, 12) for step in steps if step["runner"] == "fuser" and "kernels" in step]
         pieces.append(models_table(steps))
+    if runs := part_of(records, "jobs"):
+        pieces.append(models_table(runs))
     return "\n\n".join(filter(None, [*pieces, targets_table(records), "\n".join(faults(records))]))
 
 
@@ -164,6 +174,8 @@ def markdown(machines, records, details):
             if profile := step.get("host_profile"):
                 body = [[function, calls, f"{ms:.2f}"] for function, calls, ms in profile]
                 pieces += [table([f"{title(step)}, on the host", "calls", "own ms"], body), *step["unfused"]]
+    if runs := part_of(records, "jobs"):
+        pieces += ["## Jobs", models_table(runs), *(kernels_table(r, 12) for r in runs if details and "kernels" in r)]
     if found := faults(records):
         pieces += ["## Faults", "\n".join(f"- {line}" for line in found)]
     return "\n\n".join(pieces) + "\n"

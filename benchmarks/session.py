@@ -1,4 +1,4 @@
-"""What the two measuring commands share: their options, their progress lines and their JSON file."""
+"""What the measuring commands share: their options, their progress lines and their JSON file."""
 
 import argparse
 import contextlib

@@ -1,20 +1,13 @@
 """The project's targets for speed and accuracy, each with the figure that a run's records give for it."""
 
 import math
-import operator
 import statistics
-from typing import NamedTuple
+
+from .job_targets import job_targets
+from .verdicts import for_all_rows, ratio_of, target_for
 
 PEERS = ("eager", "inductor", "inductor_tuned", "liger")
-_COMPARISONS = {"at least": operator.ge, "at most": operator.le, "under": operator.lt}
 _DECODERS = ("llama", "qwen3", "gpt2")
-
-
-class Target(NamedTuple):
-    measure: str
-    goal: str
-    figure: str
-    met: bool | None  # None if the run does not show it.
 
 
 def part_of(records, part):
@@ -49,39 +42,19 @@ def is_accurate(row, runner="fuser"):
     return None if ours is None or eager is None else ours <= 1.5 * eager or ours < 1e-6
 
 
-def _target(measure, comparison, goal, figure, form="{:.2f}x", note="", complete=True):
-    wanted = f"{comparison} {form.format(goal)}"
-    if figure is None:
-        return Target(measure, wanted, "not measured", None)
-    met = _COMPARISONS[comparison](figure, goal)
-    return Target(measure, wanted, form.format(figure) + note, met if complete or not met else None)
-
-
 def _over_rows(measure, rows, other, goal, *, worst=False, form="{:.2f}x", runner="fuser"):
     """A row on which `other` fails has no ratio, and is left out."""
     lost = [row for row in rows if cell(row, other, "failed")]
     rows = [row for row in rows if not cell(row, other, "failed")]
     ratios = {title(row): ratio for row in rows if (ratio := speed(row, runner, other))}
     if not ratios:
-        return _target(measure, "at least", goal, None, form)
+        return target_for(measure, "at least", goal, None, form)
     figure = min(ratios.values()) if worst else statistics.geometric_mean(ratios.values())
     under = sum(ratio < goal for ratio in ratios.values())
     note = f" ({min(ratios, key=ratios.get)}; {under} under the goal)" if worst else ""
     note += f" (only {len(ratios)} of {len(rows)} rows)" if len(ratios) < len(rows) else ""
     note += f" (the peer fails on {', '.join(map(title, lost))})" if lost else ""
-    return _target(measure, "at least", goal, figure, form, note, len(ratios) == len(rows))
-
-
-def _all_rows(measure, verdicts, complete):
-    if not verdicts:
-        return Target(measure, "every row", "not measured", None)
-    missed = [name for name, verdict in verdicts.items() if not verdict]
-    figure = f"{len(verdicts) - len(missed)} of {len(verdicts)}" + (f" (not {', '.join(missed[:4])})" if missed else "")
-    return Target(measure, "every row", figure, not missed and (complete or None))
-
-
-def _ratio(ours, theirs):
-    return ours / theirs if ours and theirs else None
+    return target_for(measure, "at least", goal, figure, form, note, len(ratios) == len(rows))
 
 
 def _failed(rows, runner):
@@ -91,14 +64,14 @@ def _failed(rows, runner):
 def _accuracy(label, rows, runner="fuser"):
     accurate = {title(row): verdict for row in rows if (verdict := is_accurate(row, runner)) is not None}
     measure = f"{label}: error at most 1.5x eager's, or under 1e-6"
-    return _all_rows(measure, accurate | _failed(rows, runner), all(cell(row, runner) for row in rows))
+    return for_all_rows(measure, accurate | _failed(rows, runner), all(cell(row, runner) for row in rows))
 
 
 def _correctness(label, rows):
     whole = {title(row): not cell(row, "fuser", "foreign") for row in rows if cell(row, "fuser", "foreign") is not None}
     complete = all(cell(row, "fuser") for row in rows)
     yield _accuracy(label, rows)
-    yield _all_rows(f"{label}: wholly in our kernels", whole | _failed(rows, "fuser"), complete)
+    yield for_all_rows(f"{label}: wholly in our kernels", whole | _failed(rows, "fuser"), complete)
 
 
 def _ways_in(label, rows):
@@ -134,8 +107,8 @@ def _yardstick(rows):
     yield from _correctness(label, rows)
     pairs = [(cell(row, "fuser", "first_call_s"), cell(row, "inductor", "first_call_s")) for row in rows]
     medians = [statistics.median(side) for side in zip(*filter(all, pairs), strict=True)]
-    figure, note = (_ratio(*medians), " ({:.2f} s, {:.2f} s)".format(*medians)) if medians else (None, "")
-    yield _target("first call with cold caches, median, over torch.compile's", "at most", 0.7, figure, note=note)
+    figure, note = (ratio_of(*medians), " ({:.2f} s, {:.2f} s)".format(*medians)) if medians else (None, "")
+    yield target_for("first call with cold caches, median, over torch.compile's", "at most", 0.7, figure, note=note)
 
 
 def _models(records):
@@ -143,28 +116,15 @@ def _models(records):
     for name in dict.fromkeys(record["name"] for record in records):
 
         def over(peer, key, name=name):
-            return _ratio(*(steps.get((name, runner), {}).get(key) for runner in ("fuser", peer)))
+            return ratio_of(*(steps.get((name, runner), {}).get(key) for runner in ("fuser", peer)))
 
-        yield _target(f"{name}: step over torch.compile's", "under", 1, over("inductor", "step_ms"))
+        yield target_for(f"{name}: step over torch.compile's", "under", 1, over("inductor", "step_ms"))
         if name in _DECODERS:
             measure = f"{name}: time outside matmul and attention over torch.compile's"
-            yield _target(measure, "at most", 0.85, over("inductor", "other_ms"))
+            yield target_for(measure, "at most", 0.85, over("inductor", "other_ms"))
         else:
-            yield _target(f"{name}: step over eager's", "under", 1, over("eager", "step_ms"))
-        yield _target(f"{name}: peak memory over torch.compile's", "at most", 1.05, over("inductor", "peak_gib"))
-
-
-def _lengths(records):
-    ours, theirs = (next((r for r in records if r["runner"] == runner), {}) for runner in ("backend", "inductor"))
-    for measure, key, goal in (
-        ("three passes from cold caches", "cold_s", 0.5),
-        ("time outside matmul and attention", "other_ms", 0.75),
-    ):
-        yield _target(
-            f"many lengths: {measure}, over torch.compile's", "at most", goal, _ratio(ours.get(key), theirs.get(key))
-        )
-    late = sum(4 * position >= ours["lengths"] for position in ours["compiling"]) if "compiling" in ours else None
-    yield _target("many lengths: those of the last three quarters that compile anything", "at most", 5, late, "{}")
+            yield target_for(f"{name}: step over eager's", "under", 1, over("eager", "step_ms"))
+        yield target_for(f"{name}: peak memory over torch.compile's", "at most", 1.05, over("inductor", "peak_gib"))
 
 
 def targets(records):
@@ -185,13 +145,12 @@ def targets(records):
     for record in part_of(records, "host"):
         times = record.get("host_us", {})
         note = " ({})".format(", ".join(f"{name} {us:.1f} us" for name, us in times.items()))
-        figure = _ratio(times.get("fusion"), times.get("eager"))
-        yield _target("host time of a one-kernel fusion over eager's x + x", "at most", 1.3, figure, note=note)
+        figure = ratio_of(times.get("fusion"), times.get("eager"))
+        yield target_for("host time of a one-kernel fusion over eager's x + x", "at most", 1.3, figure, note=note)
     for record in part_of(records, "cache"):
         counts = record.get("compilations", {})
         figure = counts["warm"] if counts.get("cold") else None
         note = f" ({counts.get('cold')} in the first)"
-        yield _target("compilations in a second process", "at most", 0, figure, "{}", note)
+        yield target_for("compilations in a second process", "at most", 0, figure, "{}", note)
     yield from _models(part_of(records, "models"))
-    if runs := part_of(records, "lengths"):
-        yield from _lengths(runs)
+    yield from job_targets(part_of(records, "jobs"))

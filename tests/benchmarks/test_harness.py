@@ -8,8 +8,9 @@ import pytest
 import torch
 
 from benchmarks import __main__ as kernels
-from benchmarks import lengths, models, report
+from benchmarks import jobs, models, report
 from benchmarks.gpu_lock import GpuLock
+from benchmarks.job_definitions import JOBS
 from benchmarks.model_steps import MODELS, breakdown, make
 from benchmarks.pool import Pool
 from benchmarks.rows import TABLES, worst_error
@@ -196,7 +197,42 @@ def test_bad_options_are_named(option, message, capsys):
 
 
 @pytest.mark.slow
-def test_the_run_over_many_lengths_counts_those_that_compile(tmp_path, capsys):
-    assert lengths.main(["--cpu", "--runners", "backend", "--json", str(tmp_path / "run.json")]) == 0
-    (record,) = json.loads((tmp_path / "run.json").read_text())["records"]
-    assert record["compiling"] == [0, 1] and "compile anything | at most 5 | 0 | met" in capsys.readouterr().out
+def test_a_job_is_checked_against_eager_and_counts_the_lengths_that_compile(tmp_path, capsys):
+    options = ["--cpu", "--only=llama_200_lengths", "--runners=eager,backend", f"--json={tmp_path / 'run.json'}"]
+    assert jobs.main(options) == 0
+    _, record = json.loads((tmp_path / "run.json").read_text())["records"]
+    printed = capsys.readouterr().out
+    assert record["compiling"] == [0, 1] and "compile anything | at most 5 | 0 | met" in printed
+    assert "agrees with eager's | every row | 1 of 1 | met" in printed
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", JOBS)
+def test_every_job_runs_in_eager(name):
+    if name in ("resnet50", "swin"):
+        pytest.importorskip("timm")
+    job = JOBS[name](lambda function: function, True)
+    job.steps[0]()
+    assert all(0 < math.hypot(*values) < math.inf for values in job.outcome().values())
+
+
+def job_run(name, runner, step, loss=10.0):
+    figures = {"step_ms": step, "cold_s": 2 * step, "peak_gib": 4.0, "outcome": {"loss": [loss]}}
+    return {"part": "jobs", "name": name, "runner": runner} | figures
+
+
+def test_job_targets():
+    steps = {"gpt2": {"eager": 9, "inductor": 8, "backend": 2}, "bert": {"eager": 9, "inductor": 4, "backend": 5}}
+    records = [job_run(name, runner, step) for name, runs in steps.items() for runner, step in runs.items()]
+    found = {target.measure: (target.figure, target.met) for target in targets(records)}
+    assert found["jobs, backend: step over torch.compile's"] == ("0.56x (only 2 of 15 jobs)", None)
+    assert found["jobs, backend: worst step over torch.compile's"] == ("1.25x (bert) (only 2 of 15 jobs)", False)
+    assert found["jobs, thunderfx: step over torch.compile's"] == ("not measured", None)
+    assert not report.faults(records) and "| bert | thunder_fuser's backend | 5.0 |" in report.summary(records)
+
+
+@pytest.mark.parametrize("loss", [10.2, math.nan])
+def test_a_job_whose_loss_is_not_eagers_is_a_fault(loss):
+    records = [job_run("gpt2", "eager", 9), job_run("gpt2", "backend", 2, loss)]
+    (fault,) = report.faults(records, ignored=PEERS)
+    assert fault.startswith("gpt2 backend is INACCURATE: its loss") and verdicts(records)[-1][1] is False
