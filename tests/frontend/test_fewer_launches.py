@@ -86,6 +86,20 @@ def test_only_an_order_that_covers_the_rows_evenly_is_gathered(name, device):
     assert scattered_sums(compiled) == (not is_even)
 
 
+@pytest.mark.parametrize(("dtype", "is_returned"), [(torch.int64, True), (torch.uint8, False)])
+def test_ranks_that_may_be_overwritten_or_have_overflowed_are_no_inverse(dtype, is_returned, device):
+    def fn(x):
+        order, counting = x.argsort(), torch.arange(300, device=device, dtype=dtype)
+        ranks = torch.zeros_like(counting).scatter(0, order, counting)
+        return x[order] * counting, ranks if is_returned else ranks + 1
+
+    x = randn(device, 300)
+    result, ranks = (compiled := jit(fn))(x)
+    ranks += 1
+    torch.testing.assert_close(*(torch.autograd.grad(y.sum(), x) for y in (result, fn(x)[0])))
+    assert not scattered_sums(compiled)
+
+
 def test_an_outer_product_joins_its_readers(wrap, device):
     def fn(frequencies, positions):
         return (frequencies @ positions).transpose(1, 2).cos(), frequencies[0] @ positions[1]

@@ -41,15 +41,16 @@ _Known = _Positions | int | None
 def gather_through_permutations(program: Program) -> Program:
     if not any(is_torch_call(statement, "sort", "argsort") for statement in program.statements):
         return program
-    rewriter = _Rewriter(Storage(program))
+    rewriter = _Rewriter(program)
     return program.with_statements([new for statement in program.statements for new in rewriter.rewritten(statement)])
 
 
 class _Rewriter:
     """It takes the forward's statements first, so the backward finds the inverses that the forward has made."""
 
-    def __init__(self, storage: Storage) -> None:
-        self._storage = storage
+    def __init__(self, program: Program) -> None:
+        self._storage = Storage(program)
+        self._returned = set(map(self._storage.root, program.results))
         self._known: dict[Value, _Known] = {}
         self._counting: set[Value] = set()  # The vectors 0, 1, 2 and so on.
         self._inverses: dict[Value, Value] = {}
@@ -59,16 +60,21 @@ class _Rewriter:
         if is_torch_call(statement, "sort", "argsort"):
             order = statement.results[-1]
             if order.fusible and len(order.shape) == 1 and UNKNOWN_SIZE not in order.shape and order.numel:
-                self._known[order] = None if self._storage.is_written(order) else _Positions(order)
+                self._known[order] = _Positions(order) if self._stays_as_it_is(order) else None
         elif isinstance(statement, Op) and statement.fusible and not any(map(self._storage.is_written, values)):
             if statement.name == "scatter":
                 return self._scatter(statement) or [statement]
             self._note(statement)
         return [statement]
 
+    def _stays_as_it_is(self, order: Value) -> bool:
+        """The caller may write to a result before the backward, since eager's backward would not read it."""
+        return not self._storage.is_written(order) and self._storage.root(order) not in self._returned
+
     def _note(self, op: Op) -> None:
         is_copy = op.name in _COPIES and op.inputs[0] in self._counting
-        if is_copy or (op.name == "iota" and known_equal((op.attrs["start"], op.attrs["step"]), (0, 1))):
+        counts = op.name == "iota" and known_equal((op.attrs["start"], op.attrs["step"]), (0, 1))
+        if is_copy or (counts and _holds(op.result.dtype, op.result.numel)):
             self._counting.add(op.result)
         if not op.result.is_float:
             self._known[op.result] = _result_of(op, *map(self._of, op.operands))
@@ -86,7 +92,8 @@ class _Rewriter:
         groups = _grouped(positions, values.shape, base.shape)
         if groups is None:
             return None
-        if op.attrs["combine"] == "set" and values in self._counting and known_equal(base.shape, values.shape):
+        inverts = op.attrs["combine"] == "set" and values in self._counting and known_equal(base.shape, values.shape)
+        if inverts and self._stays_as_it_is(op.result):
             self._known[op.result] = _Positions(op.result)
             self._inverses[op.result] = positions.order
             self._inverses.setdefault(positions.order, op.result)
@@ -146,8 +153,7 @@ def _of_positions(op: Op, x: _Positions, other: _Known) -> _Known:
     if op.name in ("add", "sub") and other == 0:
         return x
     if op.name == "cast":
-        is_wide_enough = op.result.dtype in (torch.int32, torch.int64) and upper(x.order.numel) <= 2**31
-        return x if is_wide_enough else None
+        return x if _holds(op.result.dtype, x.order.numel) else None
     if op.name in ("broadcast", "reshape"):
         axis = op.attrs["axes"][x.axis] if op.name == "broadcast" else _axis_after_reshape(op, x.axis)
         return replace(x, axis=axis) if axis is not None and known_equal(op.result.shape[axis], x.order.numel) else None
@@ -156,6 +162,11 @@ def _of_positions(op: Op, x: _Positions, other: _Known) -> _Known:
     if op.name == "div":
         return replace(x, divisor=x.divisor * other)
     return replace(x, modulus=other) if op.name in ("fmod", "remainder") else None
+
+
+def _holds(dtype: torch.dtype | None, count: int) -> bool:
+    """Whether it can index, and has room for the positions below `count`."""
+    return dtype == torch.int64 or (dtype == torch.int32 and upper(count) <= 2**31)
 
 
 def _axis_after_reshape(op: Op, axis: int) -> int | None:
