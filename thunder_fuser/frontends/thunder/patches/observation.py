@@ -15,7 +15,7 @@ from torch import fx
 
 from ....diagnostics.nan_boundary import checks_nans
 from ....runtime import activity
-from .. import refusals, split_reasons
+from .. import advice, refusals, split_reasons
 from ..execution.nans import CheckedTrace, checked_piece
 from ..sources import SourceTag, position_of
 from . import lookup
@@ -59,12 +59,18 @@ def _observing(look_up: Lookup) -> Lookup:
     reference = lookup.compile_data_of(look_up)
 
     def look_up_and_report(*args: Any, **kwargs: Any) -> Any:
-        data = reference()
+        data, compilation = reference(), None
         try:
             found = look_up(*args, **kwargs)
+        except Exception as error:
+            advice.advise(error, data.fn, advice.is_piece(data))
+            raise
         finally:
             if _compilations and (compilation := _compilations.pop(id(data), None)):
                 compilation.close()
+        if compilation is not None:
+            entry, *inputs = found
+            found = entry._replace(computation_fn=partial(_run_first, data, entry.computation_fn)), *inputs
         if activity.observed:
             activity.note_unfused(refusals.noted(data))
         if not checks_nans(data.debug_options):
@@ -75,6 +81,15 @@ def _observing(look_up: Lookup) -> Lookup:
         return entry._replace(computation_fn=checked), *inputs
 
     return look_up_and_report
+
+
+def _run_first(data: Any, computation: Callable[..., Any], *inputs: Any) -> Any:
+    """An op that Thunder hands to torch with the wrong arguments fails only when it runs."""
+    try:
+        return computation(*inputs)
+    except Exception as error:
+        advice.advise(error, data.fn, advice.is_piece(data))
+        raise
 
 
 def _begin_compilation(acquire: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -100,7 +115,11 @@ def _report_pieces(split: Split, graph: fx.GraphModule, jit: Compiler, inductor:
 
         return run
 
-    return split(graph, jit, compile_reporting, *rest)
+    try:
+        return split(graph, jit, compile_reporting, *rest)
+    except Exception as error:
+        advice.advise(error, graph, is_under_thunderfx=True)
+        raise
 
 
 PATCHES = (
@@ -117,8 +136,10 @@ PATCHES = (
     ),
     Patch(
         "observation",
-        fault="Nothing tells an executor that a function is called or traced, or that a piece of it runs in Inductor.",
-        remedy="reports those to `profile()`, to the progress line and to `check_nans`",
+        fault="Nothing tells an executor that a function is called, is traced or fails, or that a piece of it runs in "
+        "Inductor.",
+        remedy="reports those to `profile()`, to the progress line and to `check_nans`, and adds the user's line and "
+        "another way in to an error",
         hooks=(
             on_lookup(_observing),
             Hook("thunder:thunder_general_jit", _begin_compilation),

@@ -1,0 +1,1 @@
+"""Has Thunder's interpreter run Python as Python does, and says so where it cannot."""
