@@ -5,6 +5,7 @@ argument, so that this is compared too.
 """
 
 import collections
+import contextlib
 import contextvars
 import dataclasses
 import enum
@@ -214,9 +215,27 @@ def case_two_arguments_are_one_tensor(device):
     return (lambda a, b: a * 2 if a is b else a + 3 * b), [(x, x), (x, y), (x, x.view(4, 8)), (y, y)]
 
 
+def case_an_op_returns_its_operand(device):
+    def fn(x):
+        y = x * 2
+        answers = x.float() is x, y.add_(1) is y, x.view(4, 8) is x, x.clone() is x, x.detach() is x, x.double() is x
+        return y * sum(2**position for position, answer in enumerate(answers) if answer)
+
+    return fn, [(_data(device),)]
+
+
 def case_type_of_a_tensor(device):
     def fn(x):
-        return x * (1 + (type(x) is torch.Tensor) + 2 * (type(x + 1) is torch.Tensor) + 4 * (type(x) is nn.Parameter))
+        answers = [
+            type(x) is torch.Tensor,
+            (x + 1).__class__ is torch.Tensor,
+            isinstance(x, nn.Parameter),
+            isinstance(x, (torch.FloatTensor, torch.cuda.FloatTensor)),
+            isinstance(x, torch.LongTensor),
+            x.is_leaf,
+            (x + 1).is_leaf,
+        ]
+        return x * sum(2**position for position, answer in enumerate(answers) if answer)
 
     return fn, [(_leaf(device),), (nn.Parameter(_data(device)),)]
 
@@ -243,13 +262,20 @@ def case_none_then_a_tensor(device):
     return _for_values(lambda x, mask: x * 2 if mask is None else x * mask, device, None, _data(device), None, 3.0)
 
 
+def case_sign_of_a_zero(device):
+    return _for_values(lambda x, zero: 1 / (x.abs() * zero), device, 0.0, -0.0)
+
+
 def case_function_as_an_argument(device):
     functions = torch.sin, torch.cos, F.gelu, F.silu, lambda x: x * 2, lambda x: x * 3, nn.Tanh(), nn.Sigmoid()
     return _for_values(lambda x, act: act(x) + 1, device, *functions)
 
 
 def case_closures_of_one_function(device):
-    closures = [(lambda act: lambda x: act(x))(act) for act in (torch.sin, torch.cos)]
+    def closed_over(act):
+        return lambda x: act(x)
+
+    closures = map(closed_over, (torch.sin, torch.cos))
     defaults = [lambda x, scale=scale: x * scale for scale in (2, 3)]
     partials = [functools.partial(torch.clamp, min=floor, max=1.0) for floor in (0.0, None)]
     return _for_values(lambda x, act: act(x) + 1, device, *closures, *defaults, *partials)
@@ -386,8 +412,8 @@ def case_thread_local_and_environment_change(device):
 
 
 def case_context_variable_holds_an_object(device):
-    variable = contextvars.ContextVar("config", default=types.SimpleNamespace(scale=2))
-    config = types.SimpleNamespace(scale=3)
+    variable, config = contextvars.ContextVar("config"), types.SimpleNamespace(scale=3)
+    variable.set(types.SimpleNamespace(scale=2))
     changes = lambda: variable.set(config), lambda: setattr(config, "scale", 4)
     return _after_each(lambda x: x * variable.get().scale, device, *changes)
 
@@ -613,3 +639,77 @@ def case_setting_is_changed_and_restored(device):
 def case_pruning_by_hook(device):
     linear = prune.l1_unstructured(nn.Linear(8, 4, device=device), "weight", 0.5)
     return _after_each(lambda x: linear(x).tanh(), device, lambda: linear.weight_orig.data.mul_(2), make=_leaf)
+
+
+def case_defaults_are_objects(device):
+    weight = _data(device)
+
+    def fn(x, weight=weight, seen=set()):  # noqa: B006
+        result = x * weight * (2 if "called" in seen else 3)
+        seen.add("called")
+        return result
+
+    return _after_each(fn, device, int)
+
+
+def case_attribute_is_deleted(device):
+    def forward(self, x):
+        self.scratch = x * 2
+        result = self.scratch + 1
+        del self.scratch
+        return result
+
+    model = _module(forward)
+    return (lambda x, _: model(x)), ((_data(device), getattr(model, "scratch", None)) for _ in range(2))
+
+
+def case_list_is_cleared_and_refilled(device):
+    terms = []
+
+    def fn(x, *_):
+        terms.clear()
+        terms.extend((x * 2, x.sin()))
+        return sum(terms)
+
+    return fn, ((_data(device), *terms) for _ in range(3))
+
+
+def case_context_manager_keeps_a_stack(device):
+    scales = [2]
+
+    @contextlib.contextmanager
+    def scaled(scale):
+        scales.append(scale)
+        try:
+            yield
+        finally:
+            scales.pop()
+
+    def fn(x):
+        with scaled(3):
+            x = x * scales[-1]
+        return x + scales[-1]
+
+    return _after_each(fn, device, int, lambda: scales.append(5))
+
+
+def case_average_is_kept_through_data(device):
+    def forward(self, x):
+        self.average.data.mul_(0.5).add_(x.data)
+        return x * self.average.clone()
+
+    return _after_each(_module(forward, average=_data(device)), device, int, make=_leaf)
+
+
+def case_a_write_is_read_by_another_way(device):
+    class Settings:
+        scale = 1
+
+    settings = Settings()
+
+    def fn(x):
+        Settings.scale = 2
+        vars(settings)["shift"] = 3
+        return x * settings.scale + settings.shift
+
+    return _after_each(fn, device, lambda: setattr(Settings, "scale", 5))

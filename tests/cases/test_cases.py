@@ -1,20 +1,32 @@
 """The cases against eager. `python tests/cases/check.py FILE` runs one file by itself."""
 
+import warnings
+from contextlib import contextmanager
+
 import pytest
 import torch
 
-from tests.cases import check, programs, reported, traps
+from tests.cases import check, programs, python_state, reported, traps
 from thunder_fuser import fusions
+from thunder_fuser.fuel import FUEL
 
 
 def cases_of(*modules):
     return {name: case for module in modules for name, case in vars(module).items() if name.startswith("case_")}
 
 
-CASES = cases_of(traps, reported)
-ALL_CASES = CASES | cases_of(programs)
+CASES = cases_of(traps, reported, programs)
 # Dynamo hands no backend a graph for a backward hook on one of torch's own modules, so all of it runs in eager.
 NEVER_TRACED = "case_module_backward_hook"
+# Thunder's definition of one op is wrong in each.
+WRONG_OPS = {
+    ("case_hstack_passes_gradients", "jit"),
+    ("case_gradient_of_the_infinity_norm", "jit"),
+    ("case_named_tuple_result", "jit"),
+    ("case_write_through_einsum_diagonal", "jit"),
+    ("case_write_through_einsum_diagonal", "thunderfx"),
+}
+PYTHON_CASES = cases_of(python_state)
 
 
 @pytest.fixture(autouse=True)
@@ -23,16 +35,53 @@ def exact_convolutions():
         yield
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_case_matches_eager_under_thunder(name, device):
+@contextmanager
+def fuel(amount):
+    FUEL.set(amount)
+    try:
+        yield
+    finally:
+        FUEL.set(None)
+
+
+def marked(name, entry):
+    marks = [pytest.mark.xfail(strict=True)] if (name, entry) in WRONG_OPS else []
+    # Inductor takes many seconds over each piece.
+    return pytest.param(name, entry, marks=[*marks, pytest.mark.slow] if entry == "thunderfx" else marks)
+
+
+@pytest.mark.parametrize(
+    ("name", "entry"), [marked(name, entry) for entry in ("jit", "thunderfx", "backend") for name in CASES]
+)
+def test_case_matches_eager_or_reports(name, entry, device):
+    entries, report = programs.MAY_REPORT.get(name, ((), None))
+    found = check.fault(CASES[name], device, entry, report if entry in entries else None)
+    assert found == ("nothing was fused" if name == NEVER_TRACED and entry != "jit" else None)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "case_buffer_is_rebound_each_call",
+        "case_python_step_counter_in_module",
+        "case_context_variable_changes",
+        "case_branch_on_is_contiguous",
+    ],
+)
+def test_a_case_that_may_report_is_right_under_thunder(name, device):
     assert check.fault(CASES[name], device, "jit", None) is None
 
 
-@pytest.mark.parametrize("name", ALL_CASES)
-def test_case_matches_eager_through_the_backend(name, device):
-    entries, report = programs.MAY_REPORT.get(name, ((), None))
-    found = check.fault(ALL_CASES[name], device, "backend", report if "backend" in entries else None)
-    assert found == ("nothing was fused" if name == NEVER_TRACED else None)
+@pytest.mark.parametrize("name", PYTHON_CASES)
+@pytest.mark.parametrize("is_fused", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["traced", "fused"])
+def test_python_is_followed_without_a_warning(name, is_fused, device):
+    """The tracing is the same either way, and without fuel no kernel has to be compiled."""
+    expected = check.observe(PYTHON_CASES[name], device, "eager")[1]
+    with warnings.catch_warnings(), fuel(None if is_fused else 0):
+        warnings.filterwarnings("error", "Under thunder.jit")
+        compiled, actual, _ = check.observe(PYTHON_CASES[name], device, "jit")
+    torch.testing.assert_close(actual, expected, equal_nan=True)
+    assert bool(fusions(compiled)) == is_fused
 
 
 @pytest.mark.parametrize("name", ["case_one_input_sliced_twice", "case_packed_heads_sliced_and_scaled"])

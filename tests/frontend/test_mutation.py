@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from thunder.dynamo import thunderfx
 
-from tests.frontend.support import assert_matches_eager, fx, jit, launches, randn, work
+from tests.frontend.support import assert_matches_eager, copies, fx, jit, launches, observe, randn, work
 from thunder_fuser import fuser_ex, fusions
 
 
@@ -375,3 +375,36 @@ def test_a_write_through_an_op_that_returns_its_operand_has_its_gradient(name, d
         return before, other + 1
 
     assert_matches_eager(fn, randn(device, 1, 2, 4, 4))
+
+
+WRITES_TO_AN_ARGUMENT = {
+    "product": lambda x, y: (x.mul_(y), y * 2)[1],
+    "returned": lambda x, y: x.mul_(y),
+    "saved": lambda x, y: torch.nn.functional.relu(x, inplace=True) * y,
+    "item": lambda x, y: (x.__setitem__(0, y[1] * 3), y.sin())[1],
+    "copy": lambda x, y: (x.copy_(y.sin()), y * 2)[1],
+    "detached": lambda x, y: (x.detach().add_(y.detach()), y * 2)[1],
+    "statistics": lambda x, y: torch.nn.functional.batch_norm(y, *x.detach(), training=True),
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [*((name, "activation") for name in WRITES_TO_AN_ARGUMENT), ("product", "view"), ("copy", "constant")],
+)
+def test_the_caller_differentiates_through_a_write_to_its_argument(name, kind, device):
+    def step(fn):
+        def run(source, y):
+            base = source.detach().clone() if kind == "constant" else source * 2
+            result = fn(base[:2] if kind == "view" else base, y)
+            return result.cos().sum() + base.square().sum() + source.sum()
+
+        return run
+
+    args, compiled = (
+        (randn(device, 3 if kind == "view" else 2, 2), randn(device, 2, 2)),
+        jit(WRITES_TO_AN_ARGUMENT[name]),
+    )
+    expected = observe(step(WRITES_TO_AN_ARGUMENT[name]), copies(args))
+    torch.testing.assert_close(observe(step(compiled), copies(args)), expected)
+    assert fusions(compiled)

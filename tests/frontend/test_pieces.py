@@ -2,10 +2,11 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 from thunder.dynamo import thunderfx
 from torch.utils.checkpoint import checkpoint
 
-from tests.frontend.support import copies, fx, observe, randn
+from tests.frontend.support import assert_matches_eager, copies, fx, observe, randn
 from thunder_fuser import fusions, why_unfused
 
 pytestmark = pytest.mark.usefixtures("eager_for_inductor")
@@ -70,3 +71,34 @@ def test_there_is_a_reason_without_any_piece_of_thunders(device):
     assert "captured no graph" in reasons(lambda x: x, device)[0]
     (compiled := thunderfx(lambda x: cut(x), executors=[]))(torch.ones(4, device=device))
     assert why_unfused(compiled) == ["fuser_ex is not among the executors"]
+
+
+def test_a_write_after_a_no_grad_block_stays_in_its_piece(device):
+    def fn(x):
+        with torch.no_grad():
+            frozen = x * 2
+        total = torch.zeros_like(x)
+        total += x.sin()
+        return total * frozen
+
+    assert why_unfused(assert_matches_eager(fn, randn(device, 4), wrap=fx)) == []
+
+
+def test_nll_loss_with_its_defaults_stays_in_the_graph(device):
+    labels = torch.tensor([0, 3, 1], device=device)
+    compiled = assert_matches_eager(lambda x, y: F.nll_loss(x.log_softmax(1), y), randn(device, 3, 4), labels, wrap=fx)
+    assert why_unfused(compiled) == []
+
+
+@pytest.mark.parametrize(
+    "transform",
+    [torch.vmap, torch.func.grad, lambda fn: lambda x: torch.func.jvp(fn, (x,), (x,))[1]],
+    ids=["vmap", "grad", "jvp"],
+)
+def test_a_transform_is_one_piece_between_ours(transform, device):
+    def fn(x):
+        return transform(lambda row: row.sin().sum())(x.cos()).exp()
+
+    compiled = assert_matches_eager(fn, randn(device, 3, 4, grad=False), wrap=fx)
+    (reason,) = why_unfused(compiled)
+    assert f"a transform of torch.func at {__file__}:" in reason and len(fusions(compiled)) == 2

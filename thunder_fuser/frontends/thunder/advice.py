@@ -11,6 +11,7 @@ from types import FrameType
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import torch
 from thunder.core.symbol import BoundSymbol
 from torch import fx
 
@@ -50,13 +51,14 @@ def warn_once(data: Any, problem: str, source: Source | None) -> None:
 
 def advise(error: Exception, function: Any, is_under_thunderfx: bool) -> None:
     """Adds the user's line and the way in to the error's own text."""
-    if _BACKEND in str(error) or type(error).__module__.startswith("thunder_fuser") or isinstance(error, Warning):
+    is_ours = type(error).__module__.startswith("thunder_fuser")
+    if is_ours or isinstance(error, Warning | torch.OutOfMemoryError) or _BACKEND in str(error):
         return
     source = line_of(error) or definition_of(function)
     source = GeneratedLines(function).users_source(source)
     place = _place(source) if is_users(source[0]) and linecache.getline(*source) else ""
     way_in = _BACKEND if is_under_thunderfx else _EITHER
-    advice = f"thunder_fuser: Thunder could not compile this code{place}. If it runs in eager, use {way_in} instead."
+    advice = f"thunder_fuser: Thunder failed on this code{place}. If it runs in eager, use {way_in} instead."
     if not is_users_own(error):
         before = error.args
         if not before or isinstance(before[0], str):

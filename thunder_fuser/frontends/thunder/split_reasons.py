@@ -23,6 +23,11 @@ def note(node: fx.Node, reason: str) -> None:
     node.meta[_KEY] = f"{_name(node)}{_place(node)}: {reason}"
 
 
+def note_transform(first: fx.Node) -> None:
+    node = next((x for x in first.graph.nodes if x >= first and x.meta.get("stack_trace")), first)
+    first.meta[_KEY] = f"a transform of torch.func{_place(node)}: Thunder cannot trace one"
+
+
 def note_thunders(node: fx.Node, reason: Any) -> None:
     """`reason` is Thunder's `SplitReason`. One that we have noted, for the node or inside it, says more."""
     inner = [cause for body in bodies(node) for cause in _causes(body)]
@@ -54,7 +59,7 @@ def _causes(module: fx.GraphModule) -> list[str]:
 
 
 def _start(piece: fx.GraphModule) -> str:
-    """Nothing is noted where the splitter refuses a whole block, such as a vmap, without asking about its nodes."""
+    """Nothing is noted where the splitter refuses a node without asking about it."""
     first = next(node for node in piece.graph.nodes if node.op.startswith("call"))
     return f"it starts with {_name(first)}{_place(first)}"
 

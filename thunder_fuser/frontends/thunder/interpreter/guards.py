@@ -35,7 +35,7 @@ MISSING: Any = enum.Enum("Missing", "MISSING").MISSING  # type: ignore[attr-defi
 _SINGLETONS = (type(None), bool, type(...), enum.Enum, torch.dtype, torch.layout, torch.memory_format)
 _THUNDERS = (int, float, complex, str, slice, torch.device)
 _EQUATABLE = (*_THUNDERS, numbers.Number, bytes, range, frozenset, PurePath)
-_FIELDS = (MemberDescriptorType, GetSetDescriptorType, type(namedtuple("_Pair", "first").first))  # type: ignore[misc]
+_FIELDS = (MemberDescriptorType, GetSetDescriptorType, type(vars(namedtuple("Named", "field"))["field"]))
 _MODULE_FIELDS = frozenset(vars(torch.nn.Module()))
 _BUILTINS = vars(builtins)
 _MOST_ARRAY_BYTES = 2**16
@@ -78,10 +78,13 @@ class Guards:
         self._conditions: dict[str, tuple[Route, ...]] = {}
         self._read_whole: set[tuple[Route, bool]] = set()
         self._known[id(function)] = Route(self.constant(function), function, is_fixed=type(function) is FunctionType)
-        for key, value in (*enumerate(args), *kwargs.items()):
+        given: list[tuple[int | str, Any]] = [*enumerate(args), *kwargs.items()]
+        for key, value in given:
             route = self._step(None, f"{'args' if isinstance(key, int) else 'kwargs'}[{key!r}]", value)
             self.arguments[route] = key
             self._guard(route, is_guarded=True)
+            if type(value) is float and value == 0 and not has_symbolic_numbers:  # The two zeros are equal.
+                self.require(f"str({route.name}) == {str(value)!r}", route)
 
     def constant(self, value: object) -> str:
         """An expression for it in generated code."""
@@ -128,14 +131,9 @@ class Guards:
         owner, expression = parent.value, self.attribute_of(parent, name)
         if self.has_read(parent, expression):
             return
-        if isinstance(owner, ModuleType):
-            if _is_code(value) or owner.__name__.partition(".")[0] in ("torch", "builtins"):
-                return self._assume(value)
-        elif parent.is_fixed and (name in ("__closure__", "__self__", "__func__") or (by_library and _is_code(value))):
+        if _is_assumed(parent, name, value, by_library):
             return self._assume(value)
-        elif isinstance(owner, type) and name.startswith("__"):
-            return self._assume(value)
-        elif getattr(owner, "__dict__", {}).get(name, MISSING) is not value or isinstance(owner, type):
+        if getattr(owner, "__dict__", {}).get(name, MISSING) is not value or isinstance(owner, type):
             classes = (owner if isinstance(owner, type) else type(owner)).__mro__
             stored = next((vars(base)[name] for base in classes if name in vars(base)), MISSING)
             if isinstance(stored, FunctionType | staticmethod | classmethod):
@@ -276,6 +274,15 @@ def generated(name: str, parameters: Iterable[str], lines: list[str], constants:
     scope.update((used, constants[used]) for used in function.__code__.co_names if used in constants)
     function.source = source
     return function
+
+
+def _is_assumed(parent: Route, name: str, value: object, by_library: bool) -> bool:
+    owner = parent.value
+    if isinstance(owner, ModuleType):
+        return _is_code(value) or owner.__name__.partition(".")[0] in ("torch", "builtins")
+    if isinstance(owner, type) and name.startswith("__"):
+        return True
+    return parent.is_fixed and (name in ("__closure__", "__self__", "__func__") or (by_library and _is_code(value)))
 
 
 def _is_code(value: object) -> bool:

@@ -1,4 +1,4 @@
-"""What traced code learns when it asks about a tensor. Thunder's proxies answer in Thunder's terms, or not at all."""
+"""What eager would know of a tensor, found from the trace so far."""
 
 from __future__ import annotations
 
@@ -11,9 +11,9 @@ from thunder.core.proxies import NumberProxy, ProxyTag, TensorProxy
 from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import get_tracectx
 
-from ..aliases import written_by
+from ..aliases import bases, written_by
 from ..eager_aliases import returned_operands
-from ..internals import DETACH, is_in_place, may_return_view
+from ..internals import DETACH, may_return_view
 from ..proxies import dtype_of, tensors
 
 
@@ -26,10 +26,23 @@ def as_in_torch(value: Any) -> Any:
 
 def requires_grad(tensor: TensorProxy) -> bool:
     """As eager would say at this point of the trace. Thunder knows it only of the inputs."""
+    return _is_tracked(tensor, _tracked_so_far()[0])
+
+
+def inputs_with_tracked_writes() -> list[TensorProxy]:
+    """The inputs to which eager would have given a new history."""
+    if not any(written_by(bsym) for bsym in get_tracectx().bound_symbols):
+        return []
+    firsts = {(first := first_proxy(x)).name: first for x in _tracked_so_far()[1].values()}
+    return [x for x in firsts.values() if is_input(x)]
+
+
+def _tracked_so_far() -> tuple[set[str], dict[str, TensorProxy]]:
     tracked: set[str] = set()
+    written: dict[str, TensorProxy] = {}
     for scope in get_tracectx().scopes:
-        _track(scope or (), tracked)
-    return _is_tracked(tensor, tracked)
+        _track(scope or (), tracked, written)
+    return tracked, written
 
 
 def is_of_legacy_type(tensor: TensorProxy, kind: Any) -> bool:
@@ -46,17 +59,33 @@ def _is_tracked(tensor: TensorProxy, tracked: set[str]) -> bool:
     return tensor.name in tracked or (is_input(tensor) and tensor.requires_grad)
 
 
-def _track(bsyms: Iterable[BoundSymbol], tracked: set[str]) -> None:
+def _track(bsyms: Iterable[BoundSymbol], tracked: set[str], written: dict[str, TensorProxy]) -> None:
+    """Adds the tensors that autograd would track, and those that a tracked op writes."""
     for bsym in bsyms:
-        operands = tensors(bsym.flat_proxy_args)[: 1 if may_return_view(bsym) else None]  # The rest give a shape.
+        operands = tensors(bsym.flat_proxy_args)
+        targets = [x for x in tensors(written_by(bsym)) if _is_result(x, bsym)]
+        if may_return_view(bsym) and not targets:
+            operands = operands[:1]  # The others give only a shape.
         if bsym.sym.id == DETACH or not any(_is_tracked(x, tracked) for x in operands):
             continue
         results = [x for x in tensors(bsym.flat_proxy_outs) if ProxyTag.DETACHED_AUTOGRAD_GRAPH not in x.tags]
         if bsym.subsymbols:  # A function such as `zeros_like` reads only the shape of its operand.
-            _track(bsym.subsymbols, tracked)
+            inner: dict[str, TensorProxy] = {}
+            _track(bsym.subsymbols, tracked, inner)
+            tracked.difference_update(inner.keys() - {x.name for x in targets} - {x.name for x in results})
+            written.update((x.name, x) for x in targets if inner)
         elif results:
-            changed = (*results, *tensors(written_by(bsym)))
-            tracked.update(x.name for x in changed if dtype_of(x).is_floating_point or dtype_of(x).is_complex)
+            tracked.update(x.name for x in (*results, *targets) if _is_inexact(x))
+            written.update((x.name, x) for x in targets if _is_inexact(x))
+
+
+def _is_result(target: TensorProxy, bsym: BoundSymbol) -> bool:
+    """Otherwise the write is a side effect, as that of batch norm to its statistics, and has no gradient."""
+    return not tensors(bsym.flat_proxy_outs) or any(base is target for base in bases(bsym).values())
+
+
+def _is_inexact(tensor: TensorProxy) -> bool:
+    return dtype_of(tensor).is_floating_point or dtype_of(tensor).is_complex
 
 
 def is_made_contiguous(tensor: TensorProxy) -> bool:
@@ -71,8 +100,9 @@ def is_made_contiguous(tensor: TensorProxy) -> bool:
 def first_proxy(tensor: TensorProxy) -> TensorProxy:
     """Thunder makes a new proxy where eager returns the operand itself, as in-place ops and `to` do."""
     while not is_input(tensor) and (maker := _maker(tensor)) is not None:
-        pairs = [(maker.output, maker.args[0])] if is_in_place(maker) else returned_operands(maker)
-        is_view = may_return_view(maker) and maker.sym.name not in ("to", "contiguous")
+        written = [(tensor, x) for x in written_by(maker) if bases(maker).get(tensor.name) is x]
+        pairs = written or returned_operands(maker)
+        is_view = not written and may_return_view(maker) and maker.sym.name not in ("to", "contiguous")
         if is_view or (operand := next((x for result, x in pairs if result is tensor), None)) is None:
             break
         tensor = operand

@@ -1,28 +1,18 @@
-"""Python that the interpreter runs in place of a function which it gets wrong. Each takes Thunder's lookaside first."""
+"""Python that the interpreter runs in place of a function which it gets wrong."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
-from functools import partial
 from typing import Any
 
 import torch
 from thunder.core.interpreter import (
-    ProvenanceRecord,
-    PseudoInst,
     WrappedValue,
-    partial_call_lookaside,
-    wrap,
     wrap_const,
 )
 
 from .guards import is_plain
-
-
-def interpreted(function: Callable[..., Any], /, *args: WrappedValue, **kwargs: WrappedValue) -> Any:
-    """A partial is the one public way to have the interpreter call a function."""
-    wrapped = wrap(partial(function), provenance=ProvenanceRecord(PseudoInst.LOOKASIDE, []))
-    return partial_call_lookaside(wrapped, *args, **kwargs)
+from .wrapped import interpreted
 
 
 def sum_of(natively: Callable[..., Any], /, *args: WrappedValue, **kwargs: WrappedValue) -> Any:
@@ -65,3 +55,7 @@ def _clear(items: list[Any]) -> None:
 
 def data_of(tensor: Any) -> Any:
     return tensor.detach()
+
+
+def fields_of(owner: Any) -> Any:
+    return owner.__dict__

@@ -1,4 +1,4 @@
-"""The calls whose effect no trace can hold. The interpreter runs them once, or not at all."""
+"""What no trace can hold, in the words of its warning, and the calls by which it is known."""
 
 from __future__ import annotations
 
@@ -10,6 +10,9 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+
+from ....program.statements import Source
+from . import frames
 
 ONLY_ONCE = "runs only while the function is traced, and later calls reuse its result"
 LOST_WRITE = "a change to an object from outside the function is not made in each call"
@@ -40,6 +43,25 @@ _BY_ID = {
     id(torch.autograd.graph.saved_tensors_hooks.__enter__): "hooks for saved tensors are ignored",
 }
 _MUTATORS = frozenset(("append", "appendleft", "clear", "extend", "extendleft", "insert", "pop", "popleft", "rotate"))
+
+
+class Problems:
+    """Those of one trace, each with the user's line if there is one."""
+
+    def __init__(self) -> None:
+        self.found: dict[tuple[str, Source | None], None] = {}
+
+    def add(self, problem: str, source: Source | None) -> None:
+        self.found[problem, source] = None
+
+    def note(self, problem: str) -> None:
+        """It is at the line that is being interpreted."""
+        self.add(problem, frames.users_line())
+
+    def note_of_user(self, problem: str) -> None:
+        """Torch's own functions ask such things only to choose among ways to the same result."""
+        if (frame := frames.program_frame()) and frames.is_users(frame.code.co_filename):
+            self.note(problem)
 
 
 def problem_of_call(function: Any, is_called_by_user: bool) -> str | None:

@@ -82,6 +82,12 @@ class Writes:
     def has_assigned(self, route: Route, name: Any) -> bool:
         return (route, name) in self._attributes
 
+    def has_stored(self, name: object, value: object) -> bool:
+        """Whether any object has been given this value under this name."""
+        if any(x.name == name and x.after is value for x in self._attributes.values()):
+            return True
+        return any(name in x.keys and dict.get(x.holder.value, name) is value for x in self._containers.values())
+
     def has_changed(self, route: Route, key: Any) -> bool:
         if route.parent and route.expression.endswith(".__dict__") and self.has_assigned(route.parent, key):
             return True

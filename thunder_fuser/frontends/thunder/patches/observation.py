@@ -69,8 +69,7 @@ def _observing(look_up: Lookup) -> Lookup:
             if _compilations and (compilation := _compilations.pop(id(data), None)):
                 compilation.close()
         if compilation is not None:
-            entry, *inputs = found
-            found = entry._replace(computation_fn=partial(_run_first, data, entry.computation_fn)), *inputs
+            found = _with_advice(found[0], data), *found[1:]
         if activity.observed:
             activity.note_unfused(refusals.noted(data))
         if not checks_nans(data.debug_options):
@@ -83,13 +82,19 @@ def _observing(look_up: Lookup) -> Lookup:
     return look_up_and_report
 
 
-def _run_first(data: Any, computation: Callable[..., Any], *inputs: Any) -> Any:
-    """An op that Thunder hands to torch with the wrong arguments fails only when it runs."""
-    try:
-        return computation(*inputs)
-    except Exception as error:
-        advice.advise(error, data.fn, advice.is_piece(data))
-        raise
+def _with_advice(entry: Any, data: Any) -> Any:
+    """The entry for the call that made it. An op that Thunder hands to torch wrongly fails only when it runs."""
+    function, is_piece = data.fn, advice.is_piece(data)
+
+    def run(trace: Callable[..., Any], *inputs: Any) -> Any:
+        try:
+            return trace(*inputs)
+        except Exception as error:
+            advice.advise(error, function, is_piece)
+            raise
+
+    backward = entry.backward_fn and partial(run, entry.backward_fn)
+    return entry._replace(computation_fn=partial(run, entry.computation_fn), backward_fn=backward)
 
 
 def _begin_compilation(acquire: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from thunder.core.compile_data import get_compile_data
-from thunder.core.interpreter import INTERPRETER_CALLBACKS, ProvenanceRecord, default_opcode_interpreter
+from thunder.core.interpreter import INTERPRETER_CALLBACKS, ProvenanceRecord
 from thunder.core.jit_ext import get_jit_ctx
 from thunder.core.options import CACHE_OPTIONS
 from thunder.core.trace import TraceCtx, TraceResults
@@ -35,19 +37,20 @@ def traces_users_python(*_: Any, **__: Any) -> bool:
     return is_listed() and not advice.is_piece(get_compile_data())
 
 
-def _trace_as_python(acquire: Callable[..., TraceResults], *call: Any, **options: Any) -> TraceResults:
-    """Eager's answer to a query may lead to code that Thunder cannot trace. Its own answers are then tried."""
+def _trace_as_python(acquire: Callable[..., TraceResults], fn: Any, args: Any, kwargs: Any, /, **options: Any) -> Any:
+    """Eager's answer to a question may lead to code that Thunder cannot trace. Thunder's own answer is then tried."""
     data, withheld = get_compile_data(), list[str]()
     grad_mode, autocast = data.is_grad_enabled, list(data.autocast_stack.stack)
     failure: Exception | None = None
     while True:
-        observer = Observer(Guards(*call, data.cache_option is CACHE_OPTIONS.SYMBOLIC_VALUES), withheld)
+        observer = Observer(Guards(fn, args, kwargs, data.cache_option is CACHE_OPTIONS.SYMBOLIC_VALUES), withheld)
         try:
-            traces = _observed(observer, partial(acquire, *call, **options))
+            with _observing(observer):
+                traces = acquire(fn, args, kwargs, **options)
             break
         except Exception as error:
             failure = failure or error
-            untried = [query for query in observer.answered if query not in withheld]
+            untried = [question for question in observer.answers.answered if question not in withheld]
             if not untried or advice.is_users_own(error):
                 raise failure from failure.__cause__
             withheld.append(untried[-1])
@@ -55,20 +58,25 @@ def _trace_as_python(acquire: Callable[..., TraceResults], *call: Any, **options
             data.autocast_stack.stack.clear()
             data.autocast_stack.stack.extend(autocast)
     if failure is not None:
-        observer.problems[unfollowed.OTHER_BRANCH, advice.line_of(failure)] = None
+        observer.problems.add(unfollowed.OTHER_BRANCH, advice.line_of(failure))
     if data.is_grad_enabled != grad_mode:
-        observer.problems[unfollowed.GRAD_MODE, None] = None
+        observer.problems.add(unfollowed.GRAD_MODE, None)
     insert_calls(traces.prologue_trace, observer.guards.checker(), observer.guards.fetcher(observer.fetched))
-    for problem, source in observer.problems:
+    for problem, source in observer.problems.found:
         advice.warn_once(data, problem, source)
     return traces
 
 
-def _observed(observer: Observer, acquire: Callable[[], TraceResults]) -> TraceResults:
-    token = _observer.set(observer)
+@contextmanager
+def _observing(observer: Observer) -> Iterator[None]:
+    # The observer adds frames to each interpreted call, and a deep model must still fit.
+    token, limit = _observer.set(observer), sys.getrecursionlimit()
+    sys.setrecursionlimit(raised := limit + limit // 2)
     try:
-        return acquire()
+        yield
     finally:
+        if sys.getrecursionlimit() == raised:
+            sys.setrecursionlimit(limit)
         _observer.reset(token)
         observer.writes.undo()
 
@@ -80,7 +88,7 @@ def _interpret_observed(interpret: Callable[..., Any], function: Any, **options:
     ours = {
         "callbacks": callbacks,
         "fn_lookaside": partial(observer.on_call, options["fn_lookaside"]),
-        "opcode_interpreter": partial(observer.on_instruction, default_opcode_interpreter),
+        "opcode_interpreter": observer.on_instruction,
     }
     return interpret(function, **options | ours)
 
@@ -90,10 +98,12 @@ def _write_in_epilogue(record: Callable[..., None], context: Any, epilogue: Trac
     observer, data = _observer.get(), get_compile_data()
     observer.finish()
     replay = observer.writes.replay(queries.requires_grad)
-    observer.problems.update(dict.fromkeys((unfollowed.LOST_WRITE, source) for source in replay.lost))
+    for source in replay.lost:
+        observer.problems.add(unfollowed.LOST_WRITE, source)
     # A number that two traces in a row change is a counter. One change may only be an initialisation.
     before, _changed_numbers[data] = _changed_numbers.get(data, set()), set(observer.writes.changed_numbers())
-    observer.problems.update(dict.fromkeys((unfollowed.COUNTER, line) for line in before & _changed_numbers[data]))
+    for source in before & _changed_numbers[data]:
+        observer.problems.add(unfollowed.COUNTER, source)
     if generated := replay.function():
         write, keys = generated
         epilogue.bound_symbols.append(python_call(write, *map(argument, keys), *replay.proxies.values()))

@@ -19,6 +19,7 @@ from torch import Tensor, fx
 from ....composites.table import fits
 from .. import split_reasons
 from ..bindings import BOUND_COMPOSITES, takes
+from ..execution import autograd
 from ..execution.attention_backends import ATTENDING, call_in_blocks
 from ..execution.autograd import to_first_order
 from ..executor_list import assuming, lists_us
@@ -28,6 +29,7 @@ from ..tracing import fx_graphs, fx_values
 from ..tracing.autocast import CONVOLUTIONS, NARROWING
 from ..tracing.checkpoints import CHECKPOINT
 from ..tracing.composite_calls import CALLS, is_ours
+from ..tracing.fx_transforms import transformed_nodes
 from ..tracing.fx_writes import Piece
 from ..tracing.lookasides import PRODUCTS, lookasides
 from ..tracing.rewrites import REWRITES
@@ -125,6 +127,33 @@ def _keep_to_first_order(split: Split, graph: fx.GraphModule, jit: Compiler, ind
     return split(graph, jit, lambda *args: to_first_order(inductor(*args)), *rest)
 
 
+def _assign_data_eagerly(split: Split, graph: fx.GraphModule, jit: Compiler, inductor: Compiler, *rest: Any) -> Any:
+    def compile_unless_assigning(piece: fx.GraphModule, *args: Any) -> Any:
+        is_assigning = any(fx_graphs.function_of(node) is Tensor.set_ for node in piece.graph.nodes)
+        return piece if is_assigning else inductor(piece, *args)
+
+    return split(graph, jit, compile_unless_assigning, *rest)
+
+
+def _hide_backward_from_dynamo(split: Split, *args: Any) -> Any:
+    """The mark is on the code, and holds for all that it calls. So unlike `torch.compiler.disable` it costs nothing."""
+    skip = torch._dynamo.types.FrameAction.SKIP
+    for function in vars(autograd).values():
+        if isinstance(function, type) and function.__module__ == autograd.__name__ and "backward" in vars(function):
+            strategy = torch._dynamo.types.FrameExecStrategy(skip, skip)
+            torch._dynamo.eval_frame.set_code_exec_strategy(function.backward.__code__, strategy)  # type: ignore[attr-defined]
+    return split(*args)
+
+
+def _with_transforms(find: Callable[..., set[fx.Node]], graph: fx.GraphModule) -> set[fx.Node]:
+    """Thunder's own search knows only `vmap`, by names that torch has changed, and takes it never to end."""
+    nodes = transformed_nodes(graph)
+    for previous, node in zip([None, *nodes], nodes, strict=False):
+        if node.prev is not previous:
+            split_reasons.note_transform(node)
+    return set(nodes)
+
+
 def _refuse_unknown_factories(is_supported: Callable[..., Any], node: fx.Node, options: Options) -> tuple[bool, Any]:
     """Thunder's trial passes any builtin that does not raise, and one that takes no tensor just runs."""
     is_known = node.target in TRACED_AS or node.target in lookasides()
@@ -169,15 +198,19 @@ def _ask_our_lookasides(is_supported: Callable[..., Any], node: fx.Node, options
             # Tried without a gradient, for which Thunder's trial would not ask our executor.
             trial = sys.modules["thunder.dynamo.utils"].try_execute_thunder_symbol
             return trial(langctx(Languages.TORCH)(REWRITES[target]), node, {"disable_torch_autograd": True})
-        return is_supported(node, options)
+        verdict = is_supported(node, options)
+        if not verdict[0] and _has_our_composite(node, target):
+            # Only Thunder's gradient may have failed, and ours takes its place.
+            return is_supported(node, options | {"disable_torch_autograd": True})
+        return verdict
 
 
 def _ask_for_each_call(checkpoint: fx.Node, options: Options) -> tuple[bool, Any]:
     """Thunder would ask its unpatched function about the body."""
     splitter = sys.modules["thunder.dynamo.splitter"]
     for body in fx_graphs.bodies(checkpoint):
-        if splitter.get_nodes_in_unsupported_ctx_regions(body):
-            return _refused(checkpoint, "Thunder does not trace the vmap in it")
+        if transformed_nodes(body):
+            return _refused(checkpoint, "Thunder cannot trace the transform of torch.func in it")
         for node in (node for node in body.graph.nodes if node.op.startswith("call")):
             verdict = splitter.is_node_supported_by_thunder(node, options)
             if not verdict[0]:
@@ -207,8 +240,12 @@ def _needs_autocast(node: fx.Node) -> bool:
 
 def _has_only_our_composite(node: fx.Node, target: Any) -> bool:
     """Thunder has no decomposition for the call, but a composite of ours takes it."""
+    return getattr(TRACED_AS.get(target), "is_prim", False) and _has_our_composite(node, target)
+
+
+def _has_our_composite(node: fx.Node, target: Any) -> bool:
     symbol = TRACED_AS.get(target)
-    if not isinstance(symbol, Symbol) or not symbol.is_prim or symbol.id not in BOUND_COMPOSITES:
+    if not isinstance(symbol, Symbol) or symbol.id not in BOUND_COMPOSITES:
         return False
     if not all(isinstance(operand.meta.get("example_value"), Tensor) for operand in node.all_input_nodes):
         return False
@@ -252,8 +289,8 @@ _SUPPORT = ("dynamo/splitter.py:_splitter", "dynamo/utils.py:is_node_supported_b
 PATCHES = (
     Patch(
         "fx_whole_graphs",
-        fault="thunderfx cuts a graph at `addmm`, `enable_gqa`, a `linear` under autocast, and each op that Thunder "
-        "cannot decompose.",
+        fault="thunderfx cuts a graph at `addmm`, `enable_gqa`, `nll_loss`, a `linear` under autocast, and each op "
+        "that Thunder cannot decompose.",
         remedy="keeps the ops that we trace in the graph",
         hooks=(_on_support(_ask_our_lookasides),),
         relies_on=(
@@ -330,6 +367,27 @@ PATCHES = (
         remedy="raises at either",
         hooks=(on_split(_keep_to_first_order),),
         relies_on=_SPLIT,
+    ),
+    Patch(
+        "fx_assigned_data",
+        fault="Inductor loses `tensor.data = value` and `set_` in a piece of thunderfx.",
+        remedy="runs that piece eagerly",
+        hooks=(on_split(_assign_data_eagerly),),
+        relies_on=_SPLIT,
+    ),
+    Patch(
+        "fx_inner_backward",
+        fault="If the compiled function itself calls `backward` or `autograd.grad`, dynamo traces our compiler.",
+        remedy="has dynamo skip our backward",
+        hooks=(on_split(_hide_backward_from_dynamo),),
+        relies_on=_SPLIT,
+    ),
+    Patch(
+        "fx_transforms",
+        fault="thunderfx fails on `vmap`, `grad` and the other transforms of `torch.func`.",
+        remedy="gives each to Inductor whole",
+        hooks=(Hook("thunder.dynamo.splitter:get_nodes_in_unsupported_ctx_regions", _with_transforms),),
+        relies_on=(*_SPLIT, "dynamo/utils.py:get_nodes_in_unsupported_ctx_regions"),
     ),
     Patch(
         "fx_unknown_factories",

@@ -5,17 +5,24 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+import thunder.torch as ltorch
+import torch
 from thunder.core import prims
-from thunder.core.proxies import Proxy, ProxyTag, TensorProxy
+from thunder.core.compile_data import get_compile_data
+from thunder.core.proxies import AnyProxy, Proxy, ProxyTag, TensorProxy
 from thunder.core.pytree import tree_map
 from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx, from_trace, tracectx
+from torch import Tensor
 
 from ..aliases import viewed_by, written_by
 from ..eager_aliases import returned_operands
 from ..executor_list import is_only_fuser
 from ..internals import is_in_place
+from ..interpreter.calls import python_call
+from ..interpreter.queries import inputs_with_tracked_writes
 from ..proxies import dtype_of, renamed, tensors
+from .python_state import traces_users_python
 from .registry import Hook, Patch
 
 
@@ -102,6 +109,38 @@ def _ending(ending: BoundSymbol, arguments: list[Any]) -> list[BoundSymbol]:
     return [*bsyms, ending.from_bsym(args=(fields,))]
 
 
+class _NewHistory(torch.autograd.Function):
+    """Gives a tensor that has been written the history of a copy of its new values."""
+
+    @staticmethod
+    def forward(ctx: Any, written: Tensor, copy: Tensor) -> Tensor:
+        ctx.mark_dirty(written)
+        ctx.is_view = written._base is not None
+        return written
+
+    @staticmethod
+    def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor | None, Tensor]:
+        # For a view, None would also stand for the gradient of the rest of its base.
+        return torch.zeros_like(cotangent) if ctx.is_view else None, cotangent
+
+
+def record_write(written: Tensor, copy: Tensor) -> None:
+    # The backward may have saved the tensor already, and its values do not change again.
+    if copy.requires_grad:
+        with torch.enable_grad(), torch.autograd._unsafe_preserve_version_counter(written):
+            _NewHistory.apply(written, copy)
+
+
+def _record_written_inputs(record: Callable[..., None], context: Any, epilogue: TraceCtx) -> None:
+    """The call joins autograd only by its results. So each input that it writes gets a copy among them."""
+    record(context, epilogue)
+    data = get_compile_data()
+    if data.is_grad_enabled and not data.disable_torch_autograd_support:
+        for written in inputs_with_tracked_writes():
+            given = AnyProxy(None, history=written.history)
+            epilogue.bound_symbols.append(python_call(record_write, given, ltorch.clone(written)))
+
+
 _RELIES_ON = ("__init__.py:jit", "core/update_aliases.py:insert_alias_updates", "core/update_aliases.py:_is_inplace_op")
 
 PATCHES = (
@@ -119,5 +158,15 @@ PATCHES = (
         remedy="gives eager's gradients, unless a second fusion executor is listed",
         hooks=(Hook("thunder:insert_alias_updates", _keep_gradients),),
         relies_on=(*_RELIES_ON, "transforms/autodiff.py:grad_transform_on_trace"),
+    ),
+    Patch(
+        "written_inputs",
+        fault="An input that the function writes in place keeps its old history, so the caller's later use of it has "
+        "no gradient through the write.",
+        remedy="gives it the history of its new values",
+        hooks=(
+            Hook("thunder.core.jit_ext:process_recorded_modifications", _record_written_inputs, traces_users_python),
+        ),
+        relies_on=("core/jit_ext.py:thunder_general_jit", "core/jit_ext.py:unpack_inputs"),
     ),
 )

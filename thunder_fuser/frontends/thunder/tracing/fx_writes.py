@@ -22,6 +22,7 @@ class Piece:
 
     def __init__(self, graph: fx.Graph) -> None:
         self._calls: set[str] = set()
+        self._verdicts: dict[str, bool] = {}
         self._last: str | None = None
         self._previous: dict[str, str | None] = {}
         self._made_by: dict[int, str] = {}  # By the id of each base tensor.
@@ -33,10 +34,14 @@ class Piece:
                 self._previous[node.name], previous = previous, node.name
 
     def loses_gradient_at(self, node: fx.Node) -> bool:
-        if self._previous.get(node.name) != self._last:
-            self._calls.clear()
-        base = _base(node.all_input_nodes[0]) if node.all_input_nodes and _writes(node) else None
-        return base is not None and base.grad_fn is not None and self._made_by.get(id(base)) not in self._calls
+        """In a graph that switches grad mode or autocast, torch asks about each node several times."""
+        if node.name not in self._verdicts:
+            if self._previous.get(node.name) != self._last:
+                self._calls.clear()
+            base = _base(node.all_input_nodes[0]) if node.all_input_nodes and _writes(node) else None
+            is_tracked = base is not None and base.grad_fn is not None
+            self._verdicts[node.name] = is_tracked and self._made_by.get(id(base)) not in self._calls
+        return self._verdicts[node.name]
 
     def add(self, node: fx.Node) -> None:
         self._calls.add(node.name)

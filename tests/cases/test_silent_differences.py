@@ -1,0 +1,208 @@
+"""Each row of the table of silent differences in docs/limits.md is true, for each way in that it names.
+
+A program takes the function that compiles, and returns what it has seen. Its docstring starts its row.
+When one comes to match eager or to warn, delete it and its row.
+"""
+
+import io
+import os
+import re
+import tempfile
+import warnings
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from tests.cases.check import compile_with
+from tests.cases.python_state import _module
+
+PAGE = (Path(__file__).parents[2] / "docs/limits.md").read_text()
+TABLE = [line.split(" | ") for line in PAGE.partition("## Silent differences")[2].splitlines() if line.startswith("| ")]
+WAYS_IN = {case.removeprefix("| "): re.findall("jit|thunderfx|backend", ways) for case, ways, *_ in TABLE[1:]}
+PROGRAMS = []
+
+
+def row(program):
+    PROGRAMS.append(program)
+    return program
+
+
+def before_and_after(compiled, change, *args):
+    first = compiled(*args)
+    change()
+    return first, compiled(*args)
+
+
+@row
+def method_is_replaced(wrap, x):
+    """A method, or a function of an imported module, is replaced"""
+    model = _module(lambda self, x: x + 1)
+    return before_and_after(wrap(model), lambda: setattr(type(model), "forward", lambda self, x: x), x)
+
+
+@row
+def parameter_is_added(wrap, x):
+    """A parameter is added"""
+    model = _module(lambda self, x: len(list(self.parameters())), first=nn.Parameter(x))
+    return before_and_after(wrap(model), lambda: setattr(model, "second", nn.Parameter(x)), x)
+
+
+@row
+def file_changes(wrap, x):
+    """The function reads a file"""
+    with tempfile.NamedTemporaryFile(buffering=0) as file:
+        return before_and_after(wrap(lambda path: os.path.getsize(path)), lambda: file.write(b"0"), file.name)
+
+
+@row
+def printing(wrap, x):
+    """`print` and logging"""
+    printed = io.StringIO()
+    before_and_after(wrap(lambda: print("called", file=printed)), int)
+    return len(printed.getvalue())
+
+
+@row
+def shape_is_a_size(wrap, x):
+    """`isinstance(x.shape, torch.Size)`"""
+    return wrap(lambda x: isinstance(x.shape, torch.Size))(x)
+
+
+@row
+def grad_mode_in_a_custom_function(wrap, x):
+    """`torch.is_grad_enabled()` inside a custom"""
+
+    class Asking(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x + torch.is_grad_enabled()
+
+        @staticmethod
+        def backward(ctx, cotangent):
+            return cotangent
+
+    return wrap(lambda x: Asking.apply(x))(x)
+
+
+@row
+def inference_mode_block(wrap, x):
+    """An `inference_mode` block"""
+
+    def fn(x):
+        with torch.inference_mode():
+            return x + 1
+
+    return wrap(fn)(x).is_inference()
+
+
+@row
+def hook_is_added(wrap, x):
+    """A first hook is added to a submodule"""
+    model = _module(lambda self, x: self.inner(x) + 1, inner=nn.Identity())
+    return before_and_after(wrap(model), lambda: model.inner.register_forward_hook(lambda *call: call[-1] + 1), x)
+
+
+@row
+def state_that_dynamo_does_not_guard(wrap, x):
+    """An attribute of a local class"""
+
+    class Settings:
+        shift = 1
+
+    return before_and_after(wrap(lambda x: x + Settings.shift), lambda: setattr(Settings, "shift", 2), x)
+
+
+@row
+def write_through_data(wrap, x):
+    """An input is written through `.data`"""
+    result = wrap(lambda x: (x + 1).square())(x.requires_grad_())
+    x.data.add_(1)
+    return torch.autograd.grad(result.sum(), x)
+
+
+@row
+def unused_result(wrap, x):
+    """A result that the loss does not use"""
+    used, _ = wrap(lambda x: (x + 1, (x - 1).sqrt()))(x.requires_grad_())
+    return torch.autograd.grad(used.sum(), x)
+
+
+@row
+def draw_in_a_checkpoint(wrap, x):
+    """A checkpoint holds a random op that torch runs"""
+
+    def noisy(x):
+        return (x * torch.randint(1, 2**20, x.shape, device=x.device)).square()
+
+    result = wrap(lambda x: checkpoint(noisy, x, use_reentrant=False))(x.requires_grad_())
+    return torch.autograd.grad(result.sum(), x)[0] / result.detach()
+
+
+@row
+def alpha_dropout(wrap, x):
+    """The gradient of `alpha_dropout`"""
+    result = wrap(lambda x: F.alpha_dropout(x, 0.5, True))(x := x.repeat(32).requires_grad_())
+    return torch.equal(torch.autograd.grad(result.sum(), x)[0] > 0, result > 0)
+
+
+@row
+def batch_norm_in_a_checkpoint(wrap, x):
+    """Batch norm inside a checkpoint"""
+
+    def fn(x, mean, variance):
+        return checkpoint(lambda x: F.batch_norm(x, mean, variance, training=True).sin(), x, use_reentrant=False)
+
+    mean = torch.zeros_like(x)
+    wrap(fn)(x.repeat(2, 1).requires_grad_(), mean, x.clone()).sum().backward()
+    return mean
+
+
+@row
+def einsum_with_two_diagonals(wrap, x):
+    """`einsum` with two repeated pairs"""
+    return wrap(lambda x: torch.einsum("iijj->", x))(torch.arange(81.0, device=x.device).sin().view(3, 3, 3, 3))
+
+
+@row
+def addcmul_of_integers(wrap, x):
+    """`addcmul` of integers"""
+    return wrap(lambda x: torch.addcmul(x, x, x, value=1.5))(x.long() * 2)
+
+
+@row
+def hardtanh_of_integers(wrap, x):
+    """`hardtanh` of integers"""
+    return wrap(lambda x: F.hardtanh(x))(x.long())
+
+
+@row
+def add_of_a_bool(wrap, x):
+    """`add` of a 16-bit float and a bool"""
+    return wrap(lambda x: torch.add(x, x > 0, alpha=0.5))(x.bfloat16())
+
+
+def ways_in(program):
+    return next((ways for case, ways in WAYS_IN.items() if case.startswith(program.__doc__)), [])
+
+
+def test_each_row_has_its_program():
+    assert len(WAYS_IN) == len(PROGRAMS) and all(map(ways_in, PROGRAMS))
+
+
+@pytest.mark.xfail(strict=True, raises=AssertionError)
+@pytest.mark.parametrize(("program", "way_in"), [(program, way) for program in PROGRAMS for way in ways_in(program)])
+def test_it_matches_eager_or_warns(program, way_in, device):
+    torch.manual_seed(0)
+    expected = program(lambda fn: fn, torch.ones(2, device=device))
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        try:
+            actual = program(lambda fn: compile_with(way_in, fn), torch.ones(2, device=device))
+        except AssertionError as error:  # An error is no silent difference.
+            raise RuntimeError from error
+    if not any(warning.category is RuntimeWarning for warning in caught):
+        torch.testing.assert_close(actual, expected)
