@@ -52,6 +52,10 @@ def _after_each(fn, device, *changes, make=_data):
     return fn, calls()
 
 
+def _as_number(digits, base=2):
+    return int("".join(map(str, map(int, digits))), base)
+
+
 def _module(forward, **members):
     module = type("Model", (nn.Module,), {"forward": forward})()
     for name, member in members.items():
@@ -83,7 +87,7 @@ def case_dtype_is_compared_in_every_way(device):
             (x > 0).dtype == torch.bool,
             getattr(x, "dtype", None) == y.dtype,
         ]
-        return y.float() * sum(2**position for position, answer in enumerate(answers) if answer)
+        return y.float() * _as_number(answers)
 
     return _for_dtypes(fn, device)
 
@@ -116,7 +120,7 @@ def case_device_is_compared_in_every_way(device):
             {here: True}.get(x.device, False),
             torch.device("cuda") == torch.device("cuda", 0),
         ]
-        return x.to(torch.device(device)) * sum(2**position for position, answer in enumerate(answers) if answer)
+        return x.to(torch.device(device)) * _as_number(answers)
 
     return fn, [(_data(device),)]
 
@@ -139,7 +143,7 @@ def case_intermediates_require_grad(device):
         written = torch.zeros_like(x)
         written += y
         asked = x, y, frozen, y.detach(), y > 0, torch.ones_like(y), y + frozen, y.sum(), written, y.argmax()
-        return y * sum(2**position for position, tensor in enumerate(asked) if tensor.requires_grad)
+        return y * _as_number([tensor.requires_grad for tensor in asked])
 
     return fn, [(_leaf(device),), (_data(device),)]
 
@@ -160,7 +164,7 @@ def case_grad_mode_is_asked_inside_blocks(device):
         with torch.inference_mode():
             modes.append(mode())
         modes += [torch.no_grad()(mode)(), mode()]
-        return x * sum(5**position * value for position, value in enumerate(modes))
+        return x * _as_number(modes, 5)
 
     return fn, [(_leaf(device),)]
 
@@ -219,7 +223,7 @@ def case_an_op_returns_its_operand(device):
     def fn(x):
         y = x * 2
         answers = x.float() is x, y.add_(1) is y, x.view(4, 8) is x, x.clone() is x, x.detach() is x, x.double() is x
-        return y * sum(2**position for position, answer in enumerate(answers) if answer)
+        return y * _as_number(answers)
 
     return fn, [(_data(device),)]
 
@@ -235,7 +239,7 @@ def case_type_of_a_tensor(device):
             x.is_leaf,
             (x + 1).is_leaf,
         ]
-        return x * sum(2**position for position, answer in enumerate(answers) if answer)
+        return x * _as_number(answers)
 
     return fn, [(_leaf(device),), (nn.Parameter(_data(device)),)]
 

@@ -26,7 +26,33 @@ WRONG_OPS = {
     ("case_write_through_einsum_diagonal", "jit"),
     ("case_write_through_einsum_diagonal", "thunderfx"),
 }
+# These may report under `thunder.jit`, and are right all the same.
+MENDED = {
+    "case_buffer_is_rebound_each_call",
+    "case_python_step_counter_in_module",
+    "case_context_variable_changes",
+    "case_branch_on_is_contiguous",
+}
 PYTHON_CASES = cases_of(python_state)
+QUICK_PYTHON_CASES = (
+    "dtype_is_compared_in_every_way",
+    "device_is_compared_in_every_way",
+    "intermediates_require_grad",
+    "autocast_is_asked_inside_blocks",
+    "callers_inference_mode_is_asked",
+    "two_arguments_are_one_tensor",
+    "none_then_a_tensor",
+    "one_function_twice_and_then_two",
+    "list_goes_whole_to_a_function",
+    "keys_of_a_batch_change",
+    "closure_changes",
+    "attribute_holds_the_last_result",
+    "batch_is_edited",
+    "cache_of_keys_grows",
+    "table_is_made_once",
+    "global_and_closure_are_assigned",
+    "a_write_is_read_by_another_way",
+)
 
 
 @pytest.fixture(autouse=True)
@@ -55,25 +81,17 @@ def marked(name, entry):
 )
 def test_case_matches_eager_or_reports(name, entry, device):
     entries, report = programs.MAY_REPORT.get(name, ((), None))
-    found = check.fault(CASES[name], device, entry, report if entry in entries else None)
+    found = check.fault(CASES[name], device, entry, report if entry in entries and name not in MENDED else None)
     assert found == ("nothing was fused" if name == NEVER_TRACED and entry != "jit" else None)
 
 
 @pytest.mark.parametrize(
-    "name",
+    ("name", "is_fused"),
     [
-        "case_buffer_is_rebound_each_call",
-        "case_python_step_counter_in_module",
-        "case_context_variable_changes",
-        "case_branch_on_is_contiguous",
+        *((f"case_{name}", False) for name in QUICK_PYTHON_CASES),
+        *(pytest.param(name, True, marks=pytest.mark.slow) for name in PYTHON_CASES),
     ],
 )
-def test_a_case_that_may_report_is_right_under_thunder(name, device):
-    assert check.fault(CASES[name], device, "jit", None) is None
-
-
-@pytest.mark.parametrize("name", PYTHON_CASES)
-@pytest.mark.parametrize("is_fused", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["traced", "fused"])
 def test_python_is_followed_without_a_warning(name, is_fused, device):
     """The tracing is the same either way, and without fuel no kernel has to be compiled."""
     expected = check.observe(PYTHON_CASES[name], device, "eager")[1]

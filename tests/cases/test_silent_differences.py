@@ -194,7 +194,14 @@ def test_each_row_has_its_program():
 
 
 @pytest.mark.xfail(strict=True, raises=AssertionError)
-@pytest.mark.parametrize(("program", "way_in"), [(program, way) for program in PROGRAMS for way in ways_in(program)])
+@pytest.mark.parametrize(
+    ("program", "way_in"),
+    [
+        pytest.param(program, way, marks=[pytest.mark.slow] if position else [])
+        for program in PROGRAMS
+        for position, way in enumerate(ways_in(program))
+    ],
+)
 def test_it_matches_eager_or_warns(program, way_in, device):
     torch.manual_seed(0)
     expected = program(lambda fn: fn, torch.ones(2, device=device))

@@ -23,7 +23,9 @@ from thunder.core.transform_common import Transform
 from torch import nn
 
 from tests.frontend.support import assert_matches_eager, fx, jit, randn
-from thunder_fuser import fusions
+from thunder_fuser import fuser_ex, fusions
+from thunder_fuser.frontends.thunder.execution.autograd import CompiledCall
+from thunder_fuser.frontends.thunder.executor_list import assuming
 
 pytestmark = pytest.mark.usefixtures("eager_for_inductor")
 
@@ -151,7 +153,9 @@ def test_one_warning_names_the_line_and_the_way_in(fn, device):
     assert f"{__file__}:{warning.lineno}" in str(warning.message) and BACKEND in str(warning.message)
 
 
-@pytest.mark.parametrize("register", ["register_full_backward_hook", "register_full_backward_pre_hook"])
+@pytest.mark.parametrize(
+    "register", ["register_full_backward_hook", pytest.param("register_full_backward_pre_hook", marks=pytest.mark.slow)]
+)
 def test_a_backward_hook_is_named_even_if_it_is_added_later(register, device):
     def hook(module, *gradients):  # Here.
         return None
@@ -399,7 +403,16 @@ def written_argument(device):
 
 @needs_its_patch("fx_transforms")
 def transform_of_torch_func(device):
-    assert_matches_eager(lambda x: torch.func.grad(torch.sum)(x.cos()) * x, randn(device, 4, grad=False), wrap=fx)
+    """The split is asked alone, since without the patch a failed call would leave the transform in force."""
+    graph, functorch = torch.fx.Graph(), torch._C._functorch
+    x = graph.placeholder("x")
+    inside = [graph.call_function(functorch._grad_increment_nesting), graph.call_method("sin", (x,))]
+    inside.append(graph.call_function(functorch._grad_decrement_nesting))
+    graph.output(graph.call_method("cos", (x,)))
+    with assuming([fuser_ex]):
+        assert thunder.dynamo.splitter.get_nodes_in_unsupported_ctx_regions(torch.fx.GraphModule({}, graph)) == {
+            *inside
+        }
 
 
 @needs_its_patch("fx_inner_backward")
@@ -407,6 +420,7 @@ def backward_inside_the_function(device):
     def fn(x):
         return torch.autograd.grad((x * 5).sum(), x)[0]
 
+    torch._C._dynamo.eval_frame.reset_code(CompiledCall.backward.__code__)  # An earlier split has marked it.
     compiled = fx(fn)
     assert compiled(randn(device, 2)).tolist() == [5, 5]
     assert len(compiled._backend.subgraph_infos) == 1

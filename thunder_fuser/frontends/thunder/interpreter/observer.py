@@ -284,7 +284,7 @@ class Observer:
             # Thunder guards every tensor of a dict that it looks into, and so has to find each.
             self._opened.add(route)
             for key, item in dict.items(container):
-                if isinstance(item, torch.Tensor) and not isinstance(key, int | str):
+                if not isinstance(key, int | str) and isinstance(item, torch.Tensor):
                     self.guards.read(route, self.guards.item_of(route, key), item)
         if not isinstance(container, _CONTAINERS):
             if problem := unfollowed.problem_of_method(container, name):

@@ -40,6 +40,7 @@ Compiler = Callable[..., Any]
 Split = Callable[..., tuple[fx.GraphModule, Any]]
 
 _AUTOCAST_PRODUCTS = (F.linear, *CONVOLUTIONS, torch.matmul, Tensor.matmul, operator.matmul)
+_ASSIGNING = ("set_", "_lower_version_count_by_1")  # Dynamo spells `tensor.data = value` by these two.
 _PLAIN = (bool, int, float, str, type(None), type(...), torch.dtype, torch.device)
 
 # Thunder tries each call, with its gradient, which takes half of a first step. A model's layers repeat their calls.
@@ -129,7 +130,7 @@ def _keep_to_first_order(split: Split, graph: fx.GraphModule, jit: Compiler, ind
 
 def _assign_data_eagerly(split: Split, graph: fx.GraphModule, jit: Compiler, inductor: Compiler, *rest: Any) -> Any:
     def compile_unless_assigning(piece: fx.GraphModule, *args: Any) -> Any:
-        is_assigning = any(fx_graphs.function_of(node) is Tensor.set_ for node in piece.graph.nodes)
+        is_assigning = any(getattr(fx_graphs.function_of(x), "__name__", "") in _ASSIGNING for x in piece.graph.nodes)
         return piece if is_assigning else inductor(piece, *args)
 
     return split(graph, jit, compile_unless_assigning, *rest)
