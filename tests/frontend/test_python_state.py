@@ -423,7 +423,8 @@ def backward_inside_the_function(device):
     torch._C._dynamo.eval_frame.reset_code(CompiledCall.backward.__code__)  # An earlier split has marked it.
     compiled = fx(fn)
     assert compiled(randn(device, 2)).tolist() == [5, 5]
-    assert len(compiled._backend.subgraph_infos) == 1
+    seen = [code for reference in torch._dynamo.convert_frame.input_codes.seen if (code := reference())]
+    assert fn.__code__ in seen and CompiledCall.backward.__code__ not in seen
 
 
 @needs_its_patch("fx_assigned_data")
