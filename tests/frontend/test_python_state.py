@@ -24,6 +24,7 @@ from torch import nn
 
 from tests.frontend.support import assert_matches_eager, fx, jit, randn
 from thunder_fuser import fuser_ex, fusions
+from thunder_fuser.frontends.thunder import advice
 from thunder_fuser.frontends.thunder.execution.autograd import CompiledCall
 from thunder_fuser.frontends.thunder.executor_list import assuming
 
@@ -226,8 +227,8 @@ def container_that_thunder_lacks(x):
 
 @pytest.mark.parametrize("fn", [branch_on_data, hook, retained_gradient, container_that_thunder_lacks])
 def test_an_error_keeps_its_type_and_names_the_line_and_the_way_in(fn, device):
-    with pytest.raises(Exception) as plain:
-        thunder.jit(fn, executors=[])(randn(device, 2))
+    with mock.patch.object(advice, "advise"), pytest.raises(Exception) as plain:
+        jit(fn)(randn(device, 2))
     with pytest.raises(plain.type) as ours:
         jit(fn)(randn(device, 2))
     assert BACKEND not in str(plain.value)

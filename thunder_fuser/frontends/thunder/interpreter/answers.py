@@ -10,16 +10,16 @@ from typing import Any
 import torch
 from thunder.core import devices, dtypes
 from thunder.core.interpreter import WrappedValue, do_raise, wrap_const
-from thunder.core.proxies import TensorProxy
+from thunder.core.proxies import TensorProxy, pyval
 
 from . import frames, queries, stand_ins, unfollowed
 from .guards import MISSING, Guards, Route, is_plain
 from .unfollowed import Problems
 from .wrapped import RAISED, Lookaside, interpreted, natively
 
-_MEMORY_QUERIES = ("data_ptr", "is_set_to", "storage", "untyped_storage")
+_MEMORY_QUERIES = ("is_set_to", "storage", "untyped_storage")
 _TENSOR_BASE = torch.Tensor.__base__
-_LAYOUT_QUERIES = ("is_contiguous", "stride", "storage_offset")
+_LAYOUT_QUERIES = ("is_contiguous", "stride", "storage_offset", "data_ptr")
 
 
 class Answers:
@@ -76,11 +76,11 @@ class Answers:
             return tensor.device.type == name.removeprefix("is_")
         if name == "__class__" and frames.is_users(frames.innermost_file()):
             return self._type(tensor)
+        if name in _LAYOUT_QUERIES and type(tensor) is TensorProxy:
+            return partial(getattr(torch.Tensor, name), tensor)
         if name in _MEMORY_QUERIES:
             self._problems.note_of_user(unfollowed.MEMORY)
         if not (routes := self.routes_to(tensor)):
-            if name in _LAYOUT_QUERIES and not (name == "is_contiguous" and queries.is_made_contiguous(tensor)):
-                self._problems.note_of_user(unfollowed.STRIDES)
             if name in ("is_leaf", "grad_fn") and not queries.requires_grad(tensor):
                 return True if name == "is_leaf" else None
             return {"is_leaf": False, "layout": torch.strided, "is_sparse": False}.get(name, MISSING)
@@ -88,17 +88,21 @@ class Answers:
             self._ask_input(tensor, "({}.grad is None)")
         elif name in ("is_leaf", "layout", "is_sparse") or (name == "grad_fn" and routes[0].value.grad_fn is None):
             return self._ask_input(tensor, f"{{}}.{name}")
-        elif name in _LAYOUT_QUERIES and "strides" not in self._withheld:
-            return partial(getattr(torch.Tensor, name), tensor)
         elif _may_be_a_mark(name, tensor) and is_plain(getattr(routes[0].value, name, MISSING)):
             return self._ask_input(tensor, f"getattr({{}}, {name!r}, {self._guards.constant(MISSING)})")
         return MISSING
 
     def is_layout_query(self, function: Any, *args: WrappedValue) -> bool:
         is_method = type(function) is MethodDescriptorType and function.__objclass__ is _TENSOR_BASE
-        return is_method and function.__name__ in _LAYOUT_QUERIES and bool(args and self.routes_to(args[0].value))
+        return is_method and function.__name__ in _LAYOUT_QUERIES and bool(args) and type(args[0].value) is TensorProxy
 
     def layout(self, name: str, tensor: WrappedValue, *args: WrappedValue, **kwargs: WrappedValue) -> Any:
+        if name == "data_ptr" or "strides" in self._withheld or not self.routes_to(tensor.value):
+            is_certain = name == "is_contiguous" and not (args or kwargs) and queries.is_made_contiguous(tensor.value)
+            if not is_certain and "strides" not in self._withheld:
+                self._problems.note_of_user(unfollowed.MEMORY if name == "data_ptr" else unfollowed.STRIDES)
+            contiguous = torch.empty([pyval(size) for size in tensor.value.shape], device="meta")
+            return natively(getattr(contiguous, name), *args, **kwargs)
         spelled = [self._guards.constant(x.value) for x in args]
         spelled += [f"{keyword}={self._guards.constant(x.value)}" for keyword, x in kwargs.items()]
         try:
