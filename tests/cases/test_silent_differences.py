@@ -109,6 +109,8 @@ def hook_is_added(wrap, x):
 @row
 def state_that_dynamo_does_not_guard(wrap, x):
     """An attribute of a local class"""
+    if torch.__version__ >= "2.12":
+        pytest.skip("the row is about torch 2.11")
 
     class Settings:
         shift = 1

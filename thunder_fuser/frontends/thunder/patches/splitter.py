@@ -40,7 +40,8 @@ Compiler = Callable[..., Any]
 Split = Callable[..., tuple[fx.GraphModule, Any]]
 
 _AUTOCAST_PRODUCTS = (F.linear, *CONVOLUTIONS, torch.matmul, Tensor.matmul, operator.matmul)
-_ASSIGNING = ("set_", "_lower_version_count_by_1")  # Dynamo spells `tensor.data = value` by these two.
+# Dynamo spells `tensor.data = value` by the first two, or in a newer torch by the last.
+_ASSIGNING = ("set_", "_lower_version_count_by_1", "shallow_copy_data_")
 _PLAIN = (bool, int, float, str, type(None), type(...), torch.dtype, torch.device)
 
 # Thunder tries each call, with its gradient, which takes half of a first step. A model's layers repeat their calls.
