@@ -36,9 +36,7 @@ MENDED = {
 PYTHON_CASES = cases_of(python_state)
 QUICK_PYTHON_CASES = (
     "dtype_is_compared_in_every_way",
-    "device_is_compared_in_every_way",
     "intermediates_require_grad",
-    "autocast_is_asked_inside_blocks",
     "callers_inference_mode_is_asked",
     "two_arguments_are_one_tensor",
     "none_then_a_tensor",
@@ -72,8 +70,9 @@ def fuel(amount):
 
 def marked(name, entry):
     marks = [pytest.mark.xfail(strict=True)] if (name, entry) in WRONG_OPS else []
-    # Inductor takes many seconds over each piece.
-    return pytest.param(name, entry, marks=[*marks, pytest.mark.slow] if entry == "thunderfx" else marks)
+    # Inductor takes many seconds over each piece, and the ops of the other programs have suites of their own.
+    is_slow = entry == "thunderfx" or (entry == "jit" and name in vars(programs) and name not in programs.MAY_REPORT)
+    return pytest.param(name, entry, marks=[*marks, pytest.mark.slow] if is_slow else marks)
 
 
 @pytest.mark.parametrize(

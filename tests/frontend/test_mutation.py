@@ -390,7 +390,15 @@ WRITES_TO_AN_ARGUMENT = {
 
 @pytest.mark.parametrize(
     ("name", "kind"),
-    [*((name, "activation") for name in WRITES_TO_AN_ARGUMENT), ("product", "view"), ("copy", "constant")],
+    [
+        *((name, "activation") for name in ("returned", "saved", "item")),
+        *(
+            pytest.param(name, "activation", marks=pytest.mark.slow)
+            for name in ("product", "copy", "detached", "statistics")
+        ),
+        ("product", "view"),
+        ("copy", "constant"),
+    ],
 )
 def test_the_caller_differentiates_through_a_write_to_its_argument(name, kind, device):
     def step(fn):

@@ -92,7 +92,11 @@ def test_nll_loss_with_its_defaults_stays_in_the_graph(device):
 
 @pytest.mark.parametrize(
     "transform",
-    [torch.vmap, torch.func.grad, lambda fn: lambda x: torch.func.jvp(fn, (x,), (x,))[1]],
+    [
+        torch.vmap,
+        torch.func.grad,
+        pytest.param(lambda fn: lambda x: torch.func.jvp(fn, (x,), (x,))[1], marks=pytest.mark.slow),
+    ],
     ids=["vmap", "grad", "jvp"],
 )
 def test_a_transform_is_one_piece_between_ours(transform, device):

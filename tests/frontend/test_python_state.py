@@ -22,6 +22,7 @@ import torch
 from thunder.core.transform_common import Transform
 from torch import nn
 
+from tests.cases.test_cases import fuel
 from tests.frontend.support import assert_matches_eager, fx, jit, randn
 from thunder_fuser import fuser_ex, fusions
 from thunder_fuser.frontends.thunder import advice
@@ -313,6 +314,20 @@ def test_a_trace_keeps_no_argument_alive(device):
 # Modules.
 
 
+def test_a_stored_loss_keeps_its_gradient(device):
+    losses = []
+
+    def fn(x):
+        losses.append(x.square().sum())
+        return x * 2
+
+    jitted = jit(fn)
+    for _ in range(2):
+        result = jitted(x := randn(device, 2))
+        torch.testing.assert_close(torch.autograd.grad(result.sum() + losses.pop(), x)[0], 2 + 2 * x)
+    assert fusions(jitted) and thunder.cache_misses(jitted) == 1
+
+
 def test_the_wrapper_and_its_model_stay_one(device):
     class Scaled(nn.Module):
         def __init__(self):
@@ -334,6 +349,7 @@ def test_the_wrapper_and_its_model_stay_one(device):
     assert jitted.eval()(x).tolist() == [6, 6]
 
 
+@pytest.mark.slow
 def test_a_transforms_parameter_hides_the_models(device):
     class Doubling(Transform):
         def transform_module(self, wrapper):
@@ -423,7 +439,8 @@ def backward_inside_the_function(device):
 
     torch._C._dynamo.eval_frame.reset_code(CompiledCall.backward.__code__)  # An earlier split has marked it.
     compiled = fx(fn)
-    assert compiled(randn(device, 2)).tolist() == [5, 5]
+    with fuel(0):  # Without the patch, dynamo would take seconds over the call of a fusion.
+        assert compiled(randn(device, 2)).tolist() == [5, 5]
     seen = [code for reference in torch._dynamo.convert_frame.input_codes.seen if (code := reference())]
     assert fn.__code__ in seen and CompiledCall.backward.__code__ not in seen
 
