@@ -27,6 +27,7 @@ from torch.utils.checkpoint import checkpoint
 import thunder_fuser
 from tests.frontend import test_host_time
 from tests.frontend.support import assert_matches_eager, attention_ops, fake, fx, jit, randn, traced
+from tests.frontend.test_python_state import PATCH_PROGRAMS
 from thunder_fuser import FusionError, fuser_ex, fusions, why_unfused
 from thunder_fuser.cli import main
 from thunder_fuser.frontends.thunder.execution.cuda_graphs import GraphedRegion
@@ -36,7 +37,7 @@ from thunder_fuser.triage import patches_page
 
 ROOT = Path(__file__).parents[2]
 PATCHES = {patch.name: patch for patch in REGISTRY.patches}
-PROGRAMS = {}  # By patch, one that raises unless that patch is in force.
+PROGRAMS = dict(PATCH_PROGRAMS)  # By patch, one that raises unless that patch is in force.
 
 pytestmark = pytest.mark.usefixtures("eager_for_inductor")
 

@@ -27,6 +27,10 @@ def refuse_tangents(*values: object) -> None:
         )
 
 
+def _may_lead_here(saved: object) -> bool:
+    return isinstance(saved, Tensor) and (saved._base is not None or (type(saved) is Tensor and saved._version > 0))
+
+
 class _Call:
     """What the backward of one call needs, other than tensors. Those go through autograd, whose hooks see them."""
 
@@ -45,7 +49,8 @@ class _Call:
 
     def save(self, ctx: Any, saved: Sequence[Tensor], link: Tensor) -> None:
         # A saved view of a result would keep that result, and through it this node, alive for ever.
-        tensors = [x.detach() if isinstance(x, Tensor) and x._base is not None else x for x in saved]
+        # So would an input that the call has written, since its new history leads to this node.
+        tensors = [x.detach() if _may_lead_here(x) else x for x in saved]
         for tape in self._tapes:
             tensors += tape.take_tensors()
         ctx.save_for_backward(*tensors, link)

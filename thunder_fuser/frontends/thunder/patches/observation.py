@@ -15,7 +15,7 @@ from torch import fx
 
 from ....diagnostics.nan_boundary import checks_nans
 from ....runtime import activity
-from .. import refusals, split_reasons
+from .. import advice, refusals, split_reasons
 from ..execution.nans import CheckedTrace, checked_piece
 from ..sources import SourceTag, position_of
 from . import lookup
@@ -59,12 +59,17 @@ def _observing(look_up: Lookup) -> Lookup:
     reference = lookup.compile_data_of(look_up)
 
     def look_up_and_report(*args: Any, **kwargs: Any) -> Any:
-        data = reference()
+        data, compilation = reference(), None
         try:
             found = look_up(*args, **kwargs)
+        except Exception as error:
+            advice.advise(error, data.fn, advice.is_piece(data))
+            raise
         finally:
             if _compilations and (compilation := _compilations.pop(id(data), None)):
                 compilation.close()
+        if compilation is not None:
+            found = _with_advice(found[0], data), *found[1:]
         if activity.observed:
             activity.note_unfused(refusals.noted(data))
         if not checks_nans(data.debug_options):
@@ -75,6 +80,21 @@ def _observing(look_up: Lookup) -> Lookup:
         return entry._replace(computation_fn=checked), *inputs
 
     return look_up_and_report
+
+
+def _with_advice(entry: Any, data: Any) -> Any:
+    """The entry for the call that made it. An op that Thunder hands to torch wrongly fails only when it runs."""
+    function, is_piece = data.fn, advice.is_piece(data)
+
+    def run(trace: Callable[..., Any], *inputs: Any) -> Any:
+        try:
+            return trace(*inputs)
+        except Exception as error:
+            advice.advise(error, function, is_piece)
+            raise
+
+    backward = entry.backward_fn and partial(run, entry.backward_fn)
+    return entry._replace(computation_fn=partial(run, entry.computation_fn), backward_fn=backward)
 
 
 def _begin_compilation(acquire: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -100,7 +120,11 @@ def _report_pieces(split: Split, graph: fx.GraphModule, jit: Compiler, inductor:
 
         return run
 
-    return split(graph, jit, compile_reporting, *rest)
+    try:
+        return split(graph, jit, compile_reporting, *rest)
+    except Exception as error:
+        advice.advise(error, graph, is_under_thunderfx=True)
+        raise
 
 
 PATCHES = (
@@ -117,8 +141,10 @@ PATCHES = (
     ),
     Patch(
         "observation",
-        fault="Nothing tells an executor that a function is called or traced, or that a piece of it runs in Inductor.",
-        remedy="reports those to `profile()`, to the progress line and to `check_nans`",
+        fault="Nothing tells an executor that a function is called, is traced or fails, or that a piece of it runs in "
+        "Inductor.",
+        remedy="reports those to `profile()`, to the progress line and to `check_nans`, and adds the user's line and "
+        "another way in to an error",
         hooks=(
             on_lookup(_observing),
             Hook("thunder:thunder_general_jit", _begin_compilation),
