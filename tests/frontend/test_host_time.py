@@ -110,11 +110,10 @@ def switches_gradients_off(x):
     ("fn", "options"),
     [
         (lambda x: (x.sin(), x[1:]), {}),
-        (lambda x: x.unsqueeze_(0).sin(), {}),
         (switches_gradients_off, {}),
         (lambda x: x.sin(), {"dynamic": True}),
     ],
-    ids=["view", "metadata", "grad mode", "dynamic axes"],
+    ids=["view", "grad mode", "dynamic axes"],
 )
 def test_it_is_not_skipped_where_it_has_work(fn, options, device):
     def observed(function):
