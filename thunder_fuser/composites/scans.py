@@ -47,6 +47,12 @@ def _logcumsumexp_gradient(g: Traced, x: Traced, y: Traced, axis: int) -> Traced
     return of_positive(g) - of_positive(-g)
 
 
+def _large_offset(x: Traced, axis: int) -> Traced:
+    """A row's first element if that is large, which no result is below. Near 10,000 a logarithm keeps only 3 digits."""
+    first = x.narrow(axis, 0, 1)
+    return where((first > 16.0) & (first < math.inf), first, 0.0)
+
+
 def _result_dtype(input: Traced, dtype: torch.dtype | None) -> torch.dtype:
     return dtype or (input.dtype if input.dtype.is_floating_point else torch.int64)
 
@@ -63,12 +69,14 @@ def _accumulate(
         return input.full(0, input.shape, dtype), lambda g: [(input, g)]
     x = input.to(dtype).accumulable().with_an_axis()
     axis = dim % x.ndim
+    offset = _large_offset(x, axis) if op == "logcumsumexp" else None
+    x = x if offset is None else x - offset
     y = _scan(op, x, axis)
 
     def backward(g: Traced) -> Gradients:
         return [(input, gradient(g.widened().with_an_axis(), x, y, axis).reshape(input.shape))]
 
-    return y.reshape(input.shape).to(dtype), backward
+    return (y if offset is None else y + offset).reshape(input.shape).to(dtype), backward
 
 
 composite(torch.cumsum, applies=_has_axis)(partial(_accumulate, "cumsum", _cumsum_gradient))
