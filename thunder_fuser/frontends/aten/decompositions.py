@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -34,7 +35,7 @@ def decomposition_for(node: fx.Node) -> Callable[..., Any] | None:
 @cache
 def _table() -> dict[Any, Callable[..., Any]]:
     torchs = decompositions(getattr(aten, name) for name in _EXTRA.split())
-    return torchs | {aten.native_group_norm.default: _group_norm}
+    return torchs | {aten.native_group_norm.default: _group_norm, selected_once: selected_once}
 
 
 def _group_norm(
@@ -48,6 +49,30 @@ def _group_norm(
     y = y if weight is None else y * weight[:, None]
     y = y if bias is None else y + bias[:, None]
     return y.reshape(x.shape).to(x.dtype), mean.to(x.dtype), scale.to(x.dtype)
+
+
+def selected_once(g: Tensor, dim: int, index: Tensor) -> Tensor:
+    """`index_select`, with zeros for each position that comes again."""
+    if not g.ndim or not index.numel():
+        return g.index_select(dim, index)
+    size, turns = g.shape[dim], torch.arange(index.numel(), device=index.device)
+    positions = torch.where(index < 0, index + size, index).flatten()
+    is_last = turns.new_zeros(size).scatter_reduce(0, positions, turns, "amax").gather(0, positions) == turns
+    return torch.where(is_last.view(-1, *[1] * (g.ndim - 1 - dim % g.ndim)), g.index_select(dim, positions), 0)
+
+
+def avoid_unique(graph: fx.Graph) -> None:
+    """The gradient of `index_fill`'s value sums over the distinct positions, whose count torch traces wrongly."""
+    for unique in graph.find_nodes(op="call_function", target=aten._unique.default):
+        for distinct in [user for user in unique.users if user.target is operator.getitem and user.args[1] == 0]:
+            for selection in [user for user in distinct.users if user.target is aten.index_select.default]:
+                if all(user.target is aten.sum.default for user in selection.users):
+                    selection.target, selection.args = selected_once, (*selection.args[:2], unique.args[0])
+                    examples = fx.map_arg(selection.args, lambda operand: operand.meta["val"])
+                    selection.meta["val"] = aten.index_select.default(*examples)
+        for node in (*unique.users, unique):
+            if not node.users:
+                graph.erase_node(node)
 
 
 def _convolution(image: Tensor, weight: Tensor, bias: Tensor, *options: Any) -> Tensor:

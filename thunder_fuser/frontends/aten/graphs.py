@@ -14,8 +14,8 @@ from torch import Tensor, fx
 from ...ir.graph import FLOAT8S
 from ...program.products import has_few_rows
 from .calls import leaves, name_of, reads_addresses
-from .decompositions import PARTIAL, decomposition_for
-from .internals.tracing import SYMBOLIC, OpOverload, schema_of, trace, tree_leaves
+from .decompositions import PARTIAL, avoid_unique, decomposition_for
+from .internals.tracing import SYMBOLIC, OpOverload, hint_of, schema_of, trace, tree_leaves
 from .ops import translation_for
 from .sizes import is_strided
 from .substitutes import opaque
@@ -66,6 +66,7 @@ class Expander:
         self._known: dict[str, Any] = {}
 
     def analysed(self, module: fx.GraphModule, of_outputs: Demand) -> AtenGraph:
+        avoid_unique(module.graph)
         graph = AtenGraph(module)
         for node in reversed(module.graph.nodes):
             demand = of_outputs if node.op == "output" else self._demand_of(node, graph)
@@ -132,6 +133,10 @@ class Expander:
 def _has_tensors(node: fx.Node) -> bool:
     examples = (each.meta.get("val") for each in (node, *node.all_input_nodes))
     return not all(isinstance(x, (*SYMBOLIC, int, float)) for x in examples)
+
+
+def only_allocates(node: fx.Node) -> bool:
+    return name_of(node.target).startswith(("empty", "new_empty")) and 0 not in map(hint_of, node.meta["val"].shape)
 
 
 def is_view(node: fx.Node) -> bool:

@@ -24,7 +24,7 @@ from ...program.products import LEFT_TO_TORCH
 from ...program.statements import UNKNOWN_SIZE
 from ...program.storage import Storage
 from .calls import Unfused, call_of, leaves, name_of
-from .graphs import SIZE_QUERIES, WRITES, AtenGraph, Demand, is_left_to_cublas, is_view, refusal
+from .graphs import SIZE_QUERIES, WRITES, AtenGraph, Demand, is_left_to_cublas, is_view, only_allocates, refusal
 from .internals.tracing import SYMBOLIC, OpOverload, tree_leaves
 from .memory import Memory, is_dense
 from .ops import translation_for
@@ -54,8 +54,8 @@ class MaskCheck:
 class Translator:
     """What a graph and its expansions share."""
 
-    def __init__(self, claims: Claims, sizes: Sizes) -> None:
-        self.claims, self.sizes, self.builder = claims, sizes, ProgramBuilder()
+    def __init__(self, claims: Claims, sizes: Sizes, builder: ProgramBuilder | None = None) -> None:
+        self.claims, self.sizes, self.builder = claims, sizes, builder or ProgramBuilder()
         self.memory = Memory(self.builder)
         self.number_dtypes: dict[Value, torch.dtype] = {}
         self._patterns: dict[tuple[Value, tuple[int, int]], MaskPattern] = {}
@@ -229,6 +229,7 @@ class Walk:
         outs = [t.claims.new_value(x, t.sizes) for x in tree_leaves(example) if isinstance(x, Tensor)]
         operands = [x for x in leaves(args, kwargs) if isinstance(x, Value)]
         require(all(UNKNOWN_SIZE not in x.shape for x in (*outs, *operands)), "a size depends on data")
+        require(not (self._demand(node) and only_allocates(node)), "it only allocates")
         if node.target in WRITES:
             return self._write(*args[:2])
         if isinstance(example, Tensor) and self._demand(node) and not is_view(node):

@@ -171,6 +171,14 @@ def _relu(out: Traced, a: Traced) -> Traced:
     return a.maximum(0)
 
 
+@translates(aten.threshold.default)
+def _threshold(out: Traced, a: Traced, threshold: Number, value: Number) -> Traced:
+    """Eager converts both numbers to a tensor's integer dtype, and torch's decomposition does not."""
+    if not out.dtype.is_floating_point:
+        threshold, value = int(threshold), int(value)
+    return where(_comparison("le", out, a.widened(), threshold), value, a, out.dtype)
+
+
 @translates(aten.clamp, takes_numbers=True)
 def _clamp(out: Traced, a: Traced, min: Operand | None = None, max: Operand | None = None) -> Traced:
     value = a if min is None else _exact_op("maximum", out, a, min)

@@ -20,17 +20,20 @@ def _filled(out: Traced, value: Number, *, pin_memory: bool | None = None, **opt
     return out.full(value, out.shape)
 
 
-translates(aten.zeros, aten.zeros_like, aten.new_zeros, aten.zero)(lambda out, *_, **kw: _filled(out, 0, **kw))
+translates(aten.zeros, aten.zeros_like, aten.new_zeros, aten.zero, aten._efficientzerotensor)(
+    lambda out, *_, **kw: _filled(out, 0, **kw)
+)
 translates(aten.ones, aten.ones_like, aten.new_ones)(lambda out, *_, **kw: _filled(out, 1, **kw))
 translates(aten.full, aten.full_like, aten.new_full, aten.scalar_tensor)(
     lambda out, *args, **options: _filled(out, args[-1], **options)
 )
 
 
-@translates(aten.empty, aten.new_empty, aten.empty_like)
+@translates(
+    aten.empty, aten.new_empty, aten.empty_like, aten.empty_strided, aten.new_empty_strided, aten.empty_permuted
+)
 def _empty(out: Traced, *args: Any, **options: Any) -> Traced:
-    """Decompositions return such tensors in place of cuDNN's workspaces. A larger one would cost a kernel."""
-    require(not out.numel, "it only allocates")
+    """Where only fused ops read it, as a draw does for its shape, any values will do and these cost nothing."""
     return _filled(out, 0, **options)
 
 

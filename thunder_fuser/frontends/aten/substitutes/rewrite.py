@@ -33,12 +33,25 @@ def substitute_calls(module: fx.GraphModule, claims: Claims) -> None:
     for part in dynamo_graphs.traced_inline(module):
         for node in part.graph.nodes:
             is_attention = node.target is F.scaled_dot_product_attention
-            if found := _attention(node, claims) if is_attention else _composite(node, claims):
+            if operand := _returned_operand(node):
+                node.replace_all_uses_with(operand)
+                part.graph.erase_node(node)
+            elif found := _attention(node, claims) if is_attention else _composite(node, claims):
                 substitute, operands = found
                 node.op, node.target = "call_function", call_substitute
                 node.args, node.kwargs = (substitute.key, *operands), {}
                 node.meta["substitute"] = substitute  # It lives for as long as the graph does.
         part.recompile()
+
+
+def _returned_operand(node: fx.Node) -> fx.Node | None:
+    """Where `dropout` drops nothing, eager returns its operand. Torch would trace a copy, which a write would miss."""
+    if node.op != "call_function" or node.target not in (F.dropout, torch.dropout):
+        return None
+    given: dict[str, Any] = dict(zip(("input", "p", "training"), node.args, strict=False)) | node.kwargs
+    is_off = given.get("training", given.get("train")) is False or given.get("p") == 0
+    p = given.get("p", 0.5)
+    return given["input"] if is_off and isinstance(p, int | float) and 0 <= p <= 1 else None
 
 
 def _are_ours(examples: Sequence[Any], claims: Claims) -> bool:
