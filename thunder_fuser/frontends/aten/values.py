@@ -26,11 +26,14 @@ class Claims:
         """Why our kernels cannot read and write such a tensor, whatever its sizes, or None if they can."""
         if not is_strided(example):
             return "sparse and nested tensors are not supported"
-        if example.dtype not in STORABLE:
-            return f"{example.dtype} is not supported"
-        if example.device.type == "cpu" and not self.cpu:
+        return self.type_refusal(example.dtype, example.device)
+
+    def type_refusal(self, dtype: torch.dtype, device: torch.device) -> str | None:
+        if dtype not in STORABLE:
+            return f"{dtype} is not supported"
+        if device.type == "cpu" and not self.cpu:
             return "the tensors are on the CPU, and THUNDER_FUSER_ENABLE=emulator is not set"
-        return None if example.device.type in ("cpu", "cuda") else f"the tensors are on {example.device.type}"
+        return None if device.type in ("cpu", "cuda") else f"the tensors are on {device.type}"
 
     def new_value(self, example: Any, sizes: Sizes, *, requires_grad: bool = False) -> Value:
         if not isinstance(example, Tensor):
