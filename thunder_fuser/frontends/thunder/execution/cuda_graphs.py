@@ -71,7 +71,7 @@ class GraphedRegion:
             # Inputs that move at every call would otherwise pay for a capture each time.
             is_worthwhile = len(self.graphs) < _MOST_GRAPHS or key == self._last_miss
             self._last_miss = key
-            if not is_worthwhile or any(type(x) is Tape and not x.is_captured for x in args):
+            if not is_worthwhile or any(isinstance(x, Tape) and not x.is_captured for x in args):
                 return self._function(*args)
             if len(self.graphs) == _MOST_GRAPHS:
                 del self.graphs[next(iter(self.graphs))]
