@@ -132,7 +132,7 @@ def test_special_values(device):
     assert_matches_eager(fn, *torch.cartesian_prod(values, values).T.contiguous())
 
 
-def test_calls_that_no_rule_takes_stay_with_torch(device):
+def test_calls_that_no_composite_takes_get_torchs_definition(device):
     def fn(a, b):
         norms = a.norm(3), torch.linalg.norm(a, 1), torch.linalg.vector_norm(a, math.inf), a[:0].norm()
         mixed = F.l1_loss(a, b.double()), F.l1_loss(a, b, weight=b.detach().abs() + 1), F.huber_loss(a, b, "sum")
@@ -140,14 +140,15 @@ def test_calls_that_no_rule_takes_stay_with_torch(device):
         return norms, mixed, torch.divide(a, 2, rounding_mode="floor"), (a > 0).min(1), a + b
 
     with torch.no_grad():
-        assert why_unfused(assert_matches_eager(fn, randn(device, 4, 6, grad=False), randn(device, 4, 6, grad=False)))
+        assert not why_unfused(assert_matches_eager(fn, *(randn(device, 4, 6, grad=False) for _ in range(2))))
 
 
 @pytest.mark.parametrize(
-    ("fn", "cause"), [(lambda a: a.narrow(0, 3, 2), "do not fit"), (lambda a: a.diff(-1), "must not be negative")]
+    ("fn", "cause"),
+    [(lambda a: a.narrow(0, 3, 2), "exceeds dimension size"), (lambda a: a.diff(-1), "must be non-negative")],
 )
 def test_bad_arguments_name_their_cause(fn, cause, device):
-    with pytest.raises(ValueError, match=cause):
+    with pytest.raises(RuntimeError, match=cause):
         jit(fn)(torch.ones(4, 4, device=device))
 
 

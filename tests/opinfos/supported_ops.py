@@ -3,15 +3,16 @@
 import textwrap
 from pathlib import Path
 
+import torch
 from thunder.core import prims
 from thunder.core.symbol import Symbol
-from thunder.torch import _torch_to_thunder_function_map
 
 from thunder_fuser.frontends.thunder import claims
 from thunder_fuser.frontends.thunder.bindings import BOUND_COMPOSITES, OWN_SYMBOLS
 from thunder_fuser.frontends.thunder.prims import TRANSLATIONS
 from thunder_fuser.frontends.thunder.tracing.rewrites import REWRITES
-from thunder_fuser.ir import OPS, GraphBuilder, GraphError
+from thunder_fuser.frontends.thunder.tracing.torch_functions import DISTRUSTED
+from thunder_fuser.ir import OPS, GraphBuilder, GraphError, Kind
 from thunder_fuser.ir.graph import DTYPES, FLOAT8S, FLOATS, INTEGERS
 
 PAGE = Path(__file__).parents[2] / "docs" / "supported-ops.md"
@@ -45,8 +46,7 @@ def listed(names):
 
 
 def names_of(ids):
-    whole = {symbol.id: symbol for symbol in _torch_to_thunder_function_map.values() if getattr(symbol, "is_prim", 0)}
-    return [symbol.name for id in ids if (symbol := PRIMS.get(id) or whole.get(id))]
+    return [PRIMS[id].name for id in ids if id in PRIMS]
 
 
 def dtypes_of(op):
@@ -69,7 +69,8 @@ def page():
     groups = {title: {prims.PrimIDs[name.upper()] for name in names.split()} for title, names in GROUPS.items()}
     assert TRANSLATIONS.keys() >= set().union(*groups.values())
     by_dtypes, others = {}, []
-    for name in names_of(set(TRANSLATIONS).difference(*groups.values())):
+    of_aten = (name for name, op in OPS.items() if op.kind is Kind.ELEMENTWISE and hasattr(torch.ops.aten, name))
+    for name in {*names_of(set(TRANSLATIONS).difference(*groups.values())), *of_aten}:
         if name in OPS and name != "where" and (dtypes := dtypes_of(name)):
             by_dtypes.setdefault(dtypes, []).append(name)
         else:
@@ -84,8 +85,9 @@ def page():
     paragraphs = [
         "# Supported ops",
         "<!-- Generated: python -m tests.opinfos.supported_ops -->",
-        "A PyTorch op is fused when it is a composite below, or Thunder decomposes it into the prims below. "
-        "Any other op stays with torch, and `thunder_fuser.why_unfused(compiled)` says why. "
+        "A PyTorch op is fused when it is a composite below, when Thunder decomposes it into the prims below, or when "
+        "[torch's own definition](frontend.md#torchs-definitions) of it and of its gradient has only ATen ops that we "
+        "translate. Any other op stays with torch, and `thunder_fuser.why_unfused(compiled)` says why. "
         "[Limits](limits.md) has the bounds on sizes.",
         f"The dtypes are {', '.join(f'`{str(dtype)[6:]}`' for dtype in DTYPES)}. "
         f"{' and '.join(f'`{str(dtype)[6:]}`' for dtype in FLOAT8S)} are cast and moved, and have no arithmetic.",
@@ -94,12 +96,13 @@ def page():
         "## Composites, with a forward and a gradient of our own",
         listed(composites),
         "## Ops that are traced as others",
-        "Thunder would leave these to torch, or get the values or the strides of some calls wrong.",
+        "These are common, and Thunder lacks them or gets the values or the strides of some calls wrong.",
         listed({function.__name__.replace("special_", "special.") for function in REWRITES}),
-        "## Ops that torch runs whole",
-        "A composite is left to torch only where our definition does not apply, as for a `polygamma` of an "
-        "order above 12, a `norm` of an order other than 1 and 2, or a distance between tensors of two dtypes. `to` is "
-        "left to it only with a `memory_format`.",
+        "## Ops whose form in Thunder is never used",
+        "Where no composite takes the call, these get torch's definition, as do all that Thunder only lists by name.",
+        listed({function.__name__ for function in DISTRUSTED}),
+        "So does a call whose form in Thunder holds one of the following, in the cases that the reason names. "
+        "Attention, and `to` with a `memory_format`, are run whole by torch.",
         "\n".join(
             [
                 "| Op | Why |",

@@ -160,6 +160,12 @@ def _rms_norm(
     return norm.define(norm.mean_square(), weight, None, eps)
 
 
+@composite(F.group_norm, applies=lambda a, *_, **__: isinstance(a, Traced) and a.dtype.is_floating_point and a.is_empty)
+def _empty_group_norm(a: Traced, *options: Any, **keywords: Any) -> Differentiable:
+    """For the weight's gradient, eager multiplies an empty sum by a mean of NaN."""
+    return a.zeros_like(), lambda g: [(a, g)]
+
+
 @composite(F.group_norm)
 def _group_norm(
     a: Traced,

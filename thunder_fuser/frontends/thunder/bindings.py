@@ -48,12 +48,10 @@ def _named(owner: object, names: str) -> list[Callable[..., Any]]:
 # Thunder's symbols for these have torch's arguments and results, and other executors and our rewrites know them. Every
 # other composite gets a symbol of ours.
 _WITH_THUNDERS_SYMBOL = (
-    *_named(torch, "add bernoulli clamp flip log_softmax nextafter norm polygamma repeat_interleave roll sigmoid"),
-    *_named(torch, "softmax stack sub"),
+    *_named(torch, "add bernoulli clamp flip log_softmax nextafter polygamma repeat_interleave sigmoid softmax stack"),
+    torch.sub,
     *_named(torch.Tensor, "__getitem__ repeat"),
-    *_named(torch.linalg, "norm vector_norm"),
-    *_named(F, "batch_norm group_norm instance_norm layer_norm rms_norm dropout embedding cosine_similarity"),
-    *_named(F, "binary_cross_entropy_with_logits cross_entropy huber_loss kl_div l1_loss nll_loss smooth_l1_loss"),
+    *_named(F, "batch_norm group_norm instance_norm layer_norm rms_norm dropout embedding cross_entropy nll_loss"),
     *_named(F, "celu elu gelu glu hardsigmoid hardswish hardtanh leaky_relu logsigmoid mish relu relu6 rrelu selu"),
     *_named(F, "silu softplus"),
     torch.ops.aten.exponential.default,

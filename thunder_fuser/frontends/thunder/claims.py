@@ -29,6 +29,13 @@ def _needs_exact_steps(bsym: BoundSymbol) -> bool:
     return has_fractions and dtype_of(bsym.output) not in (torch.float32, *NARROW_FLOATS)
 
 
+def _has_options(embedding: BoundSymbol) -> bool:
+    """Thunder takes a negative `padding_idx` for none, and misses `sparse` and the write for `max_norm`."""
+    names = "a", "weight", "padding_idx", "max_norm", "norm_type", "scale_grad_by_freq", "sparse"
+    given = dict(zip(names, embedding.args, strict=False)) | embedding.kwargs
+    return (given.get("padding_idx") or 0) < 0 or given.get("max_norm") is not None or bool(given.get("sparse"))
+
+
 def _has_integer_operand(bsym: BoundSymbol) -> bool:
     return not dtype_of(bsym.args[0]).is_floating_point
 
@@ -41,6 +48,8 @@ _KEPT_WHOLE = {
     "getitem": ("a tensor of rank 0 as an index gives a view in eager", lambda bsym: has_scalar_tensor(bsym.args[1])),
     "arange": ("its decomposition takes fractional steps in float32", _needs_exact_steps),
     "logsumexp": ("its decomposition wraps around on integers", _has_integer_operand),
+    "_softmax": ("on integers, its decomposition keeps the operand's strides", _has_integer_operand),
+    "log_softmax": ("on integers, its decomposition keeps the operand's strides", _has_integer_operand),
     "ldexp": ("its decomposition overflows before it multiplies", lambda bsym: True),
     "polygamma": ("its decomposition is NaN where zeta is negative", lambda bsym: bsym.args[0] != 0),
     "instance_norm": ("its decomposition updates copies of the running statistics", _has_running_statistics),
@@ -52,6 +61,16 @@ BROADCAST_IN_DIM CAT CLONE CONVERT_ELEMENT_TYPE COPY_ EMBEDDING FLIP FULL GATHER
 STRIDE_ORDER TAKE TAKE_ALONG_AXIS TRANSPOSE WHERE
 """
 _MOVING = {lay_out.id, *(PrimIDs[name] for name in _MOVING_NAMES.split())}
+
+
+def is_decomposed_wrongly(bsym: BoundSymbol) -> bool:
+    """Autodiff would decompose it all the same. `to` and attention have gradients of ours that keep them whole."""
+    name = bsym.sym.name
+    if name in ("to", "scaled_dot_product_attention") or bsym.sym.id == internals.DETACH or composite_for(bsym):
+        return False
+    if internals.is_unchecked(bsym.sym) or (name == "embedding" and not bsym.sym.is_prim and _has_options(bsym)):
+        return True
+    return (name in _KEPT_WHOLE and _KEPT_WHOLE[name][1](bsym)) or any(map(is_decomposed_wrongly, bsym.subsymbols))
 
 
 def refusal(bsym: BoundSymbol) -> str | None:

@@ -1,6 +1,6 @@
 """Asks torch, on fake tensors, which results of an op share memory with its operands.
 
-Thunder knows nothing of the kind about the several hundred ops that it leaves to torch whole.
+Thunder knows nothing of the kind about the ops that torch runs whole.
 """
 
 from __future__ import annotations
@@ -19,6 +19,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 from .internals import TRACED_AS, fake_argument, symbol_of, torch_executors_function
 from .proxies import device_of, dtype_of, is_static, shape_of, tensors
+from .torch_symbols import call_of
 
 Pair = tuple[TensorProxy, TensorProxy]  # A result and an operand.
 
@@ -34,6 +35,8 @@ _known: dict[tuple[object, str, bool], list[_Alias] | None] = {}  # The layers o
 
 def shared_with_operands(bsym: BoundSymbol) -> list[Pair]:
     """The results that may be an operand or a view of it. Contiguous operands allow the most views."""
+    if call := call_of(bsym):
+        return [(bsym.output[at], bsym.args[0][base]) for at, base in call.bases.items()]
     return _pairs(bsym, _aliases(bsym, gaps=False) or [])
 
 

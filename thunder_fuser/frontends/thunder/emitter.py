@@ -20,7 +20,7 @@ from .proxies import new_proxy, new_results, renamed
 
 # The ops that Thunder's own passes, and other executors, have to recognise. Each entry takes the operands and the
 # attributes, and gives the prim and its arguments.
-_AS_PRIMS: dict[str, Callable[..., tuple[Symbol, tuple[Any, ...]]]] = {
+AS_PRIMS: dict[str, Callable[..., tuple[Symbol, tuple[Any, ...]]]] = {
     "alias": lambda x: (prims.shallow_copy, (x,)),
     "broadcast": lambda x, shape, axes: (prims.broadcast_in_dim, (x, shape, axes)),
     "reshape": lambda x, shape: (prims.reshape, (x, shape)),
@@ -74,8 +74,8 @@ class Emitter:
         if op.name == "write":
             return prims.copy_.bind(*inputs, grad_enabled=op.attrs["differentiable"], output=self._like(op, inputs[1]))
         is_on_device = device_among(op.operands) == op.device
-        if op.name in _AS_PRIMS and is_on_device:
-            prim, args = _AS_PRIMS[op.name](*inputs, **op.attrs)
+        if op.name in AS_PRIMS and is_on_device:
+            prim, args = AS_PRIMS[op.name](*inputs, **op.attrs)
             is_copy = op.name in ("alias", "clone")
             return prim.bind(*args, output=self._like(op, inputs[0]) if is_copy else self.proxy(op.result))
         attrs = op.attrs if is_on_device else {**op.attrs, "device": op.device}

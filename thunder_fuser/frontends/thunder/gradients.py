@@ -18,29 +18,23 @@ from thunder.core.symbol import BoundSymbol, Symbol
 
 from ...composites.scatters import gradient_of_gather, gradient_of_take, wrapped
 from ...composites.sliding import unfolding_undone
-from .bindings import BOUND_COMPOSITES, PRIM_GRADIENTS, InTrace, composite_for, differentiate_composite, takes
+from . import torch_symbols
+from .bindings import BOUND_COMPOSITES, PRIM_GRADIENTS, InTrace, composite_for, differentiate_composite
 from .execution import attention
 from .internals import TRACED_AS, as_grad_transform
 from .layouts import changes_format, empty_like, lay_out
 from .operators import operator
-from .proxies import are_fusible, device_of, dtype_of, numel, shape_of, tensors, widened
-from .tracing import interpolation
-from .tracing.keys import is_view_by_scalar_tensors
+from .proxies import are_fusible, device_of, numel, shape_of, tensors, widened
 
 GradTransform = Callable[..., Any]  # It takes a symbol's arguments, and calls `get_grad` and `put_grad`.
 
 addmm = TRACED_AS[torch.addmm]
 
 _CORRECTIONS: dict[object, tuple[GradTransform, Callable[..., bool]]] = {}  # By id, with a test of the arguments.
-# These take any tensor that torch does, also one of a symbolic shape.
-_OF_OWN_SYMBOLS: dict[object, GradTransform] = {
-    attention.attention.id: attention.differentiate,
-    interpolation.whole.id: interpolation.differentiate,
-}
 
 
 def has_gradient(bsym: BoundSymbol) -> bool:
-    if bsym.sym.id in _OF_OWN_SYMBOLS or attention.is_replaceable_sdpa(bsym) or composite_for(bsym):
+    if _of_own_symbol(bsym.sym) or attention.is_replaceable_sdpa(bsym) or composite_for(bsym):
         return True
     operands = tensors(bsym.flat_args)
     if bsym.sym in PRIM_GRADIENTS:
@@ -53,21 +47,19 @@ def has_gradient(bsym: BoundSymbol) -> bool:
 def grad_transform(symbol: Symbol) -> GradTransform | None:
     """For the calls of `symbol` for which `has_gradient` holds."""
     if symbol.id in BOUND_COMPOSITES:
-        return as_grad_transform(partial(_differentiate_composite_or_correct, symbol))
+        return as_grad_transform(partial(differentiate_composite, BOUND_COMPOSITES[symbol.id]))
     if symbol.id == ltorch.scaled_dot_product_attention.id:
         return as_grad_transform(attention.differentiate_sdpa)
     correction, _ = _CORRECTIONS.get(symbol.id, (None, None))
-    transform = PRIM_GRADIENTS.get(symbol) or _OF_OWN_SYMBOLS.get(symbol.id) or correction
+    transform = PRIM_GRADIENTS.get(symbol) or _of_own_symbol(symbol) or correction
     return transform and as_grad_transform(langctx(Languages.TORCH)(transform))
 
 
-def _differentiate_composite_or_correct(symbol: Symbol, /, *args: Any, **kwargs: Any) -> Any:
-    """A symbol may have a composite for some arguments and a correction for others, as `getitem` has."""
-    if symbol.id in _CORRECTIONS and not takes(BOUND_COMPOSITES[symbol.id], args, kwargs):
-        correction, applies = _CORRECTIONS[symbol.id]
-        if applies(*args, **kwargs):
-            return correction(*args, **kwargs)
-    return differentiate_composite(BOUND_COMPOSITES[symbol.id], *args, **kwargs)
+def _of_own_symbol(symbol: Symbol) -> GradTransform | None:
+    """These take any tensor that torch does, also one of a symbolic shape."""
+    if torch_symbols.role_of(symbol) is torch_symbols.Role.PLAIN:
+        return torch_symbols.differentiate
+    return attention.differentiate if symbol.id == attention.attention.id else None
 
 
 def _is_ordinary_power(bsym: BoundSymbol) -> bool:
@@ -141,39 +133,6 @@ def _unfold(unfold: Symbol, a: TensorProxy, dim: int, size: int, step: int) -> T
     result, axis, trace = unfold(a, dim, size, step), dim % a.ndim, InTrace()
     g = trace.traced(prims.get_grad(result))
     trace.put_gradients([(trace.traced(a), unfolding_undone(g, axis, shape_of(a)[axis], step))])
-    return result
-
-
-def _diagonal_gradient(g: torch.Tensor, shape: Sequence[int], offset: int, axes: Sequence[int]) -> tuple[torch.Tensor]:
-    return (torch.ops.aten.diagonal_backward.default(g, shape, offset, *axes),)
-
-
-@_corrects(ltorch.diagonal)
-def _diagonal(diagonal: Symbol, a: TensorProxy, /, offset: int = 0, dim1: int = 0, dim2: int = 1) -> TensorProxy:
-    """The op stays whole, since its decomposition is a copy, which a write to either tensor would miss."""
-    result, shape, trace = diagonal(a, offset, dim1, dim2), shape_of(a), InTrace()
-    g = trace.traced(prims.get_grad(result))
-    padded = g.call(_diagonal_gradient, result_shape=shape, shape=shape, offset=offset, axes=(dim1, dim2))
-    prims.put_grad(a, trace.proxy(padded))
-    return result
-
-
-def _selection_gradient(g: torch.Tensor, shape: Sequence[int], key: Any) -> torch.Tensor:
-    gradient = g.new_zeros(shape)
-    gradient[key] = g
-    return gradient
-
-
-selection_gradient = operator(
-    "selection_gradient", lambda g, shape, key: TensorProxy(like=g, shape=shape), _selection_gradient
-)
-
-
-@_corrects(ltorch.getitem, applies=lambda a, key: is_view_by_scalar_tensors(key))
-def _select(getitem: Symbol, a: TensorProxy, key: Any) -> TensorProxy:
-    """It stays whole for the same reason as `diagonal`."""
-    result = getitem(a, key)
-    prims.put_grad(a, selection_gradient(prims.get_grad(result), shape_of(a), key))
     return result
 
 
@@ -286,43 +245,4 @@ def _gather(gather: Symbol, a: TensorProxy, index: TensorProxy, dim: int) -> Ten
         positions = wrapped(positions, shape[axis])
         shape = (*positions.shape[:axis], shape[axis], *positions.shape[axis + 1 :])
     trace.put_gradients([(x, gradient_of_gather(g, shape, axis, positions))])
-    return result
-
-
-def _has_positions(a: TensorProxy, indices: Sequence[TensorProxy], *rest: Any, **options: Any) -> bool:
-    return all(dtype_of(index) in (torch.int32, torch.int64) for index in indices)
-
-
-@_corrects(ltorch.index_put, applies=_has_positions)
-def _index_put(
-    put: Symbol, a: TensorProxy, indices: Sequence[TensorProxy], values: TensorProxy, accumulate: bool = False
-) -> TensorProxy:
-    """For the calls that no composite takes. Thunder hands the gradient of the values to the indices."""
-    result = put(a, indices, values, accumulate)
-    g = prims.get_grad(result)
-    prims.put_grad(a, g if accumulate else put(g, indices, ltorch.zeros_like(values), False))
-    _put_summed(values, ltorch.getitem(g, tuple(indices)))
-    return result
-
-
-def _pads_from_the_end(index: TensorProxy, weight: TensorProxy, padding_idx: Any = None, *rest: Any, **_: Any) -> bool:
-    return padding_idx is not None and padding_idx < 0
-
-
-@_corrects(ltorch.embedding, applies=_pads_from_the_end)
-def _embedding(
-    embedding: Symbol,
-    index: TensorProxy,
-    weight: TensorProxy,
-    padding_idx: int,
-    max_norm: float | None = None,
-    norm_type: float = 2.0,
-    scale_grad_by_freq: bool = False,
-    sparse: bool = False,
-) -> TensorProxy:
-    """For the calls that no composite takes. Thunder takes a negative `padding_idx` for none."""
-    rows = weight.shape[0]
-    result = embedding(index, weight, padding_idx + rows, max_norm, norm_type, scale_grad_by_freq, sparse)
-    g = prims.get_grad(result)
-    prims.put_grad(weight, ltorch.embedding_backward(g, index, rows, padding_idx + rows, scale_grad_by_freq, sparse))
     return result

@@ -8,7 +8,7 @@ from typing import Any
 import thunder
 import thunder.torch as ltorch
 import torch
-from thunder.core import transforms, update_aliases
+from thunder.core import jit_ext, transforms, update_aliases
 from thunder.core.codeutils import SigInfo
 from thunder.core.prims import OpTags, PrimIDs
 from thunder.core.proxies import FutureTensorProxy, NumberProxy, Proxy, ProxyTag, TensorProxy
@@ -73,6 +73,37 @@ def cache_info() -> dict[str, Any]:
 
 def thunders_gradient(symbol: Symbol) -> Callable[..., Any] | None:
     return transforms._grad_fn_map.get(symbol.id)
+
+
+def has_thunders_gradient(symbol: Symbol) -> bool:
+    return symbol.id in transforms._grad_fn_map or symbol.id in transforms.augmented_forward_impls
+
+
+def is_constant_to_autodiff(bsym: BoundSymbol) -> bool:
+    return bsym.sym.id in transforms.nondifferentiable_vjp_symbols
+
+
+def is_unchecked(symbol: object) -> bool:
+    """Thunder has made the symbol from a list of names, and knows nothing of it."""
+    return OpTags.AUTO_REGISTERED in (getattr(symbol, "tags", None) or ())
+
+
+def is_auto_registered(function: Callable[..., Any]) -> bool:
+    return is_unchecked(TRACED_AS.get(function))
+
+
+def is_looked_aside_by_thunder(function: Callable[..., Any]) -> bool:
+    return function in jit_ext._general_jit_lookaside_map
+
+
+def is_known_to_another(symbol: Symbol, executors: Sequence[Executor]) -> bool:
+    """Whether an executor that the user has listed implements the symbol."""
+    return any(symbol.id in executor.implmap for executor in executors if executor not in get_always_executors())
+
+
+def with_own_callable(bsym: BoundSymbol) -> BoundSymbol:
+    """For a bound symbol that has been given another operator of ours."""
+    return bsym.from_bsym(_call_ctx=bsym.sym.bind(*bsym.args, output=bsym.output)._call_ctx)
 
 
 def is_in_place(bsym: BoundSymbol) -> bool:
@@ -140,6 +171,11 @@ def only_rearranges(bsym: BoundSymbol) -> bool:
 def is_copy(bsym: BoundSymbol) -> bool:
     """`copy_(source, target)`, as the prim or as the torch executor's operator."""
     return bsym.sym.id in (PrimIDs.COPY_, "copy_")
+
+
+def makes_zeros(bsym: BoundSymbol) -> bool:
+    fill = bsym.args[1] if bsym.sym.name == "full" and len(bsym.args) > 1 else None
+    return bsym.sym.name == "zeros" or (type(fill) in (int, float) and fill == 0)
 
 
 def is_convolution(bsym: BoundSymbol) -> bool:

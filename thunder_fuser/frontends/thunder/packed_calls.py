@@ -11,17 +11,32 @@ from dataclasses import dataclass
 from typing import Any
 
 from thunder.core.proxies import TensorProxy
-from torch.fx.node import map_aggregate
 
 _calls: dict[str, Any] = {}  # By its text, `args` and `kwargs` with a slot for each tensor.
 
 
 @dataclass(frozen=True)
-class _Slot:
+class Slot:
     position: int
 
     def __repr__(self) -> str:
         return f"#{self.position}"
+
+
+def mapped(tree: Any, function: Callable[[Any], Any]) -> Any:
+    """It looks into tuples, lists, dicts and slices, and gives plain ones."""
+    if isinstance(tree, tuple | list):
+        items = [mapped(item, function) for item in tree]
+        return items if isinstance(tree, list) else tuple(items)
+    if isinstance(tree, dict):
+        return {str(name): mapped(item, function) for name, item in tree.items()}
+    if isinstance(tree, slice):
+        return slice(*mapped((tree.start, tree.stop, tree.step), function))
+    return function(tree)
+
+
+def filled(tree: Any, operands: Sequence[Any]) -> Any:
+    return mapped(tree, lambda x: operands[x.position] if isinstance(x, Slot) else x)
 
 
 def packed(args: Any, kwargs: Any) -> tuple[tuple[TensorProxy, ...], str]:
@@ -31,9 +46,9 @@ def packed(args: Any, kwargs: Any) -> tuple[tuple[TensorProxy, ...], str]:
         if not isinstance(x, TensorProxy):
             return x
         operands[x.name] = x
-        return _Slot(list(operands).index(x.name))
+        return Slot(list(operands).index(x.name))
 
-    call = map_aggregate((args, kwargs), slot)
+    call = mapped((args, kwargs), slot)
     text = repr(call).replace("'", "")  # A trace prints a string without escaping it.
     _calls[text] = call
     return tuple(operands.values()), text
@@ -41,5 +56,5 @@ def packed(args: Any, kwargs: Any) -> tuple[tuple[TensorProxy, ...], str]:
 
 def unpacked(function: Callable[..., Any], operands: Sequence[Any], text: str) -> Any:
     """What `function` returns for the call, with these in place of its tensors."""
-    args, kwargs = map_aggregate(_calls[text], lambda x: operands[x.position] if isinstance(x, _Slot) else x)
+    args, kwargs = filled(_calls[text], operands)
     return function(*args, **kwargs)

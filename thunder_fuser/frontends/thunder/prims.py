@@ -57,25 +57,8 @@ def _elementwise(op: str) -> Callable[..., Value]:
     return translate
 
 
-def _torch_function(op: str) -> PrimTranslation:
-    """For an op that Thunder has no prim for. Its operands may still have to be promoted and broadcast."""
-
-    def translate(t: Translator, out: TensorProxy, *operands: Any, **options: Any) -> Value:
-        require(not options, "it has keyword arguments")
-        converted = (t.operand(operand, dtype_of(out)) for operand in operands)
-        shape = shape_of(out)
-        return t.op(op, *(_trailing_broadcast(t, x, shape) if x.shape not in ((), shape) else x for x in converted))
-
-    return translate
-
-
 def _trailing_broadcast(t: Translator, x: Any, shape: Shape) -> Value:
     return t.op("broadcast", x, shape=shape, axes=tuple(range(len(shape) - len(x.shape), len(shape))))
-
-
-def _same_name(op: str) -> tuple[object, PrimTranslation]:
-    prim = PrimIDs.__members__.get(op.upper())
-    return (f"torch.{op}", _torch_function(op)) if prim is None else (prim, _elementwise(op))
 
 
 def _where(t: Translator, out: TensorProxy, condition: Any, a: Any, b: Any) -> Value:
@@ -225,7 +208,11 @@ def number_as_tensor(t: Translator, number: NumberProxy, dtype: torch.dtype) -> 
 
 
 TRANSLATIONS: dict[object, PrimTranslation] = {
-    **dict(_same_name(name) for name, op in OPS.items() if op.kind is Kind.ELEMENTWISE),
+    **{
+        PrimIDs[name.upper()]: _elementwise(name)
+        for name, op in OPS.items()
+        if op.kind is Kind.ELEMENTWISE and name.upper() in PrimIDs.__members__
+    },
     **{PrimIDs[op.upper()]: _reduction(op) for op in ("sum", "prod", "amax", "amin")},
     PrimIDs.DIV: _div,
     PrimIDs.POW: _pow,

@@ -38,6 +38,16 @@ def is_static(tensor: TensorProxy) -> bool:
     return all(isinstance(size, int) for size in shape_of(tensor))
 
 
+def note_sparse(tensor: TensorProxy) -> TensorProxy:
+    """A proxy has no layout. This mark lasts only while the user's code is traced."""
+    vars(tensor)["is_not_strided"] = True
+    return tensor
+
+
+def is_sparse(tensor: TensorProxy) -> bool:
+    return "is_not_strided" in vars(tensor)
+
+
 def numel(tensor: TensorProxy) -> int:
     return math.prod(size for size in shape_of(tensor) if isinstance(size, int))
 

@@ -31,6 +31,8 @@ from .overlap import overlapping_arguments
 from .prims import TRANSLATIONS, translate_prim
 from .proxies import new_results, new_value
 from .sources import source_of
+from .torch_statements import TorchStatements
+from .torch_symbols import role_of
 from .translator import Translator
 
 
@@ -49,7 +51,7 @@ def to_program(trace: TraceCtx) -> Translation:
     *body, last = trace.bound_symbols
     ending = Ending(last, trace)
     written = (target for bsym in body for target in written_by(bsym))
-    reader = _Reader(viewed_by((*ending.results, *written), body))
+    reader = _Reader(viewed_by((*ending.results, *written), body), trace.bound_symbols)
     t = reader.translator
     unpacking, get_grads = [], []
     for bsym in body:
@@ -70,8 +72,9 @@ def to_program(trace: TraceCtx) -> Translation:
 class _Reader:
     """Adds symbols to a program, one by one. `escaping` names the tensors whose memory is returned or written."""
 
-    def __init__(self, escaping: set[str]) -> None:
+    def __init__(self, escaping: set[str], bsyms: list[BoundSymbol]) -> None:
         self.translator = Translator()
+        self._torch_statements = TorchStatements(self.translator, bsyms)
         self._builder = self.translator.builder
         self._builder.grad_enabled = is_grad_enabled()
         self._escaping = escaping
@@ -84,7 +87,9 @@ class _Reader:
         builder = self._builder
         builder.backward = BoundSymbolTag.BACKWARD in bsym.tags
         builder.source = self._backward_source(bsym) if builder.backward else source_of(bsym)
-        if internals.only_renames(bsym) or refusal(bsym) is None:
+        if role_of(bsym.sym):
+            self._torch_statements.add(bsym)
+        elif internals.only_renames(bsym) or refusal(bsym) is None:
             if bsym.flat_proxy_outs:
                 builder.begin_draws(internals.original_name(bsym))
             self._expand(bsym)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -11,6 +11,9 @@ from torch.autograd import Function, forward_ad
 from torch.utils._pytree import tree_leaves
 
 from .tape import Tape
+
+if TYPE_CHECKING:
+    from ..result_links import ResultLinks
 
 
 def is_forward_mode() -> bool:
@@ -40,9 +43,11 @@ class _Call:
         outputs: Sequence[Any],
         saved_other: Sequence[Any],
         returns_gradients: bool,
+        links: ResultLinks,
     ) -> None:
+        self._feeders = links.feeders
         self._backward_fn, self._saved_other, self._returns_gradients = backward_fn, saved_other, returns_gradients
-        self._tapes = [value for value in saved_other if type(value) is Tape]
+        self._tapes = [value for value in saved_other if isinstance(value, Tape)]
         self._kinds = [(x.shape, x.dtype, x.device) if isinstance(x, Tensor) else None for x in outputs]
         self.has_subclasses = any(type(x) not in (Tensor, torch.nn.Parameter) for x in outputs if isinstance(x, Tensor))
         self.pending: tuple[list[Tensor], list[Tensor | None]]  # The saved tensors and cotangents, between two nodes.
@@ -73,14 +78,19 @@ class _Call:
         sources = [link, *(x for x in cotangents if x is not None)] if torch.is_grad_enabled() else []
         for tape in reversed(self._tapes):
             tape.return_tensors(saved)
+        unused = set()
         for position, kind in enumerate(self._kinds):
             if kind is not None and cotangents[position] is None:
+                unused.add(position)
                 # Our kernels specialise on strides, so one zero does as well as a tensor full of them.
                 shape, dtype, device = kind
                 cotangents[position] = torch.zeros((), dtype=dtype, device=device).expand(shape)
         gradients = self._backward_fn([saved, self._saved_other], cotangents)
         if not self._returns_gradients:  # Under FSDP's no_sync they have been stashed on the parameters.
             return [None] * len(gradients)
+        if unused and (unreached := {at for at, feeders in self._feeders if feeders <= unused}):
+            # An optimizer skips a parameter without a gradient, but decays one whose gradient is zero.
+            gradients = [None if at in unreached else x for at, x in enumerate(gradients)]
         return _NoDoubleBackward.apply(gradients, *sources) if sources else gradients
 
 
@@ -173,20 +183,28 @@ class CompiledOutputs(Function):
 
     @staticmethod
     def forward(
-        ctx: Any, call: _Call, outputs: Sequence[Any], saved: Sequence[Tensor], link: Tensor, *inputs: Any
+        ctx: Any,
+        call: _Call,
+        outputs: Sequence[Any],
+        saved: Sequence[Tensor],
+        constants: Sequence[Any],
+        link: Tensor,
+        *inputs: Any,
     ) -> tuple[Any, ...]:
         call.save(ctx, saved, link)
+        ctx.mark_non_differentiable(*constants)
         return tuple(outputs)
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
         link = ctx.call.collect(ctx, cotangents)
-        return None, None, None, link.detach(), *[None] * (len(ctx.needs_input_grad) - 4)
+        return None, None, None, None, link.detach(), *[None] * (len(ctx.needs_input_grad) - 5)
 
 
 def connect(
     *,
     backward_fn: Callable[..., Any],
+    links: ResultLinks,
     flat_args: Sequence[Any],
     flat_output: Sequence[Any],
     saved_tensors: Sequence[Tensor],
@@ -196,7 +214,11 @@ def connect(
     is_differentiable_outputs: Sequence[bool] | None,
 ) -> None:
     """Gives the tensors of `flat_output` their `grad_fn`. It takes what Thunder's `connect_to_autograd` does."""
-    call = _Call(backward_fn, flat_output, saved_other, not return_none_instead_of_grads)
+    call = _Call(backward_fn, flat_output, saved_other, not return_none_instead_of_grads, links)
+    constants = [flat_output[at] for at in links.constants]
+    if constants:  # Autograd marks tensors and not positions, and one tensor may be two results.
+        tracked = {id(x) for at, x in enumerate(flat_output) if at not in links.constants}
+        constants = [x for x in constants if id(x) not in tracked]
     with torch.enable_grad():  # The trace may have turned gradients on inside a caller's no_grad.
         if is_differentiable_outputs is not None:
             # Only tensors have a mark, since Thunder lists a number here only if it is not a constant of the trace.
@@ -204,7 +226,7 @@ def connect(
             constants = [x for x, is_differentiable in marked if not is_differentiable]
             CompiledCall.apply(call, flat_output, saved_tensors, constants, *flat_args)
         elif disable_split_autograd or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()):
-            CompiledCall.apply(call, flat_output, saved_tensors, (), *flat_args)
+            CompiledCall.apply(call, flat_output, saved_tensors, constants, *flat_args)
         else:
             link = CompiledInputs.apply(call, flat_output, *flat_args)
-            CompiledOutputs.apply(call, flat_output, saved_tensors, link, *flat_args)
+            CompiledOutputs.apply(call, flat_output, saved_tensors, constants, link, *flat_args)

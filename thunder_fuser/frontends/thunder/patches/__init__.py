@@ -12,6 +12,7 @@ from . import (
     promotion,
     python_state,
     splitter,
+    torch_ops,
     tracing,
     written_gradients,
 )
@@ -25,6 +26,7 @@ REGISTRY = Registry(
         python_state,
         module_members,
         tracing,
+        torch_ops,
         aliasing,
         written_gradients,
         autograd,

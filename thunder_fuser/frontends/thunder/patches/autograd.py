@@ -20,11 +20,12 @@ from ..execution.nans import CheckedTrace
 from ..inspection import fusions_in
 from ..internals import DETACH, thunders_gradient
 from ..proxies import dtype_of, tensors
+from ..result_links import ResultLinks, result_links
 from . import lookup
 from .lookup import Lookup, on_lookup
 from .registry import Hook, Patch
 
-_our_backwards: WeakKeyDictionary[Callable[..., Any], CheckedTrace] = WeakKeyDictionary()
+_our_backwards: WeakKeyDictionary[Callable[..., Any], tuple[CheckedTrace, ResultLinks]] = WeakKeyDictionary()
 
 
 def _noting_backward(look_up: Lookup) -> Lookup:
@@ -33,14 +34,16 @@ def _noting_backward(look_up: Lookup) -> Lookup:
     def look_up_and_note(*args: Any, **kwargs: Any) -> Any:
         found = look_up(*args, **kwargs)
         if (backward := found[0].backward_fn) is not None and backward not in _our_backwards:
-            _our_backwards[backward] = CheckedTrace(compile_data(), found[0].backward_traces[-1])
+            links = result_links(found[0].computation_traces, compile_data().executors_list)
+            _our_backwards[backward] = CheckedTrace(compile_data(), found[0].backward_traces[-1]), links
         return found
 
     return look_up_and_note
 
 
 def _connect(_: Any, *, backward_fn: Callable[..., Any], **call: Any) -> None:
-    connect(backward_fn=partial(_our_backwards[backward_fn].backward, backward_fn), **call)
+    checked, links = _our_backwards[backward_fn]
+    connect(backward_fn=partial(checked.backward, backward_fn), links=links, **call)
 
 
 def _is_our_backward(*, backward_fn: Callable[..., Any], **_: Any) -> bool:
@@ -92,7 +95,8 @@ PATCHES = (
     Patch(
         "autograd_function",
         fault="`create_graph=True` drops the second-order term. A backward that reads no cotangent fails, an unused "
-        "result gets a cotangent full of zeros, and saved-tensor hooks do not see what attention saves.",
+        "result gets a cotangent full of zeros, and its parameters a gradient of zeros. Every result requires grad. "
+        "Saved-tensor hooks do not see what attention saves.",
         remedy="joins the call to autograd by our own function, which raises at a double backward and mends the rest",
         hooks=(
             on_lookup(_noting_backward),

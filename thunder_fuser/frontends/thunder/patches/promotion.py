@@ -6,9 +6,7 @@ Torch's executor hides that, since it runs each op whole. A kernel would compute
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
@@ -32,19 +30,14 @@ def _copy_expanded(copy: Callable[..., Any], target: TensorProxy, source: Any) -
     return copy(target, source)
 
 
-def _round_once(kind: Any, function: Callable[..., Any], a: Any, b: Any) -> Any:
-    """For a binary composite whose result has the dtype of its first operand, or of a step on the way."""
+def _round_once(function: Callable[..., Any], a: Any, b: Any) -> Any:
     if not tensors((a, b)):
         return function(a, b)
-    computed, result = utils.elementwise_type_promotion(a, b, type_promotion_kind=kind)
+    computed, result = utils.elementwise_type_promotion(a, b, type_promotion_kind=_KINDS.DEFAULT)
     if not dtypes.is_float_dtype(result):
         return function(a, b)
     a, b = (clang.maybe_convert_to_dtype(x, computed) for x in (a, b))
     return clang.maybe_convert_to_dtype(function(a, b), result)
-
-
-def _copy_sign_bit(copysign: Callable[..., Any], a: Any, b: Any) -> Any:
-    return copysign(a, math.copysign(1.0, b) if type(b) is float else b)
 
 
 def _broadcast_as_on_cuda(broadcast: Callable[..., Any], *args: Any, **options: Any) -> Any:
@@ -86,21 +79,11 @@ PATCHES = (
         ),
     ),
     Patch(
-        "signed_zero",
-        fault="`copysign` takes the number -0.0 for a positive one.",
-        remedy="reads its sign bit",
-        hooks=(Hook("thunder.clang:copysign", _copy_sign_bit),),
-        relies_on=("clang/__init__.py:copysign", "torch/__init__.py:copysign"),
-    ),
-    Patch(
         "rounding_once",
-        fault="`//` and `copysign` round to 16 bits on the way, or keep their first operand's dtype.",
+        fault="`//` rounds to 16 bits on the way, or keeps its first operand's dtype.",
         remedy="promotes first, and rounds once",
-        hooks=(
-            Hook("thunder.clang:floor_divide", partial(_round_once, _KINDS.DEFAULT)),
-            Hook("thunder.clang:copysign", partial(_round_once, _KINDS.INT_TO_FLOAT)),
-        ),
-        relies_on=("clang/__init__.py:floor_divide", "torch/__init__.py:floor_divide", "clang/__init__.py:copysign"),
+        hooks=(Hook("thunder.clang:floor_divide", _round_once),),
+        relies_on=("clang/__init__.py:floor_divide", "torch/__init__.py:floor_divide"),
     ),
     Patch(
         "copy_broadcast",

@@ -14,12 +14,6 @@ def has_scalar_tensor(key: object) -> bool:
     return any(map(is_scalar_tensor, parts_of(key)))
 
 
-def is_view_by_scalar_tensors(key: object) -> bool:
-    """Eager reads a tensor of rank 0 as a number, so it gives a view unless another part of the key has axes."""
-    others = (part for part in parts_of(key) if not is_scalar_tensor(part))
-    return has_scalar_tensor(key) and not any(isinstance(part, TensorProxy | list | tuple) for part in others)
-
-
 def parts_of(key: object) -> tuple[Any, ...]:
     return key if isinstance(key, tuple) else (key,)
 

@@ -1,11 +1,11 @@
-"""Torch functions that we trace ourselves, because Thunder lacks them or some of their arguments."""
+"""What a call of a torch function is traced as: a composite of ours, Thunder's own symbol, or torch's definition."""
 
 from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
-from functools import cache
-from typing import Any, NoReturn
+from functools import cache, partial
+from typing import Any
 
 import thunder.torch as ltorch
 import torch
@@ -20,17 +20,20 @@ from torch.nn.attention import sdpa_kernel
 
 from ....composites.table import fits
 from ....program.products import has_few_rows
+from ...aten.functions.call import NotStrided, Untraceable
 from ..aliases import written_by
 from ..execution.attention import attention
 from ..execution.attention_backends import Blocks, call_in_blocks, entered, noted_blocks, traced_sdpa_kernel
 from ..executor_list import earlier_executors
-from ..internals import TRACED_AS, lookasides_of, method_of
-from ..proxies import are_fusible, is_static, shape_of, tensors
+from ..internals import TRACED_AS, is_auto_registered, is_known_to_another, lookasides_of, method_of, symbol_of
+from ..proxies import are_fusible, is_sparse, is_static, note_sparse, shape_of, tensors
 from . import checkpoints, grad_mode
-from .autocast import AUTOCAST, autocast, narrowed
+from .autocast import autocast, narrowed
 from .composite_calls import CALLS, traced_composite
-from .named_results import WITH_NAMED_RESULTS, with_names
+from .named_results import with_names
 from .rewrites import REWRITES
+from .torch_calls import NoTensor, Site
+from .torch_functions import DISTRUSTED, torch_ops
 
 _LOOKBACK = 64  # Symbols searched for the one that repeated a key's heads.
 
@@ -119,44 +122,75 @@ PRODUCTS: dict[Callable[..., Any], Callable[..., Any]] = {
     torch.Tensor.mm: _mm,
 }
 _TRACED = PRODUCTS | REWRITES
+_OPERATORS = """
+add sub mul truediv floordiv mod pow matmul and or xor lshift rshift radd rsub rmul rtruediv rfloordiv rmod rpow rmatmul
+rand ror rxor rlshift rrshift iadd isub imul itruediv ipow eq ne lt le gt ge abs neg pos invert getitem setitem
+""".split()  # noqa: SIM905
+# By torch's method, the proxy's own.
+_OF_PROXIES = {
+    getattr(torch.Tensor, name): vars(TensorProxy)[name] for name in ("float", *(f"__{op}__" for op in _OPERATORS))
+}
 
 
-def _thunders(function: Callable[..., Any]) -> Callable[..., Any]:
+def _thunders(function: Callable[..., Any]) -> Callable[..., Any] | None:
     """What Thunder would trace for the function."""
     is_method = getattr(torch.Tensor, function.__name__, None) is function
-    if known := TRACED_AS.get(function) or (is_method and method_of(function.__name__)):
-        return known
-    if inspect.isfunction(function):
-        return function
-    if function in CALLS and CALLS[function].is_in_place and (pure := TRACED_AS.get(CALLS[function].function)):
-        return lambda a, /, *args, **kwargs: ltorch.copy_(a, pure(a, *args, **kwargs))
-
-    def refuse(*args: Any, **kwargs: Any) -> NoReturn:
-        raise NotImplementedError(f"Thunder has no {function.__name__}, and ours does not take these arguments")
-
-    return refuse
+    return TRACED_AS.get(function) or _OF_PROXIES.get(function) or (method_of(function.__name__) if is_method else None)
 
 
-def _lookaside(function: Callable[..., Any]) -> Callable[..., Any]:
+def _is_anothers(function: Callable[..., Any]) -> bool:
+    symbol = symbol_of(function)
+    return symbol is not None and is_known_to_another(symbol, get_compile_data().executors_list)
+
+
+def _traced(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     trace, thunders = _TRACED.get(function), _thunders(function)
+    if thunders and not all(type(x) is TensorProxy and not is_sparse(x) for x in tensors((*args, *kwargs.values()))):
+        return thunders(*args, **kwargs)
+    args, kwargs = autocast(function, args, kwargs)
+    if function in CALLS and (result := traced_composite(function, args, kwargs)) is not None:
+        return result
+    is_symbolic = get_compile_data().cache_option is CACHE_OPTIONS.SYMBOLIC_VALUES
+    # With symbolic values, a rewrite would keep the first call's numbers, and torch's definition its shapes.
+    if trace is not None and not (is_symbolic and function in REWRITES) and fits(trace, args, kwargs):
+        if function is F.scaled_dot_product_attention:
+            return trace(*args, **kwargs)
+    elif thunders is None or kwargs.get("out") is not None:
+        trace = None
+    elif is_auto_registered(function) or (function in DISTRUSTED and not is_symbolic):
+        if _is_anothers(function):
+            return thunders(*args, **kwargs)
+        trace = None
+    else:
+        trace = thunders
+    site = Site(function, args, kwargs)
+    try:
+        return site.checked(partial(trace, *args, **kwargs)) if trace else site.as_in_torch()
+    except NoTensor:
+        if thunders and is_auto_registered(function):
+            return thunders(*args, **kwargs)
+        raise
+    except NotStrided:
+        if thunders and is_auto_registered(function):  # It can still be returned, or be given to such a symbol.
+            return note_sparse(thunders(*args, **kwargs))
+        raise
 
+
+@cache
+def lookaside_for(function: Callable[..., Any]) -> Callable[..., Any]:
+    @record_source_loc_in_symbol_header
     def lookaside(*args: Any, **kwargs: Any) -> Any:
         # Thunder lets the last executor's lookaside win, but the user's order says otherwise.
         for executor in earlier_executors():
             if function in lookasides_of(executor):
                 return lookasides_of(executor)[function](*args, **kwargs)
-        if not all(type(x) is TensorProxy for x in tensors((*args, *kwargs.values()))):
-            return thunders(*args, **kwargs)
-        args, kwargs = autocast(function, args, kwargs)
-        if function in CALLS and (result := traced_composite(function, args, kwargs)) is not None:
-            return result
-        # With symbolic values, a rewrite would keep the first call's numbers.
-        is_frozen = function in REWRITES and get_compile_data().cache_option is CACHE_OPTIONS.SYMBOLIC_VALUES
-        if trace is None or is_frozen or not fits(trace, args, kwargs):
-            return thunders(*args, **kwargs)
-        return trace(*args, **kwargs)
+        try:
+            return with_names(function, _traced(function, args, kwargs))
+        except Untraceable as reason:  # To the user it is one more thing that Thunder cannot trace.
+            raise NotImplementedError(str(reason)) from reason.__cause__
 
-    return record_source_loc_in_symbol_header(with_names(lookaside) if function in WITH_NAMED_RESULTS else lookaside)
+    lookaside.is_lookaside = True
+    return lookaside
 
 
 def _attention_in_blocks(blocks: Blocks, _: int, /, *args: Any, **kwargs: Any) -> TensorProxy:
@@ -166,19 +200,16 @@ def _attention_in_blocks(blocks: Blocks, _: int, /, *args: Any, **kwargs: Any) -
 
 @cache
 def lookasides() -> dict[Callable[..., Any], Callable[..., Any]]:
-    table = {
-        function: _lookaside(function) for function in {*_TRACED, *AUTOCAST, *WITH_NAMED_RESULTS} & TRACED_AS.keys()
-    }
-    # A method called on a proxy arrives as Thunder's symbol for it.
-    methods = [function for function in table if hasattr(torch.Tensor, function.__name__)]
-    table |= {TRACED_AS[method]: table[method] for method in methods}
-    table |= {function: _lookaside(function) for function in CALLS}
-    for method in CALLS:
-        if getattr(torch.Tensor, method.__name__, None) is method and (thunders := method_of(method.__name__)):
+    table = {function: lookaside_for(function) for function in {*torch_ops(), *_TRACED, *CALLS}}
+    # A method called on a proxy arrives as Thunder's symbol for it, and an operator as the proxy's own function.
+    for name in dir(torch.Tensor):
+        if (thunders := method_of(name)) and (method := getattr(torch.Tensor, name)) in table:
             table[thunders] = table[method]
-    table[TensorProxy.__setitem__] = table[torch.Tensor.__setitem__]
+    table |= {own: lookaside_for(method) for method, own in _OF_PROXIES.items()}
     table[TensorProxy.__floordiv__] = table[torch.floor_divide]
     table[TensorProxy.__pow__] = table[torch.pow]
+    # Run, not interpreted: it compares the module's weights with weak references, which no proxy is equal to.
+    table[torch.nn.RNNBase._update_flat_weights] = torch.nn.RNNBase._update_flat_weights
     table[sdpa_kernel] = traced_sdpa_kernel
     table[inspect.unwrap(sdpa_kernel)] = inspect.unwrap(traced_sdpa_kernel)  # As a decorator, it calls its generator.
     table[call_in_blocks] = _attention_in_blocks

@@ -1,28 +1,41 @@
-"""Torch's named tuples of values and indices, whose names Thunder drops."""
+"""Tuples with named fields: torch's own, whose names Thunder drops, and any that a traced function returns."""
 
 from __future__ import annotations
 
-from collections import namedtuple
-from collections.abc import Callable
+import inspect
+import itertools
+from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any
 
 import torch
+from thunder.core.proxies import Proxy
+from thunder.core.symbol import Symbol
 
-_NAMES = ("cummax", "cummin", "kthvalue", "max", "median", "min", "mode", "sort", "topk")
-WITH_NAMED_RESULTS = frozenset(getattr(owner, name) for owner in (torch, torch.Tensor) for name in _NAMES)
+from ..operators import operator
 
-
-class _Results(namedtuple("_Results", ("values", "indices"))):
-    """A trace cannot return one of torch's own, so a jitted function's caller still gets a plain tuple."""
-
-    def __new__(cls, *items: Any) -> Any:
-        # Thunder rebuilds a tuple that is returned by calling its type with one list.
-        return tuple(items[0]) if len(items) == 1 else super().__new__(cls, *items)
+_numbers = itertools.count()
 
 
-def with_names(trace: Callable[..., Any]) -> Callable[..., Any]:
-    def named(*args: Any, **kwargs: Any) -> Any:
-        returned = trace(*args, **kwargs)
-        return _Results(*returned) if isinstance(returned, tuple) else returned
+def with_names(function: Callable[..., Any], returned: Any) -> Any:
+    """An op of `torch.ops` returns a plain tuple, and is no routine."""
+    may_have_names = type(returned) in (tuple, list) and inspect.isroutine(function)
+    kind = getattr(torch.return_types, function.__name__, None) if may_have_names else None
+    return kind(returned) if isinstance(kind, type) and kind.n_fields == len(returned) else returned  # type: ignore[attr-defined]
 
-    return named
+
+def has_names(value: object) -> bool:
+    return isinstance(value, tuple) and (hasattr(value, "_fields") or hasattr(value, "n_fields"))
+
+
+def rebuilt(kind: type, items: Sequence[Any]) -> Proxy:
+    """A trace cannot print such a tuple, so a symbol makes it."""
+    return _maker(kind)(*items)
+
+
+@cache
+def _maker(kind: type) -> Symbol:
+    def make(*items: Any) -> Any:
+        return kind(items) if hasattr(kind, "n_fields") else tuple.__new__(kind, items)
+
+    return operator(f"named_tuple_{next(_numbers)}", lambda *items: Proxy(prefix="named"), make)

@@ -58,11 +58,6 @@ def _divide(result: TensorProxy, *args: Any, rounding_mode: str | None = None, *
     return _binary(result, *args, **kwargs) if rounding_mode else result
 
 
-def _classification(result: TensorProxy, a: TensorProxy) -> TensorProxy:
-    """For integers, the decomposition is a constant."""
-    return result if dtype_of(a).is_floating_point else _elementwise(result, a)
-
-
 def _dropout(result: TensorProxy, input: TensorProxy, p: float = 0.5, training: bool = True, *_: Any, **__: Any) -> Any:
     return _elementwise(result, input) if training and p == 1 else result
 
@@ -124,18 +119,6 @@ def _in_place(write: Trace) -> Trace:
     return trace
 
 
-def _triangle_in_place(keeps: Trace) -> Trace:
-    def trace(a: TensorProxy, /, diagonal: int = 0) -> TensorProxy:
-        if a.ndim < 2:
-            raise ValueError("tril_ and triu_ take a tensor of at least two dimensions")
-        rows, columns = (ltorch.arange(size, device=a.device) for size in a.shape[-2:])
-        is_kept = keeps(rows.unsqueeze(-1) + diagonal, columns.unsqueeze(-2))
-        zero = False if dtype_of(a) == torch.bool else 0
-        return _in_place(lambda a, mask: ltorch.copy_(a, ltorch.where(mask, a, zero)))(a, is_kept)
-
-    return trace
-
-
 def spellings(name: str) -> list[Callable[..., Any]]:
     """The functions and the method of that name which Thunder traces."""
     return [getattr(owner, name) for owner in (torch, torch.Tensor, F) if getattr(owner, name, None) in TRACED_AS]
@@ -143,9 +126,7 @@ def spellings(name: str) -> list[Callable[..., Any]]:
 
 _ARRANGEMENTS: dict[str, Arrange] = {
     **dict.fromkeys(("tril", "triu", "masked_fill", "rrelu", "bernoulli"), _contiguous),
-    **dict.fromkeys(("copysign", "floor_divide", "logical_and", "logical_or", "logical_xor"), _binary),
-    **dict.fromkeys(("clamp", "clip", "clamp_min", "clamp_max"), _binary),
-    **dict.fromkeys(("isinf", "isfinite"), _classification),
+    **dict.fromkeys(("floor_divide", "clamp", "clip", "clamp_min", "clamp_max"), _binary),
     "div": _divide,
     "dropout": _dropout,
     "logsigmoid": _logsigmoid,
@@ -160,7 +141,5 @@ def with_layouts(rewrites: dict[Callable[..., Any], Trace]) -> dict[Callable[...
         table |= {f: _arranged(table.get(f, TRACED_AS[f]), arrange) for f in spellings(name)}
     table |= {f: _like(f) for name in _LIKES for f in spellings(name)}
     table |= dict.fromkeys(spellings("clone"), _clone)
-    table |= {f: _in_place(TRACED_AS[f]) for name in ("masked_fill_", "copysign_") for f in spellings(name)}
-    table |= dict.fromkeys(spellings("tril_"), _triangle_in_place(ltorch.ge))
-    table |= dict.fromkeys(spellings("triu_"), _triangle_in_place(ltorch.le))
+    table |= {f: _in_place(TRACED_AS[f]) for f in spellings("masked_fill_")}
     return table

@@ -1,0 +1,52 @@
+"""What autograd would know of a compiled call in eager: which results require grad, and which inputs each leads to."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from thunder.core.prims import PrimIDs
+from thunder.core.proxies import FutureTensorProxy, TensorProxy
+from thunder.core.pytree import tree_flatten_with_dataclass
+from thunder.core.trace import TraceCtx
+from thunder.extend import Executor
+
+from .ending import Ending
+from .gradient_flow import GradientFlow
+from .proxies import tensors
+
+
+class ResultLinks(NamedTuple):
+    constants: tuple[int, ...] = ()  # The positions of the results that do not require grad.
+    # By an argument's position, the results whose cotangents make its gradient. Without any of them it is None.
+    feeders: tuple[tuple[int, frozenset[int]], ...] = ()
+
+
+def result_links(traces: Sequence[TraceCtx], executors: Sequence[Executor]) -> ResultLinks:
+    """`traces` are the forms that one computation went through. Both answers err towards a gradient of zeros."""
+    at = next((at for at, trace in enumerate(traces) if Ending(trace.bound_symbols[-1], trace).is_joint), None)
+    if not at:
+        return ResultLinks()
+    forward, joint = traces[at - 1], traces[at]
+    fields = joint.bound_symbols[-1].args[0]
+    results = tree_flatten_with_dataclass(fields["fw_flat_out"])[0]
+    if len(results) < 2:
+        return ResultLinks()
+    made_from: dict[str, frozenset[int]] = {}
+    for bsym in joint.bound_symbols:
+        if any(isinstance(x, FutureTensorProxy) for x in bsym.flat_outs):  # Another rank may have a gradient to add.
+            return ResultLinks()
+        if bsym.sym.id is PrimIDs.GET_GRAD:
+            found = frozenset(at for at, x in enumerate(results) if getattr(x, "name", None) == bsym.args[0].name)
+        else:
+            found = frozenset().union(*(made_from.get(x.name, ()) for x in bsym.flat_proxy_args))
+        made_from.update((x.name, found) for x in bsym.flat_proxy_outs if found)
+    gradients = enumerate(fields["output"])
+    feeders = tuple((at, made_from[g.name]) for at, g in gradients if g is not None and g.name in made_from)
+
+    *body, ending = forward.bound_symbols
+    flow = GradientFlow({x.name: 0 for x in tensors(forward.args) if x.requires_grad}, body, executors)
+    fed = frozenset().union(*(found for _, found in feeders))
+    returned = enumerate(tree_flatten_with_dataclass(ending.args[0]["output"])[0])
+    constants = (at for at, x in returned if isinstance(x, TensorProxy) and at not in fed and not flow.of([x]))
+    return ResultLinks(tuple(constants), feeders)
