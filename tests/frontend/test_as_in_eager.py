@@ -72,13 +72,13 @@ def test_a_write_through_a_tensor_of_rank_zero_reaches_the_base(device):
     assert_matches_eager(fn, randn(device, 3, 4, grad=False), torch.tensor(1, device=device))
 
 
-@pytest.mark.parametrize("fn", [lambda x: x[True], lambda x: x[:, [True, False]], lambda x: x[(x[0] > 0).byte()]])
-def test_a_mask_is_never_taken_for_positions(fn, device):
-    with pytest.raises(NotImplementedError, match="bool"):
-        jit(fn)(torch.ones(2, 2, device=device))
+def test_a_mask_is_never_taken_for_positions(device):
+    assert_matches_eager(lambda x: (x[True] * 2, x[:, [True, False]] * 2), randn(device, 2, 2))
+    with pytest.raises(NotImplementedError, match="depends on the data"):
+        jit(lambda x: x[(x[0] > 0).byte()])(torch.ones(2, 2, device=device))
 
 
-def test_thunderfx_cuts_its_graph_at_such_a_mask(device, eager_for_inductor):
+def test_thunderfx_runs_such_a_mask(device, eager_for_inductor):
     compiled = fx(lambda x: (x * 2)[True])
     assert compiled(torch.eye(2, device=device)).tolist() == [[[2, 0], [0, 2]]] and fusions(compiled)
 

@@ -51,12 +51,12 @@ def reasons(fn, device):
 def test_each_piece_is_named_with_its_op_and_line(device):
     def fn(x):
         h = cut(x).sin()
-        return torch.eye(4, device=x.device) * h
+        return torch.kaiser_window(4, device=x.device) * h
 
     first, second = reasons(fn, device)
     line = fn.__code__.co_firstlineno + 1
     assert first.startswith(f"piece 0 of graph 0 went to Inductor: special_i0e at {__file__}:{line} (`h = cut(x).sin")
-    assert second.startswith(f"piece 2 of graph 0 went to Inductor: eye at {__file__}:{line + 1} ")
+    assert second.startswith(f"piece 2 of graph 0 went to Inductor: kaiser_window at {__file__}:{line + 1} ")
 
 
 def test_a_checkpoint_is_named_with_the_op_inside_it_though_nothing_was_fused(device):
