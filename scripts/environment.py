@@ -21,7 +21,17 @@ NEWEST_TORCH = "torch"
 PYTHONS = ("3.13", "3.12", "3.11", "3.10")
 MODULES = {
     None: ("torch", "thunder", "cuda.bindings", "rich", "numpy", "networkx"),
-    "test": ("pytest", "xdist", "hypothesis", "transformers", "matplotlib", "peft", "lightning", "diffusers"),
+    "test": (
+        "pytest",
+        "xdist",
+        "hypothesis",
+        "expecttest",
+        "transformers",
+        "matplotlib",
+        "peft",
+        "lightning",
+        "diffusers",
+    ),
     "lint": ("ruff", "mypy", "uv"),
     "bench": ("transformers", "matplotlib"),
 }
