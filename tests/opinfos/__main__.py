@@ -1,4 +1,4 @@
-"""Runs Thunder's OpInfos on every core: python -m tests.opinfos FOLDER
+"""Runs PyTorch's OpInfos and ModuleInfos, and Thunder's OpInfos, on every core: python -m tests.opinfos FOLDER
 
 Each job leaves one small file in FOLDER, and FOLDER/report.md sums them up. A second run does what the first left.
 """
@@ -6,17 +6,22 @@ Each job leaves one small file in FOLDER, and FOLDER/report.md sums them up. A s
 import argparse
 import json
 import os
+import random
 import re
 import subprocess
 import sys
 import time
 from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from pathlib import Path
 
-OUTCOMES = ("fused", "partly fused", "declined", "thunder", "invalid", "failed")
+# From the best to the worst. Only what `excuses.py` or `thunder_samples.py` pins counts as excused or as raising.
+OUTCOMES = ("invalid", "declined", "partly fused", "fused", "excused", "raises", "failed")
 BROKEN_CONTEXT = 3  # A worker's exit status.
 LEAST_FUSED = 0.95  # Of the samples that should fuse, in a run of every op. An H100 has 97.1%.
+# Of PyTorch's ops, as functions in float32, for each way in.
+LEAST_FUSED_OPS, MOST_RAISING_OPS = 330, 35
 
 
 def main():
@@ -24,8 +29,12 @@ def main():
     parser.add_argument("folder", type=Path)
     parser.add_argument("--workers", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--seconds", type=float, default=float("inf"), help="stop after this long, and report")
-    parser.add_argument("--only", default="", help="a pattern for names such as 'softmax bfloat16 gradient'")
-    parser.add_argument("--max-elements", type=int, default=2**62, help="leave out samples with a larger tensor")
+    parser.add_argument("--only", default="", help="a pattern for names such as 'softmax torch jit bfloat16 method'")
+    parser.add_argument("--shard", default="0/1", help="i/n takes every n-th job, from the i-th on")
+    parser.add_argument("--samples", type=int, default=3, help="for each of PyTorch's jobs")
+    parser.add_argument("--pick", type=int, help="run only this many jobs, which the seed chooses")
+    parser.add_argument("--seed", type=int, default=0, help="another one picks other samples of PyTorch's")
+    parser.add_argument("--interpret", action="store_true", help="evaluate each fusion with ATen, and build no kernel")
     parser.add_argument("--worker", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.worker:
@@ -72,27 +81,33 @@ def work(options):
 
     import thunder_fuser
 
-    from . import samples
+    from . import thunder_samples, torch_jobs
 
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    jobs = [job for job in samples.jobs(device) if re.search(options.only, job.name)]
-    machine = torch.cuda.get_device_name() if device == "cuda" else "the emulator"
-    run = {"machine": machine, "only": options.only, "jobs": [job.name for job in jobs]}
+    index, shards = map(int, options.shard.split("/"))
+    all_jobs = [*torch_jobs.jobs(device), *thunder_samples.jobs(device)]
+    jobs = [job for job in all_jobs if re.search(options.only, job.name)]
+    machine = "the interpreter" if options.interpret else "the emulator" if device == "cpu" else None
+    every = Counter(job.name.split(" ", 1)[1] for job in all_jobs)
+    jobs = (random.Random(options.seed).sample(jobs, options.pick) if options.pick else jobs)[index::shards]
+    run = {"machine": machine or torch.cuda.get_device_name(), "every": every, "jobs": [job.name for job in jobs]}
     (options.folder / "run.json").write_text(json.dumps(run))
     gc.freeze()  # Tracing makes much garbage, and each collection would otherwise go through all of torch.
-    with thunder_fuser.options(enable="emulator" * (device == "cpu"), disable="parallel_compile"):
+    with (
+        thunder_fuser.options(enable="emulator" if device == "cpu" else "", disable="parallel_compile"),
+        torch_jobs.interpreted() if options.interpret else nullcontext(),
+    ):
         for job in jobs:
             try:
                 file = (options.folder / "jobs" / job.name).open("x")
             except FileExistsError:
                 continue
             verdicts, started, is_broken = [], time.monotonic(), False
-            for number, sample in enumerate(job.samples(device)):
-                if samples.size_of(sample) <= options.max_elements:
-                    verdicts.append([number, *samples.judge(job, sample, device)])
-                    if is_broken := verdicts[-1][1] in OUTCOMES[3:] and device == "cuda" and _is_context_broken(torch):
-                        verdicts[-1][1] = "failed"
-                        break
+            for verdict in job.verdicts(device, options.samples, options.seed):
+                verdicts.append(list(verdict))
+                if is_broken := device == "cuda" and _is_context_broken(torch):
+                    verdicts[-1][1:] = "failed", False, f"the CUDA context is broken. {verdict[-1]}"
+                    break
             with file:
                 json.dump({"seconds": time.monotonic() - started, "verdicts": verdicts}, file)
             if is_broken:
@@ -114,35 +129,51 @@ def report(folder):
         return "No worker started.", False
     run = json.loads((folder / "run.json").read_text())
     done = {path.name: json.loads(path.read_text()) for path in folder.glob("jobs/*") if path.stat().st_size}
-    counts, fusible, reasons = defaultdict(Counter), Counter(), defaultdict(lambda: defaultdict(list))
-    for name in (name for name in run["jobs"] if name in done):
-        op, kind = name.split(" ", 1)
-        for number, outcome, should_fuse, reason in done[name]["verdicts"]:
-            counts[kind][outcome] += 1
-            fusible[outcome] += should_fuse
-            if outcome in OUTCOMES[3:] or (should_fuse and outcome != "fused"):
-                pattern = re.sub(r"(?<![a-z\d])-?\d[\d.e+-]*", "N", reason)[:70]
-                reasons[outcome][op, pattern].append((f"{kind} #{number}", reason))
-    counts["all"] = sum(counts.values(), Counter())
+    names = [name for name in run["jobs"] if name in done]
     missing = [name for name in run["jobs"] if name not in done]
-    lines = [f"# Thunder's OpInfos on {run['machine']}", ""]
-    lines += [f"{len(run['jobs']) - len(missing)} of {len(run['jobs'])} jobs done, in", ""]
-    lines[-2] += f" {sum(job['seconds'] for job in done.values()):.0f} seconds of all workers together."
-    lines += [f"Not done: {', '.join(missing[:12])}{', ...' * (len(missing) > 12)}", ""] * bool(missing)
-    lines += ["| Samples | " + " | ".join(OUTCOMES) + " |", "|---" * (len(OUTCOMES) + 1) + "|"]
+    seconds = sum(done[name]["seconds"] for name in names)
+    lines = [f"# OpInfos on {run['machine']}", ""]
+    lines += [f"{len(names)} of {len(run['jobs'])} jobs done, in {seconds:.0f} seconds of all workers together.", ""]
+    if missing:
+        lines += [f"Not done: {', '.join(missing[:12])}{', ...' * (len(missing) > 12)}", ""]
+    counts, fusible, reasons = defaultdict(Counter), Counter(), defaultdict(lambda: defaultdict(list))
+    for name in names:
+        op, kind = name.split(" ", 1)
+        outcomes = [outcome for _, outcome, _, _ in done[name]["verdicts"]]
+        # PyTorch's are counted by op, with the worst outcome of its samples, and Thunder's by sample.
+        counts[kind].update([max(outcomes, key=OUTCOMES.index, default="invalid")] if "torch " in kind else outcomes)
+        for number, outcome, should_fuse, reason in done[name]["verdicts"]:
+            fusible[outcome] += should_fuse
+            if outcome in OUTCOMES[-3:] or (should_fuse and outcome != "fused"):
+                pattern = re.sub(r"(?<![a-z\d])-?\d[\d.e+-]*", "N", reason)[:40]
+                reasons[outcome][op, pattern].append((f"{kind} #{number}", reason))
+    lines += ["| Jobs | " + " | ".join(OUTCOMES) + " |", "|---" * (len(OUTCOMES) + 1) + "|"]
     lines += [f"| {kind} | " + " | ".join(str(row[o]) for o in OUTCOMES) + " |" for kind, row in counts.items()]
-    total = sum(fusible.values())
-    lines += ["", f"Of {total} samples with only elementwise, shape, indexing and reduction prims,"]
-    lines[-1] += f" {fusible['fused']} are fused: {fusible['fused'] / max(total, 1):.1%}."
-    has_lost_fusions = not run["only"] and not missing and fusible["fused"] < LEAST_FUSED * total
-    if has_lost_fusions:
-        lines.append(f"That is too few: at least {LEAST_FUSED:.0%} must be.")
+    if total := fusible.total():
+        lines += ["", f"Of {total} samples of Thunder's with only elementwise, shape, indexing and reduction prims,"]
+        lines[-1] += f" {fusible['fused']} are fused: {fusible['fused'] / total:.1%}."
+    jobs_done = Counter(name.split(" ", 1)[1] for name in names)
+    whole = {kind for kind, count in run["every"].items() if jobs_done[kind] == count}
+    shortfalls = list(_shortfalls(counts, fusible, whole, run["every"]))
+    lines += ["", *shortfalls] if shortfalls else []
     for outcome in (outcome for outcome in reversed(OUTCOMES) if outcome in reasons):
         lines += ["", f"## {outcome}", "", "| Op | Samples | First | Reason |", "|---|---|---|---|"]
         for (op, _), cases in sorted(reasons[outcome].items()):
-            reason = cases[0][1].replace("|", "/")[: 240 if outcome == "failed" else 130]
+            reason = cases[0][1].replace("|", "/")[: 400 if outcome == "failed" else 130]
             lines.append(f"| {op} | {len(cases)} | {cases[0][0]} | {reason} |")
-    return "\n".join(lines) + "\n", not (missing or counts["all"]["failed"] or has_lost_fusions)
+    return "\n".join(lines) + "\n", not (missing or "failed" in reasons or shortfalls)
+
+
+def _shortfalls(counts, fusible, whole, kinds):
+    """A floor holds only for a kind of job that has been run for every op."""
+    thunders = {kind for kind in kinds if kind.startswith("thunder")}
+    if thunders <= whole and fusible["fused"] < LEAST_FUSED * fusible.total():
+        yield f"That is too few: at least {LEAST_FUSED:.0%} must be."
+    for kind in sorted(kind for kind in whole if kind.endswith("float32 function")):
+        if counts[kind]["fused"] < LEAST_FUSED_OPS:
+            yield f"{kind}: at least {LEAST_FUSED_OPS} ops must be fused."
+        if counts[kind]["raises"] > MOST_RAISING_OPS:
+            yield f"{kind}: at most {MOST_RAISING_OPS} ops may raise."
 
 
 if __name__ == "__main__":

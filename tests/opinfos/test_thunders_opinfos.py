@@ -10,11 +10,10 @@ from thunder.extend import FUEL_LEVEL
 from thunder_fuser import fuser_ex
 
 from ..fuzz.budget import SEED
-from . import samples
+from . import thunder_samples as samples
 from .__main__ import report
 
 JOBS_PER_PASS = 16
-MAX_ELEMENTS = 5000  # The emulator takes seconds for the largest samples.
 # The whole suite has 73% and 96%. A sample of 100 may by chance fall this far below.
 LEAST_FUSED = 0.62
 LEAST_FUSED_OF_THE_FUSIBLE = 0.88
@@ -40,7 +39,11 @@ def test_a_sample_of_thunders_opinfos(device):
             rng = random.Random(f"{SEED} {dtype} {gradient}")
             jobs = [job for job in samples.jobs(device) if (job.dtype, job.gradient) == (dtype, gradient)]
             for job in rng.sample(jobs, JOBS_PER_PASS // (1 + gradient)):
-                small = [entry for entry in enumerate(job.samples(device)) if samples.size_of(entry[1]) <= MAX_ELEMENTS]
+                small = [
+                    entry
+                    for entry in enumerate(job.samples(device))
+                    if samples.size_of(entry[1]) <= samples.MOST_EMULATED
+                ]
                 if small:
                     yield job, *rng.sample(small, 1)[0]
 
@@ -53,7 +56,7 @@ def sample_of(name, device):
 
 
 def test_the_loss_of_a_fifth_of_the_fusions_is_caught(device):
-    job, sample = sample_of("tanh float32", device)
+    job, sample = sample_of("tanh thunder float32", device)
     fuser_ex.set_fuel(4)
     try:
         with pytest.raises(AssertionError, match="too few are fused"):
@@ -73,23 +76,25 @@ def scale_results(monkeypatch, ours, thunders):
 
 
 def test_a_wrong_value_that_thunder_shares_fails_unless_it_is_pinned(monkeypatch, device):
-    job, sample = sample_of("tanh float32", device)
+    job, sample = sample_of("tanh thunder float32", device)
     scale_results(monkeypatch, ours=2, thunders=2)
     assert samples.judge(job, sample, device)[0] == "failed"
     monkeypatch.setitem(samples.KNOWN_THUNDER_FAULTS, "planted", lambda job, sample: True)
-    assert samples.judge(job, sample, device)[::2] == ("thunder", "planted")
+    assert samples.judge(job, sample, device)[::2] == ("excused", "planted")
 
 
 def test_a_pinned_fault_excuses_no_other_wrong_value_than_thunders(monkeypatch, device):
     scale_results(monkeypatch, ours=2, thunders=3)
     monkeypatch.setitem(samples.KNOWN_THUNDER_FAULTS, "planted", lambda job, sample: True)
-    assert samples.judge(*sample_of("tanh float32", device), device)[0] == "failed"
+    assert samples.judge(*sample_of("tanh thunder float32", device), device)[0] == "failed"
 
 
 @pytest.mark.parametrize(("declined", "is_clean"), [(4, True), (6, False)])
 def test_a_whole_run_fails_if_it_fuses_too_little(declined, is_clean, tmp_path):
     verdicts = [[number, "declined" if number < declined else "fused", True, ""] for number in range(100)]
     (tmp_path / "jobs").mkdir()
-    (tmp_path / "jobs" / "tanh float32").write_text(json.dumps({"seconds": 1, "verdicts": verdicts}))
-    (tmp_path / "run.json").write_text(json.dumps({"machine": "a card", "only": "", "jobs": ["tanh float32"]}))
+    (tmp_path / "jobs" / "tanh thunder float32").write_text(json.dumps({"seconds": 1, "verdicts": verdicts}))
+    (tmp_path / "run.json").write_text(
+        json.dumps({"machine": "a card", "every": {"thunder float32": 1}, "jobs": ["tanh thunder float32"]})
+    )
     assert report(tmp_path)[1] == is_clean

@@ -27,6 +27,8 @@ FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 PASSES = [(dtype, gradient) for dtype in FLOATS[:2] for gradient in (False, True)]
 PASSES += [(torch.int64, False), (torch.bool, False), (torch.float16, False), (torch.float16, True)]
 
+MOST_EMULATED = 5000  # Elements. The emulator takes seconds for the largest samples.
+
 _BOOKKEEPING = ("unpack", "check", "python", "shallow_copy", "update_aliases", "shape")
 _OTHER_FUSIBLE_KINDS = {"convert_element_type", "where", "clone", "full", "iota", "cat", "pad", "flip", "stride_order"}
 _OTHER_FUSIBLE_KINDS |= {"take", "gather", "take_along_axis", "embedding", "argmax", "argmin", "lerp", "frexp"}
@@ -54,6 +56,12 @@ class Job:
         for sample in self.op.sample_inputs(device, dtypes.to_dtype(self.dtype), requires_grad=self.gradient):
             yield sample.remove_singularities(self.op, 1e-2).set_comparator(sample.comp) if self.gradient else sample
 
+    def verdicts(self, device, count, seed=0):
+        """For every sample, whatever the count: its number, the outcome, whether it should fuse, and a reason."""
+        for number, sample in enumerate(self.samples(device)):
+            if device == "cuda" or size_of(sample) <= MOST_EMULATED:
+                yield number, *judge(self, sample, device)
+
     @cache  # noqa: B019
     def directives(self, device):
         """Thunder's skips and tolerances for every executor. Those for one executor alone are not ours."""
@@ -68,7 +76,7 @@ def jobs(device) -> Iterator[Job]:
             applies = dtypes.to_dtype(dtype) in op.dtypes() and devices.to_device(device).devicetype in op.devicetypes()
             if applies and (op.supports_grad or not gradient):
                 name = op.name + "'" * names[:at].count(op.name)
-                yield Job(f"{name} {str(dtype)[6:]}{' gradient' * gradient}", op, dtype, gradient)
+                yield Job(f"{name} thunder {str(dtype)[6:]}{' gradient' * gradient}", op, dtype, gradient)
 
 
 def tensors_in(tree):
@@ -82,7 +90,7 @@ def size_of(sample):
 def judge(job, sample, device):
     """(outcome, whether its prims are all of the kinds that should fuse, reason).
 
-    The outcomes are: fused, with no work left to torch; partly fused; declined; failed; thunder, for a known fault of
+    The outcomes are: fused, with no work left to torch; partly fused; declined; failed; excused, for a known fault of
     Thunder's; and invalid, where eager rejects the sample or Thunder's own suite skips it.
     """
     for directive in job.directives(device):
@@ -105,7 +113,7 @@ def judge(job, sample, device):
             _check(job, sample, device, reference, expected, actual)
         except Exception as error:
             fault = _known_thunder_fault(job, sample, actual)
-            return ("thunder", False, fault) if fault else ("failed", False, _reason(error))
+            return ("excused", False, fault) if fault else ("failed", False, _reason(error))
     left = why_unfused(compiled)
     outcome = "declined" if not fusions(compiled) else "partly fused" if left else "fused"
     # A few samples ignore the device that they are asked for.
