@@ -391,11 +391,7 @@ def cuda_graph_host_work(device):
     assert regions and all(x.device.type == "cuda" for region in regions for x in region.flat_proxy_args)
 
 
-# Torch's definitions now give what these did, so no program fails without them.
-NEEDLESS = ("fx_dtypes", "fx_unknown_factories", "missing_methods", "tensors_in_lists")
-
-
-@pytest.mark.parametrize("name", [name for name in PATCHES if name not in NEEDLESS])
+@pytest.mark.parametrize("name", PATCHES)
 def test_the_fault_shows_only_without_its_patch(name, device):
     """Where the second half fails, Thunder has been mended and the patch can go."""
     PROGRAMS[name](device)

@@ -31,7 +31,7 @@ from ..tracing.checkpoints import CHECKPOINT
 from ..tracing.composite_calls import CALLS, is_ours
 from ..tracing.fx_transforms import transformed_nodes
 from ..tracing.fx_writes import Piece
-from ..tracing.lookasides import PRODUCTS, lookasides
+from ..tracing.lookasides import PRODUCTS
 from ..tracing.rewrites import REWRITES
 from .registry import Hook, Patch
 
@@ -70,10 +70,6 @@ def _on_support(replacement: Callable[..., tuple[bool, Any]]) -> Hook:
 def _assume_our_executors(split: Split, *args: Any) -> Any:
     with assuming(_executors(args[-1])):
         return split(*args)
-
-
-def _convert_results(split: Split, graph: fx.GraphModule, jit: Compiler, *rest: Any) -> Any:
-    return split(graph, lambda piece, **options: jit(fx_graphs.with_eager_dtypes(piece), **options), *rest)
 
 
 def _spell_out_sequences(split: Split, graph: fx.GraphModule, *rest: Any) -> Any:
@@ -156,14 +152,6 @@ def _with_transforms(find: Callable[..., set[fx.Node]], graph: fx.GraphModule) -
     return set(nodes)
 
 
-def _refuse_unknown_factories(is_supported: Callable[..., Any], node: fx.Node, options: Options) -> tuple[bool, Any]:
-    """Thunder's trial passes any builtin that does not raise, and one that takes no tensor just runs."""
-    is_known = node.target in TRACED_AS or node.target in lookasides()
-    if not is_known and getattr(node.target, "__qualname__", "").startswith("_VariableFunctions"):
-        return _refused(node, "Thunder does not know this function")
-    return is_supported(node, options)
-
-
 def _refuse_custom_functions(is_supported: Callable[..., Any], node: fx.Node, options: Options) -> tuple[bool, Any]:
     if node.target is torch.ops.higher_order.autograd_function_apply and "args_tensor_mask" not in node.kwargs:
         return _refused(node, "Thunder cannot trace one on this version of torch")
@@ -224,7 +212,7 @@ def _is_traced_by_us(node: fx.Node, target: Any) -> bool:
     if target is call_in_blocks:
         target = ATTENDING[cast(int, node.args[1])]
         return target in PRODUCTS and fits(PRODUCTS[target], node.args[2:], node.kwargs)
-    if _has_only_our_composite(node, target) or _gets_our_symbol(node, target):
+    if _gets_our_symbol(node, target):
         return True
     if target in PRODUCTS and fits(PRODUCTS[target], node.args, node.kwargs):
         return True
@@ -238,11 +226,6 @@ def _needs_autocast(node: fx.Node) -> bool:
     is_decomposed = target in NARROWING and not getattr(TRACED_AS.get(target), "is_prim", True)
     is_narrowed = is_decomposed or target in _AUTOCAST_PRODUCTS
     return is_narrowed and len({x.dtype for x in operands if isinstance(x, Tensor)}) > 1
-
-
-def _has_only_our_composite(node: fx.Node, target: Any) -> bool:
-    """Thunder has no decomposition for the call, but a composite of ours takes it."""
-    return getattr(TRACED_AS.get(target), "is_prim", False) and _has_our_composite(node, target)
 
 
 def _has_our_composite(node: fx.Node, target: Any) -> bool:
@@ -329,13 +312,6 @@ PATCHES = (
         relies_on=(*_SPLIT, "dynamo/utils.py:checkpoint_converter"),
     ),
     Patch(
-        "fx_dtypes",
-        fault="Inductor misreads a tensor whose dtype in Thunder is not eager's.",
-        remedy="converts each piece's results to eager's dtypes",
-        hooks=(on_split(_convert_results),),
-        relies_on=_SPLIT,
-    ),
-    Patch(
         "fx_sequences",
         fault="thunderfx cuts a graph at each call that reads a `torch.Size`, and fails if one passes between pieces.",
         remedy="passes the elements of each sequence, so that a piece takes and returns only tensors and numbers",
@@ -390,13 +366,6 @@ PATCHES = (
         remedy="gives each to Inductor whole",
         hooks=(Hook("thunder.dynamo.splitter:get_nodes_in_unsupported_ctx_regions", _with_transforms),),
         relies_on=(*_SPLIT, "dynamo/utils.py:get_nodes_in_unsupported_ctx_regions"),
-    ),
-    Patch(
-        "fx_unknown_factories",
-        fault="thunderfx takes factories that Thunder lacks, such as `eye` and `linspace`, and then hangs.",
-        remedy="gives them to Inductor",
-        hooks=(_on_support(_refuse_unknown_factories),),
-        relies_on=_SUPPORT,
     ),
     Patch(
         "fx_writes_from_outside",

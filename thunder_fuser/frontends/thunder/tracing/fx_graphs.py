@@ -59,23 +59,6 @@ def differentiable_results(piece: fx.GraphModule) -> list[bool]:
     return [example.grad_fn is not None for example in examples if isinstance(example, Tensor)]
 
 
-def with_eager_dtypes(piece: fx.GraphModule) -> fx.GraphModule:
-    """Inductor compiles the next piece for eager's dtypes, and would misread the memory of any other."""
-    (output,) = piece.graph.find_nodes(op="output")
-    examples = {node: node.meta.get("example_value") for node in output.all_input_nodes}
-    results = {node: example for node, example in examples.items() if isinstance(example, Tensor)}
-    with piece.graph.inserting_before(output):
-        if last_grad_mode(piece) is False and any(example.requires_grad for example in results.values()):
-            # The piece ends inside a no_grad block, where a conversion would cut off the gradient of all before it.
-            piece.graph.call_function(_set_grad_enabled, (True,))
-        for result, example in results.items():
-            converted = piece.graph.call_method("to", (result, example.dtype))
-            converted.meta.update(result.meta)
-            output.replace_input_with(result, converted)
-    recompile(piece)
-    return piece
-
-
 def last_grad_mode(module: fx.GraphModule) -> bool | None:
     """The grad mode that the graph ends in, or None if it never sets one."""
     switches = module.graph.find_nodes(op="call_function", target=_set_grad_enabled)
