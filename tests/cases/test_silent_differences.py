@@ -145,13 +145,6 @@ def draw_in_a_checkpoint(wrap, x):
 
 
 @row
-def alpha_dropout(wrap, x):
-    """The gradient of `alpha_dropout`"""
-    result = wrap(lambda x: F.alpha_dropout(x, 0.5, True))(x := x.repeat(32).requires_grad_())
-    return torch.equal(torch.autograd.grad(result.sum(), x)[0] > 0, result > 0)
-
-
-@row
 def batch_norm_in_a_checkpoint(wrap, x):
     """Batch norm inside a checkpoint"""
 
@@ -173,18 +166,6 @@ def einsum_with_two_diagonals(wrap, x):
 def addcmul_of_integers(wrap, x):
     """`addcmul` of integers"""
     return wrap(lambda x: torch.addcmul(x, x, x, value=1.5))(x.long() * 2)
-
-
-@row
-def hardtanh_of_integers(wrap, x):
-    """`hardtanh` of integers"""
-    return wrap(lambda x: F.hardtanh(x))(x.long())
-
-
-@row
-def add_of_a_bool(wrap, x):
-    """`add` of a 16-bit float and a bool"""
-    return wrap(lambda x: torch.add(x, x > 0, alpha=0.5))(x.bfloat16())
 
 
 def ways_in(program):

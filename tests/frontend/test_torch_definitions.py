@@ -34,6 +34,7 @@ FUSED = [
     # Its result has another type, or does not require grad.
     "torch.atleast_2d([A[0] * 2, B])", "torch.arange(0, device=A.device) * 2", "A.floor()", "A.clone().zero_()",
     "F.hardtanh(INDEX * 2, 1.0, 3.0)", "F.threshold(-INDEX, -0.5, 7)", "torch.copysign(A, -0.0)",
+    "torch.add(DATA.bfloat16(), DATA > 0, alpha=0.5)",
     # It updates copies of the statistics.
     "F.instance_norm(IMAGE, DATA[:, 0], DATA.abs()[:, 1])",
     # Results have names, or are constants.
