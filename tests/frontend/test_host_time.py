@@ -5,6 +5,7 @@ import sys
 import pytest
 import thunder
 import torch
+from torch.autograd import forward_ad
 
 from tests.backend.support import backend
 from thunder_fuser import fusions
@@ -137,3 +138,13 @@ def test_each_compiled_function_has_its_own_last_call(device):
             first(x, twice), second(x, not twice)
             sums = [any(node.op == "sum" for node in fusions(each)[0].graph.nodes) for each in (first, second)]
             assert sums == [not twice, twice]
+
+
+def test_the_backend_refuses_a_tangent_in_any_call(device):
+    compiled, x = backend(lambda x: x.sin()), randn(device, 4, grad=False)
+    for _ in range(3):
+        compiled(x)
+    with forward_ad.dual_level():
+        torch.testing.assert_close(compiled(x), x.sin())
+        with pytest.raises(NotImplementedError, match="forward-mode"):
+            compiled(forward_ad.make_dual(x, torch.ones_like(x)))

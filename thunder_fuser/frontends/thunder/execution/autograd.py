@@ -7,27 +7,14 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
-from torch.autograd import Function, forward_ad
+from torch.autograd import Function
 from torch.utils._pytree import tree_leaves
 
+from ...tangents import refuse_tangents
 from .tape import Tape
 
 if TYPE_CHECKING:
     from ..result_links import ResultLinks
-
-
-def is_forward_mode() -> bool:
-    return forward_ad._current_level >= 0
-
-
-def refuse_tangents(*values: object) -> None:
-    if is_forward_mode() and any(
-        isinstance(x, Tensor) and forward_ad.unpack_dual(x).tangent is not None for x in values
-    ):
-        raise NotImplementedError(
-            "thunder_fuser does not support forward-mode differentiation, and would drop the tangent of an input. "
-            "Call the function without compiling it, or detach that input."
-        )
 
 
 def _may_lead_here(saved: object) -> bool:

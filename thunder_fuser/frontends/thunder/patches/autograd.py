@@ -14,8 +14,9 @@ from thunder.core.prims import PrimIDs
 from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx
 
+from ...tangents import is_forward_mode, refuse_tangents
 from ..aliases import written_by
-from ..execution.autograd import connect, is_forward_mode, refuse_tangents
+from ..execution.autograd import connect
 from ..execution.nans import CheckedTrace
 from ..inspection import fusions_in
 from ..internals import DETACH, thunders_gradient
