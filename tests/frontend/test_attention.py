@@ -75,6 +75,17 @@ def test_grouped_heads_are_not_copied(fn, device):
     assert "fusion" not in work(jitted, backward=True)
 
 
+def test_nor_is_a_cache_in_inference(device):
+    def fn(q, cache):
+        return sdpa(q, repeat_kv(cache.mul_(2)), repeat_kv(cache))
+
+    jitted, args = jit(fn), heads(device, key=2)[:2]
+    with torch.no_grad():
+        torch.testing.assert_close(jitted(*copies(args)), fn(*copies(args)), rtol=1e-3, atol=1e-3)
+    (call,) = (b for b in thunder.last_traces(jitted)[-1].bound_symbols if b.sym.name.endswith("attention"))
+    assert call.args[1].shape[1] == call.args[2].shape[1] == 2
+
+
 @pytest.mark.parametrize(
     ("build", "has_mask", "is_causal"),
     [

@@ -48,10 +48,15 @@ def _recent_producer(value: TensorProxy) -> BoundSymbol | None:
     return None
 
 
+def _stops_gradient(x: TensorProxy) -> bool:
+    """Under `no_grad` every result has this tag, and then there is no gradient to stop."""
+    return ProxyTag.DETACHED_AUTOGRAD_GRAPH in x.tags and grad_mode.is_grad_enabled()
+
+
 def _unrepeated(x: TensorProxy) -> Callable[[], TensorProxy] | None:
     """If `x` only repeats each head of another tensor, a function that traces that tensor."""
     maker = _recent_producer(x)
-    if maker is None or x.ndim != 4 or not is_static(x) or ProxyTag.DETACHED_AUTOGRAD_GRAPH in x.tags:
+    if maker is None or x.ndim != 4 or not is_static(x) or _stops_gradient(x):
         return None
     batch, heads, *inner = shape_of(x)
     if maker.sym is ltorch.repeat_interleave and maker.args[0].ndim == 4:
@@ -62,7 +67,7 @@ def _unrepeated(x: TensorProxy) -> Callable[[], TensorProxy] | None:
     if expansion.sym is not ltorch.expand or expansion.args[0].ndim != 5:
         return None
     source, groups = expansion.args[0], shape_of(expansion.args[0])[1]
-    if not 0 < groups < heads or ProxyTag.DETACHED_AUTOGRAD_GRAPH in expansion.output.tags:
+    if not 0 < groups < heads or _stops_gradient(expansion.output):
         return None
     shapes = (batch, groups, 1, *inner), (batch, groups, heads // groups, *inner)
     return (lambda: ltorch.squeeze(source, 2)) if (shape_of(source), shape_of(expansion.output)) == shapes else None
