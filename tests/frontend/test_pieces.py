@@ -59,6 +59,14 @@ def test_each_piece_is_named_with_its_op_and_line(device):
     assert second.startswith(f"piece 2 of graph 0 went to Inductor: kaiser_window at {__file__}:{line + 1} ")
 
 
+def test_a_single_call_of_a_library_cuts_nothing(device):
+    def fn(x):
+        return torch.histc(x.detach().sin(), 4, -1, 1) * torch.linalg.matrix_exp(x.cos()).sum()
+
+    compiled = assert_matches_eager(fn, randn(device, 3, 3), wrap=fx, rtol=1e-3, atol=1e-3)
+    assert not any("Inductor" in reason for reason in why_unfused(compiled))
+
+
 def test_a_checkpoint_is_named_with_the_op_inside_it_though_nothing_was_fused(device):
     def body(x):
         return cut(x.sin())

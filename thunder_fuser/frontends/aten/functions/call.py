@@ -19,6 +19,7 @@ from ..internals.tracing import (
     OpRecorder,
     apart_from_the_caller,
     faking,
+    has_decomposition,
     tree_flatten,
     tree_leaves,
     tree_unflatten,
@@ -162,6 +163,14 @@ class TorchCall:
     def bases(self) -> dict[int, int]:
         """For each output that may share an operand's memory, that operand. Contiguous ones allow the most views."""
         return self._seen.bases
+
+    @property
+    def is_library_call(self) -> bool:
+        """It is a single op of which no compiler would fuse a part, such as a histogram or a grouped matmul."""
+        if len(self._seen.ops) != 1 or not self.operands or self.bases or self.written:
+            return False
+        (op,) = self._seen.ops
+        return not ({torch.Tag.pointwise, torch.Tag.core} & {*op.tags} or has_decomposition(op))
 
     @cached_property
     def is_always_view(self) -> bool:

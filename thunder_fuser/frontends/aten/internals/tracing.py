@@ -11,7 +11,7 @@ from typing import Any
 import sympy
 import torch
 from torch import Tensor, fx
-from torch._decomp import _core_aten_decompositions_post_autograd, get_decompositions
+from torch._decomp import _core_aten_decompositions_post_autograd, decomposition_table, get_decompositions
 from torch._guards import TracingContext, tracing
 from torch._ops import OpOverload as OpOverload
 from torch._ops import OpOverloadPacket as OpOverloadPacket
@@ -31,6 +31,10 @@ BUILTINS = (torch._C._VariableFunctions, torch._C._nn, torch._C._linalg, torch._
 BUILTINS += (torch._C._sparse,)  # type: ignore[attr-defined, assignment]
 
 _local = threading.local()
+
+
+def has_decomposition(op: Any) -> bool:
+    return op in decomposition_table
 
 
 def decompositions(extra: Iterable[Any]) -> dict[Any, Callable[..., Any]]:

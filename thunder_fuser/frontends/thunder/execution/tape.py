@@ -69,11 +69,9 @@ class Tape:
     def gradients(self, cotangent: Tensor) -> tuple[Tensor, ...]:
         result, leaves = self._result, self.leaves
         if result is None:
-            raise RuntimeError(
-                "attention's saved tensors were freed by an earlier backward; pass retain_graph=True to it"
-            )
+            raise RuntimeError("the saved tensors were freed by an earlier backward; pass retain_graph=True to it")
         if self._is_stale:
-            raise RuntimeError("a tensor that attention's backward needs has been modified by an inplace operation")
+            raise RuntimeError("a tensor that the backward needs has been modified by an inplace operation")
         keep = self.is_captured or torch._C._autograd._get_current_graph_task_keep_graph()
         if not keep:
             self._result, self.leaves = None, []

@@ -79,14 +79,14 @@ def _build_named(build: Callable[..., Any], wrapped: Any) -> Any:
 def _keep_what_we_fuse(is_supported: Callable[..., Any], node: fx.Node, options: dict[str, Any]) -> tuple[bool, Any]:
     if node.target not in TRACED_AS and getattr(node.target, "__qualname__", "").startswith("_VariableFunctions"):
         # Thunder's trial would pass any such function that takes no tensor, by running it.
-        if not (is_fused := _is_fused_as_in_torch(node)):
+        if not (stays := _stays_as_in_torch(node)):
             split_reasons.note(node, "Thunder does not know this function")
-        return is_fused, None
+        return stays, None
     verdict = is_supported(node, options)
-    return (True, None) if not verdict[0] and _is_fused_as_in_torch(node) else verdict
+    return (True, None) if not verdict[0] and _stays_as_in_torch(node) else verdict
 
 
-def _is_fused_as_in_torch(node: fx.Node) -> bool:
+def _stays_as_in_torch(node: fx.Node) -> bool:
     function = function_of(node)
     if function is getattr(operator, name := getattr(function, "__name__", ""), None):
         function = getattr(Tensor, f"__{name.strip('_')}__", None)
@@ -99,7 +99,7 @@ def _is_fused_as_in_torch(node: fx.Node) -> bool:
         examples: list[Any] = []
         fx.map_arg((node.args, node.kwargs), lambda operand: examples.append(operand.meta.get("example_value")))
         tracked = [x.requires_grad for x in examples if isinstance(x, Tensor)]
-        return len(tracked) == len(site.operands) and site.is_fused(tracked)
+        return len(tracked) == len(site.operands) and site.needs_no_other_compiler(tracked)
     except Exception:  # It reads data, or a size depends on data.
         return False
 
@@ -144,7 +144,7 @@ PATCHES = (
     Patch(
         "fx_torch_ops",
         fault="thunderfx cuts a graph at each op that Thunder lacks, or has only as a fallback to torch.",
-        remedy="keeps it in the graph if we fuse torch's definition of it",
+        remedy="keeps it in the graph if we fuse torch's definition of it, or if that is a single call of a library",
         hooks=(
             Hook(
                 "thunder.dynamo.splitter:is_node_supported_by_thunder",

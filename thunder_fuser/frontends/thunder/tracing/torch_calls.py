@@ -180,11 +180,13 @@ class Site:
         missed = set(given.values()) - reached - set(call.written if reached else ())
         return not missed or missed.isdisjoint(torch_symbols.differentiable(call))
 
-    def is_fused(self, tracked: Sequence[bool]) -> bool:
-        """Whether torch's form leaves no work to torch, if the operands require grad as given."""
+    def needs_no_other_compiler(self, tracked: Sequence[bool]) -> bool:
+        """Whether torch's form is fused, or has nothing to fuse, if the operands require grad as given."""
         call = self.definition(may_guess=False)
         if not call.outputs or call.makes_leaf:
             return False
+        if call.is_library_call:
+            return True
         if call.bases:
             is_view = call.is_always_view and isinstance(inlined(call, current_claims(), (), ()), Inlined)
             return is_view or len(call.same_as) == len(call.outputs)
