@@ -18,14 +18,6 @@ def cases_of(*modules):
 CASES = cases_of(traps, reported, programs)
 # Dynamo hands no backend a graph for a backward hook on one of torch's own modules, so all of it runs in eager.
 NEVER_TRACED = "case_module_backward_hook"
-# Thunder's definition of one op is wrong in each.
-WRONG_OPS = {
-    ("case_hstack_passes_gradients", "jit"),
-    ("case_gradient_of_the_infinity_norm", "jit"),
-    ("case_named_tuple_result", "jit"),
-    ("case_write_through_einsum_diagonal", "jit"),
-    ("case_write_through_einsum_diagonal", "thunderfx"),
-}
 # These may report under `thunder.jit`, and are right all the same.
 MENDED = {
     "case_buffer_is_rebound_each_call",
@@ -69,10 +61,9 @@ def fuel(amount):
 
 
 def marked(name, entry):
-    marks = [pytest.mark.xfail(strict=True)] if (name, entry) in WRONG_OPS else []
     # Inductor takes many seconds over each piece, and the ops of the other programs have suites of their own.
     is_slow = entry == "thunderfx" or (entry == "jit" and name in vars(programs) and name not in programs.MAY_REPORT)
-    return pytest.param(name, entry, marks=[*marks, pytest.mark.slow] if is_slow else marks)
+    return pytest.param(name, entry, marks=[pytest.mark.slow] if is_slow else [])
 
 
 @pytest.mark.parametrize(
