@@ -20,10 +20,6 @@ from .tally import PASSED
 from .tensors import random_layout, random_values
 
 EVALUATIONS = 32
-# Errors of Thunder's that none of our patches mends, by name. No other error is excused, and no wrong value is.
-KNOWN_THUNDER_FAULTS = {
-    "the gradient of a matmul with an empty operand": "^ZeroDivisionError: integer (division or )?modulo by zero$",
-}
 # The ops of the random programs, and of their gradients, that the backend may leave to torch.
 LEFT_TO_TORCH = re.compile(r"^(b?mm|addmm|mv|convolution(_backward)?) |has gaps between")
 
@@ -140,14 +136,8 @@ def judge(program, device, way="thunder"):
 
 def _through_thunder(program, calls, device):
     compiled = thunder.jit(function_of(program.source), executors=[fuser_ex])
-    for call in calls:
-        try:
-            actual = observe(compiled, call.program, call.seed, device, tracked=call.eager.tracked)
-        except Exception as error:
-            if name := _known_thunder_fault(error, call.program, call.seed, device):
-                return f"Thunder fails too: {name}"
-            raise
-        call.check(actual)
+    for call in (*calls, calls[0]):  # A trace's third call takes a whole launcher.
+        call.check(observe(compiled, call.program, call.seed, device, tracked=call.eager.tracked))
     assert fusions(compiled), "nothing was fused"
     fused, declined = count_work(compiled)
     return PASSED if fused >= declined else "mostly declined"
@@ -189,18 +179,6 @@ def _cause(error):
 
 
 WAYS = {"thunder": _through_thunder, "backend": _through_backend}
-
-
-def _known_thunder_fault(ours, program, seed, device):
-    """That Thunder fails alike is not enough: it also does wherever a patch of ours has stopped working."""
-    for name, pattern in KNOWN_THUNDER_FAULTS.items():
-        if re.search(pattern, _description(ours)):
-            try:
-                observe(thunder.jit(function_of(program.source), executors=[]), program, seed, device)
-            except Exception as thunders:
-                if _description(thunders) == _description(ours):
-                    return name
-    return None
 
 
 def _description(error):

@@ -14,7 +14,6 @@ from thunder_fuser import fuser_ex
 from thunder_fuser.fusion import Fusion
 from thunder_fuser.runtime.errors import FusionError
 
-from . import judge as judging
 from . import test_programs
 from .judge import judge
 from .programs import Input, RandomProgram
@@ -108,23 +107,10 @@ def raising(message):
     return fault
 
 
-@pytest.mark.parametrize(("ours", "thunders"), [("unknown", "unknown"), ("a known fault: 1", "a known fault: 2")])
-def test_an_error_is_excused_only_if_it_is_known_and_thunders_is_identical(ours, thunders, monkeypatch, device):
-    monkeypatch.setitem(judging.KNOWN_THUNDER_FAULTS, "planted", "a known fault")
-    replace_results(monkeypatch, raising(ours), raising(thunders))
-    with pytest.raises(ValueError, match=ours):
+def test_an_error_of_thunders_excuses_none_of_ours(monkeypatch, device):
+    replace_results(monkeypatch, raising("planted"), raising("planted"))
+    with pytest.raises(ValueError, match="planted"):
         judge(SOFTMAX, device)
-
-
-KNOWN_FAULTS = {
-    "the gradient of a matmul with an empty operand": "x.reshape(0, 1, 1) @ y",
-}
-
-
-@pytest.mark.parametrize("name", judging.KNOWN_THUNDER_FAULTS)
-def test_each_known_fault_of_thunders_is_still_there(name, device):
-    program = program_of(KNOWN_FAULTS[name], trains=True, x=((0,), f32), y=((1, 8), f32))
-    assert judge(program, device) == f"Thunder fails too: {name}"
 
 
 def test_the_loss_of_a_patch_is_not_put_down_to_thunder(monkeypatch, device):
