@@ -8,6 +8,7 @@ import io
 import os
 import re
 import tempfile
+import types
 import warnings
 from pathlib import Path
 
@@ -131,6 +132,30 @@ def unused_result(wrap, x):
     """A result that the loss does not use"""
     used, _ = wrap(lambda x: (x + 1, (x - 1).sqrt()))(x.requires_grad_())
     return torch.autograd.grad(used.sum(), x)
+
+
+@row
+def stored_statistic(wrap, x):
+    """A tensor that the function only stores"""
+
+    def forward(self, x):
+        self.statistic = (x - 1).sqrt()
+        return x + 1
+
+    return torch.autograd.grad(wrap(_module(forward))(x.requires_grad_()).sum(), x)
+
+
+@row
+def stored_object(wrap, x):
+    """The function stores a new object"""
+
+    def forward(self, x):
+        self.counts = types.SimpleNamespace(calls=0)
+        return x + 1
+
+    model = _module(forward)
+    before_and_after(wrap(model), lambda: setattr(model.counts, "calls", 1), x)
+    return model.counts.calls
 
 
 @row

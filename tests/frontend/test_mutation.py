@@ -428,3 +428,34 @@ def test_a_written_argument_that_the_backward_saves_is_freed_without_a_backward(
     del written
     gc.collect()
     assert memory() is None
+
+
+@pytest.mark.parametrize("write", [lambda total, y: total.add_(y), lambda total, y: total[:2].copy_(y[:2])])
+def test_a_tracked_value_in_a_running_total_does_not_tie_later_steps_to_it(write, device):
+    def fn(w, total):
+        y = w.sin()
+        write(total, y)
+        return y.sum()
+
+    def steps(function):
+        w, total = torch.ones(4, device=device, requires_grad=True), torch.zeros(4, device=device)
+        for _ in range(3):
+            function(w, total).backward()
+        return w.grad, total.detach()
+
+    torch.testing.assert_close(steps(compiled := jit(fn)), steps(fn))
+    assert fusions(compiled)
+
+
+def test_a_gradient_for_a_call_whose_backward_is_over_raises(device):
+    compiled, w = jit(lambda w, state: (w * state).tanh()), randn(device, 4)
+    state = compiled(w, randn(device, 4))
+    state.sum().backward()
+    with pytest.raises(RuntimeError, match="second time"):
+        compiled(w, state).sum().backward()
+
+
+def test_a_hook_on_the_jitted_module_may_read_its_own_numbers(device):
+    model, x, factor = torch.nn.Tanh(), randn(device, 4), 2.0
+    model.register_forward_hook(lambda module, args, result: result * factor)
+    assert_matches_eager(model, x)

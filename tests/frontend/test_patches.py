@@ -67,8 +67,10 @@ def aten_ops(device):
 
 @needs_its_patch
 def sparse_inputs(device):
+    sparse = torch.eye(2, device=device).to_sparse()
+    torch.testing.assert_close(jit(lambda x: x.sgn().to_dense().sin())(sparse), sparse.to_dense().sin())
     with pytest.raises(NotImplementedError, match="is_sparse"):
-        jit(lambda x: x.is_sparse)(torch.eye(2, device=device).to_sparse())
+        jit(lambda x: x.sgn().is_sparse)(sparse)
 
 
 @needs_its_patch

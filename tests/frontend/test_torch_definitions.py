@@ -236,3 +236,13 @@ def test_thunderfx_runs_a_factory_inside_a_checkpoint(device):
             lambda x: checkpoint(scaled, x, use_reentrant=False), randn(device, 4, 4), wrap=fx
         )
     assert why_unfused(compiled) == []
+
+
+def test_zeta_has_its_gradient(device):
+    x = randn(device, 4, grad=False).abs().add(1).requires_grad_()
+    results = (fn(x).sum() for fn in (jit(lambda x: torch.special.zeta(2.0, x)), lambda x: torch.special.zeta(2.0, x)))
+    torch.testing.assert_close(*(torch.autograd.grad(result, x) for result in results))
+
+
+def test_a_matmul_with_an_empty_operand_has_its_gradients(device):
+    assert_matches_eager(lambda x, y: x @ y.sin(), randn(device, 0, 1, 2), randn(device, 2, 8))

@@ -152,9 +152,9 @@ class TorchCall:
 
     def __call__(self, *operands: Any) -> list[Tensor]:
         outputs = self.pure(*operands)
-        if self.is_guess and [x.shape for x in outputs] != [kind.shape for kind in self.outputs]:
+        if self.is_guess and [(x.shape, x.dtype) for x in outputs] != [kind[:2] for kind in self.outputs]:
             raise NotImplementedError(
-                f"the shape that {self.name} returns depends on the data, which thunder.jit cannot trace. "
+                f"the shape or dtype that {self.name} returns depends on the data, which thunder.jit cannot trace. "
                 'Use thunderfx or torch.compile(fn, backend="thunder_fuser").'
             )
         return outputs
@@ -250,8 +250,15 @@ class TorchCall:
 
     def _run(self, operands: Sequence[Any]) -> Any:
         is_off = not self._autocast and not any(map(torch.is_autocast_enabled, ("cpu", "cuda")))
-        with nullcontext() if is_off else _autocasting(self._autocast):
+        with nullcontext() if is_off else _autocasting(self._autocast_for(operands)):
             return self._function(*operands)
+
+    def _autocast_for(self, operands: Sequence[Any]) -> Mapping[str, torch.dtype]:
+        """A sample is on the CPU, where it gets the autocast of the device that it stands for."""
+        for x, kind in zip(operands, self.operands, strict=True):
+            if isinstance(kind, TensorType) and x.device.type != kind.device.type:
+                return {"cpu": self._autocast[kind.device.type]} if kind.device.type in self._autocast else {}
+        return self._autocast
 
     def _observe(self, make: Make) -> _Observation:
         given = self.examples(make)

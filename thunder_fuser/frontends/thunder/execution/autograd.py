@@ -33,6 +33,7 @@ class _Call:
         links: ResultLinks,
     ) -> None:
         self._feeders = links.feeders
+        self.is_spent = False  # Its backward has run, and has freed what it saved.
         self._backward_fn, self._saved_other, self._returns_gradients = backward_fn, saved_other, returns_gradients
         self._tapes = [value for value in saved_other if isinstance(value, Tape)]
         self._kinds = [(x.shape, x.dtype, x.device) if isinstance(x, Tensor) else None for x in outputs]
@@ -53,6 +54,7 @@ class _Call:
         """Takes the saved tensors from autograd, so that the backward can free each after its last use."""
         *saved, link = ctx.saved_tensors
         ctx.maybe_clear_saved_tensors()
+        self.is_spent = not torch._C._autograd._get_current_graph_task_keep_graph()
         refuse_tangents(*cotangents)
         self.pending = [*saved, link], list(cotangents)
         return link
@@ -79,6 +81,28 @@ class _Call:
             # An optimizer skips a parameter without a gradient, but decays one whose gradient is zero.
             gradients = [None if at in unreached else x for at, x in enumerate(gradients)]
         return _NoDoubleBackward.apply(gradients, *sources) if sources else gradients
+
+
+def has_spent_history(x: object) -> bool:
+    """Whether a compiled call has made or written it, and that call's backward is over."""
+    return isinstance(x, Tensor) and getattr(getattr(x.grad_fn, "call", None), "is_spent", False) is True
+
+
+class _Spent(Function):
+    """Stands for such a history. Autograd would run it even for no gradient, since a call is one node."""
+
+    @staticmethod
+    def forward(ctx: Any, leaf: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)
+        return leaf.detach()
+
+    @staticmethod
+    def backward(ctx: Any, cotangent: Tensor | None) -> None:
+        if cotangent is not None:
+            raise RuntimeError(
+                "Trying to backward through the graph a second time: an input comes from a compiled call whose "
+                "backward has run. Detach it, or pass retain_graph=True to that backward."
+            )
 
 
 class _NoDoubleBackward(Function):
@@ -148,6 +172,8 @@ class CompiledCall(Function):
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
+        if ctx.call.is_spent and all(x is None for x in cotangents):
+            return (None,) * len(ctx.needs_input_grad)
         ctx.call.collect(ctx, cotangents[:-1])
         return None, None, None, None, *ctx.call.gradients()
 
@@ -162,6 +188,8 @@ class CompiledInputs(Function):
 
     @staticmethod
     def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, ...]:
+        if not hasattr(ctx.call, "pending"):  # The second node had nothing to hand on.
+            return (None,) * len(ctx.needs_input_grad)
         return None, None, *ctx.call.gradients()
 
 
@@ -184,6 +212,8 @@ class CompiledOutputs(Function):
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
+        if ctx.call.is_spent and all(x is None for x in cotangents):
+            return (None,) * len(ctx.needs_input_grad)
         link = ctx.call.collect(ctx, cotangents)
         return None, None, None, None, link.detach(), *[None] * (len(ctx.needs_input_grad) - 5)
 
@@ -207,6 +237,7 @@ def connect(
         tracked = {id(x) for at, x in enumerate(flat_output) if at not in links.constants}
         constants = [x for x in constants if id(x) not in tracked]
     with torch.enable_grad():  # The trace may have turned gradients on inside a caller's no_grad.
+        flat_args = [_Spent.apply(x.detach().requires_grad_()) if has_spent_history(x) else x for x in flat_args]
         if is_differentiable_outputs is not None:
             # Only tensors have a mark, since Thunder lists a number here only if it is not a constant of the trace.
             marked = zip((x for x in flat_output if isinstance(x, Tensor)), is_differentiable_outputs, strict=True)

@@ -12,6 +12,7 @@ from thunder.core import devices, dtypes
 from thunder.core.interpreter import WrappedValue, do_raise, wrap_const
 from thunder.core.proxies import TensorProxy, pyval
 
+from ..proxies import is_sparse
 from . import frames, queries, stand_ins, unfollowed
 from .guards import MISSING, Guards, Route, is_plain
 from .unfollowed import Problems
@@ -83,7 +84,9 @@ class Answers:
         if not (routes := self.routes_to(tensor)):
             if name in ("is_leaf", "grad_fn") and not queries.requires_grad(tensor):
                 return True if name == "is_leaf" else None
-            return {"is_leaf": False, "layout": torch.strided, "is_sparse": False}.get(name, MISSING)
+            may_be_sparse = is_sparse(tensor) or any(x.layout != torch.strided for x in self.inputs.values())
+            dense = {} if may_be_sparse else {"layout": torch.strided, "is_sparse": False}
+            return {"is_leaf": False, **dense}.get(name, MISSING)
         if name == "grad" and routes[0].value.is_leaf:
             self._ask_input(tensor, "({}.grad is None)")
         elif name in ("is_leaf", "layout", "is_sparse") or (name == "grad_fn" and routes[0].value.grad_fn is None):

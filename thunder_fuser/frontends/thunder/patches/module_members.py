@@ -20,6 +20,7 @@ from ..interpreter.guards import StaleTrace
 from .registry import Hook, Patch
 
 _OVERRIDES = ("_overrides_parameters", "_overrides_buffers")
+_OWN_FIELDS = {"training", *(name for name in vars(nn.Module()) if "hook" in name)}
 _KINDS = {
     PrimIDs.UNPACK_PARAMETER: "_parameters",
     PrimIDs.UNPACK_BUFFER: "_buffers",
@@ -105,9 +106,9 @@ def _read_members_directly(choose_executors: Callable[..., Any], trace: TraceCtx
                     module = step(prims.unpack_getitem, step(prims.unpack_attr, module, "_modules"), owner)
                 members = step(prims.unpack_attr, module, _KINDS[bsym.sym.id])
                 bsym = prims.unpack_getitem.bind(members, last, output=bsym.output)
-            elif bsym.sym.id is PrimIDs.UNPACK_ATTR and bsym.args[1] == "training" and bsym.args[0].name in models:
-                # The wrapper's `eval` gives it a flag of its own, which the model's `train` would not change.
-                bsym = prims.unpack_attr.bind(models[bsym.args[0].name], "training", output=bsym.output)
+            elif bsym.sym.id is PrimIDs.UNPACK_ATTR and bsym.args[1] in _OWN_FIELDS and bsym.args[0].name in models:
+                # The wrapper has hooks of its own, and its `eval` gives it a flag that the model's `train` would miss.
+                bsym = prims.unpack_attr.bind(models[bsym.args[0].name], bsym.args[1], output=bsym.output)
             elif bsym.sym.id is PrimIDs.RETURN and overrides:
                 direct.bound_symbols.append(python_call(require_no_overrides))
             direct.bound_symbols.append(bsym)

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from ..aliases import viewed_by, written_by
 from ..eager_aliases import returned_operands
+from ..execution.autograd import has_spent_history
 from ..executor_list import is_only_fuser
 from ..internals import is_in_place
 from ..interpreter.calls import python_call
@@ -115,6 +116,8 @@ class _NewHistory(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, written: Tensor, copy: Tensor) -> Tensor:
         ctx.mark_dirty(written)
+        ctx.set_materialize_grads(written._base is not None)
+        ctx.call = getattr(copy.grad_fn, "call", None)
         ctx.is_view = written._base is not None
         return written
 
@@ -127,6 +130,8 @@ class _NewHistory(torch.autograd.Function):
 def record_write(written: Tensor, copy: Tensor) -> None:
     # The backward may have saved the tensor already, and its values do not change again.
     if copy.requires_grad:
+        if written._base is None and has_spent_history(written):
+            written.detach_()
         with torch.enable_grad(), torch.autograd._unsafe_preserve_version_counter(written):
             _NewHistory.apply(written, copy)
 

@@ -33,9 +33,10 @@ is_signed is_sparse is_sparse_csr is_xla is_xpu itemsize layout nbytes ndimensio
 _DISTRUSTED = """
 copysign copysign_ index_add index_add_ index_copy index_copy_ index_put index_put_ interpolate isfinite isinf
 logical_and logical_or logical_xor max_pool1d scatter scatter_ scatter_add scatter_add_ threshold threshold_ tril_ triu_
+zeta
 """.split()  # noqa: SIM905
 DISTRUSTED = frozenset(
-    getattr(owner, name) for name in _DISTRUSTED for owner in (torch, Tensor, F) if hasattr(owner, name)
+    getattr(owner, name) for name in _DISTRUSTED for owner in (torch, torch.special, Tensor, F) if hasattr(owner, name)
 )
 
 
