@@ -69,7 +69,7 @@ def aten_ops(device):
 def sparse_inputs(device):
     sparse = torch.eye(2, device=device).to_sparse()
     torch.testing.assert_close(jit(lambda x: x.sgn().to_dense().sin())(sparse), sparse.to_dense().sin())
-    with pytest.raises(NotImplementedError, match="is_sparse"):
+    with pytest.warns(RuntimeWarning, match="taken to be dense"):
         jit(lambda x: x.sgn().is_sparse)(sparse)
 
 

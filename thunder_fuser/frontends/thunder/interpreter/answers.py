@@ -85,8 +85,9 @@ class Answers:
             if name in ("is_leaf", "grad_fn") and not queries.requires_grad(tensor):
                 return True if name == "is_leaf" else None
             may_be_sparse = is_sparse(tensor) or any(x.layout != torch.strided for x in self.inputs.values())
-            dense = {} if may_be_sparse else {"layout": torch.strided, "is_sparse": False}
-            return {"is_leaf": False, **dense}.get(name, MISSING)
+            if may_be_sparse and name in ("layout", "is_sparse"):
+                self._problems.note_of_user(unfollowed.SPARSITY)
+            return {"is_leaf": False, "layout": torch.strided, "is_sparse": False}.get(name, MISSING)
         if name == "grad" and routes[0].value.is_leaf:
             self._ask_input(tensor, "({}.grad is None)")
         elif name in ("is_leaf", "layout", "is_sparse") or (name == "grad_fn" and routes[0].value.grad_fn is None):

@@ -19,6 +19,7 @@ LOST_WRITE = "a change to an object from outside the function is not made in eac
 LOST_TENSOR_WRITE = "an assignment to an attribute of a tensor is lost"
 BACKWARD_HOOK = "a module's backward hook never runs. It is defined"
 STRIDES = "the strides of an intermediate are unknown, so it counts as contiguous"
+SPARSITY = "a tensor that the function makes is taken to be dense"
 MEMORY = "the address and the storage of a tensor are unknown, so the answer to this question is made up"
 MISSING_ATTRIBUTE = "a tensor seems to lack an attribute that it has in eager"
 DATA = "Python works with a number that depends on a tensor's data, and whose value is unknown while tracing"
