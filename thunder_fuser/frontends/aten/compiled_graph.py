@@ -10,13 +10,11 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from torch.autograd import forward_ad
-
 from ... import debug_options
 from ...diagnostics.program_dump import ProgramDump
 from ...program.passes import run_passes
 from ...runtime import activity
-from ..tangents import refuse_tangents
+from ..tangents import is_forward_mode, refuse_tangents
 from . import history
 from .graphs import Demand, Expander
 from .internals.aot import TracedGraph
@@ -52,7 +50,7 @@ class CompiledGraph:
 
     def forward(self, args: list[Any]) -> tuple[list[Any], Any]:
         """While Dynamo's hook is set, each call of a Python function is slow. So this path makes few of them."""
-        if forward_ad._current_level >= 0:
+        if is_forward_mode():
             refuse_tangents(*args)
         key = self._reader.key(args) if self._reader.places else ()
         known = self._by_key.get(key)
