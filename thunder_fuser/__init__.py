@@ -1,5 +1,6 @@
 """A fusion executor for Lightning Thunder, and a backend for torch.compile."""
 
+import gc
 import warnings
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -41,10 +42,16 @@ def _register_executor() -> None:
     from .diagnostics.versions import warn_of_untested_torch
 
     warn_of_untested_torch()
+    # What an import makes is no garbage, and a full collection with torch loaded would take as long as the rest.
+    was_collecting = gc.isenabled()
+    gc.disable()
     try:
         import_module(".executor", __name__)
     except Exception as error:  # This runs inside `import thunder`, which must work. Asking for `fuser_ex` raises it.
         warnings.warn(f"thunder_fuser could not register its executor: {error!r}", RuntimeWarning, stacklevel=2)
+    finally:
+        if was_collecting:
+            gc.enable()
 
 
 def _register_backend() -> None:
