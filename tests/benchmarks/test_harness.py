@@ -159,6 +159,7 @@ def test_model_targets():
     assert [met for _, met in verdicts(records)] == [True, False, True, True, True, True]
 
 
+@pytest.mark.slow
 def test_a_run_becomes_tables_and_a_chart(tmp_path, capsys, device):
     results, chart = tmp_path / "kernels.json", tmp_path / "chart.svg"
     options = ["--parts=yardstick,cache", "--only=rms_norm", "--runners=fuser", "--workers=1", f"--json={results}"]

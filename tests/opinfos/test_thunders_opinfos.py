@@ -33,6 +33,7 @@ def check_samples(chosen, device):
     assert fusible["fused"] >= LEAST_FUSED_OF_THE_FUSIBLE * fusible.total(), f"too few are fused: {fusible}"
 
 
+@pytest.mark.slow
 def test_a_sample_of_thunders_opinfos(device):
     def chosen():
         for dtype, gradient in samples.PASSES:

@@ -298,7 +298,8 @@ def test_a_forked_child_does_not_wait_for_its_parents_threads():
     assert os.waitpid(child, 0)[1] == 0
 
 
-@pytest.mark.parametrize("wrap", [jit, pytest.param(fx, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("wrap", [jit, fx])
 def test_a_transformer_plans_each_distinct_fusion_once(wrap, planned, device, monkeypatch):
     def identity(graph, layouts):
         return format_graph(graph), layouts
