@@ -146,6 +146,7 @@ def test_products_of_few_rows_join_the_region(rows, is_fused, wrap, device):
 
 
 @pytest.mark.parametrize("norm", [F.rms_norm, F.layer_norm], ids=lambda norm: norm.__name__)
+@pytest.mark.parametrize("wrap", [jit, backend], ids=["jit", "backend"])  # Sizes that change leave a layer to cuBLAS.
 def test_a_norm_between_layers_on_one_row_needs_no_kernel(norm, wrap, device):
     def fn(h, scale, gate, up, down):
         for _ in range(2):
