@@ -23,6 +23,7 @@ from ..ir.infer import Type, require
 from .statements import Call, Op, Statement, Value
 
 CONTIGUOUS = "contiguous"  # A layout of `lay_out`, beside those of `clone_like`.
+COPIES = ("clone", "clone_like", "contiguous", "lay_out")  # They keep their operand's shape and values.
 
 
 def _alias(x: Any) -> Type:

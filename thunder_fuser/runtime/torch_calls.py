@@ -102,6 +102,11 @@ def call_as_traced(function: Callable[..., Any], *args: Any) -> Any:
         torch._C._set_grad_enabled(had_gradients)
 
 
+def keeps_graph() -> bool:
+    """Whether the running backward has `retain_graph`."""
+    return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
 def is_capturing(device: torch.device) -> bool:
     if device.type != "cuda":
         return False

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .internals.aot import keeps_graph
+from ...runtime.torch_calls import keeps_graph
 
 
 class _Keep(torch.autograd.Function):

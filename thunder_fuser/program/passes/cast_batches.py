@@ -15,7 +15,7 @@ from ..ops import is_always_view, is_op
 from ..statements import Program, Statement, Value
 from ..storage import Storage
 
-# A larger cast takes longer than its launch on an H100, and its reader gains from finding it in L2.
+# An untimed estimate for an H100: a larger cast outlasts its launch, and its reader gains from finding it in L2.
 _MAX_BYTES = 8 * 2**20
 _MAX_CASTS = 256
 _EARLY_SHARE = 0.01  # Of the arguments' bytes, so many may be held for longer than their readers need them.

@@ -17,11 +17,11 @@ import torch
 from ...indexing.sizes import known_equal, upper
 from ...ir.graph import Shape
 from ..builder import ProgramBuilder
-from ..ops import CONTIGUOUS, is_torch_call
+from ..ops import CONTIGUOUS, COPIES, is_torch_call
 from ..statements import UNKNOWN_SIZE, Op, Operand, Program, Scalar, Statement, Value
 from ..storage import Storage
 
-_COPIES = ("alias", "clone", "clone_like", "contiguous", "lay_out")
+_COPIES = ("alias", *COPIES)
 
 
 @dataclass(frozen=True, eq=False)

@@ -230,8 +230,3 @@ def checkpoint_of(node: fx.Node) -> tuple[int | None, bool]:
     if policy in (CheckpointPolicy.PREFER_RECOMPUTE, CheckpointPolicy.MUST_RECOMPUTE):
         return identity or 0, True
     return identity, policy is None
-
-
-def keeps_graph() -> bool:
-    """Whether the running backward has `retain_graph`."""
-    return torch._C._autograd._get_current_graph_task_keep_graph()

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.autograd import Function
 from torch.utils._pytree import tree_leaves
 
+from ....runtime.torch_calls import keeps_graph
 from ...tangents import refuse_tangents
 from .tape import Tape
 
@@ -54,7 +55,7 @@ class _Call:
         """Takes the saved tensors from autograd, so that the backward can free each after its last use."""
         *saved, link = ctx.saved_tensors
         ctx.maybe_clear_saved_tensors()
-        self.is_spent = not torch._C._autograd._get_current_graph_task_keep_graph()
+        self.is_spent = not keeps_graph()
         refuse_tangents(*cotangents)
         self.pending = [*saved, link], list(cotangents)
         return link

@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge, saved_tensors_hooks
 
+from ....runtime.torch_calls import keeps_graph
+
 
 class Tape:
     """Under a checkpoint or other saved-tensor hooks, the graph holds no data of its own.
@@ -72,7 +74,7 @@ class Tape:
             raise RuntimeError("the saved tensors were freed by an earlier backward; pass retain_graph=True to it")
         if self._is_stale:
             raise RuntimeError("a tensor that the backward needs has been modified by an inplace operation")
-        keep = self.is_captured or torch._C._autograd._get_current_graph_task_keep_graph()
+        keep = self.is_captured or keeps_graph()
         if not keep:
             self._result, self.leaves = None, []
         if isinstance(result, Tensor) and not self.is_captured and (found := _from_one_node(result, leaves, cotangent)):

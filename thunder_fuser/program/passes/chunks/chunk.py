@@ -12,11 +12,11 @@ from ....indexing.sizes import known_equal
 from ....ir import Kind
 from ....ir.graph import NARROW_FLOATS
 from ...builder import ProgramBuilder
-from ...ops import has_kind
+from ...ops import COPIES, has_kind
 from ...statements import Call, Op, Operand, Product, Statement, Value
 from . import calls
 from .logits import End
-from .rows import KEEPING, MOVING, NotRowwise, Rows, require
+from .rows import MOVING, NotRowwise, Rows, require
 from .surroundings import Surroundings
 
 
@@ -136,7 +136,7 @@ class Chunk:
             is_its_row = rows.is_same(Rows(None, self._flow.wide[op.inputs[0]].cuts))
             require(self._flow.ends[op] is End.ROW_NUMBER and is_its_row, "a row needs the numbers of others")
             return self._row_end(op)
-        if op.name in KEEPING:
+        if op.name in COPIES:
             return self._value(op.inputs[0], rows)
         if has_kind(op, Kind.ELEMENTWISE):
             operands = [self._operand(x, rows) for x in op.operands]

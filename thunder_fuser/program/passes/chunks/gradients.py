@@ -9,14 +9,14 @@ import torch
 
 from ...builder import ProgramBuilder
 from ...dataflow import downstream, needed
-from ...ops import is_op
+from ...ops import COPIES, is_op
 from ...statements import Op, Operand, Product, Program, Scalar, Statement, Value, new_statement_id
 from ...storage import Storage
 from ..dead_code import remove_dead_code
 from .logits import LogitsFlow
-from .rows import KEEPING, NotRowwise, require
+from .rows import NotRowwise, require
 
-_LINEAR = (*KEEPING, "broadcast", "reshape", "permute", "slice", "cast", "neg", "sum", "mean", "full")
+_LINEAR = (*COPIES, "broadcast", "reshape", "permute", "slice", "cast", "neg", "sum", "mean", "full")
 
 
 def with_early_gradients(program: Program, flow: LogitsFlow) -> Program:

@@ -11,9 +11,9 @@ from enum import Enum, auto
 from ....indexing.sizes import known_equal
 from ....ir import Kind
 from ....ir.graph import WIDE_NUMBERS
-from ...ops import has_kind, is_op
+from ...ops import COPIES, has_kind, is_op
 from ...statements import Op, Product, Program, Statement, Value
-from .rows import KEEPING, MOVING, NotRowwise, Rows, require
+from .rows import MOVING, NotRowwise, Rows, require
 
 
 class Readers:
@@ -75,7 +75,7 @@ class LogitsFlow:
             raise NotRowwise("a call reads the logits")
         op, (rows, *others) = statement, (self.wide[value] for value in statement.inputs if value in self.wide)
         require(all(map(rows.is_same, others)), "an op combines different rows")
-        if is_op(op, *KEEPING) or has_kind(op, Kind.ELEMENTWISE):
+        if is_op(op, *COPIES) or has_kind(op, Kind.ELEMENTWISE):
             return rows
         require(op.operands[0] in self.wide and not others, "the logits are an index or a filling")
         if op.name in MOVING:

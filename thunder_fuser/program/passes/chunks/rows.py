@@ -11,7 +11,6 @@ from ....ir.graph import Shape
 from ...statements import Op, Value
 
 # Their result has the elements of their first operand, in the same places.
-KEEPING = ("clone", "clone_like", "contiguous", "lay_out")
 MOVING = ("reshape", "permute", "slice", "pad")
 
 
