@@ -203,6 +203,8 @@ def _kernel_segment(groups: list[Group], override: Override, memory: Memory, tar
     except Refused as refusal:
         message = f"the {scheduler} schedule with {dict(override)} is not valid: {refusal}"
         raise ScheduleError(message, groups[0].units if len(groups) == 1 else ()) from None
+    if problem.decodes and settings.overlapping_launches and target.overlaps_launches and not needs_table(groups):
+        kernels = [kernel.starting_early() for kernel in kernels]
     _, schedule = parts[0]
     results = memory.allocate(memory.buffers[unit] for analysis in analyses for unit in analysis.stored)
     reasons = lead.choice.reasons

@@ -53,6 +53,7 @@ COMPILER_OPTIONS: dict[str, dict[str, str]] = {
         "expr_simplify": "Simplifying index expressions.",
         "resize_scheduler": "The resize scheduler. The others take its segments.",
         "clusters": "Thread block clusters. Long rows are scheduled as for a card that has none.",
+        "overlapping_launches": "In a CUDA graph, starting a kernel of a decoding step before the last one has ended.",
         "atomics": "Scatters whose result depends on the order of the threads. They sort their indices instead. "
         "`torch.use_deterministic_algorithms` implies this.",
         "chunked_loss": "Running a linear layer and its loss in chunks of rows. It has to be in force when the "

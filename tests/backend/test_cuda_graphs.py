@@ -136,6 +136,19 @@ def test_a_graph_that_cannot_be_captured_runs_after_a_warning(device):
         assert_same(graphed(fn), fn, [randn(device, 4), torch.tensor(0.5)])
 
 
+def test_a_number_that_is_assigned_to_elements_is_no_tensor_on_the_cpu(device, added):
+    def fn(x):
+        shifted = x.roll(1, 1)
+        shifted[:, 0] = 0.1
+        return shifted * torch.tensor(0.3)
+
+    compiled = graphed(fn)
+    for _ in range(3):
+        torch.compiler.cudagraph_mark_step_begin()
+        assert_same(compiled, fn, [randn(device, 3, 8)])
+    assert len(added) == 2
+
+
 @torch.library.custom_op("thunder_fuser_tests::times_its_first", mutates_args=())
 def times_its_first(x: torch.Tensor) -> torch.Tensor:
     return x * x[0].item()

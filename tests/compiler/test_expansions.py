@@ -3,9 +3,10 @@
 import pytest
 import torch
 
-from thunder_fuser.scheduling.target import H100, TINY
+from thunder_fuser.runtime.executable import Executable
+from thunder_fuser.scheduling.target import A100, H100, TINY
 
-from .support import bf16, compile_for, f32, launches, plan, run, schedulers
+from .support import bf16, compile_for, f32, graph_of, launches, plan, run, schedulers
 
 
 def router(k, axis=1):
@@ -67,6 +68,37 @@ def test_layers_on_few_rows_take_in_the_work_around_them(rows, kernels, device):
     args = random(device, (rows, 256), (256,), (48, 256), (48, 256))
     kernel_plan, _ = run(gated, args, device, both_orders=True)
     assert launches(kernel_plan) == len(kernel_plan.segments) == kernels
+
+
+def test_the_kernels_of_a_decoding_step_wait_for_their_data_before_they_read_it():
+    shapes = (2, 256), (256,), (48, 256), (48, 256)
+    for segment in plan(gated, *shapes).segments:
+        assert all(launch.starts_early for launch in segment.launches) and "__restrict__" not in segment.cuda_source
+        assert ") {\n  wait_for_earlier_kernel();" in segment.cuda_source
+    assert compile_for(plan(gated, *shapes), 90)
+    others = plan(gated, *shapes, target=A100), plan(gated, *shapes, overlapping_launches=False)
+    for kernel_plan in (*others, plan(normed, *shapes[:2])):
+        assert not any(launch.starts_early for segment in kernel_plan.segments for launch in segment.launches)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows", [1, 3])
+def test_overlapping_launches_give_the_same_bits(rows):
+    def layers(g, x, scale, gate, up, down):
+        for _ in range(12):
+            x = g.add(x, g.linear(gated(g, x, scale, gate, up), down))
+        return x
+
+    args = random("cuda", (rows, 1024), (1024,), (4096, 1024), (4096, 1024), (1024, 4096))
+    executable, graph = Executable(graph_of(layers, args), "cuda"), torch.cuda.CUDAGraph()
+    executable(*args)
+    with torch.cuda.graph(graph):
+        (replayed,) = executable(*args)
+    assert all(launch.starts_early for s in executable.last_plan.kernel_plan.segments for launch in s.launches)
+    for _ in range(200):
+        args[0].normal_()
+        graph.replay()
+        assert replayed.isfinite().all() and torch.equal(replayed, executable(*args)[0])
 
 
 @pytest.mark.parametrize("rows", [1, 4])

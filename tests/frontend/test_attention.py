@@ -9,6 +9,7 @@ from thunder.extend import OperatorExecutor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
+from tests.backend.support import backend
 from tests.frontend.support import attention_ops, copies, fx, jit, observe, randn, work
 from thunder_fuser import fuser_ex, fusions
 from thunder_fuser.frontends.thunder.execution.attention_backends import enabled_backends
@@ -17,6 +18,7 @@ from thunder_fuser.frontends.thunder.inspection import _pieces as pieces
 
 sdpa = F.scaled_dot_product_attention
 LENGTH = 16
+CLOSE = {"atol": 1e-3, "rtol": 1e-3}
 
 
 @pytest.fixture(autouse=True)
@@ -333,3 +335,19 @@ def test_attention_under_thunders_cuda_graphs():
     for _ in range(3):
         args = heads("cuda")
         torch.testing.assert_close(observe(jitted, copies(args)), observe(fn, copies(args)), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("wrap", [jit, backend], ids=["jit", "backend"])
+@pytest.mark.parametrize("is_computed", [True, False], ids=["computed", "given"])
+def test_a_permuted_bias_does_not_force_the_math_back_end(wrap, is_computed, device):
+    def fn(q, k, v, bias):
+        bias = bias.permute(2, 0, 1)[None]
+        return sdpa(q, k, v, attn_mask=bias * 2 if is_computed else bias)
+
+    args, compiled = [*heads(device), randn(device, LENGTH, LENGTH, 4)], wrap(fn)
+    torch.testing.assert_close(compiled(*args), fn(*args), **CLOSE)
+    torch.testing.assert_close(*(torch.autograd.grad(f(*args).square().sum(), args) for f in (compiled, fn)), **CLOSE)
+    if is_computed and wrap is jit:
+        assert fusions(compiled)[0](args[3].detach())[0].is_contiguous()
+    if device == "cuda":
+        assert attention_ops(lambda: compiled(*args)) == {"aten::_scaled_dot_product_efficient_attention"}

@@ -8,7 +8,7 @@ import torch
 from torch.autograd import forward_ad
 
 from tests.backend.support import backend
-from thunder_fuser import fusions
+from thunder_fuser import fusions, options
 
 from .support import jit, randn
 
@@ -27,6 +27,32 @@ def python_calls(call, *args):
 
 def assert_hits_are_quick(device):
     assert not any("contextlib" in file for file in python_calls(jit(torch.sin), randn(device, 4, grad=False)))
+
+
+def assert_takes_the_shortcut(device):
+    assert not any("langctxs" in file for file in python_calls(jit(torch.sin), randn(device, 4, grad=False)))
+
+
+def test_repeated_calls_see_what_changes_between_them(device, capsys):
+    model, scale = torch.nn.LayerNorm(4).to(device), [2.0]
+
+    def fn(x):
+        return model(x) * scale[0]
+
+    jitted, x = jit(fn), randn(device, 3, 4)
+    for change in (lambda: None, lambda: scale.__setitem__(0, 3.0), lambda: model.weight.detach().mul_(2)):
+        change()
+        for _ in range(5):
+            results = [f(x) for f in (jitted, fn)]
+            torch.testing.assert_close(*((y, torch.autograd.grad(y[:, 0].sum(), x)) for y in results))
+    assert (thunder.cache_misses(jitted), thunder.cache_hits(jitted)) == (2, 13)
+    with options(debug="print_repros"):
+        jitted(x)
+    assert "Repro(" in capsys.readouterr().out
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward-mode"):
+        jitted(forward_ad.make_dual(x, x.detach()))
+    with torch.no_grad():
+        assert not jitted(x).requires_grad and not torch.is_grad_enabled()
 
 
 def assert_launches_whole(device):

@@ -362,6 +362,11 @@ def quick_hits(device):
     test_host_time.assert_hits_are_quick(device)
 
 
+@needs_its_patch
+def repeated_calls(device):
+    test_host_time.assert_takes_the_shortcut(device)
+
+
 def graphed_regions(fn, *args):
     trace = thunder.last_traces(traced(fn, *args, transforms=[CUDAGraphTransform()]))[-1]
     return [bsym for bsym in trace.bound_symbols if bsym.sym.name.startswith("CUDAGraph")]

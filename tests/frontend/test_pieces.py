@@ -1,5 +1,7 @@
 """What passes between the pieces of a graph that thunderfx cuts, and what `why_unfused` says of them."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -114,3 +116,15 @@ def test_a_transform_is_one_piece_between_ours(transform, device):
     compiled = assert_matches_eager(fn, randn(device, 3, 4, grad=False), wrap=fx)
     (reason,) = why_unfused(compiled)
     assert f"a transform of torch.func at {__file__}:" in reason and len(fusions(compiled)) == 2
+
+
+def test_a_question_that_dynamo_has_answered_is_no_cut(device, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda *_: SimpleNamespace(major=9, minor=0))
+
+    def fn(x):
+        h = x.sin()
+        is_new = torch.cuda.get_device_capability(0) >= (8, 0) and torch._C._get_math_sdp_enabled()
+        return h.cos() if is_new else h
+
+    compiled = assert_matches_eager(fn, randn(device, 4), wrap=fx)
+    assert len(fusions(compiled)) == 2 and not why_unfused(compiled)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 
@@ -56,6 +56,11 @@ _SHARED_ALIGNMENT = 16
 class Kernel:
     function: Function
     launch: Launch
+
+    def starting_early(self) -> Kernel:
+        """The kernel for a programmatic dependent launch, which hides its start behind the end of the one before."""
+        body = [Evaluate(intrinsics.wait_for_earlier_kernel()), *self.function.body]
+        return Kernel(replace(self.function, body=body, starts_early=True), replace(self.launch, starts_early=True))
 
 
 @dataclass(eq=False)

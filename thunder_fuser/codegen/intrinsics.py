@@ -295,6 +295,10 @@ def report_index_out_of_range() -> Call:
     return _function("report_index_out_of_range", VOID)
 
 
+def wait_for_earlier_kernel() -> Call:
+    return _function("wait_for_earlier_kernel", VOID)
+
+
 def sync_block() -> Call:
     return _function("sync_block", VOID)
 

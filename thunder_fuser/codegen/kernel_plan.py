@@ -88,6 +88,7 @@ class Launch:
     parameters: tuple[Parameter, ...]
     is_table: bool = False  # The kernel gets them as one array of 8-byte words. The constants then come first.
     phases: tuple[Phases, ...] = ()  # A table has one for each of its parts.
+    starts_early: bool = False  # Its kernel first waits for the one before, so it may start while that still runs.
 
 
 class _MovesBytes:

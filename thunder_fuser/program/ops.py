@@ -10,6 +10,7 @@ draw(shape, identity)        Float32 uniforms in [0, 1). Draws of the same ident
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
+from dataclasses import replace
 from typing import Any, TypeGuard
 
 import torch
@@ -99,6 +100,11 @@ def alias_in_place_of(op: Op, value: Value) -> Op:
 
 def clone_in_place_of(op: Op, value: Value) -> Op:
     return _unary("clone", value, op.result, op)
+
+
+def contiguous_after(op: Op) -> Op:
+    order = tuple(range(len(op.result.shape)))
+    return replace(_unary("contiguous", op.result, op.result.like(), op), attrs={"order": order})
 
 
 def clone_beside(statement: Statement | None, value: Value) -> Op:

@@ -87,6 +87,7 @@ def settings_of(options: Options, overrides: Mapping[int, Override]) -> Settings
         resize_scheduler="resize_scheduler" not in disabled,
         clusters="clusters" not in disabled,
         atomics="atomics" not in disabled,
+        overlapping_launches="overlapping_launches" not in disabled,
         kernel_profile="kernel_profile" in options.enable,
         overrides=overrides,
     )

@@ -21,6 +21,7 @@ class Settings:
     resize_scheduler: bool = True
     clusters: bool = True
     atomics: bool = True
+    overlapping_launches: bool = True
     kernel_profile: bool = False
     # The override of each segment that has one, by the segment's position in the plan.
     overrides: Mapping[int, Override] = field(default_factory=dict)

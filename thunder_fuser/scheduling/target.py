@@ -35,6 +35,11 @@ class Target:
         return self.cluster_limit if self.arch >= 90 else 1
 
     @property
+    def overlaps_launches(self) -> bool:
+        """Whether a kernel can start before the one before it in the stream has ended."""
+        return self.arch >= 90
+
+    @property
     def tuning(self) -> Tuning:
         """The tuned numbers of this card's architecture, or those that it borrows."""
         return tuning_for(self.arch)

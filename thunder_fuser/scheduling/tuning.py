@@ -274,6 +274,9 @@ class ExpansionTuning:
     max_linear_rows: int = 8
     # A thread computes a linear layer's input again for each row of the weight, if that takes this many instructions.
     max_repeated_instructions: int = 16
+    # The norm of a computed input is repeated only in layers with up to this many weights in all. On an H200, that
+    # cost 1.6 us at 6 million weights and 3 us at 34 million, and the norm's own kernel 1.4 us and a launch.
+    max_normed_weights: int = 2**24
 
 
 @dataclass(frozen=True)

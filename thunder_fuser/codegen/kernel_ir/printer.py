@@ -191,7 +191,9 @@ class _Printer:
         if not isinstance(parameter.type, Pointer):
             return self._declarator(parameter)
         qualifier = "" if parameter in function.written else "const "
-        return f"{qualifier}{self.type(parameter.type)} __restrict__ {parameter.name}"
+        # With `__restrict__` a load takes its data for constant, and ptxas may move it above the wait for them.
+        promise = "" if function.starts_early else " __restrict__"
+        return f"{qualifier}{self.type(parameter.type)}{promise} {parameter.name}"
 
     def _declarator(self, variable: Variable) -> str:
         if isinstance(variable.type, Array):

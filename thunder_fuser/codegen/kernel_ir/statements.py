@@ -93,4 +93,5 @@ class Function:
     threads: int  # The threads of a block.
     cluster: int = 1  # The blocks of a cluster.
     blocks_per_sm: int | None = None  # So many blocks must fit on an SM at once, which limits the registers.
+    starts_early: bool = False  # The kernel before it may still be writing what it reads.
     callees: tuple[Function, ...] = ()  # These are printed before it, as device functions.

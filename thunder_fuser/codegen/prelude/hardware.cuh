@@ -211,6 +211,13 @@ DEVICE unsigned shuffle_xor(unsigned word, int mask) { return __shfl_xor_sync(0x
 DEVICE unsigned shuffle_from(unsigned word, int lane) { return __shfl_sync(0xffffffff, word, lane); }
 
 #if __CUDA_ARCH__ >= 900
+// Lets the stream's next kernel start, and waits until the one before has ended and its writes can be seen. Both do
+// nothing between ordinary launches.
+DEVICE void wait_for_earlier_kernel() {
+  asm volatile("griddepcontrol.launch_dependents;");
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+}
+
 // A split barrier over all threads of the cluster: each thread arrives, and later waits. The only memory access that
 // it orders is the opening of a mailbox, since ordering others would take a fence across the whole card.
 DEVICE void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }

@@ -21,6 +21,7 @@ from .internals.aot import TracedGraph
 from .sizes import Key
 
 _MAX_GRAPHS = 256  # For one direction. A call that would need another one launches its kernels itself.
+_META = torch.device("meta")
 
 
 @dataclass
@@ -35,12 +36,8 @@ class Capturable:
 
 def capturable(traced: TracedGraph) -> Capturable | None:
     """None, after a warning, if no CUDA graph could stand for a call."""
-    devices = graph_trees.devices_of(traced.module)
-    gpu = next((device for device in devices if device.type == "cuda"), None)
-    if gpu is None:
+    if (gpu := graph_trees.first_gpu(traced.module)) is None:
         _warn("it has no tensor on a GPU")
-    elif other := next((device for device in devices if device != gpu), None):
-        _warn(f"{devices[other].name} is on {other}")
     elif node := graph_trees.first_uncapturable(traced.module):
         _warn(f"{node.target} cannot be captured")
     else:
@@ -56,8 +53,8 @@ def replayed(
     graph: Capturable, program: Program, forward: Direction, backward: Direction
 ) -> tuple[Direction | Replayed, Direction | Replayed]:
     """The two directions of a program, under CUDA graphs unless it rules them out."""
-    if program.counts:
-        _warn("data decide a size in it")
+    if reason := "data decide a size in it" if program.counts else _on_another_device(program, graph.device):
+        _warn(reason)
         return forward, backward
     storage = Storage(program)
     static = {storage.root(value) for position, value in enumerate(forward.inputs) if position in graph.static}
@@ -67,6 +64,14 @@ def replayed(
         replayed_in(forward, storage.written, forward.inputs, is_backward=False),
         replayed_in(backward, written_later, program.cotangents, is_backward=True),
     )
+
+
+def _on_another_device(program: Program, device: torch.device) -> str | None:
+    """The program is asked and not torch's graph, since a number that torch had wrapped in a tensor is one again."""
+    named = [("an argument", x) for x in (*program.arguments, *program.cotangents)]
+    named += ((f"a result of {getattr(s, 'name', 'a fusion')}", x) for s in program.statements for x in s.results)
+    elsewhere = (f"{name} is on {x.device}" for name, x in named if x.device not in (None, device, _META))
+    return next(elsewhere, None)
 
 
 class _TensorsOnly:

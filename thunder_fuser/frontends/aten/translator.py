@@ -16,6 +16,7 @@ from ...composites import Traced
 from ...composites.table import fits
 from ...indexing.sizes import Formula, current
 from ...ir import GraphError
+from ...ir.graph import Number
 from ...ir.infer import require
 from ...program import Call, Op, Program, ProgramBuilder, Value
 from ...program.dataflow import needed
@@ -25,12 +26,12 @@ from ...program.statements import UNKNOWN_SIZE
 from ...program.storage import Storage
 from .calls import Unfused, call_of, leaves, name_of
 from .graphs import SIZE_QUERIES, WRITES, AtenGraph, Demand, is_left_to_cublas, is_view, only_allocates, refusal
-from .internals.tracing import SYMBOLIC, OpOverload, tree_leaves
+from .internals.tracing import SYMBOLIC, OpOverload, apart_from_the_caller, tree_leaves
 from .memory import Memory, is_dense
 from .ops import translation_for
 from .sizes import Sizes, is_strided, told_sizes
 from .substitutes import opaque
-from .values import Claims, HostScalar
+from .values import Claims, HostScalar, is_cpu_scalar
 
 _DTYPES_OF_NUMBERS = {torch.SymInt: torch.int64, torch.SymFloat: torch.float64, torch.SymBool: torch.bool}
 _COMPARISONS = (operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge)
@@ -58,6 +59,7 @@ class Translator:
         self.claims, self.sizes, self.builder = claims, sizes, builder or ProgramBuilder()
         self.memory = Memory(self.builder)
         self.number_dtypes: dict[Value, torch.dtype] = {}
+        self.literals: dict[Value, Number] = {}  # The CPU tensors that torch makes of a number, as for `x[0] = 1`.
         self._patterns: dict[tuple[Value, tuple[int, int]], MaskPattern] = {}
         self.checks: list[MaskCheck] = []
 
@@ -159,7 +161,14 @@ class Walk:
             memory.note_strides(found, strides)
         if is_view(node):
             statements[start:] = [replace(s, is_view=True) if isinstance(s, Op) else s for s in statements[start:]]
+        if node.target is torch.ops.aten.lift_fresh_copy.default and is_cpu_scalar(node.meta["val"]):
+            self._note_literal(node.all_input_nodes[0], found)
         self._found[node] = found
+
+    def _note_literal(self, source: fx.Node, value: Value) -> None:
+        if source.op == "get_attr":
+            with apart_from_the_caller():
+                self._t.literals[value] = operator.attrgetter(str(source.target))(self._graph.module).item()
 
     def _demand(self, node: fx.Node) -> Demand:
         return self._graph.demands.get(node, Demand.NOTHING)
@@ -278,7 +287,8 @@ class Walk:
     def _on(self, device: torch.device, value: Value) -> Traced:
         if value.device == device:
             return Traced(self._builder, value)
-        return HostScalar(self._builder, value, value.dtype or self._t.number_dtypes[value], device)
+        dtype = value.dtype or self._t.number_dtypes[value]
+        return HostScalar(self._builder, self._t.literals.get(value, value), dtype, device)
 
     def _write(self, target: Any, source: Any) -> Any:
         if not isinstance(target, Value):

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ...composites import Traced
-from ...ir.graph import DTYPES, STORABLE
+from ...ir.graph import DTYPES, STORABLE, Number
 from ...program import ProgramBuilder, Scalar, Value
 from ...program.statements import UNKNOWN_SIZE
 from .sizes import Sizes, is_strided
@@ -48,8 +48,13 @@ def is_cpu_scalar(example: Tensor) -> bool:
 
 
 class HostScalar(Traced):
-    """A number that is given at run time, or a CPU tensor of rank 0 beside a GPU's. Kernels get it by value."""
+    """A number that is given at run time, or a CPU tensor of rank 0 beside a GPU's. Kernels get it by value.
 
-    def __init__(self, builder: ProgramBuilder, source: Value, dtype: torch.dtype, device: torch.device) -> None:
+    A literal `source` stands for such a tensor that always holds it.
+    """
+
+    def __init__(
+        self, builder: ProgramBuilder, source: Value | Number, dtype: torch.dtype, device: torch.device
+    ) -> None:
         super().__init__(builder, builder.full(Scalar(source, dtype), shape=(), device=device))
-        self.is_number = not source.is_tensor
+        self.is_number = isinstance(source, Value) and not source.is_tensor

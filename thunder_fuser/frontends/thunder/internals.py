@@ -66,9 +66,12 @@ def fake_argument(value: object) -> Any:
     return ltorch._get_fake_arg(value)
 
 
+CACHE_INFO = thunder._cache_info_ctx
+
+
 def cache_info() -> dict[str, Any]:
     """What Thunder compares, beside the arguments, to choose a trace for the running call. It is empty outside one."""
-    return thunder._cache_info_ctx.get({})
+    return CACHE_INFO.get({})
 
 
 def thunders_gradient(symbol: Symbol) -> Callable[..., Any] | None:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from ..statements import Program
 from .aliases import resolve_aliases
-from .attention import drop_unread_attention_gradients, fold_constant_masks, reuse_attention_with_dropout
+from .attention import drop_unread_attention_gradients, fold_constant_masks, lay_out_masks, reuse_attention_with_dropout
 from .buffers import snapshot_buffers
 from .checkpoints import recompute_checkpoints
 from .chunks import chunk_losses
@@ -43,6 +43,7 @@ PASSES: tuple[Pass, ...] = (
     eliminate_common_subexpressions,
     drop_unread_attention_gradients,
     fold_constant_masks,
+    lay_out_masks,
     gather_through_permutations,
     remove_dead_code,
     snapshot_buffers,

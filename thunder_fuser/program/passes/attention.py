@@ -10,10 +10,11 @@ import torch
 from torch._guards import active_fake_mode
 
 from ...indexing.sizes import evaluated
+from ...ir import Kind
 from .. import interpreter
 from ..dataflow import needed, symbols_of
 from ..interpreter import Sizes
-from ..ops import is_op
+from ..ops import contiguous_after, has_kind, is_op
 from ..statements import UNKNOWN_SIZE, Attention, AttentionBackward, Call, Program, Statement, Value
 from ..storage import Storage
 
@@ -84,6 +85,25 @@ def fold_constant_masks(program: Program) -> Program:
         return call.without_mask(is_causal=pattern is MaskPattern.CAUSAL)
 
     return program.with_statements(folded(s) if isinstance(s, Attention) else s for s in program.statements)
+
+
+def lay_out_masks(program: Program) -> Program:
+    """Writes a computed mask row by row, since only the math back end takes other strides.
+
+    mask = add(permute(bias), padding)          mask = add(permute(bias), padding)
+    y = attention(q, k, v, mask)          ->    y = attention(q, k, v, contiguous(mask))
+    """
+    masks = {call.mask for call in program.statements if isinstance(call, Attention) and call.mask}
+    if not masks:
+        return program
+    storage, laid_out, statements = Storage(program), dict[Value, Value](), []
+    for statement in program.statements:
+        statements.append(statement.reading(laid_out) if isinstance(statement, Attention) else statement)
+        is_computed = has_kind(statement, Kind.ELEMENTWISE) and statement.fusible and statement.result in masks
+        if is_computed and not storage.is_written(statement.results[0]):
+            statements.append(copy := contiguous_after(statement))  # type: ignore[arg-type]
+            laid_out[statement.results[0]] = copy.result
+    return program.with_statements(statements)
 
 
 def mask_pattern(mask: Value, scores: tuple[int, int], program: Program, storage: Storage, sizes: Sizes) -> MaskPattern:

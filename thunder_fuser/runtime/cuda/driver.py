@@ -98,7 +98,8 @@ class Module:
 
     def bind(self, launch: Launch) -> BoundKernel:
         function = self._function(launch)
-        context, launch_kernel = self._context, _api().cuLaunchKernel
+        context = self._context
+        launch_kernel = _launch_overlapping if launch.starts_early and _graphs_can_overlap() else _api().cuLaunchKernel
         grid, block, shared = launch.grid, launch.block, launch.shared_bytes
         parameters = _PerThread(launch, context)
 
@@ -140,6 +141,26 @@ class Module:
                 _call("cuFuncSetAttribute", function, attribute, launch.shared_bytes)
                 self._shared_limits[launch.kernel] = launch.shared_bytes
         return function
+
+
+@functools.cache
+def _graphs_can_overlap() -> bool:
+    return _call("cuDriverGetVersion") >= 12030
+
+
+def _launch_overlapping(function: Any, grid: int, y: int, z: int, block: int, *rest: int) -> Result:
+    """It stands for `cuLaunchKernel`. Outside a CUDA graph the card waits for the host, and would gain nothing."""
+    api = _api()
+    if not torch.cuda.is_current_stream_capturing():
+        return api.cuLaunchKernel(function, grid, y, z, block, *rest)
+    _, _, shared, stream, parameters, _ = rest
+    overlap, config = api.CUlaunchAttribute(), api.CUlaunchConfig()
+    overlap.id = api.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    overlap.value.programmaticStreamSerializationAllowed = 1
+    config.gridDimX, config.gridDimY, config.gridDimZ = grid, 1, 1
+    config.blockDimX, config.blockDimY, config.blockDimZ = block, 1, 1
+    config.sharedMemBytes, config.hStream, config.attrs, config.numAttrs = shared, stream, [overlap], 1
+    return api.cuLaunchKernelEx(config, function, parameters, 0)
 
 
 def _recover(launch: Launch, context: Any, result: Result, launch_again: Callable[[], Result]) -> None:

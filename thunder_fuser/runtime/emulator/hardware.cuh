@@ -136,6 +136,7 @@ DEVICE unsigned shuffle_from(unsigned word, int lane, EMULATOR_CALLER) {
 }
 
 #if __CUDA_ARCH__ >= 900
+DEVICE void wait_for_earlier_kernel() {}
 DEVICE void cluster_arrive() { emulator_cluster_arrive(); }
 DEVICE void cluster_wait(EMULATOR_CALLER) { emulator_cluster_wait(file, line); }
 DEVICE void open_mailbox(unsigned* mailbox) { emulator_open_mailbox(mailbox); }

@@ -12,7 +12,7 @@ from collections.abc import Set
 
 import torch
 
-from ...indexing.sizes import is_static, known_equal
+from ...indexing.sizes import is_static, known_equal, typical
 from ...ir import OPS, Kind, Node
 from ...ir.graph import ancestors
 from .builder import ExpandingBuilder
@@ -49,8 +49,10 @@ def as_reductions(g: ExpandingBuilder, node: Node, x: Node, weight: Node, *bias:
         parts = [g.reshape(g.narrow(pairs, 1, at, at + 1), shape=(outputs // 2, inner)) for at in (0, 1)]
 
     results = []
-    layers = sum(user.op == node.op for user in g.users[node.args[0]])
-    for operand in _operands(g, x, parts[0].shape, is_shared=layers * len(parts) > 1):
+    layers = [user for user in g.users[node.args[0]] if user.op == node.op]
+    # A norm's own launch is worth saving where each repetition serves two rows of weights, and there are few of them.
+    is_small = sum(typical(layer.args[1].numel) for layer in layers) <= g.target.tuning.expansions.max_normed_weights
+    for operand in _operands(g, x, parts[0].shape, repeats_norm=is_small and len(layers) * len(parts) > 1):
         sums = [g.sum(g.mul(part, g.cast(operand, dtype=wide)), axes=[1]) for part in parts]
         if distance:
             sums = [g.stack([g.reshape(each, shape=(outputs // (2 * distance), distance)) for each in sums], 1)]
@@ -74,13 +76,12 @@ def _pair_distance(g: ExpandingBuilder, node: Node) -> int | None:
     return None
 
 
-def _operands(g: ExpandingBuilder, x: Node, shape: tuple[int, ...], *, is_shared: bool) -> list[Node]:
+def _operands(g: ExpandingBuilder, x: Node, shape: tuple[int, ...], *, repeats_norm: bool) -> list[Node]:
     """Each row of `x`, repeated for every row of the weight."""
     inner = shape[1]
     if x.numel == inner:
         repeated = _computed_in_every_row(g, x, shape, set())
-        # A norm's own launch is worth saving where each repetition serves at least two rows of weights.
-        if not repeated and is_shared:
+        if not repeated and repeats_norm:
             repeated = _computed_in_every_row(g, x, shape, _normalized_row(x, inner))
         if repeated:
             return [repeated]

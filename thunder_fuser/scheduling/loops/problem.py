@@ -75,6 +75,7 @@ class Problem:
     strides: dict[Node, Shape] = field(default_factory=dict)  # The strides that each node has if it is stored.
     approximable: set[Node] = field(default_factory=set)  # Nodes that may use fast approximations.
     shared_products: set[Node] = field(default_factory=set)  # Products that must not join a fused multiply-add.
+    decodes: bool = False  # It has a linear layer on a few rows, so its kernels are short and many.
     given: dict[Node, list[int]] = field(default_factory=dict)  # The positions that a node had in the given graph.
 
     def by_value(self, node: Node) -> bool:
@@ -116,6 +117,7 @@ def make_problem(
         Problem(settings),
         ExpandingBuilder(graph, given_strides, in_place, settings, target, sums_in_chunks=variant.sums_in_chunks),
     )
+    problem.decodes = any(becomes_reductions(node, most_rows) for node in graph.nodes)
     values = {node: builder.apply(node.op, **node.attrs) for node in graph.inputs}
     owners = {node: values[node] for node, layout in layout_of.items() if layout}
     problem.arguments = {values[node]: layout for node, layout in layout_of.items()}

@@ -23,10 +23,8 @@ def _examples(module: fx.GraphModule) -> Iterator[tuple[fx.Node, Any]]:
     return ((node, node.meta.get("val")) for node in module.graph.nodes)
 
 
-def devices_of(module: fx.GraphModule) -> dict[torch.device, fx.Node]:
-    """Each device that holds data of the graph's, with the first node on it."""
-    tensors = [(x.device, node) for node, x in _examples(module) if isinstance(x, Tensor) and not x.is_meta]
-    return dict(reversed(tensors))
+def first_gpu(module: fx.GraphModule) -> torch.device | None:
+    return next((x.device for _, x in _examples(module) if isinstance(x, Tensor) and x.is_cuda), None)
 
 
 def first_uncapturable(module: fx.GraphModule) -> fx.Node | None:

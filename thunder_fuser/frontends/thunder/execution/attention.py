@@ -45,6 +45,9 @@ def _attend(
 ) -> Tensor:
     with entered(blocks) if blocks else nullcontext():
         arguments = mask, dropout_p, is_causal
+        is_strided = mask is not None and mask.ndim and mask.stride(-1) != 1
+        if is_strided and _would_use_math(query, key, value, *arguments, scale=scale, enable_gqa=grouped):
+            arguments = mask.contiguous(), dropout_p, is_causal  # type: ignore[union-attr]
         if grouped and _would_use_math(query, key, value, *arguments, scale=scale, enable_gqa=True):
             # Not every fused back end takes grouped heads, and a copy of them costs far less than the math one.
             key, value = (x.repeat_interleave(query.shape[-3] // x.shape[-3], -3) for x in (key, value))

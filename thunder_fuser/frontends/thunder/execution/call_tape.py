@@ -49,15 +49,22 @@ class CallTape(Tape):
         self._outputs: list[Tensor] = []
         self._tracked: list[int] = []
 
+        def called(*tracked: Tensor) -> list[Tensor]:
+            given = dict(zip(wanted, tracked, strict=True))
+            return call(*(given[at] if at in given else self._constant(x) for at, x in enumerate(operands)))
+
         def run(*leaves: Tensor) -> Tensor:
             *entered, link = _Entered.apply(*leaves)
-            given = dict(zip(wanted, entered, strict=True))
-            outputs = call(*(given.get(at, self._constant(x)) for at, x in enumerate(operands)))
+            outputs = called(*entered)
             self._outputs = [self.detached(x) for x in outputs]
             self._tracked = [at for at, x in enumerate(outputs) if x.requires_grad]
             return _Joined.apply(self._cotangents, link, *(outputs[at] for at in self._tracked))
 
-        self._link = self.record(run, [operands[at] for at in wanted])
+        self._link: Tensor | None = None
+        if call.is_library_call and len(call.outputs) == 1 and not self.is_captured:  # Its own node is all it takes.
+            self._outputs = [self.record(lambda *leaves: called(*leaves)[0], [operands[at] for at in wanted])]
+        else:
+            self._link = self.record(run, [operands[at] for at in wanted])
 
     def _constant(self, x: Any) -> Any:
         return self.detached(x) if isinstance(x, Tensor) else x
@@ -69,9 +76,11 @@ class CallTape(Tape):
 
     def gradients_for(self, cotangents: Sequence[Tensor | None], wanted: Sequence[int]) -> list[Tensor]:
         """There is a cotangent or None for each output."""
-        self._cotangents[:] = self._link, *(cotangents[at] for at in self._tracked)
+        root = cotangents[0] if self._link is None else self._link
+        assert root is not None
+        self._cotangents[:] = root, *(cotangents[at] for at in self._tracked)
         try:
-            gradients = dict(zip(self._wanted, self.gradients(self._link), strict=True))
+            gradients = dict(zip(self._wanted, self.gradients(root), strict=True))
         finally:
             self._cotangents.clear()
         return [gradients[at] for at in wanted]

@@ -24,11 +24,11 @@ class Tape:
     def __init__(self, is_captured: bool) -> None:
         self.is_captured = is_captured  # In a CUDA graph. The backward is then run several times before its capture.
         self.leaves: list[Tensor] = []
-        self._result: Tensor | GradientEdge | None = None
+        self._result: GradientEdge | None = None
         self._saved: list[Tensor] = []
         self._versions: list[int] = []
         self._lent = 0
-        self._is_stale = False
+        self._is_hooked = self._is_stale = False
 
     def detached(self, x: Tensor) -> Tensor:
         # A CUDA graph's inputs are refilled before each replay, which autograd would take for a write to saved data.
@@ -36,11 +36,10 @@ class Tape:
 
     def record(self, function: Callable[..., Tensor], operands: Sequence[Tensor]) -> Tensor:
         self.leaves = [self.detached(x).requires_grad_() for x in operands]
-        is_hooked = torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
-        with torch.enable_grad(), self._own_hooks() if is_hooked else nullcontext():
-            self._result = result = function(*self.leaves)
-            if is_hooked:
-                self._result = get_gradient_edge(result)
+        self._is_hooked = torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+        with torch.enable_grad(), self._own_hooks() if self._is_hooked else nullcontext():
+            self._result = get_gradient_edge(result := function(*self.leaves))
+            if self._is_hooked:
                 for leaf in self.leaves:
                     leaf.data = leaf.new_empty(0)  # The graph keeps its leaves alive, but has noted their shapes.
         return self.detached(result)
@@ -77,22 +76,22 @@ class Tape:
         keep = self.is_captured or keeps_graph()
         if not keep:
             self._result, self.leaves = None, []
-        if isinstance(result, Tensor) and not self.is_captured and (found := _from_one_node(result, leaves, cotangent)):
+        if not (self._is_hooked or self.is_captured) and (found := _from_one_node(result.node, leaves, cotangent)):
             return found
         try:
-            return torch.autograd.grad(result, leaves, cotangent, retain_graph=keep)  # type: ignore[arg-type]
+            return torch.autograd.grad(result, leaves, cotangent, retain_graph=keep, materialize_grads=True)  # type: ignore[arg-type]
         finally:
             if self._lent:
                 self._saved.clear()
 
 
-def _from_one_node(result: Tensor, leaves: Sequence[Tensor], cotangent: Tensor) -> tuple[Tensor, ...] | None:
-    """A fused back end's graph is a single node, and calling that takes far less time than starting the engine."""
-    node: Any = result.grad_fn
+def _from_one_node(node: Any, leaves: Sequence[Tensor], cotangent: Tensor) -> tuple[Tensor, ...] | None:
+    """A library op's graph is a single node, and calling that takes far less time than starting the engine."""
     reached = [getattr(following, "variable", None) for following, _ in node.next_functions if following is not None]
-    if len(reached) != len(leaves) or not all(map(operator.is_, reached, leaves)):
+    if len(node._input_metadata) != 1 or len(reached) != len(leaves) or not all(map(operator.is_, reached, leaves)):
         return None
     # Inside `torch.autograd.grad` the node computes nothing, since that call has not asked for these leaves.
-    gradients = tuple(gradient for gradient in node(cotangent) if gradient is not None)
+    returned = node(cotangent)
+    gradients = tuple(x for x in (returned if isinstance(returned, tuple) else [returned]) if x is not None)
     fit = [(x.shape, x.dtype) for x in gradients] == [(x.shape, x.dtype) for x in leaves]
     return gradients if fit else None

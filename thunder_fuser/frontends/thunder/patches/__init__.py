@@ -11,6 +11,7 @@ from . import (
     observation,
     promotion,
     python_state,
+    repeated_calls,
     splitter,
     torch_ops,
     tracing,
@@ -34,6 +35,7 @@ REGISTRY = Registry(
         cuda_graphs,
         many_traces,
         observation,
+        repeated_calls,
         host_time,  # Last, so that its lookup is the innermost.
     )
     for patch in module.PATCHES

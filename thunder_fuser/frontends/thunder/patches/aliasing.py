@@ -39,6 +39,11 @@ def _minding_overlap(look_up: Lookup) -> Lookup:
     return look_up_by_overlap
 
 
+def writes_inputs(prologue: Callable[..., Any]) -> bool:
+    """For a trace that a call has found."""
+    return bool(_written_inputs.get(prologue))
+
+
 def _written_positions(traces: Sequence[TraceCtx]) -> frozenset[int]:
     if not any(fusions_in(traces[-1].bound_symbols)):
         return frozenset()

@@ -21,14 +21,13 @@ from .lookup import Lookup, on_lookup
 from .registry import Hook, Patch
 
 _LEAVES = frozenset((Tensor, torch.nn.Parameter, int, float, bool, str, type(None)))
-_CHECKED_BY_PROLOGUE = (CACHE_OPTIONS.CONSTANT_VALUES, CACHE_OPTIONS.SYMBOLIC_VALUES)
 _device_named = cache(torch.device)
 
 
 def _with_quick_hits(look_up: Lookup) -> Lookup:
     """It does what Thunder's lookup does for a hit, and leaves each miss to that."""
     data_reference, statistics_reference = lookup.compile_data_of(look_up), lookup.statistics_of(look_up)
-    if data_reference().cache_option not in _CHECKED_BY_PROLOGUE or inspect.unwrap(look_up) is not look_up:
+    if not is_checked_by_prologue(data_reference()) or inspect.unwrap(look_up) is not look_up:
         return lambda *args, **kwargs: look_up(*args, **kwargs)  # A hit must not skip another patch's hook.
     known: dict[Hashable, dict[str, Any]] = {}
 
@@ -36,10 +35,10 @@ def _with_quick_hits(look_up: Lookup) -> Lookup:
         data, statistics = data_reference(), statistics_reference()
         if not statistics.interpreter_cache:
             return look_up(*args, **kwargs)
-        if kwargs or _may_share_storage(args):
+        if kwargs or may_share_storage(args):
             data.populate_cache_info(cache_info(), *args, **kwargs)
         else:
-            if (info := known.get(state := _global_state())) is None:
+            if (info := known.get(state := global_state())) is None:
                 data.populate_cache_info(info := {})
                 known[state] = info
             cache_info().update(info)
@@ -61,7 +60,11 @@ def _with_quick_hits(look_up: Lookup) -> Lookup:
     return look_up_hit
 
 
-def _may_share_storage(args: Sequence[Any]) -> bool:
+def is_checked_by_prologue(data: Any) -> bool:
+    return data.cache_option in (CACHE_OPTIONS.CONSTANT_VALUES, CACHE_OPTIONS.SYMBOLIC_VALUES)
+
+
+def may_share_storage(args: Sequence[Any]) -> bool:
     """As Thunder sees it, which leaves parameters out."""
     if not _LEAVES.issuperset(map(type, args)):
         return True
@@ -71,7 +74,7 @@ def _may_share_storage(args: Sequence[Any]) -> bool:
     return len(set(addresses)) < len(addresses)
 
 
-def _global_state() -> Hashable:
+def global_state() -> Hashable:
     """All that Thunder's cache info depends on, beside the arguments."""
     autocast = torch._C._is_any_autocast_enabled() and tuple(
         (torch.is_autocast_enabled(device), torch.get_autocast_dtype(device)) for device in ("cpu", "cuda")

@@ -21,7 +21,11 @@ def on_lookup(decorate: Callable[[Lookup], Lookup]) -> Hook:
     def with_cache_info(original: Callable[[Lookup], Lookup], look_up: Lookup) -> Lookup:
         return original(update_wrapper(decorate(look_up), look_up))
 
-    return Hook("thunder:_with_cache_info_ctx", with_cache_info, _belongs_to_our_function)
+    return hook_on_lookup(with_cache_info)
+
+
+def hook_on_lookup(replacement: Callable[..., Lookup]) -> Hook:
+    return Hook("thunder:_with_cache_info_ctx", replacement, _belongs_to_our_function)
 
 
 def _belongs_to_our_function(function: Callable[..., Any]) -> bool:
@@ -32,15 +36,21 @@ def _belongs_to_our_function(function: Callable[..., Any]) -> bool:
 
 def compile_data_of(look_up: Lookup) -> Any:
     """A weak reference to it, or None for a function that is no lookup."""
-    return _free_variable(look_up, "weakref_cd")
+    return free_variable(inspect.unwrap(look_up), "weakref_cd")
+
+
+def body_of(jitted: Any) -> Any:
+    """Thunder's closure behind the function that `thunder.jit` returns, or None for any other function."""
+    return free_variable(free_variable(jitted, "thunders_call") or jitted, "fn")
 
 
 def statistics_of(look_up: Lookup) -> Any:
     """A weak reference to the object that holds the function's traces."""
-    return _free_variable(look_up, "weakref_cs")
+    return free_variable(inspect.unwrap(look_up), "weakref_cs")
 
 
-def _free_variable(look_up: Lookup, name: str) -> Any:
-    function = inspect.unwrap(look_up)
+def free_variable(function: Any, name: str) -> Any:
+    if not inspect.isfunction(function):
+        return None
     cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
     return cells[name].cell_contents if name in cells else None

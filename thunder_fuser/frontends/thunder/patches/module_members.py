@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable, Iterator, MutableMapping
 from typing import Any
 
@@ -17,6 +16,7 @@ from torch import fx, nn
 from ..executor_list import is_listed, lists_us
 from ..interpreter.calls import python_call
 from ..interpreter.guards import StaleTrace
+from . import lookup
 from .registry import Hook, Patch
 
 _OVERRIDES = ("_overrides_parameters", "_overrides_buffers")
@@ -121,8 +121,7 @@ def _is_our_prologue(trace: TraceCtx, *_: Any, **__: Any) -> bool:
 
 def _wraps_our_function(wrapper: nn.Module, model: nn.Module, call: Any) -> bool:
     """No compilation is under way yet. The closures of the call are the only way to its executors."""
-    inner = inspect.getclosurevars(call).nonlocals.get("fn") if inspect.isfunction(call) else None
-    data = inspect.getclosurevars(inner).nonlocals.get("weakref_cd") if inspect.isfunction(inner) else None
+    data = lookup.compile_data_of(lookup.body_of(call))
     return data is not None and lists_us(data().executors_list) and not isinstance(model, fx.GraphModule)
 
 

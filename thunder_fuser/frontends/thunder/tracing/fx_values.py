@@ -6,16 +6,19 @@ thunderfx may cut between any two nodes, and neither Thunder's trial of a call n
 from __future__ import annotations
 
 import operator
+import re
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import fx
+from torch.backends.cuda import SDPAParams
 
 from .checkpoints import CHECKPOINT
 from .fx_graphs import bodies, recompile
 
 _CONSTANTS = (int, bool, type(None))
+_QUERY = re.compile("_?(get_|is_|are_|can_use_|element_size|SDPAParams)")
 _Sizes = dict[Any, fx.Node]  # By its expression, a node that has computed a symbolic size.
 
 
@@ -38,9 +41,16 @@ def spell_out_sequences(module: fx.GraphModule) -> None:
     for node in reversed(module.graph.nodes):
         is_size = node.op.startswith("call") and isinstance(node.meta.get("example_value"), torch.Size)
         # Dynamo leaves an unread `sym_sum` behind a slice, and Thunder would cut the graph there.
-        if (is_size or is_element(node) or node.target is torch.sym_sum) and not node.users:
+        if (is_size or is_element(node) or node.target is torch.sym_sum or _is_answered(node)) and not node.users:
             module.graph.erase_node(node)
     recompile(module)
+
+
+def _is_answered(node: fx.Node) -> bool:
+    """Whether it asks something like a card's capability. Dynamo uses the answer, but leaves the call in its graph."""
+    example, name = node.meta.get("example_value"), getattr(node.target, "__name__", "")
+    answers = example if isinstance(example, tuple) else (example,)
+    return bool(_QUERY.match(name)) and all(isinstance(x, int | float | SDPAParams) for x in answers)
 
 
 def is_element(node: fx.Node) -> bool:
