@@ -5,6 +5,7 @@ mode="reduce-overhead". Without --runners, each job has those that its targets n
 """
 
 import contextlib
+import fcntl
 import itertools
 import os
 import statistics
@@ -25,7 +26,12 @@ from .timing import events_of, synchronize, when_memory_allows
 RUNNERS = ("eager", "inductor", "graphs", *OURS)
 _COLD_PASSES = 3
 _TIMED_PASSES = 5
+_TIMED_SECONDS = 0.3  # A short step that waits for the host varies a lot, so it gets more passes.
 _PROFILED_STEPS = 8
+_WORKER_BYTES = 5 * 2**29
+# They start first, so that no core waits for them at the end.
+_SLOW_TO_COMPILE = ("swin", "adamw", "llama_200_lengths", "llama_lengths", "resnet50", "llama_16_layers", "t5")
+_PRELOADED = ("torch._dynamo", "transformers.modeling_utils", "transformers.models.auto.modeling_auto")
 
 
 def _use_cores(cores):
@@ -34,10 +40,35 @@ def _use_cores(cores):
             os.sched_setaffinity(int(thread), cores)
 
 
+@contextlib.contextmanager
+def _on_a_free_core():
+    cores = os.sched_getaffinity(0)
+    for core in itertools.cycle(sorted(cores)):
+        with open(GPU.path.with_name(f"core{core}.lock"), "a") as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                continue
+            _use_cores({core})
+            try:
+                yield
+            finally:
+                _use_cores(cores)
+            return
+
+
+def _workers(device):
+    """Each pair has a worker of its own, which holds its model until the round's last pair has compiled."""
+    cores = len(os.sched_getaffinity(0))
+    return (
+        cores if device == "cpu" else min(2 * cores, torch.cuda.get_device_properties(0).total_memory // _WORKER_BYTES)
+    )
+
+
 class JobRun:
-    def __init__(self, name, runner, core, device):
+    def __init__(self, name, runner, device):
         self.record = {"part": "jobs", "name": name, "runner": runner}
-        self._core, self._device = core, device
+        self._device = device
 
     def _pass(self, steps):
         started = time.perf_counter()
@@ -63,10 +94,9 @@ class JobRun:
             when_memory_allows(partial(self._pass, self._job.steps))
 
     def compile(self):
-        self._job, cores, compiling = when_memory_allows(self._make), os.sched_getaffinity(0), []
-        _use_cores({self._core})
-        seconds = GPU.seconds_of(partial(self._cold_passes, compiling))
-        _use_cores(cores)
+        with _on_a_free_core():
+            self._job, compiling = when_memory_allows(self._make), []
+            seconds = GPU.seconds_of(partial(self._cold_passes, compiling))
         found = {"cold_s": seconds, "outcome": when_memory_allows(self._job.outcome), "steps": len(self._job.steps)}
         return found | ({"compiling": compiling} if self.record["runner"] in OURS else {})
 
@@ -75,7 +105,10 @@ class JobRun:
         self._pass(steps)
         if is_gpu:
             torch.cuda.reset_peak_memory_stats()
-        seconds = statistics.median(self._pass(steps) for _ in range(_TIMED_PASSES))
+        passes = []
+        while len(passes) < _TIMED_PASSES or (is_gpu and sum(passes) < _TIMED_SECONDS):
+            passes.append(self._pass(steps))
+        seconds = statistics.median(passes)
         peak = torch.cuda.max_memory_allocated() / 2**30 if is_gpu else None
         return {"step_ms": seconds * 1e3 / len(steps), "peak_gib": peak}
 
@@ -99,10 +132,14 @@ def main(argv=None):
     parser.add_argument("--runners", type=session.choice_of(RUNNERS), help=",".join(RUNNERS))
     parser.add_argument("--only", type=session.choice_of(JOBS), default=list(JOBS), help=",".join(JOBS))
     options = parser.parse_args(argv)
-    device, cores = session.device_of(parser, options), itertools.cycle(sorted(os.sched_getaffinity(0)))
+    device = session.device_of(parser, options)
     pairs = [(name, runner) for name in options.only for runner in options.runners or runners_for(name)]
-    runs = [JobRun(name, runner, next(cores), device) for name, runner in pairs]
-    return session.run(runs, options, device, {"TORCHINDUCTOR_COMPILE_THREADS": "1"}, reuse_workers=False)
+    pairs.sort(key=lambda pair: (pair[1] == "eager", (*_SLOW_TO_COMPILE, pair[0]).index(pair[0])))
+    # With the second variable, an import that asks for a GPU does not start CUDA, which no fork could use.
+    environment = {"TORCHINDUCTOR_COMPILE_THREADS": "1", "PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
+    pool_options = {"reuse_workers": False, "most_busy": len(os.sched_getaffinity(0)), "preloaded": _PRELOADED}
+    runs = [JobRun(name, runner, device) for name, runner in pairs]
+    return session.run(runs, options, device, environment, _workers, **pool_options)
 
 
 if __name__ == "__main__":

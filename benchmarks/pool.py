@@ -64,8 +64,7 @@ def _serve(connection, folder, environment):
 
 
 class _Worker:
-    def __init__(self, folder, environment):
-        context = multiprocessing.get_context("spawn")
+    def __init__(self, context, folder, environment):
         self.connection, theirs = context.Pipe()
         self.process = context.Process(target=_serve, args=(theirs, folder, environment))
         self.process.start()
@@ -92,9 +91,30 @@ class _Worker:
 
 
 class Pool:
-    """`on_update(job, stage)` is called after each stage of each job. A job that fails has "failed" in its record."""
+    """`on_update(job, stage)` is called after each stage of each job. A job that fails has "failed" in its record.
 
-    def __init__(self, size, environment, on_update, *, round_seconds=60, compile_limit=240, reuse_workers=True):
+    Of the `size` workers, at most `most_busy` work at once. The `preloaded` modules are imported once for all.
+    """
+
+    def __init__(
+        self,
+        size,
+        environment,
+        on_update,
+        *,
+        round_seconds=60,
+        compile_limit=240,
+        reuse_workers=True,
+        most_busy=None,
+        preloaded=(),
+    ):
+        self._most_busy, self._context = (
+            most_busy or size,
+            multiprocessing.get_context("forkserver" if preloaded else "spawn"),
+        )
+        if preloaded:
+            os.environ.update(environment)  # Torch reads some of it on import.
+            self._context.set_forkserver_preload(list(preloaded))
         self._size, self._environment, self._on_update = size, environment, on_update
         self._round_seconds, self._compile_limit, self._reuses = round_seconds, compile_limit, reuse_workers
         self._workers = []
@@ -106,7 +126,7 @@ class Pool:
             try:
                 while self._waiting:
                     missing = min(self._size, len(self._waiting)) - len(self._workers)
-                    self._workers += [_Worker(folder, self._environment) for _ in range(missing)]
+                    self._workers += [_Worker(self._context, folder, self._environment) for _ in range(missing)]
                     self._run_round()
                     if not self._reuses:
                         self._close(self._workers)
@@ -137,10 +157,11 @@ class Pool:
 
     def _run_stage(self, stage, next_job, limit):
         while True:
-            for worker in self._workers:
-                if worker.running is None and (number := next_job(worker)) is not None:
-                    worker.begin(stage, number, self._jobs[number], limit)
             busy = [worker for worker in self._workers if worker.running is not None]
+            for worker in self._workers:
+                if len(busy) < self._most_busy and worker.running is None and (number := next_job(worker)) is not None:
+                    worker.begin(stage, number, self._jobs[number], limit)
+                    busy.append(worker)
             if not busy:
                 return
             wait([worker.connection for worker in busy], timeout=1)

@@ -71,9 +71,9 @@ def _default_workers(device):
     return max(1, min(cores, (torch.cuda.get_device_properties(0).total_memory // 2**30 - 15) // 4))
 
 
-def run(jobs, options, device, environment, **pool_options):
+def run(jobs, options, device, environment, default_workers=_default_workers, **pool_options):
     """Runs the jobs and prints the report. The exit code is 1 for a wrong result, or a failure that is no peer's."""
-    size = options.workers or _default_workers(device)
+    size = options.workers or default_workers(device)
     results = {"machine": _machine(device) | {"workers": size}, "records": [job.record for job in jobs]}
     started, counts = time.monotonic(), {}
 

@@ -143,3 +143,26 @@ def test_casts_that_nothing_saves_come_early_only_if_they_are_small_beside_the_a
         return list(map(casts_in, fusions(compiled)))
 
     assert (casts(12), casts(8192)) == ([1, 1, 1], [3])
+
+
+def test_products_with_several_batch_axes_get_operands_that_need_no_copy(wrap, device):
+    def fn(qkv):
+        q, k, v = qkv.view(2, 5, 3, 4, 8).permute(2, 0, 3, 1, 4)
+        return ((q * 0.3) @ k.mT).softmax(-1) @ v
+
+    compiled, x = wrap(fn), randn(device, 2, 5, 96)
+    assert_same(compiled, fn, [x], rtol=1e-4, atol=1e-4)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        torch.autograd.grad(y := compiled(x), x, torch.ones_like(y))
+    assert launches(compiled) and "aten::clone" not in {event.name for event in profile.events()}
+
+
+def test_an_activation_in_place_keeps_the_gradients_channels_last(wrap, device):
+    def fn(x, weight, other):
+        skipped = F.relu(x + other, inplace=True)
+        return F.conv2d(skipped, weight) + skipped
+
+    shapes = (2, 64, 8, 8), (64, 64, 1, 1), (2, 64, 8, 8)
+    args = [(randn(device, *shape) / 8).contiguous(memory_format=torch.channels_last).double() for shape in shapes]
+    assert_same(compiled := wrap(fn), fn, args)
+    assert "full" not in {node.op for node in ops_of(compiled)}

@@ -128,3 +128,13 @@ def test_a_question_that_dynamo_has_answered_is_no_cut(device, monkeypatch):
 
     compiled = assert_matches_eager(fn, randn(device, 4), wrap=fx)
     assert len(fusions(compiled)) == 2 and not why_unfused(compiled)
+
+
+def test_stochastic_depth_is_no_cut(device):
+    def fn(x):
+        return x.exp() * x.new_empty((x.shape[0], 1)).bernoulli_(0.5).div_(0.5)
+
+    compiled = fx(fn)
+    first, second = (compiled(torch.zeros(256, 2, device=device)) for _ in range(2))
+    assert set(first.flatten().tolist()) == {0, 2} and first[:, 0].equal(first[:, 1]) and not first.equal(second)
+    assert len(fusions(compiled)) == 1 and not compiled._backend.subgraph_infos[0].split_reasons

@@ -190,7 +190,7 @@ def test_convolution_gradients(settings, device):
     weight = randn(device, 4, 4 // settings.get("groups", 1), 3, 3, dtype=torch.float64)
     x, bias = randn(device, 2, 4, 6, 6, dtype=torch.float64), randn(device, 4, dtype=torch.float64)
     jitted = assert_matches_eager(lambda x, w, b: F.conv2d(x, w, b, **settings), x, weight, bias)
-    assert work(jitted, backward=True).count("convolution_gradient") == 2
+    assert work(jitted, backward=True).count("convolution_gradients") == 1
 
 
 def test_ties_share_the_gradient_of_an_extreme(device):

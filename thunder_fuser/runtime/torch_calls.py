@@ -107,6 +107,11 @@ def keeps_graph() -> bool:
     return torch._C._autograd._get_current_graph_task_keep_graph()
 
 
+def cotangent_count(node: Any) -> int:
+    """How many a node of autograd's graph takes."""
+    return len(node._input_metadata)
+
+
 def is_capturing(device: torch.device) -> bool:
     if device.type != "cuda":
         return False

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, fx
 
 from .calls import name_of
+from .internals.aot import is_in_backward
 from .internals.tracing import decompositions
 
 aten = torch.ops.aten
@@ -73,6 +74,16 @@ def avoid_unique(graph: fx.Graph) -> None:
         for node in (*unique.users, unique):
             if not node.users:
                 graph.erase_node(node)
+
+
+def avoid_adding_zeros(graph: fx.Graph) -> None:
+    """An overwritten tensor's gradient is row-major zeros, which would hand that order on to a sum of gradients."""
+    for add in filter(is_in_backward, graph.find_nodes(op="call_function", target=aten.add.Tensor)):
+        terms = [term for term in add.all_input_nodes if term.target is not aten.zeros_like.default]
+        if len(add.all_input_nodes) == 2 and len(terms) == 1 and not add.kwargs:
+            given, made = terms[0].meta["val"], add.meta["val"]
+            if isinstance(given, Tensor) and repr((given.shape, given.dtype)) == repr((made.shape, made.dtype)):
+                add.target, add.args = aten.clone.default, (terms[0],)
 
 
 def _convolution(image: Tensor, weight: Tensor, bias: Tensor, *options: Any) -> Tensor:

@@ -14,7 +14,7 @@ from torch import Tensor, fx
 from ...ir.graph import FLOAT8S
 from ...program.products import has_few_rows
 from .calls import leaves, name_of, reads_addresses
-from .decompositions import PARTIAL, avoid_unique, decomposition_for
+from .decompositions import PARTIAL, avoid_adding_zeros, avoid_unique, decomposition_for
 from .internals.tracing import SYMBOLIC, OpOverload, hint_of, schema_of, trace, tree_leaves
 from .ops import translation_for
 from .sizes import is_strided
@@ -67,6 +67,7 @@ class Expander:
 
     def analysed(self, module: fx.GraphModule, of_outputs: Demand) -> AtenGraph:
         avoid_unique(module.graph)
+        avoid_adding_zeros(module.graph)
         graph = AtenGraph(module)
         for node in reversed(module.graph.nodes):
             demand = of_outputs if node.op == "output" else self._demand_of(node, graph)

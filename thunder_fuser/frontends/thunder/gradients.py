@@ -21,9 +21,9 @@ from ...composites.sliding import unfolding_undone
 from . import torch_symbols
 from .bindings import BOUND_COMPOSITES, PRIM_GRADIENTS, InTrace, composite_for, differentiate_composite
 from .execution import attention
+from .execution.convolution import convolution_gradients
 from .internals import TRACED_AS, as_grad_transform
 from .layouts import changes_format, empty_like, lay_out
-from .operators import operator
 from .proxies import are_fusible, device_of, numel, shape_of, tensors, widened
 
 GradTransform = Callable[..., Any]  # It takes a symbol's arguments, and calls `get_grad` and `put_grad`.
@@ -139,20 +139,6 @@ def _unfold(unfold: Symbol, a: TensorProxy, dim: int, size: int, step: int) -> T
 # Products.
 
 
-def _convolution_gradient(
-    gradient: torch.Tensor, a: torch.Tensor, weight: torch.Tensor, options: Sequence[Any], which: int
-) -> torch.Tensor:
-    wanted = [which == 0, which == 1, False]
-    return torch.ops.aten.convolution_backward.default(gradient, a, weight, None, *options, wanted)[which]
-
-
-convolution_gradient = operator(
-    "convolution_gradient",
-    lambda gradient, a, weight, options, which: TensorProxy(like=(a, weight)[which]),
-    _convolution_gradient,
-)
-
-
 @_corrects(prims.convolution)
 def _convolution(
     convolution: Symbol,
@@ -175,8 +161,8 @@ def _convolution(
     if bias is not None:  # cuDNN leaves it to a second kernel, which may as well be the next region.
         result = result + prims.broadcast_in_dim(bias, result.shape, (1,))
     g = prims.get_grad(result)
-    for which, operand in enumerate((a, weight)):
-        prims.put_grad(operand, convolution_gradient(g, a, weight, options, which))
+    for operand, gradient in zip((a, weight), convolution_gradients(g, a, weight, options, (0, 1)), strict=True):
+        prims.put_grad(operand, gradient)
     if bias is not None:
         prims.put_grad(bias, ltorch.sum(g, (0, *range(2, g.ndim))))
     return result

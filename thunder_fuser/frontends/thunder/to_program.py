@@ -26,6 +26,7 @@ from .bindings import composite_for, is_grad_enabled
 from .claims import refusal, runs_on_host
 from .ending import Ending
 from .execution import attention
+from .execution.convolution import convolution_gradients, only_those_read
 from .operators import apply_op, op_name
 from .overlap import overlapping_arguments
 from .prims import TRANSLATIONS, translate_prim
@@ -78,6 +79,7 @@ class _Reader:
         self._builder = self.translator.builder
         self._builder.grad_enabled = is_grad_enabled()
         self._escaping = escaping
+        self._read = {x.name for bsym in bsyms for x in bsym.flat_proxy_args}
         self._sources: dict[str, Source] = {}  # By the name of a gradient, the line that it is computed for.
 
     def are_arguments(self, proxies: Iterable[Proxy]) -> bool:
@@ -89,6 +91,8 @@ class _Reader:
         builder.source = self._backward_source(bsym) if builder.backward else source_of(bsym)
         if role_of(bsym.sym):
             self._torch_statements.add(bsym)
+        elif bsym.sym.id == convolution_gradients.id:
+            self._leave_whole(only_those_read(bsym, self._read))
         elif internals.only_renames(bsym) or refusal(bsym) is None:
             if bsym.flat_proxy_outs:
                 builder.begin_draws(internals.original_name(bsym))

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge, saved_tensors_hooks
 
-from ....runtime.torch_calls import keeps_graph
+from ....runtime.torch_calls import cotangent_count, keeps_graph
 
 
 class Tape:
@@ -88,7 +88,7 @@ class Tape:
 def _from_one_node(node: Any, leaves: Sequence[Tensor], cotangent: Tensor) -> tuple[Tensor, ...] | None:
     """A library op's graph is a single node, and calling that takes far less time than starting the engine."""
     reached = [getattr(following, "variable", None) for following, _ in node.next_functions if following is not None]
-    if len(node._input_metadata) != 1 or len(reached) != len(leaves) or not all(map(operator.is_, reached, leaves)):
+    if cotangent_count(node) != 1 or len(reached) != len(leaves) or not all(map(operator.is_, reached, leaves)):
         return None
     # Inside `torch.autograd.grad` the node computes nothing, since that call has not asked for these leaves.
     returned = node(cotangent)

@@ -40,6 +40,7 @@ from ..executor_list import NAME
 from ..operators import is_own_symbol
 from ..proxies import tensors
 from . import attention
+from .convolution import convolution_gradients
 
 _FIND, _LAUNCH, _BY_STEPS = (f"thunder_fuser_{name}" for name in ("find", "launch", "by_steps"))
 
@@ -163,7 +164,7 @@ def _name_of(value: Any) -> Any:
 
 
 def _kind_of(bsym: BoundSymbol) -> StepKind:
-    if internals.is_plain_product(bsym) or internals.is_convolution(bsym):
+    if internals.is_plain_product(bsym) or internals.is_convolution(bsym) or bsym.sym.id == convolution_gradients.id:
         return StepKind.PURE
     if internals.only_rearranges(bsym):
         return StepKind.VIEW

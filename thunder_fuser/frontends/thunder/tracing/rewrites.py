@@ -5,6 +5,7 @@ Torch's own definition would be right too, but takes longer to trace, or gives s
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -15,7 +16,7 @@ from thunder import clang
 from thunder.core import dtypes, prims
 from thunder.core.proxies import ProxyTag, TensorProxy
 
-from ..proxies import cast, dtype_of, widened
+from ..proxies import are_fusible, cast, dtype_of, shape_of, widened
 from .composite_calls import traced_composite
 from .result_layouts import with_layouts
 from .torch_calls import Site, itself
@@ -70,12 +71,30 @@ def _one_hot(tensor: TensorProxy, num_classes: int = -1) -> TensorProxy:
     return Site(F.one_hot, (tensor, num_classes), {}).as_in_torch()
 
 
+def _new_empty(a: TensorProxy, /, *size: Any, dtype: Any = None, device: Any = None) -> TensorProxy:
+    """Stochastic depth draws into one in each block, and thunderfx would cut the graph there."""
+    return ltorch.empty(*size, dtype=dtype or a.dtype, device=a.device if device is None else device)
+
+
+def _matmul(a: TensorProxy, b: TensorProxy, /) -> TensorProxy:
+    """Torch would merge the batch axes itself, by a copy that no kernel could take in and that the backward repeats."""
+    batch = shape_of(a)[:-2]
+    if len(batch) < 2 or batch != shape_of(b)[:-2] or not are_fusible((a, b)):
+        return ltorch.matmul(a, b)
+    left, right = (prims.reshape(x, (math.prod(batch), *shape_of(x)[-2:])) for x in (a, b))
+    product = ltorch.matmul(left, right)
+    return prims.reshape(product, (*batch, *shape_of(product)[1:]))
+
+
 _CASTS = {"bfloat16": torch.bfloat16, "half": torch.float16, "double": torch.float64, "bool": torch.bool}
 _CASTS |= {"int": torch.int32, "short": torch.int16, "char": torch.int8, "byte": torch.uint8}
 
 # Of `torch` and of `torch.Tensor`. A call that does not fit the signature here stays with Thunder.
 _FUNCTIONS: dict[str, Trace] = {
     "masked_fill": _masked_fill,
+    "matmul": _matmul,
+    "__matmul__": _matmul,
+    "new_empty": _new_empty,
     "var": _spread(ltorch.var),
     "std": _spread(ltorch.std),
     "var_mean": _spread(ltorch.var_mean),
