@@ -166,3 +166,21 @@ def test_an_activation_in_place_keeps_the_gradients_channels_last(wrap, device):
     args = [(randn(device, *shape) / 8).contiguous(memory_format=torch.channels_last).double() for shape in shapes]
     assert_same(compiled := wrap(fn), fn, args)
     assert "full" not in {node.op for node in ops_of(compiled)}
+
+
+def test_an_optimizers_step_writes_everything_in_place(wrap, device):
+    def fn(steps, weights, squares):
+        torch._foreach_add_(steps, 1)
+        torch._foreach_mul_(squares, 0.9)
+        scales = torch._foreach_sqrt(squares)
+        torch._foreach_mul_(scales, steps)
+        torch._foreach_sub_(weights, scales)
+
+    def after(function):
+        state = [[torch.ones(shape, device=device) for _ in range(3)] for shape in ((), (8, 16), (8, 16))]
+        function(*state)
+        return state
+
+    torch.testing.assert_close(after(compiled := wrap(fn)), after(fn))
+    (fusion,) = fusions(compiled)
+    assert all(segment.cuda_source and not segment.allocations for segment in fusion.segments)

@@ -108,7 +108,8 @@ def rounding_once(device):
 
 @needs_its_patch
 def copy_broadcast(device):
-    assert_matches_eager(lambda x, w: (x * 2).copy_(w.sum()) * x, randn(device, 2, 3), randn(device, 4))
+    with thunder_fuser.options(enable="emulator"):  # On a GPU, Thunder broadcasts this source itself.
+        assert_matches_eager(lambda x, w: (x * 2).copy_(w.sum()) * x, randn("cpu", 2, 3), randn("cpu", 4))
 
 
 @needs_its_patch

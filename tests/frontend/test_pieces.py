@@ -119,7 +119,8 @@ def test_a_transform_is_one_piece_between_ours(transform, device):
 
 
 def test_a_question_that_dynamo_has_answered_is_no_cut(device, monkeypatch):
-    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda *_: SimpleNamespace(major=9, minor=0))
+    if device == "cpu":
+        monkeypatch.setattr(torch.cuda, "get_device_properties", lambda *_: SimpleNamespace(major=9, minor=0))
 
     def fn(x):
         h = x.sin()

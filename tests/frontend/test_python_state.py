@@ -439,7 +439,8 @@ def backward_inside_the_function(device):
 
     torch._C._dynamo.eval_frame.reset_code(CompiledCall.backward.__code__)  # An earlier split has marked it.
     compiled = fx(fn)
-    with fuel(0):  # Without the patch, dynamo would take seconds over the call of a fusion.
+    # Without the patch, dynamo would take seconds over the call of a fusion. It does not see a GPU's own thread.
+    with fuel(0), torch.autograd.set_multithreading_enabled(False):
         assert compiled(randn(device, 2)).tolist() == [5, 5]
     seen = [code for reference in torch._dynamo.convert_frame.input_codes.seen if (code := reference())]
     assert fn.__code__ in seen and CompiledCall.backward.__code__ not in seen

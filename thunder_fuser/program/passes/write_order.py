@@ -51,7 +51,7 @@ class _Hazards:
         if (write := self._last_write.get(root)) is None:
             return
         self._after[reader].append(write.id)
-        may_copy = may_be_view(reader) and not is_always_view(reader)
+        may_copy = may_be_view(reader) and not is_always_view(reader) and value is reader.inputs[0]
         if self._seen_through.get(value) is not write or may_copy:
             self._apart[reader].append(write.id)
         elif is_always_view(reader):

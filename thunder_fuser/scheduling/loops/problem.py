@@ -13,6 +13,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from ...indexing.sizes import known_equal
 from ...indexing.strides import dense_strides, may_overlap_itself
 from ...ir import OPS, Graph, Kind, Node
 from ...ir.graph import Shape, ancestors
@@ -146,7 +147,8 @@ def make_problem(
                 value = builder.private_copy(value)
             owners[node] = value
             problem.stored[value] = aliases[node].strides
-    for argument, new_value in graph.updates:
+    # A counter comes last, since it can be written in place only after the other updates have read it.
+    for argument, new_value in sorted(graph.updates, key=lambda update: known_equal(update[0].numel, 1)):
         if argument.numel and problem.owner(values[new_value]) is not values[argument]:
             # The new value takes the argument's strides where it can, since only then may it be written in place.
             copy, strides = builder.private_copy(values[new_value]), aliases[argument].strides

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from ....indexing.strides import dense_strides, same_layout
 from ....ir import GraphError, aten
+from ....ir.graph import Shape
 from ....program import ProgramBuilder, Value
 from ....program.ops import CONTIGUOUS, PRESERVED, SUGGESTED
 from ..internals.tracing import faking
@@ -102,10 +103,18 @@ def _explains(rule: _Rule, operands: Sequence[Tensor], output: Tensor) -> bool:
     if isinstance(rule.layout, tuple) or rule.layout == CONTIGUOUS:
         strides = dense_strides(shape, rule.layout if isinstance(rule.layout, tuple) else range(len(shape)))
     else:
-        with faking():
-            like = [operands[at].expand(shape) if rule.layout == PRESERVED else operands[at] for at in rule.like]
-            strides = aten.clone_like(output, *like, layout=rule.layout).stride()
+        like = tuple((tuple(operands[at].shape), operands[at].stride()) for at in rule.like)
+        strides = _strides_by_rule(rule.layout, shape, like)
     return same_layout(shape, output.stride(), strides)
+
+
+@cache
+def _strides_by_rule(layout: str, shape: Shape, like: tuple[tuple[Shape, Shape], ...]) -> Shape:
+    """`like` has shapes with their strides. An optimizer's calls ask the same for many tensors."""
+    with faking():
+        models = [torch.empty_strided(*each, device="cpu") for each in like]
+        models = [x.expand(shape) for x in models] if layout == PRESERVED else models
+        return aten.clone_like(torch.empty(shape, device="cpu"), *models, layout=layout).stride()
 
 
 @cache

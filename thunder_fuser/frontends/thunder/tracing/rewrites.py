@@ -13,7 +13,7 @@ import thunder.torch as ltorch
 import torch
 import torch.nn.functional as F
 from thunder import clang
-from thunder.core import dtypes, prims
+from thunder.core import dtypes, prims, utils
 from thunder.core.proxies import ProxyTag, TensorProxy
 
 from ..proxies import are_fusible, cast, dtype_of, shape_of, widened
@@ -73,6 +73,8 @@ def _one_hot(tensor: TensorProxy, num_classes: int = -1) -> TensorProxy:
 
 def _new_empty(a: TensorProxy, /, *size: Any, dtype: Any = None, device: Any = None) -> TensorProxy:
     """Stochastic depth draws into one in each block, and thunderfx would cut the graph there."""
+    if 0 in utils.extract_shape_from_varargs(size):  # Torch's definition of that is fused.
+        return Site(torch.Tensor.new_empty, (a, *size), {"dtype": dtype, "device": device}).as_in_torch()
     return ltorch.empty(*size, dtype=dtype or a.dtype, device=a.device if device is None else device)
 
 
