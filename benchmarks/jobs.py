@@ -25,12 +25,14 @@ from .timing import events_of, synchronize, when_memory_allows
 
 RUNNERS = ("eager", "inductor", "graphs", *OURS)
 _COLD_PASSES = 3
-_TIMED_PASSES = 5
+_TIMED_STEPS = 5
 _TIMED_SECONDS = 0.3  # A short step that waits for the host varies a lot, so it gets more passes.
 _PROFILED_STEPS = 8
-_WORKER_BYTES = 5 * 2**29
-# They start first, so that no core waits for them at the end.
-_SLOW_TO_COMPILE = ("swin", "adamw", "llama_200_lengths", "llama_lengths", "resnet50", "llama_16_layers", "t5")
+_WORKER_BYTES = 7 * 2**29
+# The slowest to compile start first, so that no core waits for them, and the largest start apart from each other.
+_FIRST = """
+swin adamw llama_200_lengths llama_lengths resnet50 llama_16_layers llama t5 llama_lora qwen3_moe llama_loss_only
+""".split()  # noqa: SIM905
 _PRELOADED = ("torch._dynamo", "transformers.modeling_utils", "transformers.models.auto.modeling_auto")
 
 
@@ -96,17 +98,22 @@ class JobRun:
     def compile(self):
         with _on_a_free_core():
             self._job, compiling = when_memory_allows(self._make), []
-            seconds = GPU.seconds_of(partial(self._cold_passes, compiling))
-        found = {"cold_s": seconds, "outcome": when_memory_allows(self._job.outcome), "steps": len(self._job.steps)}
+            # Eager needs the most memory, and all its jobs would start at the same moment.
+            is_alone = self.record["runner"] == "eager" and len(self._job.steps) == 1
+            with GPU.held() if is_alone else contextlib.nullcontext():
+                seconds = GPU.seconds_of(partial(self._cold_passes, compiling))
+                outcome = when_memory_allows(self._job.outcome)
+                torch.cuda.empty_cache()
+        found = {"cold_s": seconds, "outcome": outcome, "steps": len(self._job.steps)}
         return found | ({"compiling": compiling} if self.record["runner"] in OURS else {})
 
     def time_host(self):
         steps, is_gpu = self._job.steps, self._device == "cuda"
-        self._pass(steps)
+        self._pass(steps[:_PROFILED_STEPS])
         if is_gpu:
             torch.cuda.reset_peak_memory_stats()
         passes = []
-        while len(passes) < _TIMED_PASSES or (is_gpu and sum(passes) < _TIMED_SECONDS):
+        while len(passes) * len(steps) < _TIMED_STEPS or (is_gpu and sum(passes) < _TIMED_SECONDS):
             passes.append(self._pass(steps))
         seconds = statistics.median(passes)
         peak = torch.cuda.max_memory_allocated() / 2**30 if is_gpu else None
@@ -134,7 +141,7 @@ def main(argv=None):
     options = parser.parse_args(argv)
     device = session.device_of(parser, options)
     pairs = [(name, runner) for name in options.only for runner in options.runners or runners_for(name)]
-    pairs.sort(key=lambda pair: (pair[1] == "eager", (*_SLOW_TO_COMPILE, pair[0]).index(pair[0])))
+    pairs.sort(key=lambda pair: (pair[1] == "eager", (*_FIRST, pair[0]).index(pair[0])))
     # With the second variable, an import that asks for a GPU does not start CUDA, which no fork could use.
     environment = {"TORCHINDUCTOR_COMPILE_THREADS": "1", "PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
     pool_options = {"reuse_workers": False, "most_busy": len(os.sched_getaffinity(0)), "preloaded": _PRELOADED}

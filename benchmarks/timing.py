@@ -29,7 +29,7 @@ def when_memory_allows(call, attempts=6):
         try:
             return call()
         except RuntimeError as error:
-            if "out of memory" not in str(error) and "ALLOC" not in str(error):
+            if not any(sign in str(error) for sign in ("out of memory", "ALLOC", "CUDNN_STATUS_INTERNAL_ERROR")):
                 raise
         torch.cuda.empty_cache()
         time.sleep(attempt)

@@ -59,6 +59,26 @@ def test_masks_and_their_gradient(device):
         assert_whole_and_equal(fn, *heads(device), mask)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("key_heads", [4, 2])
+def test_layers_share_the_conversion_of_their_mask(dtype, key_heads, device):
+    def fn(q, k, v, mask):
+        for _ in range(3):
+            q = sdpa(q, k, v, attn_mask=mask, enable_gqa=key_heads < 4)
+        return q
+
+    mask = torch.rand(2, 1, LENGTH, LENGTH, device=device) < 0.8
+    mask[0, 0, 3] = False  # The back ends differ in what such a row gives.
+    args, jitted = [*heads(device, key=key_heads, dtype=dtype), mask], jit(fn)
+    tolerance = 1e-4 if dtype == torch.float32 else 2e-2
+    for mode in (torch.enable_grad, torch.inference_mode):
+        with mode():
+            torch.testing.assert_close(jitted(*args), fn(*args), atol=tolerance, rtol=tolerance)
+        assert work(jitted).count("additive_mask") == 1
+    if dtype == torch.float32:
+        assert_whole_and_equal(fn, *args)
+
+
 def repeat_kv(x):
     return x[:, :, None].expand(2, 2, 2, LENGTH, 16).reshape(2, 4, LENGTH, 16)
 

@@ -157,6 +157,14 @@ def test_products_with_several_batch_axes_get_operands_that_need_no_copy(wrap, d
     assert launches(compiled) and "aten::clone" not in {event.name for event in profile.events()}
 
 
+def test_the_gradient_of_a_products_bias_is_fused(wrap, device):
+    def fn(bias, x, weight):
+        return torch.addmm(bias, x, weight).tanh()
+
+    assert_same(compiled := wrap(fn), fn, [randn(device, *shape) for shape in ((8,), (32, 4), (4, 8))])
+    assert any(node.op == "sum" for node in ops_of(compiled))
+
+
 def test_an_activation_in_place_keeps_the_gradients_channels_last(wrap, device):
     def fn(x, weight, other):
         skipped = F.relu(x + other, inplace=True)

@@ -325,6 +325,15 @@ def fx_example_inputs(device):
 
 
 @needs_its_patch
+def fx_shared_tensors(device):
+    weight = torch.nn.Parameter(torch.ones(3, device=device))
+    weight.grad, optimizer = torch.ones_like(weight), torch.optim.SGD([weight], 0.5, foreach=True)
+    (compiled := fx(lambda: optimizer.step()))()
+    kept = compiled._backend.subgraph_infos[-1].original_split_graph_module.split_graph_module
+    assert weight.tolist() == [0.5] * 3 and {x.data_ptr() for x in kept.parameters()} == {weight.data_ptr()}
+
+
+@needs_its_patch
 def backward_lines(device):
     def fn(x):
         return (x @ x).i0().sin()

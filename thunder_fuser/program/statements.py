@@ -180,6 +180,8 @@ class Attention(Call):
     is_causal: bool = False
     mask_gradient: bool = False  # Whether the backward has to give the mask a gradient.
     draw: Hashable = None  # With dropout: the identity of its random numbers, which a recomputation shares.
+    # From a boolean mask, the query, the key and the value to the mask that torch would add to the scores.
+    make_additive: Callable[..., tuple[Any]] | None = None
 
     @property
     def query_key_value(self) -> tuple[Value, ...]:

@@ -14,7 +14,17 @@ from .bindings import composite_for
 from .layouts import changes_format, lay_out
 from .operators import is_own_symbol, op_name
 from .prims import TRANSLATIONS, translate_prim
-from .proxies import device_of, dtype_of, has_float8, is_cpu_scalar, shape_of, tensor_refusal, tensors, type_refusal
+from .proxies import (
+    are_fusible,
+    device_of,
+    dtype_of,
+    has_float8,
+    is_cpu_scalar,
+    shape_of,
+    tensor_refusal,
+    tensors,
+    type_refusal,
+)
 from .tracing.keys import has_scalar_tensor
 from .translator import Translator
 
@@ -64,9 +74,11 @@ _MOVING = {lay_out.id, *(PrimIDs[name] for name in _MOVING_NAMES.split())}
 
 
 def is_decomposed_wrongly(bsym: BoundSymbol) -> bool:
-    """Autodiff would decompose it all the same. `to` and attention have gradients of ours that keep them whole."""
+    """Autodiff would decompose it all the same. Our gradients keep `to`, `addmm` and attention whole."""
     name = bsym.sym.name
     if name in ("to", "scaled_dot_product_attention") or bsym.sym.id == internals.DETACH or composite_for(bsym):
+        return False
+    if name == "addmm" and len(bsym.args) == 3 and are_fusible(tensors(bsym.args)):
         return False
     if internals.is_unchecked(bsym.sym) or (name == "embedding" and not bsym.sym.is_prim and _has_options(bsym)):
         return True

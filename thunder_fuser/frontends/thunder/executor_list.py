@@ -37,16 +37,16 @@ def earlier_executors() -> Iterable[Executor]:
     return takewhile(lambda executor: executor.name != NAME, _executors())
 
 
-def is_only_fuser() -> bool:
-    return _fuser_names() == [NAME]
+def is_only_fuser(executors: Sequence[Executor] | None = None) -> bool:
+    return _fuser_names(executors) == [NAME]
 
 
 def has_later_fuser() -> bool:
     return NAME in _fuser_names()[:-1]
 
 
-def _fuser_names() -> list[str]:
-    return [executor.name for executor in _executors() if isinstance(executor, FusionExecutor)]
+def _fuser_names(executors: Sequence[Executor] | None = None) -> list[str]:
+    return [executor.name for executor in executors or _executors() if isinstance(executor, FusionExecutor)]
 
 
 def _executors() -> Sequence[Executor]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -36,4 +37,10 @@ def overlaps(inputs: Sequence[Any]) -> list[list[int]]:
         for position, x in enumerate(inputs)
         if type(x) in _PLAIN and x.layout is torch.strided
     ]
+    return _runs(tuple(ranges))
+
+
+@lru_cache(maxsize=16)
+def _runs(ranges: tuple[tuple[int, int, int], ...]) -> list[list[int]]:
+    """An optimizer gives hundreds of tensors, which lie in the same place at each step."""
     return sorted(sorted(run) for run in overlapping_runs(ranges) if len(run) > 1)

@@ -6,7 +6,13 @@ from collections.abc import Callable
 
 from ..statements import Program
 from .aliases import resolve_aliases
-from .attention import drop_unread_attention_gradients, fold_constant_masks, lay_out_masks, reuse_attention_with_dropout
+from .attention import (
+    drop_unread_attention_gradients,
+    fold_constant_masks,
+    lay_out_masks,
+    reuse_attention_with_dropout,
+    share_additive_masks,
+)
 from .buffers import snapshot_buffers
 from .checkpoints import recompute_checkpoints
 from .chunks import chunk_losses
@@ -44,6 +50,7 @@ PASSES: tuple[Pass, ...] = (
     drop_unread_attention_gradients,
     fold_constant_masks,
     lay_out_masks,
+    share_additive_masks,
     gather_through_permutations,
     remove_dead_code,
     snapshot_buffers,

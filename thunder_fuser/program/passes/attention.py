@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Hashable
 from dataclasses import replace
 from enum import Enum, auto
@@ -104,6 +105,37 @@ def lay_out_masks(program: Program) -> Program:
             statements.append(copy := contiguous_after(statement))  # type: ignore[arg-type]
             laid_out[statement.results[0]] = copy.result
     return program.with_statements(statements)
+
+
+def share_additive_masks(program: Program) -> Program:
+    """Converts a boolean mask once for all the layers that have it, where torch would do so in each.
+
+                                                bias = additive_mask(mask, q, k, v)
+    y = attention(q, k, v, mask)          ->    y = attention(q, k, v, bias)
+    y2 = attention(q2, k2, v2, mask)            y2 = attention(q2, k2, v2, bias)
+    """
+    storage, groups = Storage(program), defaultdict[Hashable, list[Attention]](list)
+    for call in program.statements:
+        if isinstance(call, Attention) and call.make_additive and call.mask and call.mask.dtype == torch.bool:
+            types = tuple((x.shape, x.dtype) for x in call.query_key_value)
+            if len(call.inputs) == 4 and not storage.is_written(call.mask) and all(x.fusible for x in call.inputs):
+                groups[call.mask, call.make_additive, call.backward, call.tape is None, types].append(call)
+    replacements: dict[Statement, list[Statement]] = {}
+    for first, *others in (calls for calls in groups.values() if len(calls) > 1):
+        *query_key_value, mask = first.inputs
+        bias = replace(mask.like(), dtype=query_key_value[0].dtype)
+        replacements |= {call: [call.reading({mask: bias})] for call in (first, *others)}
+        conversion = Call(
+            name="additive_mask",
+            function=first.make_additive,
+            attrs={"is_tracked": first.tape is not None},
+            operands=(mask, *query_key_value),
+            results=(bias,),
+            backward=first.backward,
+            source=first.source,
+        )
+        replacements[first].insert(0, conversion)
+    return program.with_statements(new for old in program.statements for new in replacements.get(old, [old]))
 
 
 def mask_pattern(mask: Value, scores: tuple[int, int], program: Program, storage: Storage, sizes: Sizes) -> MaskPattern:

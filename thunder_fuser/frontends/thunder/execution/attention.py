@@ -25,10 +25,11 @@ from torch.nn.attention import SDPBackend
 from ....program.statements import Attention, AttentionBackward, Call
 from ..operators import operator
 from ..proxies import are_fusible, dtype_of, tensors
-from .attention_backends import Blocks, entered, own_blocks
+from .additive_masks import AdditiveMask
+from .attention_backends import Blocks, chosen_backend, entered, own_blocks
 from .tape import Tape
 
-_MASK, _DROPOUT_P, _IS_CAUSAL, _BLOCKS = 3, 4, 5, 8  # Positions among the arguments of `_attend`.
+_MASK, _DROPOUT_P, _IS_CAUSAL, _GROUPED, _BLOCKS = 3, 4, 5, 7, 8  # Positions among the arguments of `_attend`.
 _calls = count()
 
 
@@ -56,10 +57,7 @@ def _attend(
 
 
 def _would_use_math(*args: Any, **kwargs: Any) -> bool:
-    try:
-        return SDPBackend(torch._fused_sdp_choice(*args, **kwargs)) == SDPBackend.MATH
-    except RuntimeError:  # No enabled back end takes these arguments.
-        return True
+    return chosen_backend(*args, **kwargs) == SDPBackend.MATH
 
 
 def _forward(
@@ -123,8 +121,11 @@ def call_maker(bsym: BoundSymbol) -> Callable[..., Call]:
     """The kind of call that any symbol is in a program, with the fields of that kind filled in."""
     if bsym.sym.id not in (attention.id, attention_forward.id):
         return AttentionBackward if bsym.sym.id == attention_backward.id else Call
+    dropout_p, grouped, blocks = (bsym.args[at] for at in (_DROPOUT_P, _GROUPED, _BLOCKS))
+    is_known = not isinstance(dropout_p, Proxy)
     return partial(
         Attention,
+        make_additive=AdditiveMask(dropout_p, grouped, blocks and own_blocks(blocks)) if is_known else None,
         has_mask=bsym.args[_MASK] is not None,
         is_causal=bsym.args[_IS_CAUSAL] is not False,
         mask_gradient=bsym.kwargs.get("mask_gradient", False),

@@ -32,6 +32,14 @@ def enabled_backends() -> tuple[int, ...]:
     return tuple(sorted(backend.value for backend in _cur_sdpa_kernel_backends()))
 
 
+def chosen_backend(*args: Any, **kwargs: Any) -> SDPBackend:
+    """For the arguments of attention. It is the math one too if no enabled back end takes them."""
+    try:
+        return SDPBackend(torch._fused_sdp_choice(*args, **kwargs))
+    except RuntimeError:
+        return SDPBackend.MATH
+
+
 @contextmanager
 def entered(blocks: Iterable[Block]) -> Iterator[None]:
     with ExitStack() as stack:

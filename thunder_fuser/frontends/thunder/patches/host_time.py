@@ -15,6 +15,7 @@ from thunder.core.trace import TraceCtx
 from thunder.distributed import get_skip_data_parallel_grad_sync
 from torch import Tensor
 
+from ..executor_list import is_only_fuser
 from ..internals import cache_info, unpacks_arguments
 from . import lookup
 from .lookup import Lookup, on_lookup
@@ -30,12 +31,13 @@ def _with_quick_hits(look_up: Lookup) -> Lookup:
     if not is_checked_by_prologue(data_reference()) or inspect.unwrap(look_up) is not look_up:
         return lambda *args, **kwargs: look_up(*args, **kwargs)  # A hit must not skip another patch's hook.
     known: dict[Hashable, dict[str, Any]] = {}
+    minds_storage = minds_shared_storage(data_reference())
 
     def look_up_hit(*args: Any, **kwargs: Any) -> Any:
         data, statistics = data_reference(), statistics_reference()
         if not statistics.interpreter_cache:
             return look_up(*args, **kwargs)
-        if kwargs or may_share_storage(args):
+        if minds_storage and (kwargs or _may_share_storage(args)):
             data.populate_cache_info(cache_info(), *args, **kwargs)
         else:
             if (info := known.get(state := global_state())) is None:
@@ -64,7 +66,12 @@ def is_checked_by_prologue(data: Any) -> bool:
     return data.cache_option in (CACHE_OPTIONS.CONSTANT_VALUES, CACHE_OPTIONS.SYMBOLIC_VALUES)
 
 
-def may_share_storage(args: Sequence[Any]) -> bool:
+def minds_shared_storage(data: Any) -> bool:
+    """Where we are the only fusion executor, a trace is the same whatever Thunder finds: see `aliasing.py`."""
+    return not is_only_fuser(data.executors_list)
+
+
+def _may_share_storage(args: Sequence[Any]) -> bool:
     """As Thunder sees it, which leaves parameters out."""
     if not _LEAVES.issuperset(map(type, args)):
         return True

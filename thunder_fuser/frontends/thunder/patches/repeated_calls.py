@@ -18,7 +18,7 @@ from ..internals import CACHE_INFO
 from ..overlap import CACHE_KEY, NO_OVERLAP
 from . import lookup
 from .aliasing import writes_inputs
-from .host_time import global_state, is_checked_by_prologue, may_share_storage
+from .host_time import global_state, is_checked_by_prologue, minds_shared_storage
 from .registry import Hook, Patch
 
 Call = Callable[..., Any]
@@ -33,7 +33,8 @@ class _Repeated(NamedTuple):
 
 
 def _note_our_function(original: Callable[[Call], Call], look_up: Call) -> Call:
-    _jitting.is_ours = is_checked_by_prologue(lookup.compile_data_of(look_up)())
+    data = lookup.compile_data_of(look_up)()
+    _jitting.is_ours = is_checked_by_prologue(data) and not minds_shared_storage(data)
     return original(look_up)
 
 
@@ -55,8 +56,8 @@ def _with_shortcut(thunders_call: Call) -> Call:
         statistics, state = statistics_reference(), global_state()
         statistics.thunder_fuser_repeated, before, hits = None, statistics.last_prologue, statistics.cache_hits
         result = thunders_call(*args, **kwargs)
-        is_repeated = not kwargs and statistics.cache_hits == hits + 1 and statistics.last_prologue is before
-        if is_repeated and not writes_inputs(before) and state == global_state() and not may_share_storage(args):
+        is_repeated = statistics.cache_hits == hits + 1 and statistics.last_prologue is before
+        if is_repeated and not writes_inputs(before) and state == global_state():
             data_reference().populate_cache_info(info := {CACHE_KEY: NO_OVERLAP})
             entry = next(entry for entry in statistics.interpreter_cache if entry.prologue_fn is before)
             statistics.thunder_fuser_repeated = _Repeated(entry, state, info)
@@ -65,15 +66,15 @@ def _with_shortcut(thunders_call: Call) -> Call:
     def shortcut(*args: Any, **kwargs: Any) -> Any:
         data, statistics, started = data_reference(), statistics_reference(), perf_counter_ns()
         # Each of these gives work to one of the hooks on Thunder's lookup, or to Thunder itself.
-        if kwargs or activity.observed or is_forward_mode() or get_tracectx() or debug_entries(data.debug_options):
+        if activity.observed or is_forward_mode() or get_tracectx() or debug_entries(data.debug_options):
             return thunders_call(*args, **kwargs)
         repeated = statistics.thunder_fuser_repeated
-        if repeated is None or repeated.state != global_state() or may_share_storage(args):
+        if repeated is None or repeated.state != global_state():
             return the_long_way(args, kwargs)
         entry, data.is_grad_enabled = repeated.entry, repeated.cache_info["is_grad_enabled"]
         info_token, data_token = CACHE_INFO.set(repeated.cache_info), set_compile_data_and_stats(data, statistics)
         try:
-            unpacked = entry.prologue_fn(*args)
+            unpacked = entry.prologue_fn(*args, **kwargs)
         except Exception:
             unpacked = None
         finally:

@@ -143,6 +143,20 @@ def _hide_backward_from_dynamo(split: Split, *args: Any) -> Any:
     return split(*args)
 
 
+def _sharing_tensors(split_module: Callable[..., fx.GraphModule], *args: Any, **kwargs: Any) -> fx.GraphModule:
+    """Each graph module has a class of its own, so only this one's copies change."""
+    whole: Any = split_module(*args, **kwargs)
+    deep_copy = whole.__class__.__deepcopy__
+
+    def copy_beside_tensors(module: fx.GraphModule, memo: dict[int, Any]) -> fx.GraphModule:
+        attributes = (x for part in module.modules() for x in vars(part).values() if isinstance(x, Tensor))
+        memo.update((id(x), x) for x in (*module.parameters(), *module.buffers(), *attributes))
+        return deep_copy(module, memo)
+
+    whole.__class__.__deepcopy__ = copy_beside_tensors
+    return whole
+
+
 def _with_transforms(find: Callable[..., set[fx.Node]], graph: fx.GraphModule) -> set[fx.Node]:
     """Thunder's own search knows only `vmap`, by names that torch has changed, and takes it never to end."""
     nodes = transformed_nodes(graph)
@@ -381,6 +395,14 @@ PATCHES = (
         remedy="notes each on its node, for `why_unfused`",
         hooks=(_on_support(_note_reason),),
         relies_on=_SUPPORT,
+        essential=False,
+    ),
+    Patch(
+        "fx_shared_tensors",
+        fault="thunderfx keeps a copy of each tensor that a graph holds, such as an optimizer's parameters and state.",
+        remedy="has its copy of the graph share them",
+        hooks=(Hook("thunder.dynamo.splitter:split_module", _sharing_tensors),),
+        relies_on=_SPLIT,
         essential=False,
     ),
     Patch(
