@@ -5,8 +5,10 @@ import json
 import statistics
 from pathlib import Path
 
+from .job_definitions import JOBS
 from .job_targets import disagreements
 from .targets import PEERS, cell, is_accurate, part_of, speed, targets, title
+from .verdicts import ratio_of
 
 LABELS = {
     "eager": "eager",
@@ -21,6 +23,7 @@ LABELS = {
     "ranges": "the backend, with outer axes dynamic",
 }
 _RUNNERS = (*PEERS, "ranges", "backend", "fuser")
+_ORDER_IN_A_CELL = "A cell has the figures of `torch.compile`, of the backend and of thunderfx, or just the last two."
 _PARTS = {
     "yardstick": "Yardstick",
     "frontier": "Frontier",
@@ -99,16 +102,14 @@ def rows_table(rows, means=True):
 
 
 def models_table(records):
-    """For models or for jobs. It has the columns that some record fills."""
+    """It has the columns that some record fills."""
     columns = {
         "step ms": ("step_ms", ".1f"),
         "host ms": ("host_ms", ".1f"),
         "GPU busy ms": ("busy_ms", ".1f"),
         "outside matmul and attention ms": ("other_ms", ".2f"),
-        "launches": ("launches", "d"),
         "peak GiB": ("peak_gib", ".2f"),
         "first step s": ("first_step_s", ".0f"),
-        "three cold passes s": ("cold_s", ".0f"),
         "loss": ("loss", ".3f"),
     }
     columns = {name: column for name, column in columns.items() if any(column[0] in record for record in records)}
@@ -117,6 +118,27 @@ def models_table(records):
         for record in records
     ]
     return table(["model", "runner", *columns], body, 2)
+
+
+def jobs_table(records):
+    """A row for each job, and another under CUDA graphs. A cell has a figure for each runner."""
+    runs = {(record["name"], record["runner"]): record for record in records}
+    columns = {
+        "step ms": ("step_ms", ".1f"),
+        "GPU busy ms": ("busy_ms", ".1f"),
+        "launches": ("launches", "d"),
+        "peak GiB": ("peak_gib", ".2f"),
+        "three cold passes s": ("cold_s", ".0f"),
+    }
+    body = []
+    for suffix, runners in (("", ("inductor", "backend", "fuser")), (", CUDA graphs", ("graphs", "backend_graphs"))):
+        for name in (name for name in JOBS if any((name, runner) in runs for runner in runners)):
+            peer, *ours = found = [runs.get((name, runner), {}) for runner in runners]
+            ratios = (_shown(ratio_of(run.get("step_ms"), peer.get("step_ms")), ".2f") or "-" for run in ours)
+            cells = (", ".join(_shown(run.get(key), form) or "-" for run in found) for key, form in columns.values())
+            eager = _shown(runs.get((name, "eager"), {}).get("step_ms"), ".1f")
+            body.append([name + suffix, ", ".join(ratios), eager, *cells])
+    return table(["job", "step over torch.compile's", "eager's step ms", *columns], body)
 
 
 def kernels_table(record, most):
@@ -153,7 +175,7 @@ def summary(records):
         pieces += [kernels_table(step, 12) for step in steps if step["runner"] == "fuser" and "kernels" in step]
         pieces.append(models_table(steps))
     if runs := part_of(records, "jobs"):
-        pieces.append(models_table(runs))
+        pieces += [_ORDER_IN_A_CELL, jobs_table(runs)]
     return "\n\n".join(filter(None, [*pieces, targets_table(records), "\n".join(faults(records))]))
 
 
@@ -175,7 +197,8 @@ def markdown(machines, records, details):
                 body = [[function, calls, f"{ms:.2f}"] for function, calls, ms in profile]
                 pieces += [table([f"{title(step)}, on the host", "calls", "own ms"], body), *step["unfused"]]
     if runs := part_of(records, "jobs"):
-        pieces += ["## Jobs", models_table(runs), *(kernels_table(r, 12) for r in runs if details and "kernels" in r)]
+        pieces += ["## Jobs", _ORDER_IN_A_CELL, jobs_table(runs)]
+        pieces += (kernels_table(run, 12) for run in runs if details and "kernels" in run)
     if found := faults(records):
         pieces += ["## Faults", "\n".join(f"- {line}" for line in found)]
     return "\n\n".join(pieces) + "\n"

@@ -147,6 +147,9 @@ def targets(records):
         note = " ({})".format(", ".join(f"{name} {us:.1f} us" for name, us in times.items()))
         figure = ratio_of(times.get("fusion"), times.get("eager"))
         yield target_for("host time of a one-kernel fusion over eager's x + x", "at most", 1.3, figure, note=note)
+        for way in ("thunder.jit", "backend"):
+            figure = ratio_of(times.get(way), times.get("torch.compile"))
+            yield target_for(f"host time of a one-kernel function, {way}: over torch.compile's", "at most", 1.0, figure)
     for record in part_of(records, "cache"):
         counts = record.get("compilations", {})
         figure = counts["warm"] if counts.get("cold") else None

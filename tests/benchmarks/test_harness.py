@@ -229,7 +229,7 @@ def test_job_targets():
     assert found["jobs, backend: step over torch.compile's"] == ("0.56x (only 2 of 15 jobs)", None)
     assert found["jobs, backend: worst step over torch.compile's"] == ("1.25x (bert) (only 2 of 15 jobs)", False)
     assert found["jobs, thunderfx: step over torch.compile's"] == ("not measured", None)
-    assert not report.faults(records) and "| bert | thunder_fuser's backend | 5.0 |" in report.summary(records)
+    assert not report.faults(records) and "| 4.0, 5.0, - |" in report.summary(records)
 
 
 @pytest.mark.parametrize("loss", [10.2, math.nan])

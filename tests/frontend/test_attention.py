@@ -60,14 +60,15 @@ def test_masks_and_their_gradient(device):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-@pytest.mark.parametrize("key_heads", [4, 2])
-def test_layers_share_the_conversion_of_their_mask(dtype, key_heads, device):
+@pytest.mark.parametrize(("key_heads", "is_strided"), [(4, False), (2, False), (4, True)])
+def test_layers_share_the_conversion_of_their_mask(dtype, key_heads, is_strided, device):
     def fn(q, k, v, mask):
         for _ in range(3):
             q = sdpa(q, k, v, attn_mask=mask, enable_gqa=key_heads < 4)
         return q
 
     mask = torch.rand(2, 1, LENGTH, LENGTH, device=device) < 0.8
+    mask = mask.mT if is_strided else mask
     mask[0, 0, 3] = False  # The back ends differ in what such a row gives.
     args, jitted = [*heads(device, key=key_heads, dtype=dtype), mask], jit(fn)
     tolerance = 1e-4 if dtype == torch.float32 else 2e-2

@@ -157,6 +157,19 @@ def test_products_with_several_batch_axes_get_operands_that_need_no_copy(wrap, d
     assert launches(compiled) and "aten::clone" not in {event.name for event in profile.events()}
 
 
+def test_the_caller_may_write_to_such_a_product(wrap, device):
+    def fn(q, k):
+        return q.sin() @ k.mT, q.sin() @ k.mT
+
+    def scaled(function):
+        return lambda *args: [product.mul_(at + 2) for at, product in enumerate(function(*args))]
+
+    compiled = wrap(fn)
+    for _ in range(4):
+        assert_same(scaled(compiled), scaled(fn), [randn(device, 2, 3, 4, 5) for _ in range(2)], rtol=1e-4, atol=1e-4)
+    assert launches(compiled)
+
+
 def test_the_gradient_of_a_products_bias_is_fused(wrap, device):
     def fn(bias, x, weight):
         return torch.addmm(bias, x, weight).tanh()

@@ -46,6 +46,10 @@ def test_repeated_calls_see_what_changes_between_them(device, capsys):
             results = [f(x) for f in (jitted, fn)]
             torch.testing.assert_close(*((y, torch.autograd.grad(y[:, 0].sum(), x)) for y in results))
     assert (thunder.cache_misses(jitted), thunder.cache_hits(jitted)) == (2, 13)
+    thunder.compile_stats(jitted).interpreter_cache.clear()
+    for _ in range(4):
+        jitted(x)
+    assert thunder.cache_misses(jitted) == 3
     with options(debug="print_repros"):
         jitted(x)
     assert "Repro(" in capsys.readouterr().out

@@ -8,6 +8,7 @@ import contextvars
 import gc
 import inspect
 import itertools
+import operator
 import random
 import time
 import warnings
@@ -455,3 +456,13 @@ def assigned_data(device):
     # The tests of the patches put eager in Inductor's place, so this one asks which of the two got the piece.
     with mock.patch.object(torch._inductor, "compile", side_effect=AssertionError("Inductor would lose the write")):
         assert_matches_eager(fn, randn(device, 2, grad=False), randn(device, 2, grad=False), wrap=fx)
+
+
+@pytest.mark.parametrize("is_same", [lambda a, b: id(a) == id(b), operator.is_], ids=["id", "is_"])
+def test_identity_by_other_spellings(is_same, device):
+    def fn(a, b):
+        return a * 2 if is_same(a, b) else b + 9
+
+    jitted, x, y = jit(fn), randn(device, 3), randn(device, 3)
+    for args in ((x, y), (x, x), (y, x), (y, y)):
+        torch.testing.assert_close(jitted(*args), fn(*args))

@@ -23,7 +23,7 @@ from .bindings import BOUND_COMPOSITES, PRIM_GRADIENTS, InTrace, composite_for, 
 from .execution import attention
 from .execution.convolution import convolution_gradients
 from .internals import TRACED_AS, as_grad_transform
-from .layouts import changes_format, empty_like, lay_out
+from .layouts import changes_format, empty_like, lay_out, reshape_new
 from .proxies import are_fusible, device_of, numel, shape_of, tensors, widened
 
 GradTransform = Callable[..., Any]  # It takes a symbol's arguments, and calls `get_grad` and `put_grad`.
@@ -121,6 +121,7 @@ def _takes_all(a: TensorProxy, start_indices: Any, end_indices: Any, strides: An
 
 @_corrects(prims.broadcast_in_dim, applies=_only_adds_axes)
 @_corrects(prims.slice_prim, applies=_takes_all)
+@_corrects(reshape_new)
 def _view(view: Symbol, a: TensorProxy, *args: Any, **kwargs: Any) -> TensorProxy:
     """For a view that keeps each element once, in order. Thunder would sum or pad the gradient, and so copy it."""
     result = view(a, *args, **kwargs)

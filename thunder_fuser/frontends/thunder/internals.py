@@ -146,7 +146,7 @@ _VIEW_NAMES = frozenset(
     {symbol.name for symbol in (*ltorch._syms_returning_views, *ltorch._syms_that_may_return_views)}
     | {"broadcast_in_dim", "shallow_copy", "slice", "squeeze", "transpose", "stride_order", "reshape", "slice_prim"}
     | {"torch_slice_prim_impl", "torch_stride_order_prim_impl", "bitcast", "bitcast_impl", "device_put"}
-    | {"torch_prims_reshape_impl", "thunder_fuser_lay_out"}
+    | {"torch_prims_reshape_impl", "thunder_fuser_lay_out", "thunder_fuser_reshape_new"}
 )
 _IN_PLACE_COLLECTIVES = ("all_reduce", "broadcast")
 _IMPURE = ("unpack", "empty", "rand", "uniform", "normal", "bernoulli", "dropout", "multinomial", "exponential")
@@ -168,7 +168,7 @@ def clears_collection(bsym: BoundSymbol) -> bool:
 
 def only_rearranges(bsym: BoundSymbol) -> bool:
     """Any view that it returns is an ordinary one, at a place that follows from its operand's."""
-    return may_return_view(bsym) and bsym.sym.name not in ("detach", "as_strided")
+    return may_return_view(bsym) and bsym.sym.name not in ("detach", "as_strided", "thunder_fuser_reshape_new")
 
 
 def is_copy(bsym: BoundSymbol) -> bool:

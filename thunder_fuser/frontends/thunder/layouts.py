@@ -45,6 +45,10 @@ empty_like = operator(
 )
 
 
+# A reshape of a tensor that nothing else reads. Its result is no view to autograd, so the caller may write to it.
+reshape_new = operator("reshape_new", lambda a, shape: TensorProxy(like=a, shape=shape), torch.ops.aten._unsafe_view)
+
+
 def laid_out(result: TensorProxy, layout: str = CONTIGUOUS, *like: TensorProxy) -> TensorProxy:
     """`result` with that layout. It may be a view, so `result` has to be a new tensor."""
     if layout == CONTIGUOUS or (layout == SUGGESTED and result.ndim not in (4, 5)):

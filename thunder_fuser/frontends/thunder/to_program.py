@@ -27,6 +27,7 @@ from .claims import refusal, runs_on_host
 from .ending import Ending
 from .execution import attention
 from .execution.convolution import convolution_gradients, only_those_read
+from .layouts import reshape_new
 from .operators import apply_op, op_name
 from .overlap import overlapping_arguments
 from .prims import TRANSLATIONS, translate_prim
@@ -93,6 +94,8 @@ class _Reader:
             self._torch_statements.add(bsym)
         elif bsym.sym.id == convolution_gradients.id:
             self._leave_whole(only_those_read(bsym, self._read))
+        elif bsym.sym.id == reshape_new.id and bsym.output.name not in self._escaping:
+            self._expand(prims.reshape.bind(*bsym.args, output=bsym.output))
         elif internals.only_renames(bsym) or refusal(bsym) is None:
             if bsym.flat_proxy_outs:
                 builder.begin_draws(internals.original_name(bsym))

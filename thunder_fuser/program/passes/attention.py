@@ -89,12 +89,14 @@ def fold_constant_masks(program: Program) -> Program:
 
 
 def lay_out_masks(program: Program) -> Program:
-    """Writes a computed mask row by row, since only the math back end takes other strides.
+    """Writes a computed bias row by row, since only the math back end takes other strides.
 
     mask = add(permute(bias), padding)          mask = add(permute(bias), padding)
     y = attention(q, k, v, mask)          ->    y = attention(q, k, v, contiguous(mask))
     """
-    masks = {call.mask for call in program.statements if isinstance(call, Attention) and call.mask}
+    masks = {
+        call.mask for call in program.statements if isinstance(call, Attention) and call.mask and call.mask.is_float
+    }
     if not masks:
         return program
     storage, laid_out, statements = Storage(program), dict[Value, Value](), []

@@ -50,7 +50,7 @@ def as_reductions(g: ExpandingBuilder, node: Node, x: Node, weight: Node, *bias:
 
     results = []
     layers = [user for user in g.users[node.args[0]] if user.op == node.op]
-    # A norm's own launch is worth saving where each repetition serves two rows of weights, and there are few of them.
+    # A norm's own launch is worth saving where the layers are small, and each repetition serves two rows of weights.
     is_small = sum(typical(layer.args[1].numel) for layer in layers) <= g.target.tuning.expansions.max_normed_weights
     for operand in _operands(g, x, parts[0].shape, repeats_norm=is_small and len(layers) * len(parts) > 1):
         sums = [g.sum(g.mul(part, g.cast(operand, dtype=wide)), axes=[1]) for part in parts]

@@ -86,7 +86,7 @@ class AttentionCall(Substitute):
         options = dict(self.kwargs)
         if pattern is not MaskPattern.OTHER:
             mask, options["is_causal"] = None, pattern is MaskPattern.CAUSAL
-        elif mask is not None and mask.ndim and hint_of(mask.stride(-1)) != 1:
+        elif mask is not None and mask.is_floating_point() and mask.ndim and hint_of(mask.stride(-1)) != 1:
             mask = mask.contiguous()  # Only the math back end takes other strides.
         if repeats_heads:
             key, value = (x.repeat_interleave(query.shape[-3] // x.shape[-3], -3) for x in (key, value))

@@ -46,7 +46,8 @@ def _attend(
 ) -> Tensor:
     with entered(blocks) if blocks else nullcontext():
         arguments = mask, dropout_p, is_causal
-        is_strided = mask is not None and mask.ndim and mask.stride(-1) != 1
+        # A boolean mask stays as it is, since the back ends differ in what they make of a row that it hides whole.
+        is_strided = mask is not None and mask.is_floating_point() and mask.ndim and mask.stride(-1) != 1
         if is_strided and _would_use_math(query, key, value, *arguments, scale=scale, enable_gqa=grouped):
             arguments = mask.contiguous(), dropout_p, is_causal  # type: ignore[union-attr]
         if grouped and _would_use_math(query, key, value, *arguments, scale=scale, enable_gqa=True):

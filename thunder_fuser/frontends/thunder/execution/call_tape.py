@@ -76,9 +76,13 @@ class CallTape(Tape):
 
     def gradients_for(self, cotangents: Sequence[Tensor | None], wanted: Sequence[int]) -> list[Tensor]:
         """There is a cotangent or None for each output."""
-        root = cotangents[0] if self._link is None else self._link
-        assert root is not None
-        self._cotangents[:] = root, *(cotangents[at] for at in self._tracked)
+        if (root := self._link) is not None:
+            self._cotangents[:] = root, *(cotangents[at] for at in self._tracked)
+        else:
+            root = cotangents[0]
+            assert root is not None
+            # An unused result's cotangent is one expanded zero, which a grouped product refuses.
+            root = root.contiguous() if 0 in root.stride() else root
         try:
             gradients = dict(zip(self._wanted, self.gradients(root), strict=True))
         finally:

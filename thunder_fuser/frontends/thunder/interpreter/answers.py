@@ -20,6 +20,7 @@ from .wrapped import RAISED, Lookaside, interpreted, natively
 
 _MEMORY_QUERIES = ("is_set_to", "storage", "untyped_storage")
 _TENSOR_BASE = torch.Tensor.__base__
+_MOST_IDENTIFIED = 16  # Each pair of them takes a guard, and a loop over parameters would ask of hundreds.
 _LAYOUT_QUERIES = ("is_contiguous", "stride", "storage_offset", "data_ptr")
 
 
@@ -28,6 +29,7 @@ class Answers:
 
     def __init__(self, guards: Guards, problems: Problems, withheld: Container[str]) -> None:
         self.answered: list[str] = []  # The kinds whose answer may have sent the code another way than Thunder's.
+        self._identified: list[WrappedValue] = []
         self.inputs: dict[str, torch.Tensor] = {}  # By the name of its proxy.
         self._guards, self._problems, self._withheld = guards, problems, withheld
 
@@ -152,6 +154,18 @@ class Answers:
     def _answers(self, query: str) -> bool:
         """Thunder's own functions may be interpreted too, and expect its answers."""
         return query not in self._withheld and not frames.is_compilers(frames.innermost_file())
+
+    def by_identity(self, lookaside: Lookaside, *args: WrappedValue) -> Any:
+        """For `id` and `operator.is_`. Of the proxies that stand for one tensor, they get the first that they met."""
+
+        def first_met(x: WrappedValue) -> WrappedValue:
+            met = next((met for met in self._identified if met is x or self.are_one(met.value, x.value)), None)
+            if met is None:
+                self._identified.append(x)
+            return x if met is None else met
+
+        is_asked = frames.is_users(frames.innermost_file()) and len(self._identified) < _MOST_IDENTIFIED
+        return lookaside(*(first_met(x) if is_asked and isinstance(x.value, TensorProxy) else x for x in args))
 
     def are_one(self, a: object, b: object) -> bool:
         """Whether two different proxies stand for one tensor. Thunder makes one for each way to a tensor."""

@@ -77,6 +77,7 @@ class Observer:
             id(torch.nn.Module.named_parameters): partial(stand_ins.named_members, "named_parameters"),
             id(torch.nn.Module.named_buffers): partial(stand_ins.named_members, "named_buffers"),
             id(delattr): self._delattr,
+            **dict.fromkeys(map(id, (id, operator.is_, operator.is_not)), self.answers.by_identity),
             id(type): self.answers.type_of,
             id(torch.device): self.answers.device,
             id(ContextVar.get): self._get_variable,

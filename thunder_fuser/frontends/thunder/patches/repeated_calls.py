@@ -1,4 +1,4 @@
-"""A call that is like the two before it goes straight to their trace."""
+"""Once two calls in a row have found the same trace, the next that is like them goes straight to it."""
 
 from __future__ import annotations
 
@@ -48,6 +48,7 @@ def _wrapping(wraps: Callable[[Call], Callable[[Call], Call]], users_function: C
 
 
 def _with_shortcut(thunders_call: Call) -> Call:
+    """`lookup.body_of` finds Thunder's function in the closure of ours by the name `thunders_call`."""
     body = lookup.body_of(thunders_call)
     data_reference, statistics_reference = lookup.compile_data_of(body), lookup.statistics_of(body)
     connect = lookup.free_variable(body, "maybe_connect_to_autograd")
@@ -69,7 +70,7 @@ def _with_shortcut(thunders_call: Call) -> Call:
         if activity.observed or is_forward_mode() or get_tracectx() or debug_entries(data.debug_options):
             return thunders_call(*args, **kwargs)
         repeated = statistics.thunder_fuser_repeated
-        if repeated is None or repeated.state != global_state():
+        if repeated is None or not statistics.interpreter_cache or repeated.state != global_state():
             return the_long_way(args, kwargs)
         entry, data.is_grad_enabled = repeated.entry, repeated.cache_info["is_grad_enabled"]
         info_token, data_token = CACHE_INFO.set(repeated.cache_info), set_compile_data_and_stats(data, statistics)

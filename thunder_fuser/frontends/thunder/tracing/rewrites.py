@@ -16,6 +16,7 @@ from thunder import clang
 from thunder.core import dtypes, prims, utils
 from thunder.core.proxies import ProxyTag, TensorProxy
 
+from ..layouts import reshape_new
 from ..proxies import are_fusible, cast, dtype_of, shape_of, widened
 from .composite_calls import traced_composite
 from .result_layouts import with_layouts
@@ -85,7 +86,7 @@ def _matmul(a: TensorProxy, b: TensorProxy, /) -> TensorProxy:
         return ltorch.matmul(a, b)
     left, right = (prims.reshape(x, (math.prod(batch), *shape_of(x)[-2:])) for x in (a, b))
     product = ltorch.matmul(left, right)
-    return prims.reshape(product, (*batch, *shape_of(product)[1:]))
+    return reshape_new(product, (*batch, *shape_of(product)[1:]))
 
 
 _CASTS = {"bfloat16": torch.bfloat16, "half": torch.float16, "double": torch.float64, "bool": torch.bool}
