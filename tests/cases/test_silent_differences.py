@@ -146,6 +146,13 @@ def stored_statistic(wrap, x):
 
 
 @row
+def unused_result_of_an_infinite_input(wrap, x):
+    """The slope of an unused or stored result"""
+    used, _ = wrap(lambda x, y: (x + 1, x * y))(x.requires_grad_(), torch.full_like(x, torch.inf))
+    return torch.autograd.grad(used.sum(), x)
+
+
+@row
 def stored_object(wrap, x):
     """The function stores a new object"""
 

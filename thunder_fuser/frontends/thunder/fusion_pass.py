@@ -15,6 +15,7 @@ from .lost_gradients import warn_of_lost_gradients
 from .operators import is_own_symbol
 from .sources import GeneratedLines
 from .to_program import to_program
+from .unused_results import gate_unused_results
 
 
 def fused_parts(trace: TraceCtx) -> list[Part]:
@@ -23,8 +24,9 @@ def fused_parts(trace: TraceCtx) -> list[Part]:
     has_ops = any(statement.fusible and not is_op(statement, "alias") for statement in translation.program.statements)
     if not has_ops and not any(map(is_own_symbol, trace.bound_symbols)):
         return list(trace.bound_symbols)
+    gated = gate_unused_results(translation.program)
     locate = GeneratedLines(getattr(get_compile_data(), "fn", None)).users_source
-    dump = ProgramDump(translation.program) if "program" in debug_options.current().dump else None
+    dump = ProgramDump(gated) if "program" in debug_options.current().dump else None
 
     def observe(pass_name: str, program: Program) -> None:
         if dump is not None:
@@ -32,4 +34,4 @@ def fused_parts(trace: TraceCtx) -> list[Part]:
         if pass_name == relax_unseen_layouts.__name__:
             warn_of_lost_gradients(program)
 
-    return from_program(run_passes(translation.program, observe), translation, locate)
+    return from_program(run_passes(gated, observe), translation, locate)

@@ -30,8 +30,6 @@ def result_links(traces: Sequence[TraceCtx], executors: Sequence[Executor]) -> R
     forward, joint = traces[at - 1], traces[at]
     fields = joint.bound_symbols[-1].args[0]
     results = tree_flatten_with_dataclass(fields["fw_flat_out"])[0]
-    if len(results) < 2:
-        return ResultLinks()
     made_from: dict[str, frozenset[int]] = {}
     for bsym in joint.bound_symbols:
         if any(isinstance(x, FutureTensorProxy) for x in bsym.flat_outs):  # Another rank may have a gradient to add.
@@ -43,6 +41,8 @@ def result_links(traces: Sequence[TraceCtx], executors: Sequence[Executor]) -> R
         made_from.update((x.name, found) for x in bsym.flat_proxy_outs if found)
     gradients = enumerate(fields["output"])
     feeders = tuple((at, made_from[g.name]) for at, g in gradients if g is not None and g.name in made_from)
+    if len(results) < 2:  # Even one result may get no cotangent, from a later call that has no gradient for it.
+        return ResultLinks((), feeders)
 
     *body, ending = forward.bound_symbols
     flow = GradientFlow({x.name: 0 for x in tensors(forward.args) if x.requires_grad}, body, executors)

@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves
 from ....runtime.torch_calls import keeps_graph
 from ...tangents import refuse_tangents
 from .tape import Tape
+from .unused_cotangents import unused_cotangent
 
 if TYPE_CHECKING:
     from ..result_links import ResultLinks
@@ -72,9 +73,7 @@ class _Call:
         for position, kind in enumerate(self._kinds):
             if kind is not None and cotangents[position] is None:
                 unused.add(position)
-                # Our kernels specialise on strides, so one zero does as well as a tensor full of them.
-                shape, dtype, device = kind
-                cotangents[position] = torch.zeros((), dtype=dtype, device=device).expand(shape)
+                cotangents[position] = unused_cotangent(*kind)
         gradients = self._backward_fn([saved, self._saved_other], cotangents)
         if not self._returns_gradients:  # Under FSDP's no_sync they have been stashed on the parameters.
             return [None] * len(gradients)

@@ -11,7 +11,9 @@ from thunder.core.trace import TraceCtx, TraceTag, get_tracectx
 
 from ..aliases import viewed_by, written_by
 from ..execution.cuda_graphs import GraphedRegion
+from ..execution.unused_cotangents import are_used
 from ..internals import callables_of
+from ..operators import call_symbol
 from ..proxies import device_of, tensors
 from .registry import Hook, Patch
 
@@ -46,6 +48,8 @@ def _keep_effects(fuse: Callable[..., BoundSymbol], transform: Any, region: Any,
 
 
 def _leave_out_host_work(can_fuse: Callable[..., bool], transform: Any, bsym: BoundSymbol) -> bool:
+    if bsym.sym is call_symbol(are_used.__name__, are_used):  # A graph would show it copies of the cotangents.
+        return False
     touched = tensors((*bsym.flat_args, *bsym.flat_outs))
     return can_fuse(transform, bsym) and all(device_of(x).type == "cuda" for x in touched)
 

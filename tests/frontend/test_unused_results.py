@@ -1,0 +1,87 @@
+"""A result that the loss does not use leaves the gradients alone, even where its slope is infinite."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
+
+from tests.frontend.support import fake, fx, jit, traced, work
+from thunder_fuser import fusions
+
+slow = pytest.mark.slow
+
+
+def gradients(fn, used, device):
+    x = torch.tensor([[0.0, 0.0, 0.0], [1.0, 2.0, 3.0]], device=device, requires_grad=True)
+    w = torch.eye(3, device=device, requires_grad=True)
+    results = fn(x, w)
+    return torch.autograd.grad(sum(results[at].sum() for at in used), (x, w), allow_unused=True)
+
+
+@pytest.mark.parametrize("wrap", [jit, fx])
+def test_a_stored_tensor_has_a_gradient_only_if_the_loss_uses_it(wrap, device):
+    class Logging(torch.nn.Module):
+        def forward(self, x, w):
+            y = x * w[0]
+            self.root = y.square().sum(1).sqrt()
+            return y + 1
+
+    torch._dynamo.reset()
+    ours, eager = Logging(), Logging()
+    compiled = wrap(ours)
+    for used in ([0], [0, 1], [0], [1], [0]):  # From its second call on, a backward has a launcher of its own.
+        expected = gradients(lambda *args: (eager(*args), eager.root), used, device)
+        actual = gradients(lambda *args: (compiled(*args), ours.root), used, device)
+        torch.testing.assert_close(actual, expected, equal_nan=True)
+    assert fusions(compiled) and actual[0].isfinite().all()
+
+
+STATISTICS = {
+    "two of one root": lambda y: ((root := y.sqrt()).mean(), root.amax()),
+    "behind a matmul": lambda y: ((y @ y.T).log(),),
+    "empty mask": lambda y: ((y * (y > 9)).sum() / (y > 9).sum(),),
+    "exp": lambda y: ((y.sum() * 100).exp(),),
+    "power": lambda y: (y**0.3,),
+    "std": lambda y: (y.var(1).sqrt(),),
+    "rsqrt": lambda y: (y.rsqrt(),),
+    "reciprocal": lambda y: (1 / y,),
+    "acos": lambda y: ((y / 3).acos(),),
+    "entropy": lambda y: ((y * y.log()).sum(),),
+    "16 bits": lambda y: (y.bfloat16().sqrt(),),
+    "checkpoint": lambda y: (checkpoint(lambda y: y.sqrt() * 2, y, use_reentrant=False),),
+    "run by torch": lambda y: (torch.special.i0(y * 100),),
+}
+
+
+@pytest.mark.parametrize("name", [pytest.param(n, marks=[slow] if at > 2 else []) for at, n in enumerate(STATISTICS)])
+def test_an_unused_result_with_an_infinite_slope(name, device):
+    statistics = STATISTICS[name]
+
+    def fn(x, w):
+        y = x @ w
+        return y.sin(), *statistics(y)
+
+    compiled = jit(fn)
+    for used in ([0], [0, 1]):
+        ours, eagers = gradients(compiled, used, device), gradients(fn, used, device)
+        assert all(x.isfinite().all() for x in eagers) or used != [0]
+        torch.testing.assert_close(*([x.nan_to_num(0, 0, 0) for x in each] for each in (ours, eagers)))
+        assert [x.isfinite().tolist() for x in ours] == [x.isfinite().tolist() for x in eagers]
+    assert fusions(compiled)
+
+
+def test_a_call_whose_only_result_a_later_call_leaves_unused(device):
+    def chained(wrap):
+        first, second = wrap(lambda x: x.sqrt()), wrap(lambda root, w: (w.sin(), root * 2))
+        return gradients(lambda x, w: second(first(x), w), [0], device)
+
+    torch.testing.assert_close(chained(jit), chained(lambda fn: fn))
+
+
+def test_a_loss_beside_its_logits_and_hidden_states_needs_no_select():
+    def fn(x, w, labels):
+        hidden = F.silu(F.layer_norm(x, (64,))) * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6)
+        logits = hidden @ w
+        return F.cross_entropy(logits.float(), labels), logits, hidden, x.sin()
+
+    assert "are_used" not in work(traced(fn, fake(32, 64), fake(64, 96), fake(32, dtype=torch.int64)), backward=True)
