@@ -188,18 +188,6 @@ def batch_norm_in_a_checkpoint(wrap, x):
     return mean
 
 
-@row
-def einsum_with_two_diagonals(wrap, x):
-    """`einsum` with two repeated pairs"""
-    return wrap(lambda x: torch.einsum("iijj->", x))(torch.arange(81.0, device=x.device).sin().view(3, 3, 3, 3))
-
-
-@row
-def addcmul_of_integers(wrap, x):
-    """`addcmul` of integers"""
-    return wrap(lambda x: torch.addcmul(x, x, x, value=1.5))(x.long() * 2)
-
-
 def ways_in(program):
     return next((ways for case, ways in WAYS_IN.items() if case.startswith(program.__doc__)), [])
 

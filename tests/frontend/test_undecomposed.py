@@ -184,6 +184,23 @@ def test_writes_reach_the_base_of_a_rewritten_view_and_not_of_a_copy(wrap, devic
     assert_matches_eager(fn, *(randn(device, 4, 4, grad=False) for _ in range(3)), wrap=wrap)
 
 
+@pytest.mark.parametrize("wrap", [jit, pytest.param(fx, marks=pytest.mark.slow)])
+def test_einsum_takes_two_diagonals_of_one_operand(wrap, device):
+    def fn(a, b):
+        return torch.einsum("iijj->", a).sin(), torch.einsum("ijij,jk->ik", a, b)
+
+    assert_matches_eager(fn, randn(device, 3, 3, 3, 3), randn(device, 3, 2), wrap=wrap)
+
+
+def test_addcmul_of_integers_rounds_its_value(device):
+    def fn(a, b):
+        return torch.addcmul(a, a, b, value=1.5) + 1
+
+    a, b = torch.arange(4, device=device), torch.arange(2, 6, device=device)
+    assert_matches_eager(lambda a, b: (fn(a, b), b.addcmul_(a, a, value=-2.5)), a, b)
+    assert torch.equal(torch.compile(fn, backend="thunder_fuser")(a, b), fn(a, b))
+
+
 def test_ldexp_does_not_overflow_on_the_way(device):
     args = torch.tensor([1e-30], device=device), torch.tensor([130], device=device)
     assert_matches_eager(lambda a, b: torch.ldexp(a, b) + 1, *args)

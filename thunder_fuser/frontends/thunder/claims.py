@@ -50,6 +50,16 @@ def _has_integer_operand(bsym: BoundSymbol) -> bool:
     return not dtype_of(bsym.args[0]).is_floating_point
 
 
+def _has_two_diagonals(einsum: BoundSymbol) -> bool:
+    subscripts = str(einsum.args[0]).partition("->")[0].split(",")
+    return any(len({x for x in letters if x.isalpha() and letters.count(x) > 1}) > 1 for letters in subscripts)
+
+
+def _scales_integers_by_float(addcmul: BoundSymbol) -> bool:
+    dtype = dtype_of(addcmul.output)
+    return isinstance(addcmul.kwargs.get("value"), float) and not (dtype.is_floating_point or dtype.is_complex)
+
+
 # The symbols whose decomposition differs from eager's op, or is far slower. Torch runs them whole.
 _KEPT_WHOLE = {
     "to": ("its decomposition ignores memory_format", lambda bsym: changes_format(**bsym.kwargs)),
@@ -60,6 +70,8 @@ _KEPT_WHOLE = {
     "logsumexp": ("its decomposition wraps around on integers", _has_integer_operand),
     "_softmax": ("on integers, its decomposition keeps the operand's strides", _has_integer_operand),
     "log_softmax": ("on integers, its decomposition keeps the operand's strides", _has_integer_operand),
+    "einsum": ("its decomposition takes two diagonals of one operand for one", _has_two_diagonals),
+    "addcmul": ("on integers, its decomposition rounds the product and not `value`", _scales_integers_by_float),
     "ldexp": ("its decomposition overflows before it multiplies", lambda bsym: True),
     "polygamma": ("its decomposition is NaN where zeta is negative", lambda bsym: bsym.args[0] != 0),
     "instance_norm": ("its decomposition updates copies of the running statistics", _has_running_statistics),
