@@ -14,7 +14,8 @@ from ...program.statements import Operand
 from .torch_symbols import Role, role_of
 
 _POLES_AT_ZERO = ("reciprocal", "rsqrt", "log", "log2", "log10")
-_UNBOUNDED = "log1p atanh erfinv erfcinv ndtri lgamma digamma zeta exp2 expm1 sinh cosh".split()
+_OTHER_POLES = ("log1p", "atanh", "erfinv", "erfcinv", "ndtri", "lgamma", "digamma", "zeta")
+_EXPONENTIALS = ("exp2", "expm1", "sinh", "cosh")
 _KEEP_POSITIVE = ("sqrt", "rsqrt", "reciprocal", "mul", "div", "sum", "mean", "full")
 
 
@@ -52,7 +53,7 @@ class Infinities:
             return self._is_infinite(operands[0]) or not self._is_nonzero(operands[1])
         if op.name == "pow" and not self._is_nonzero(operands[0]) and not _is_natural(operands[1]):
             return True
-        return op.name in _UNBOUNDED or any(map(self._is_infinite, operands))
+        return op.name in (*_OTHER_POLES, *_EXPONENTIALS) or any(map(self._is_infinite, operands))
 
     def _note_range(self, op: Op) -> None:
         name, operands = op.name, op.operands

@@ -148,8 +148,9 @@ def _floor_divide(out: Traced, a: Operand, b: Operand) -> Traced:
 
 @arithmetic(aten.addcmul)
 def _addcmul(out: Traced, a: Traced, b: Traced, c: Traced, /, value: Operand = 1) -> Traced:
-    is_rounded = isinstance(value, float) and not out.dtype.is_floating_point  # Eager gives it the result's dtype.
-    return a + _scaled(b * c, int(value) if is_rounded else value)
+    if isinstance(value, float) and not out.dtype.is_floating_point:
+        value = int(value)  # Eager gives it the result's dtype.
+    return a + _scaled(b * c, value)
 
 
 @arithmetic(aten.addcdiv)
