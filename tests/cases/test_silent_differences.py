@@ -166,17 +166,6 @@ def stored_object(wrap, x):
 
 
 @row
-def draw_in_a_checkpoint(wrap, x):
-    """A checkpoint holds a random op that torch runs"""
-
-    def noisy(x):
-        return (x * torch.randint(1, 2**20, x.shape, device=x.device)).square()
-
-    result = wrap(lambda x: checkpoint(noisy, x, use_reentrant=False))(x.requires_grad_())
-    return torch.autograd.grad(result.sum(), x)[0] / result.detach()
-
-
-@row
 def batch_norm_in_a_checkpoint(wrap, x):
     """Batch norm inside a checkpoint"""
 

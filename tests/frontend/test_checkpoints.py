@@ -3,12 +3,16 @@
 from functools import partial
 
 import pytest
+import thunder
 import torch
 import torch.nn.functional as F
+from thunder.core.prims import get_grad, put_grad
+from thunder.core.proxies import TensorProxy
+from thunder.extend import OperatorExecutor
 from torch.utils.checkpoint import checkpoint
 
-from tests.frontend.support import assert_matches_eager, copies, error, fx, observe, randn
-from thunder_fuser import fusions, why_unfused
+from tests.frontend.support import assert_matches_eager, copies, error, fx, jit, observe, randn
+from thunder_fuser import fuser_ex, fusions, why_unfused
 
 pytestmark = pytest.mark.usefixtures("eager_for_inductor")
 checkpointed = partial(checkpoint, use_reentrant=False)
@@ -97,3 +101,38 @@ def test_a_shape_from_outside_the_body(device):
         return checkpointed(lambda h: h.sin().view(shape), x.flatten())
 
     assert_all_fused(assert_matches_eager(fn, randn(device, 3, 4), wrap=partial(fx, dynamic=True)))
+
+
+def integers(x):
+    return torch.randint(1, 2**10, x.shape, device=x.device)
+
+
+def squared_in_a_checkpoint(draw, wrap, device):
+    """The gradient of `(x * noise) ** 2` is twice the result at `x = 1`, if both have the same noise."""
+    x = torch.ones(64, device=device, requires_grad=True)
+    result = (compiled := wrap(lambda x: checkpointed(lambda x: draw(x).square(), x)))(x)
+    torch.testing.assert_close(torch.autograd.grad(result.sum(), x)[0], 2 * result)
+    assert len(result.unique()) > 1 and fusions(compiled)
+
+
+@pytest.mark.parametrize("wrap", [jit, pytest.param(fx, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("draw", [integers, lambda x: integers(x).add_(1), lambda x: integers(x) - integers(x)])
+def test_a_draw_that_torch_runs_is_not_repeated(draw, wrap, device):
+    squared_in_a_checkpoint(lambda x: x * draw(x), wrap, device)
+
+
+def test_dropout_that_another_executor_runs_is_not_repeated(device):
+    other = OperatorExecutor("other_dropout")
+    mask = other.register_operator(
+        "dropout_mask", meta=lambda a: TensorProxy(like=a), fn=lambda a: F.dropout(torch.ones_like(a))
+    )
+
+    def differentiated(a, *args, **kwargs):
+        result = a * (kept := mask(a))
+        put_grad(a, get_grad(result) * kept)
+        return result
+
+    other.register_implementation(
+        thunder.torch.dropout, execution_transform=lambda a, *_, **__: a * mask(a), grad_transform=differentiated
+    )
+    squared_in_a_checkpoint(F.dropout, partial(thunder.jit, executors=[other, fuser_ex]), device)

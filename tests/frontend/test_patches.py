@@ -27,6 +27,7 @@ from torch.utils.checkpoint import checkpoint
 import thunder_fuser
 from tests.frontend import test_host_time
 from tests.frontend.support import assert_matches_eager, attention_ops, fake, fx, jit, randn, traced
+from tests.frontend.test_checkpoints import integers, squared_in_a_checkpoint
 from tests.frontend.test_python_state import PATCH_PROGRAMS
 from thunder_fuser import FusionError, fuser_ex, fusions, why_unfused
 from thunder_fuser.cli import main
@@ -331,6 +332,11 @@ def fx_shared_tensors(device):
     (compiled := fx(lambda: optimizer.step()))()
     kept = compiled._backend.subgraph_infos[-1].original_split_graph_module.split_graph_module
     assert weight.tolist() == [0.5] * 3 and {x.data_ptr() for x in kept.parameters()} == {weight.data_ptr()}
+
+
+@needs_its_patch
+def checkpointed_draws(device):
+    squared_in_a_checkpoint(lambda x: x * integers(x), jit, device)
 
 
 @needs_its_patch

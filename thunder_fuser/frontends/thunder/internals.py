@@ -149,7 +149,8 @@ _VIEW_NAMES = frozenset(
     | {"torch_prims_reshape_impl", "thunder_fuser_lay_out"}
 )
 _IN_PLACE_COLLECTIVES = ("all_reduce", "broadcast")
-_IMPURE = ("unpack", "empty", "rand", "uniform", "normal", "bernoulli", "dropout", "multinomial", "exponential")
+_RANDOM = ("rand", "uniform", "normal", "bernoulli", "dropout", "multinomial", "exponential")
+_IMPURE = ("unpack", "empty", *_RANDOM)
 _RECOMPUTED = "bw_"
 
 
@@ -206,6 +207,13 @@ def is_in_place_collective(bsym: BoundSymbol) -> bool:
 def is_pure(bsym: BoundSymbol) -> bool:
     """Equal operands give equal results. Thunder tags only some of the ops that draw random numbers."""
     return not has_tags(bsym, {OpTags.RANDOM_OP}) and not any(word in bsym.sym.name for word in _IMPURE)
+
+
+def may_draw(bsym: BoundSymbol) -> bool:
+    """Whether it may draw random numbers. Its parts decide, since dropout in evaluation draws none."""
+    if bsym.subsymbols:
+        return any(map(may_draw, bsym.subsymbols))
+    return has_tags(bsym, {OpTags.RANDOM_OP}) or any(word in bsym.sym.name for word in _RANDOM)
 
 
 def original_name(bsym: BoundSymbol) -> str:

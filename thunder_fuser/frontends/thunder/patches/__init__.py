@@ -3,6 +3,7 @@
 from . import (
     aliasing,
     autograd,
+    checkpoints,
     cuda_graphs,
     host_time,
     indexing,
@@ -31,6 +32,7 @@ REGISTRY = Registry(
         aliasing,
         written_gradients,
         autograd,
+        checkpoints,
         splitter,
         cuda_graphs,
         many_traces,
