@@ -46,6 +46,7 @@ class Translation:
     ending: Ending
     unpacking: list[BoundSymbol]  # They define the program's arguments.
     get_grads: list[BoundSymbol]  # One for each of its cotangents.
+    detached: set[Value]  # The results of `detach`.
 
 
 def to_program(trace: TraceCtx) -> Translation:
@@ -67,7 +68,8 @@ def to_program(trace: TraceCtx) -> Translation:
             reader.add(bsym)
     results, gradients = ([t.value(proxy) for proxy in proxies] for proxies in (ending.results, ending.gradients))
     overlapping = [[t.value(proxy) for proxy in group] for group in overlapping_arguments(trace)]
-    return Translation(t.builder.build(results, gradients, overlapping), t, ending, unpacking, get_grads)
+    detached = {t.value(bsym.output) for bsym in body if bsym.sym.id == internals.DETACH}
+    return Translation(t.builder.build(results, gradients, overlapping), t, ending, unpacking, get_grads, detached)
 
 
 class _Reader:
