@@ -253,6 +253,43 @@ def test_a_write_under_no_grad_keeps_the_gradient(fn, wrap, device):
     assert_matches_eager(fn, randn(device, 4, 3), randn(device, 4, 3), wrap=wrap)
 
 
+DETACHED_WRITES = [
+    lambda x, h, y: x.data.add_(y),
+    lambda x, h, y: h.detach().add_(y.detach()),
+    pytest.param(lambda x, h, y: h.data.clamp_(-0.5, 0.5), marks=pytest.mark.slow),
+    pytest.param(lambda x, h, y: x.data[0].mul_(0.9).add_(y.data[0]), marks=pytest.mark.slow),
+]
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.parametrize("write", DETACHED_WRITES)
+def test_a_write_through_a_detached_tensor_loses_no_gradient(write, device):
+    def fn(x, y):
+        write(x, h := x * 2, y)
+        return (h.sin() * x * y).sum()
+
+    assert_matches_eager(fn, randn(device, 4, 3), randn(device, 4, 3))
+
+
+def test_a_write_through_data_to_what_the_backward_reads_warns(device):
+    def fn(x, y):
+        product = x * y
+        x.data.add_(1)
+        return product
+
+    with pytest.warns(RuntimeWarning, match="changes a tensor that the backward reads"):
+        jit(fn)(randn(device, 3), randn(device, 3))
+
+
+def test_a_tracked_write_to_a_view_of_a_detached_tensor_warns(device):
+    def fn(x, y):
+        (constant := (x * 2).detach())[0].mul_(y)
+        return constant * x
+
+    with pytest.warns(RuntimeWarning, match="does not differentiate"):
+        jit(fn)(randn(device, 2, 3), randn(device, 3))
+
+
 def test_a_written_tensor_that_is_returned_twice_has_its_gradient(device):
     assert_matches_eager(returned_twice, randn(device, 4), randn(device, 4))
 
@@ -459,3 +496,19 @@ def test_a_hook_on_the_jitted_module_may_read_its_own_numbers(device):
     model, x, factor = torch.nn.Tanh(), randn(device, 4), 2.0
     model.register_forward_hook(lambda module, args, result: result * factor)
     assert_matches_eager(model, x)
+
+
+@pytest.mark.parametrize("part", [lambda total: total[:4], lambda total: total.view(2, 4)[1]])
+def test_a_running_total_in_a_view_does_not_tie_later_steps_to_it(part, device):
+    def fn(w, total):
+        total.add_(y := w.sin())
+        return y.sum()
+
+    def steps(function):
+        w, totals = torch.ones(4, device=device, requires_grad=True), torch.zeros(8, device=device)
+        for _ in range(3):
+            function(w.exp(), part(totals)).backward()  # The node of `exp` frees what it has saved.
+        return w.grad, totals.detach()
+
+    torch.testing.assert_close(steps(compiled := jit(fn)), steps(fn))
+    assert fusions(compiled)

@@ -84,8 +84,17 @@ class _Call:
 
 
 def has_spent_history(x: object) -> bool:
-    """Whether a compiled call has made or written it, and that call's backward is over."""
-    return isinstance(x, Tensor) and getattr(getattr(x.grad_fn, "call", None), "is_spent", False) is True
+    """Whether a compiled call has made or written it, or has written its base, and that call's backward is over."""
+    if not isinstance(x, Tensor) or (node := x.grad_fn) is None:
+        return False
+    if (is_spent := _is_spent(node)) or x._base is None or not x._version or (node := x._base.grad_fn) is None:
+        return is_spent
+    # Autograd records a write to a view on the base, in a node that has the written values as its last input.
+    return _is_spent(node.next_functions[-1][0] if type(node).__name__ == "CopySlices" else node)
+
+
+def _is_spent(node: object) -> bool:
+    return getattr(getattr(node, "call", None), "is_spent", False) is True
 
 
 class _Spent(Function):
