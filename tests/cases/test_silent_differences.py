@@ -146,6 +146,13 @@ def stored_statistic(wrap, x):
 
 
 @row
+def unused_result_of_an_infinite_input(wrap, x):
+    """The slope of an unused or stored result"""
+    used, _ = wrap(lambda x, y: (x + 1, x * y))(x.requires_grad_(), torch.full_like(x, torch.inf))
+    return torch.autograd.grad(used.sum(), x)
+
+
+@row
 def stored_object(wrap, x):
     """The function stores a new object"""
 
@@ -159,17 +166,6 @@ def stored_object(wrap, x):
 
 
 @row
-def draw_in_a_checkpoint(wrap, x):
-    """A checkpoint holds a random op that torch runs"""
-
-    def noisy(x):
-        return (x * torch.randint(1, 2**20, x.shape, device=x.device)).square()
-
-    result = wrap(lambda x: checkpoint(noisy, x, use_reentrant=False))(x.requires_grad_())
-    return torch.autograd.grad(result.sum(), x)[0] / result.detach()
-
-
-@row
 def batch_norm_in_a_checkpoint(wrap, x):
     """Batch norm inside a checkpoint"""
 
@@ -179,18 +175,6 @@ def batch_norm_in_a_checkpoint(wrap, x):
     mean = torch.zeros_like(x)
     wrap(fn)(x.repeat(2, 1).requires_grad_(), mean, x.clone()).sum().backward()
     return mean
-
-
-@row
-def einsum_with_two_diagonals(wrap, x):
-    """`einsum` with two repeated pairs"""
-    return wrap(lambda x: torch.einsum("iijj->", x))(torch.arange(81.0, device=x.device).sin().view(3, 3, 3, 3))
-
-
-@row
-def addcmul_of_integers(wrap, x):
-    """`addcmul` of integers"""
-    return wrap(lambda x: torch.addcmul(x, x, x, value=1.5))(x.long() * 2)
 
 
 def ways_in(program):

@@ -148,6 +148,8 @@ def _floor_divide(out: Traced, a: Operand, b: Operand) -> Traced:
 
 @arithmetic(aten.addcmul)
 def _addcmul(out: Traced, a: Traced, b: Traced, c: Traced, /, value: Operand = 1) -> Traced:
+    if isinstance(value, float) and not out.dtype.is_floating_point:
+        value = int(value)  # Eager gives it the result's dtype.
     return a + _scaled(b * c, value)
 
 
