@@ -136,6 +136,19 @@ def test_running_statistics_and_accumulated_gradients(wrap):
 
 
 @pytest.mark.gpu
+@both_ways
+def test_each_replay_asks_whether_a_result_was_used(wrap):
+    def fn(x):
+        return (x @ x).sin(), x.abs().sqrt()
+
+    compiled, x = wrap(fn), torch.eye(4, device="cuda", requires_grad=True)
+    for count in (1, 2, 1, 2, 1):
+        ours, eager = (torch.autograd.grad(sum(call(x)[:count]).sum(), x)[0].clone() for call in (compiled, fn))
+        torch.testing.assert_close(ours, eager, equal_nan=True)
+    assert fusions(compiled) and ours.isfinite().all()
+
+
+@pytest.mark.gpu
 def test_a_backward_whose_activations_a_later_call_overwrote_raises():
     compiled, w = graphed_jit(lambda x, w: F.gelu(x @ w).sum()), randn("cuda", 8, 8)
     first, _ = (compiled(randn("cuda", 8, 8, grad=False), w).clone() for _ in range(2))

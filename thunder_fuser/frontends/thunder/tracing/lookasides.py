@@ -215,6 +215,8 @@ def lookasides() -> dict[Callable[..., Any], Callable[..., Any]]:
     table[TensorProxy.__pow__] = table[torch.pow]
     # Run, not interpreted: it compares the module's weights with weak references, which no proxy is equal to.
     table[torch.nn.RNNBase._update_flat_weights] = torch.nn.RNNBase._update_flat_weights
+    # It reads a mask's values for a hint, and the mask is applied without one too.
+    table[torch.nn.modules.transformer._detect_is_causal_mask] = lambda mask, is_causal=None, size=None: bool(is_causal)
     table[sdpa_kernel] = traced_sdpa_kernel
     table[inspect.unwrap(sdpa_kernel)] = inspect.unwrap(traced_sdpa_kernel)  # As a decorator, it calls its generator.
     table[call_in_blocks] = _attention_in_blocks
