@@ -414,6 +414,18 @@ def cuda_graph_host_work(device):
     assert regions and all(x.device.type == "cuda" for region in regions for x in region.flat_proxy_args)
 
 
+@needs_its_patch
+def cuda_graph_order(device):
+    def fn(x):  # Its backward asks on the host whether the root was used.
+        return (x @ x).sin(), x.abs().sqrt()
+
+    jitted, deleted = traced(fn, fake(8, 8), transforms=[CUDAGraphTransform()], fusion_type="dataflow"), set()
+    for bsym in thunder.last_backward_traces(jitted)[-1].bound_symbols:
+        names = {x.name for x in bsym.flat_proxy_args}
+        assert deleted.isdisjoint(names)
+        deleted |= names if bsym.sym.name == "python_del" else set()
+
+
 @pytest.mark.parametrize("name", PATCHES)
 def test_the_fault_shows_only_without_its_patch(name, device):
     """Where the second half fails, Thunder has been mended and the patch can go."""

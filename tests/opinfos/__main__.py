@@ -55,7 +55,7 @@ def main():
 def supervise(options):
     """Replaces workers that die. Returns their exit statuses."""
     command = [sys.executable, "-m", "tests.opinfos", *sys.argv[1:], "--worker"]
-    environment = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONWARNINGS": "ignore"}
+    environment = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONWARNINGS": "ignore", "PYTHONFAULTHANDLER": "1"}
     deadline, deaths = time.monotonic() + options.seconds, []
     workers = [subprocess.Popen(command, env=environment) for _ in range(options.workers)]
     try:

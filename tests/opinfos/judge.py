@@ -9,13 +9,14 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 TOLERANCES = {torch.float64: 1e-7, torch.float32: 2e-4, torch.float16: 6e-3, torch.bfloat16: 4e-2}
+SEEDS = 32  # A few draws of a coin often agree under two.
 
 
 @dataclass
 class Observation:
     values: dict = field(default_factory=dict)  # Results, gradients, and inputs afterwards.
     facts: dict = field(default_factory=dict)  # By kind and subject, all that has to be equal.
-    tracked: list = field(default_factory=list)  # The results that require grad.
+    has_drawn: bool = False
 
 
 def _copy(x, dtype):
@@ -31,13 +32,19 @@ def _address(x):
     return x.untyped_storage().data_ptr() if x.layout == torch.strided and x.numel() else None
 
 
+def _generator_states():
+    return [torch.get_rng_state(), *([torch.cuda.get_rng_state()] if torch.cuda.is_available() else [])]
+
+
 def observe(program, compile_=lambda function: function, *, seed=0, dtype=None):
     """The observation, and what `compile_` returned."""
     function, compiled, state = program.built(compile_, dtype)
     args = [_copy(x, dtype) for x in program.tensors]
     inputs, seen = {f"input {at}": x for at, x in enumerate(args)} | state, Observation()
     torch.manual_seed(seed)
+    states = _generator_states()
     returned = function(*args)
+    seen.has_drawn = not all(map(torch.equal, states, _generator_states()))
     results = tree_leaves(tuple(returned) if isinstance(returned, tuple) else returned)
     seen.facts["fields", "the result"] = getattr(returned, "__match_args__", None), len(results)
     for at, x in enumerate(results):
@@ -78,11 +85,10 @@ class Expectation:
     def __init__(self, program, dtype, *, is_uninitialized=False):
         self._program, self._tolerance = program, TOLERANCES.get(dtype, 0)
         self._eager, _ = observe(program)
-        again, _ = observe(program, seed=1)
-        # Our random numbers are not eager's, so only what another seed leaves the same is compared.
-        self._random = set(again.values) if is_uninitialized else set()
-        if any(self._mismatch(name, x, exact=False) for name, x in again.values.items()):
-            self._random = set(again.values)
+        # Our random numbers are not eager's, so only what other seeds leave the same is compared.
+        again = (observe(program, seed=seed)[0] for seed in range(1, SEEDS if self._eager.has_drawn else 2))
+        changes = (self._mismatch(name, x, exact=False) for seen in again for name, x in seen.values.items())
+        self._random = set(self._eager.values) if is_uninitialized or any(changes) else set()
 
     @cached_property
     def _exact(self):

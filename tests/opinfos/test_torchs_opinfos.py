@@ -89,6 +89,13 @@ def test_a_planted_fault_is_caught(name, device):
     assert kind in dict(expected.differences(observe(program, lambda _: wrong)[0]))
 
 
+@pytest.mark.parametrize(("chance", "kinds"), [(0.8, []), (1.0, ["value"])])
+def test_a_coin_counts_as_random_only_if_it_can_fall_both_ways(chance, kinds, device):
+    program = Program("op(t0)", [torch.full((1,), chance, device=device)], {"op": torch.bernoulli})
+    wrong = observe(program, lambda function: lambda x: 1 - function(x))[0]
+    assert [kind for kind, _ in Expectation(program, torch.float32).differences(wrong)] == kinds
+
+
 def test_a_modules_lost_statistics_are_caught(device):
     def forgetful(module):
         module.momentum = 0.0

@@ -8,6 +8,7 @@ from typing import Any
 from thunder.core.proxies import ProxyTag, TensorProxy
 from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx, TraceTag, get_tracectx
+from thunder.executors.data_dependent_partition import consecutive_fusion
 
 from ..aliases import viewed_by, written_by
 from ..execution.cuda_graphs import GraphedRegion
@@ -54,6 +55,10 @@ def _leave_out_host_work(can_fuse: Callable[..., bool], transform: Any, bsym: Bo
     return can_fuse(transform, bsym) and all(device_of(x).type == "cuda" for x in touched)
 
 
+def _group_in_order(_: Callable[..., Any], trace: TraceCtx, can_merge: Callable[..., bool]) -> list[list[BoundSymbol]]:
+    return consecutive_fusion(trace, can_merge)
+
+
 _TRANSFORM = "thunder.transforms.cudagraph:CUDAGraphTransform"
 _RELIES_ON = ("transforms/cudagraph.py:CUDAGraphTransform", "transforms/cudagraph.py:CUDAGraphRunner")
 
@@ -79,5 +84,13 @@ PATCHES = (
         remedy="leaves them outside the graphs",
         hooks=(Hook(f"{_TRANSFORM}.can_fuse", _leave_out_host_work),),
         relies_on=_RELIES_ON,
+    ),
+    Patch(
+        "cuda_graph_order",
+        fault="Under thunderfx, `CUDAGraphTransform` groups ops by their data alone, so a write or a `del` can move "
+        "ahead of a read.",
+        remedy="groups neighbours only",
+        hooks=(Hook("thunder.transforms.cudagraph:fuse_bound_symbols", _group_in_order),),
+        relies_on=(*_RELIES_ON, "executors/data_dependent_partition.py:consecutive_fusion"),
     ),
 )

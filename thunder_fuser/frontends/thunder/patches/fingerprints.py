@@ -52,6 +52,7 @@ FINGERPRINTS: dict[str, str] = {
     "dynamo/utils.py:get_proxy_inputs_from_node": "d651e695",
     "dynamo/utils.py:is_node_supported_by_thunder": "735e0b12",
     "dynamo/utils.py:try_execute_thunder_symbol": "d3b2abd7",
+    "executors/data_dependent_partition.py:consecutive_fusion": "25dce4f0",
     "executors/torch_autograd.py:connect_to_autograd": "39e66ee6",
     "executors/torchex.py:no_autocast": "867041d6",
     "torch/__init__.py:_copy_": "acf0fcb3",
