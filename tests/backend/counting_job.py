@@ -11,7 +11,6 @@ from thunder_fuser import fusions
 from thunder_fuser.frontends.aten import compiled_graph, graph_store
 from thunder_fuser.runtime import planner
 from thunder_fuser.runtime.cuda import nvrtc
-from thunder_fuser.runtime.cuda.cards import _EMPTY_KERNEL
 from thunder_fuser.runtime.emulator import host_compiler
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -34,9 +33,6 @@ def report():
     with ExitStack() as stack:
         spies = {name: stack.enter_context(mock.patch.object(*at, wraps=getattr(*at))) for name, at in STAGES.items()}
         (y := compiled(x, w)).sum().backward()
-    # A process builds the emulator's library and the probe of a card once, perhaps for an earlier test.
-    calls = spies["kernels"].mock_calls
-    spies["kernels"].mock_calls = [c for c in calls if "machine.cpp" not in c.args[0] and c.args[0] != _EMPTY_KERNEL]
     seen = {"values": [y.tolist(), w.grad.tolist()], "repros": [fusion.repro() for fusion in fusions(compiled)]}
     return seen, {name: len(spy.mock_calls) for name, spy in spies.items()}
 

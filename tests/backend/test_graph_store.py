@@ -46,11 +46,14 @@ def stored_graphs():
 
 
 def test_a_second_process_traces_plans_and_compiles_nothing(restart):
-    first, cold = counting_job.report()
-    command = [sys.executable, "-m", counting_job.__name__]
-    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    second, warm = json.loads(done.stdout)
+    def job():
+        """Both are new processes, since torch's switches are in the key, and earlier tests may have changed them."""
+        command = [sys.executable, "-m", counting_job.__name__]
+        done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        return json.loads(done.stdout)
+
+    (first, cold), (second, warm) = job(), job()
     assert all(cold.values()) and warm == dict.fromkeys(cold, 0)
     assert second == first and len(first["repros"]) == 2
 

@@ -92,6 +92,17 @@ def test_sizes_that_keep_coming_get_one(device, fusion_calls):
     assert fusion_calls
 
 
+def test_sizes_that_are_rare_get_none_and_leave_room_for_a_common_one(device, fusion_calls):
+    compiled, rare = backend(lambda x: x.sin() * 2, dynamic=True), range(65, 105)
+    for length in [*rare] * 5:
+        compiled(randn(device, length, grad=False))
+    assert len(fusion_calls) == 5 * len(rare)
+    for _ in range(10):
+        fusion_calls.clear()
+        torch.testing.assert_close(compiled(x := randn(device, 105, grad=False)), x.sin() * 2)
+    assert not fusion_calls
+
+
 def test_each_call_draws_another_mask(wrap, device, fusion_calls):
     compiled, x = wrap(lambda x: F.dropout(x * 2, 0.5)), torch.ones(512, device=device, requires_grad=True)
     results = [compiled(x) for _ in range(4)]

@@ -36,6 +36,10 @@ class CallRecorder:
         self.last: CallRecord | str | None = None
 
     def record(self, plan: Any, args: Sequence[Any]) -> None:
+        if self.takes_only_float_tensors:
+            tensors = args[: len(self._tensors)]  # Sizes may follow.
+            self.last = plan, [*map(address_of, tensors)], [*map(offset_of, tensors)], (), ()
+            return
         tensors = [args[position] for position in self._tensors]
         changing = [args[position] for position in self.changing]
         self.last = plan, [*map(address_of, tensors)], [*map(offset_of, tensors)], *self._kept_of(changing)

@@ -14,8 +14,10 @@ from ...program import Program, Value
 from .host_code import Step, host_function, listing_at
 from .sizes import Key
 
-# Where sizes change, a set of them gets a launcher at this call, since writing one pays only if the set comes again.
+# A launcher costs as much host time as it saves in about a hundred calls. So where sizes change, a set of them has to
+# have come this often, and in this share of all calls.
 _CALLS_BEFORE_LAUNCHER = 3
+_LEAST_SHARE = 1 / 24
 _MAX_LAUNCHED_KEYS = 16
 _MAX_COUNTED_KEYS = 1024
 
@@ -43,7 +45,7 @@ class Direction:
         self.outputs, self.debug, self._symbols = flat_outputs, debug, symbols
         self._has_fixed_sizes = not program.counts  # Otherwise the data decide some of them.
         self._launchers: dict[Key, Launchers] = {}
-        self._calls: Counter[Key] = Counter()
+        self._calls: Counter[Key] = Counter()  # Those that found no launcher.
 
     def __call__(self, args: list[Any], key: Key) -> list[Any]:
         launchers = self._launchers.get(key) or self._launchers_for(key)
@@ -61,7 +63,7 @@ class Direction:
         if len(self._calls) >= _MAX_COUNTED_KEYS:
             self._calls.clear()
         self._calls[key] += 1
-        if key and self._calls[key] < _CALLS_BEFORE_LAUNCHER:
+        if key and self._calls[key] < max(_CALLS_BEFORE_LAUNCHER, _LEAST_SHARE * self._calls.total()):
             return None
         sizes = dict(zip(self._symbols, key, strict=True))
         return self._launchers.setdefault(key, Launchers(partial(self._listing_at, sizes), self.debug))
