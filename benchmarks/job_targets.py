@@ -9,13 +9,16 @@ from .verdicts import for_all_rows, ratio_of, target_for
 OURS = ("fuser", "backend", "backend_graphs")
 _MANY_LENGTHS = "llama_200_lengths"  # Thunder would trace each of them.
 _WITH_GRAPHS = {"llama_decode": 0.8, "t5": 0.95, "qwen3_moe": 0.95}
+_UNPADDED = ("llama", "llama_loss_only", "gpt2", "bert", "llama_16_layers", "qwen3_moe")
+_CHECKED = (*OURS, "inductor_no_mask")  # That peer runs a changed model.
 # Of the 2-norm. They allow for bfloat16, and for dropout masks that differ from eager's.
 _TOLERANCES = {"loss": 0.01, "gradient norm": 0.05, "logits": 0.05, "update": 0.01}
 
 
 def runners_for(name):
     with_graphs = ("graphs", "backend_graphs") if name in _WITH_GRAPHS else ()
-    return ("eager", "inductor", "backend", *(() if name == _MANY_LENGTHS else ("fuser",)), *with_graphs)
+    peers = ("inductor", "inductor_no_mask") if name in _UNPADDED else ("inductor",)
+    return ("eager", *peers, "backend", *(() if name == _MANY_LENGTHS else ("fuser",)), *with_graphs)
 
 
 def _difference(ours, eagers):
@@ -27,12 +30,12 @@ def _difference(ours, eagers):
 
 
 def disagreements(records):
-    """For each of our runs that has an eager one beside it: how it differs from that, or None."""
+    """For each checked run that has an eager one beside it: how it differs from that, or None."""
     eager = {record["name"]: record.get("outcome") for record in records if record["runner"] == "eager"}
     return {
         f"{record['name']} {record['runner']}": _difference(record["outcome"], eager[record["name"]])
         for record in records
-        if record["runner"] in OURS and "outcome" in record and eager.get(record["name"])
+        if record["runner"] in _CHECKED and "outcome" in record and eager.get(record["name"])
     }
 
 
@@ -42,14 +45,15 @@ def job_targets(records):
     def figure(name, runner, key):
         return runs.get((name, runner), {}).get(key)
 
-    def over_jobs(measure, runner, key, goal, *, worst=False):
-        names = [name for name in JOBS if runner in runners_for(name)]
-        ratios = {name: ratio_of(figure(name, runner, key), figure(name, "inductor", key)) for name in names}
+    def over_jobs(measure, runner, key, goal, *, worst=False, peer="inductor"):
+        names = [name for name in JOBS if {runner, peer} <= set(runners_for(name))]
+        ratios = {name: ratio_of(figure(name, runner, key), figure(name, peer, key)) for name in names}
         ratios = {name: ratio for name, ratio in ratios.items() if ratio}
         found = (max if worst else statistics.geometric_mean)(ratios.values()) if ratios else None
         note = f" ({max(ratios, key=ratios.get)})" if worst and ratios else ""
         note += f" (only {len(ratios)} of {len(names)} jobs)" if len(ratios) < len(names) else ""
         measure = f"jobs, {'thunderfx' if runner == 'fuser' else runner}: {measure} over torch.compile's"
+        measure += f" without the mask, {len(names)} unpadded jobs" if peer == "inductor_no_mask" else ""
         return target_for(measure, "at most", goal, found, note=note, complete=len(ratios) == len(names))
 
     if not records:
@@ -58,6 +62,7 @@ def job_targets(records):
         yield over_jobs("step", runner, "step_ms", mean)
         yield over_jobs("worst step", runner, "step_ms", worst, worst=True)
         yield over_jobs("worst peak memory", runner, "peak_gib", 1.02, worst=True)
+    yield over_jobs("step", "backend", "step_ms", 1.0, peer="inductor_no_mask")
     yield over_jobs("three cold passes", "backend", "cold_s", 0.5)
     for name, goal in _WITH_GRAPHS.items():
         ratio = ratio_of(figure(name, "backend_graphs", "step_ms"), figure(name, "graphs", "step_ms"))
@@ -68,7 +73,7 @@ def job_targets(records):
     yield target_for("llama_loss_only: step over llama's", "at most", 1.05, ratio)
     yield from _many_lengths(*(runs.get((_MANY_LENGTHS, runner), {}) for runner in ("backend", "inductor")))
     verdicts = {name: how is None for name, how in disagreements(records).items()}
-    is_complete = len(verdicts) == sum(record["runner"] in OURS for record in records)
+    is_complete = len(verdicts) == sum(record["runner"] in _CHECKED for record in records)
     yield for_all_rows("jobs: the outcome agrees with eager's", verdicts, is_complete)
 
 

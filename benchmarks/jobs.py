@@ -1,7 +1,8 @@
 """Times whole jobs from cold caches, checks each against eager, and prints each target with its figure.
 
 `fuser` is thunderfx with fuser_ex, and `backend` is torch.compile with our backend. `graphs` and `backend_graphs` add
-mode="reduce-overhead". Without --runners, each job has those that its targets name.
+mode="reduce-overhead". `inductor_no_mask` is torch.compile on a model that is kept from building an attention mask,
+which is right only without padding. Without --runners, each job has those that its targets name.
 """
 
 import contextlib
@@ -23,7 +24,7 @@ from .job_targets import OURS, runners_for
 from .model_steps import breakdown, build
 from .timing import events_of, synchronize, when_memory_allows
 
-RUNNERS = ("eager", "inductor", "graphs", *OURS)
+RUNNERS = ("eager", "inductor", "inductor_no_mask", "graphs", *OURS)
 _COLD_PASSES = 3
 _TIMED_STEPS = 5
 _TIMED_SECONDS = 0.3  # A short step that waits for the host varies a lot, so it gets more passes.

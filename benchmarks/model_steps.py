@@ -14,7 +14,7 @@ from . import runners
 from .gpu_lock import GPU, guard_inductor_autotuning
 from .timing import events_of, synchronize, when_memory_allows
 
-RUNNERS = ("eager", "inductor", "thunder", "fuser", "backend")
+RUNNERS = ("eager", "inductor", "inductor_no_mask", "thunder", "fuser", "backend")
 LIBRARY_KERNEL = re.compile(
     r"nvjet|gemm|cutlass|xmma|flash|fmha|sdpa|dgrad|wgrad|cudnn.*(conv|grad|fprop)", re.IGNORECASE
 )
@@ -60,6 +60,13 @@ def make(name, device):
     return model.bfloat16().train(), batch
 
 
+def _leave_out_masks():
+    """Under a tracer Hugging Face builds a mask even for a batch without padding. In eager it passes none."""
+    import transformers
+
+    transformers.AttentionMaskInterface.register("sdpa", lambda *args, **kwargs: None)
+
+
 def build(runner, model):
     if runner == "eager":
         return model
@@ -67,7 +74,9 @@ def build(runner, model):
     if runner.startswith("backend"):
         return runners.through_backend(model, mode=mode)
     guard_inductor_autotuning()  # thunderfx too gives Inductor what Thunder lacks.
-    if runner in ("inductor", "graphs"):
+    if runner == "inductor_no_mask":
+        _leave_out_masks()
+    if runner in ("inductor", "inductor_no_mask", "graphs"):
         return torch.compile(model, mode=mode)
     from thunder.dynamo import thunderfx
 

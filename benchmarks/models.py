@@ -1,7 +1,7 @@
 """Times a bf16 training step of Hugging Face models, cut to four layers, and prints each target with its figure.
 
 `thunder` is thunderfx with its default executors; `fuser` is thunderfx with fuser_ex alone; `backend` is
-torch.compile with our backend.
+torch.compile with our backend; `inductor_no_mask` is torch.compile on a model that is kept from building its mask.
 """
 
 import sys

@@ -1,7 +1,8 @@
-"""Makes Markdown tables and the chart from the JSON files of earlier runs. It needs no GPU."""
+"""Makes Markdown tables and the charts from the JSON files of earlier runs. It needs no GPU."""
 
 import argparse
 import json
+import re
 import statistics
 from pathlib import Path
 
@@ -14,6 +15,7 @@ LABELS = {
     "eager": "eager",
     "inductor": "torch.compile",
     "inductor_tuned": "torch.compile, tuned",
+    "inductor_no_mask": "torch.compile, without the mask",
     "liger": "Liger",
     "thunder": "Thunder's defaults",
     "fuser": "thunder_fuser",
@@ -24,6 +26,7 @@ LABELS = {
 }
 _RUNNERS = (*PEERS, "ranges", "backend", "fuser")
 _ORDER_IN_A_CELL = "A cell has the figures of `torch.compile`, of the backend and of thunderfx, or just the last two."
+_ATTENTION_KERNEL = re.compile("flash|fmha|sdpa", re.IGNORECASE)
 _PARTS = {
     "yardstick": "Yardstick",
     "frontier": "Frontier",
@@ -141,6 +144,29 @@ def jobs_table(records):
     return table(["job", "step over torch.compile's", "eager's step ms", *columns], body)
 
 
+def _step_in_parts(run):
+    """Milliseconds in attention's kernels, in those of other libraries, and in all the rest."""
+    library = [entry for entry in run["kernels"] if entry["kind"] == "library"]
+    attention = sum(entry["us"] for entry in library if _ATTENTION_KERNEL.search(entry["name"]))
+    attention_ms = run["busy_ms"] * attention / sum(entry["us"] for entry in run["kernels"])
+    return attention_ms, run["busy_ms"] - run["other_ms"] - attention_ms, run["other_ms"]
+
+
+def gains_table(records):
+    """Where the backend saves GPU time against torch.compile, and what is left of its gain without the mask."""
+    runs, body = {(record["name"], record["runner"]): record for record in records}, []
+    for name in JOBS:
+        ours, peer, unmasked = (runs.get((name, runner), {}) for runner in ("backend", "inductor", "inductor_no_mask"))
+        if ours.get("kernels") and peer.get("kernels"):
+            saved = [theirs - own for theirs, own in zip(_step_in_parts(peer), _step_in_parts(ours), strict=True)]
+            ratio = ratio_of(ours["step_ms"], unmasked.get("step_ms"))
+            body.append([name, *(f"{round(ms, 1) + 0:.1f}" for ms in (sum(saved), *saved)), _shown(ratio, ".2f")])
+    header = ["job", "GPU ms saved", "in fused attention", "in matmul and convolution libraries", "elsewhere"]
+    if any(row[-1] for row in body):
+        return table([*header, "step over torch.compile's without the mask"], body)
+    return table(header, [row[:-1] for row in body])
+
+
 def kernels_table(record, most):
     """The kernels of a model's step outside matmul and attention."""
     body = [
@@ -175,7 +201,7 @@ def summary(records):
         pieces += [kernels_table(step, 12) for step in steps if step["runner"] == "fuser" and "kernels" in step]
         pieces.append(models_table(steps))
     if runs := part_of(records, "jobs"):
-        pieces += [_ORDER_IN_A_CELL, jobs_table(runs)]
+        pieces += [_ORDER_IN_A_CELL, jobs_table(runs), gains_table(runs)]
     return "\n\n".join(filter(None, [*pieces, targets_table(records), "\n".join(faults(records))]))
 
 
@@ -198,6 +224,7 @@ def markdown(machines, records, details):
                 pieces += [table([f"{title(step)}, on the host", "calls", "own ms"], body), *step["unfused"]]
     if runs := part_of(records, "jobs"):
         pieces += ["## Jobs", _ORDER_IN_A_CELL, jobs_table(runs)]
+        pieces += ["## Where the backend gains on torch.compile", gains_table(runs)]
         pieces += (kernels_table(run, 12) for run in runs if details and "kernels" in run)
     if found := faults(records):
         pieces += ["## Faults", "\n".join(f"- {line}" for line in found)]
@@ -220,6 +247,7 @@ def main(argv=None):
     parser = argparse.ArgumentParser("python -m benchmarks.report", description=__doc__)
     parser.add_argument("json", nargs="+")
     parser.add_argument("--chart", type=Path, help="an .svg or .png file to draw the yardstick in")
+    parser.add_argument("--jobs-chart", type=Path, help="one to draw the jobs in")
     parser.add_argument("--details", action="store_true", help="adds each model's kernels and host profile")
     options = parser.parse_args(argv)
     try:
@@ -232,6 +260,12 @@ def main(argv=None):
         if not (rows := [row for row in part_of(records, "yardstick") if cell(row, "fuser")]):
             parser.error("the results have no row of the yardstick to draw")
         draw(_in_order(rows), machines[0]["device"], options.chart)
+    if options.jobs_chart:
+        from .chart import draw_jobs
+
+        if not (runs := part_of(records, "jobs")):
+            parser.error("the results have no job to draw")
+        draw_jobs(runs, machines[-1]["device"], options.jobs_chart)
     print(markdown(machines, records, options.details), end="")
 
 

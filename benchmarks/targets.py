@@ -86,11 +86,12 @@ def _share_of_copy(label, rows, goal, runner):
 
 
 def _beyond_norms(part, rows):
-    """A library's kernel, such as a sort, is no fault here. Only the frontier has goals for its means."""
+    """A library's kernel, such as a sort, is no fault here."""
     for label, runner in _ways_in(f"{part}, {len(rows)} rows", rows):
         if part == "frontier":
             yield _share_of_copy(label, rows, 0.55, runner)
-            yield _over_rows(f"{label}: speed over torch.compile", rows, "inductor", 1.7, runner=runner)
+        goal = 1.7 if part == "frontier" else 1.0
+        yield _over_rows(f"{label}: speed over torch.compile", rows, "inductor", goal, runner=runner)
         yield _over_rows(f"{label}: worst row over torch.compile", rows, "inductor", 0.95, worst=True, runner=runner)
         yield _accuracy(label, rows, runner)
 

@@ -11,7 +11,7 @@ from benchmarks import __main__ as kernels
 from benchmarks import jobs, models, report
 from benchmarks.gpu_lock import GpuLock
 from benchmarks.job_definitions import JOBS
-from benchmarks.model_steps import MODELS, breakdown, make
+from benchmarks.model_steps import MODELS, breakdown, build, make
 from benchmarks.pool import Pool
 from benchmarks.rows import TABLES, worst_error
 from benchmarks.runners import foreign_kernels, run_pass
@@ -201,7 +201,7 @@ def test_bad_options_are_named(option, message, capsys):
 def test_a_job_is_checked_against_eager_and_counts_the_lengths_that_compile(tmp_path, capsys):
     options = ["--cpu", "--only=llama_200_lengths", "--runners=eager,backend", f"--json={tmp_path / 'run.json'}"]
     assert jobs.main(options) == 0
-    _, record = json.loads((tmp_path / "run.json").read_text())["records"]
+    record, _ = json.loads((tmp_path / "run.json").read_text())["records"]
     printed = capsys.readouterr().out
     assert record["compiling"] == [0, 1] and "compile anything | at most 5 | 0 | met" in printed
     assert "agrees with eager's | every row | 1 of 1 | met" in printed
@@ -232,8 +232,49 @@ def test_job_targets():
     assert not report.faults(records) and "| 4.0, 5.0, - |" in report.summary(records)
 
 
-@pytest.mark.parametrize("loss", [10.2, math.nan])
-def test_a_job_whose_loss_is_not_eagers_is_a_fault(loss):
-    records = [job_run("gpt2", "eager", 9), job_run("gpt2", "backend", 2, loss)]
+def test_a_gain_is_split_by_its_cause_and_drawn(tmp_path, capsys):
+    def profiled(runner, attention, matmul, other):
+        kernels = breakdown([Event("flash_fprop", attention), Event("nvjet_64x64", matmul), Event("silu", other)], ())
+        busy = attention + matmul + other
+        return job_run("gpt2", runner, busy) | {"kernels": kernels, "busy_ms": busy, "other_ms": other}
+
+    records = [profiled("inductor", 9, 5, 6), profiled("inductor_no_mask", 3, 5, 6), profiled("backend", 3, 5.5, 4)]
+    (tmp_path / "run.json").write_text(
+        json.dumps({"machine": {"device": "a card", "versions": {}}, "records": records})
+    )
+    report.main([str(tmp_path / "run.json"), f"--jobs-chart={tmp_path / 'jobs.svg'}"])
+    printed = capsys.readouterr().out
+    assert "| gpt2 | 7.5 | 6.0 | -0.5 | 2.0 | 0.89 |" in printed and "gpt2" in (tmp_path / "jobs.svg").read_text()
+    assert "without the mask, 6 unpadded jobs | at most 1.00x | 0.89x (only 1 of 6 jobs) | unknown" in printed
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["llama", "gpt2", "bert", "qwen3_moe"])
+def test_the_baseline_without_a_mask_traces_none_and_agrees_with_eager(name, monkeypatch):
+    import transformers
+
+    masks, compile_ = [], torch.compile
+
+    def noting_masks(module, _):
+        calls = module.graph.find_nodes(op="call_function", target=torch.nn.functional.scaled_dot_product_attention)
+        masks.extend(call.kwargs["attn_mask"] for call in calls)
+        return module
+
+    def outcome(runner):
+        torch.manual_seed(0)
+        torch.compiler.reset()
+        return JOBS[name](lambda model: build(runner, model), True).outcome()
+
+    registered = transformers.AttentionMaskInterface._global_mapping
+    monkeypatch.setitem(registered, "sdpa", registered["sdpa"])
+    monkeypatch.setattr(torch, "compile", lambda model, mode: compile_(model, backend=noting_masks))
+    expected, _ = outcome("eager"), outcome("inductor")
+    torch.testing.assert_close(outcome("inductor_no_mask"), expected)
+    assert [mask is None for mask in masks] == [False, True]
+
+
+@pytest.mark.parametrize(("runner", "loss"), [("backend", 10.2), ("backend", math.nan), ("inductor_no_mask", 10.2)])
+def test_a_job_whose_loss_is_not_eagers_is_a_fault(runner, loss):
+    records = [job_run("gpt2", "eager", 9), job_run("gpt2", runner, 2, loss)]
     (fault,) = report.faults(records, ignored=PEERS)
-    assert fault.startswith("gpt2 backend is INACCURATE: its loss") and verdicts(records)[-1][1] is False
+    assert fault.startswith(f"gpt2 {runner} is INACCURATE: its loss") and verdicts(records)[-1][1] is False
