@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from .profiling import profile
     from .runtime.errors import FusionError
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["FusionError", "fuser_ex", "fusions", "options", "profile", "why_unfused"]
 
 _HOMES = {
