@@ -1,6 +1,8 @@
 """Follows docs/extending.md, with the page's own examples."""
 
+import os
 import re
+import shutil
 import subprocess
 import sys
 
@@ -8,6 +10,7 @@ import pytest
 import torch
 
 from thunder_fuser import FusionError, fusions
+from thunder_fuser.composites import COMPOSITES
 from thunder_fuser.scheduling import schedulers
 
 from ..frontend.support import assert_matches_eager
@@ -21,6 +24,7 @@ from thunder_fuser.ir import ops
 ops.OPS.update(eval("{" + sys.argv[1] + "}", vars(ops)))
 
 import torch, thunder_fuser
+from tests.backend.support import backend
 from tests.frontend.support import assert_matches_eager, launches, randn
 from tests.fuzz.test_ops import test_binary_ops
 from tests.opinfos.supported_ops import page
@@ -31,6 +35,8 @@ with thunder_fuser.options(enable="emulator"):
     compiled = assert_matches_eager(lambda a, b: torch.hypot(a, b * 2) + 1, a, b)
     assert launches(compiled) == 1 and not thunder_fuser.why_unfused(compiled)
     assert_matches_eager(lambda a, b: a.hypot(b * 2), randn(device, 4, 1), randn(device, 8))
+    compiled = assert_matches_eager(torch.hypot, randn(device, 4, 1), randn(device, 8), wrap=backend)
+    assert "hypot" in {node.op for node in thunder_fuser.fusions(compiled)[0].graph.nodes}
     test_binary_ops(torch.float32, device)
 assert "`hypot`" in page()
 """
@@ -44,27 +50,42 @@ def test_one_entry_adds_an_op(device):
 
 
 WITH_A_NEW_COMPOSITE = """
-import sys, torch
-from thunder_fuser.composites import table, values
-exec(sys.argv[1], {**vars(table), **vars(values)})
+import dataclasses, sys, torch
+from thunder_fuser.composites import COMPOSITES
 
-import thunder_fuser
-from tests.frontend.support import assert_matches_eager, fx, jit, randn
+entry, differentiated = COMPOSITES[torch.logaddexp], []
 
-device = sys.argv[2]
-for wrap in (jit, fx):
-    with thunder_fuser.options(enable="emulator"):
-        args = randn(device, 4, 1), randn(device, 8)
-        compiled = assert_matches_eager(lambda a, b: torch.logaddexp(a, b * 2) + 1, *args, wrap=wrap)
-    assert len(thunder_fuser.fusions(compiled)) == 2 and not thunder_fuser.why_unfused(compiled)
-    assert all("exp" in {node.op for node in fusion.graph.nodes} for fusion in thunder_fuser.fusions(compiled))
+def watched(a, b):
+    result, backward = entry.define(a, b)
+    return result, lambda g: differentiated.append(g) or backward(g)
+
+COMPOSITES[torch.logaddexp] = dataclasses.replace(entry, define=watched)
+
+from thunder_fuser import fusions, why_unfused
+from tests.backend.support import backend
+from tests.frontend.support import assert_matches_eager, fx, jit, launches, randn
+
+def fn(a, b):
+    return torch.logaddexp(a, b * 2) + b.logaddexp(a)
+
+for wrap in (jit, fx, backend):
+    differentiated.clear()
+    compiled = assert_matches_eager(fn, randn(sys.argv[1], 4, 1), randn(sys.argv[1], 8), wrap=wrap)
+    assert len(fusions(compiled)) == 2 and launches(compiled) and not why_unfused(compiled), wrap
+    assert len(differentiated) >= 2, wrap
 """
 
 
-def test_one_entry_adds_a_composite_with_its_gradient(device):
-    (entry,) = re.findall(r"^(@composite.+?)^```", PAGE, re.MULTILINE | re.DOTALL)
-    command = [sys.executable, "-c", WITH_A_NEW_COMPOSITE, entry, str(device)]
-    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+def test_one_entry_adds_a_composite_with_its_gradient(device, tmp_path):
+    """Torch's decomposition would be fused too, so the script also watches that the entry's gradient is traced."""
+    assert torch.logaddexp not in COMPOSITES, "the page needs another example"
+    (entry,) = re.findall(r"^```python\n([^`]*^@composite[^`]*)```", PAGE, re.MULTILINE)
+    package = shutil.copytree(ROOT / "thunder_fuser", tmp_path / "thunder_fuser")
+    with (package / "composites/arithmetic.py").open("a") as file:
+        file.write(entry)
+    command = [sys.executable, "-c", WITH_A_NEW_COMPOSITE, str(device)]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join((str(tmp_path), str(ROOT)))}
+    done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
 
 
