@@ -9,6 +9,8 @@ import torch
 import thunder_fuser
 from thunder_fuser import repro
 from thunder_fuser.cli import main
+from thunder_fuser.debug_options import BACKEND_MODES
+from thunder_fuser.scheduling.schedulers import SCHEDULERS
 
 from ..frontend.support import jit
 
@@ -36,6 +38,10 @@ def test_a_fusion_has_what_the_page_lists(device):
     assert len(listed) == 5
     for name in listed:
         assert hasattr(fusion.segments[0] if name.startswith("segment.") else fusion, name.removeprefix("segment."))
+
+
+def test_the_page_lists_every_scheduler_and_mode():
+    assert [name for name in (*SCHEDULERS, *BACKEND_MODES) if f"`{name}`" not in PAGE] == []
 
 
 def test_the_docs_list_every_command(capsys):

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from thunder_fuser.frontends.aten import graph_store
+from thunder_fuser.frontends.aten import compiled_graph, graph_store
 from thunder_fuser.ir import simplify
 from thunder_fuser.ir.graph import MAX_TOP_K, STORABLE
 from thunder_fuser.program import products
@@ -28,6 +28,7 @@ LIMITS = {
     "Parameters": packing.MAX_PACKED_PARAMETERS,
     "Plans": executable._MAX_PLANS,
     "Shared plans": plan_cache.MAX_PLANS,
+    "Translations of one graph,": compiled_graph._MAX_SPECIALIZATIONS,
     "Translations of one graph in": graph_store.MAX_TRANSLATIONS,
     "Disk cache": f"{disk_cache.MAX_BYTES // 2**20} MiB,",
     "Schedules that": autotune.MAX_CANDIDATES,
