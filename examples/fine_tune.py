@@ -50,7 +50,7 @@ def main(arguments: list[str] | None = None) -> list[float]:
         save_strategy="no",
         report_to=[],
     )
-    # Each length is planned once, so padding to a multiple keeps the plans few.
+    # Kernels serve a range of lengths, but aligned and unaligned rows need different ones.
     collator = hf.DataCollatorForLanguageModeling(tokenizer, mlm=False, pad_to_multiple_of=16)
     rows = [tokenizer(text, truncation=True, max_length=512) for text in texts if text.strip()]
     trainer = hf.Trainer(model, training, collator, rows)
