@@ -128,6 +128,14 @@ def write_through_data(wrap, x):
 
 
 @row
+def later_overlap(wrap, x):
+    """An argument that is written overlaps another"""
+    compiled = wrap(lambda a, b: a.add_(1) * b)
+    compiled(x.clone(), x.clone())
+    return compiled(x[:], x[:])
+
+
+@row
 def unused_result(wrap, x):
     """A result that the loss does not use"""
     used, _ = wrap(lambda x: (x + 1, (x - 1).sqrt()))(x.requires_grad_())

@@ -86,8 +86,8 @@ def page():
         "# Supported ops",
         "<!-- Generated: python -m tests.opinfos.supported_ops -->",
         "A PyTorch op is fused when it is a composite below, when Thunder decomposes it into the prims below, or when "
-        "[torch's own definition](frontend.md#torchs-definitions) of it and of its gradient has only ATen ops that we "
-        "translate. Any other op stays with torch, and `thunder_fuser.why_unfused(compiled)` says why. "
+        "[torch's own definition](models.md#how-a-torch-call-is-traced) of it and of its gradient has only ATen ops "
+        "that we translate. Any other op stays with torch, and `thunder_fuser.why_unfused(compiled)` says why. "
         "[Limits](limits.md) has the bounds on sizes.",
         f"The dtypes are {', '.join(f'`{str(dtype)[6:]}`' for dtype in DTYPES)}. "
         f"{' and '.join(f'`{str(dtype)[6:]}`' for dtype in FLOAT8S)} are cast and moved, and have no arithmetic.",
