@@ -5,6 +5,8 @@ from . import (
     autograd,
     checkpoints,
     cuda_graphs,
+    fx_cuts,
+    fx_pieces,
     host_time,
     indexing,
     many_traces,
@@ -13,13 +15,13 @@ from . import (
     promotion,
     python_state,
     repeated_calls,
-    splitter,
     torch_ops,
     tracing,
     written_gradients,
 )
 from .registry import Registry
 
+# Of two hooks on one function, the later one wraps the earlier.
 REGISTRY = Registry(
     patch
     for module in (
@@ -33,12 +35,13 @@ REGISTRY = Registry(
         written_gradients,
         autograd,
         checkpoints,
-        splitter,
+        fx_cuts,
+        fx_pieces,
         cuda_graphs,
         many_traces,
         observation,
         repeated_calls,
-        host_time,  # Last, so that its lookup is the innermost.
+        host_time,  # Last, so that `on_lookup` makes its lookup the innermost.
     )
     for patch in module.PATCHES
 )

@@ -16,7 +16,10 @@ RELIES_ON = ("__init__.py:jit", "__init__.py:_with_cache_info_ctx")
 
 
 def on_lookup(decorate: Callable[[Lookup], Lookup]) -> Hook:
-    """The gate is passed once, when a function is jitted, so the calls of others' functions cost nothing more."""
+    """`decorate` wraps the lookup before it is handed on, so the last such hook ends up nearest to Thunder's own.
+
+    The gate is passed once, when a function is jitted, so the calls of others' functions cost nothing more.
+    """
 
     def with_cache_info(original: Callable[[Lookup], Lookup], look_up: Lookup) -> Lookup:
         return original(update_wrapper(decorate(look_up), look_up))

@@ -3,25 +3,18 @@
 from __future__ import annotations
 
 import inspect
-import operator
-import sys
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from thunder.core import interpreter, jit_ext
 from thunder.core.interpreter import BINARY_OP, INTERPRETER_SIGNALS, interpreter_needs_wrap, unwrap
-from thunder.core.proxies import NumberProxy, TensorProxy, pyval
+from thunder.core.proxies import TensorProxy
 from thunder.core.utils import is_hashable
-from thunder.extend import resolve_executors
-from torch import Tensor, fx
+from torch import Tensor
 
 from ...aten.internals.tracing import OpOverload, OpOverloadPacket
-from .. import split_reasons
-from ..executor_list import lists_us
-from ..internals import TRACED_AS
 from ..proxies import note_sparse
-from ..tracing.fx_graphs import function_of
 from ..tracing.lookasides import lookaside_for, lookasides
 from ..tracing.named_results import has_names, rebuilt
 from ..tracing.torch_calls import Site
@@ -76,34 +69,6 @@ def _build_named(build: Callable[..., Any], wrapped: Any) -> Any:
     return rebuilt(type(value), [x if known is None else jit_ext.build_value_from_wrapped(known) for known, x in pairs])
 
 
-def _keep_what_we_fuse(is_supported: Callable[..., Any], node: fx.Node, options: dict[str, Any]) -> tuple[bool, Any]:
-    if node.target not in TRACED_AS and getattr(node.target, "__qualname__", "").startswith("_VariableFunctions"):
-        # Thunder's trial would pass any such function that takes no tensor, by running it.
-        if not (stays := _stays_as_in_torch(node)):
-            split_reasons.note(node, "Thunder does not know this function")
-        return stays, None
-    verdict = is_supported(node, options)
-    return (True, None) if not verdict[0] and _stays_as_in_torch(node) else verdict
-
-
-def _stays_as_in_torch(node: fx.Node) -> bool:
-    function = function_of(node)
-    if function is getattr(operator, name := getattr(function, "__name__", ""), None):
-        function = getattr(Tensor, f"__{name.strip('_')}__", None)
-    if function not in lookasides():
-        return False
-    try:
-        given = sys.modules["thunder.dynamo.utils"].get_proxy_inputs_from_node(node)
-        args, kwargs = fx.node.map_aggregate(given, lambda x: pyval(x) if isinstance(x, NumberProxy) else x)  # type: ignore[misc]
-        site = Site(function, args, kwargs)
-        examples: list[Any] = []
-        fx.map_arg((node.args, node.kwargs), lambda operand: examples.append(operand.meta.get("example_value")))
-        tracked = [x.requires_grad for x in examples if isinstance(x, Tensor)]
-        return len(tracked) == len(site.operands) and site.needs_no_other_compiler(tracked)
-    except Exception:  # It reads data, or a size depends on data.
-        return False
-
-
 PATCHES = (
     Patch(
         "torch_attributes",
@@ -140,18 +105,5 @@ PATCHES = (
         remedy="builds it after the call",
         hooks=(Hook("thunder.core.jit_ext:build_value_from_wrapped", _build_named),),
         relies_on=("core/jit_ext.py:build_value_from_wrapped",),
-    ),
-    Patch(
-        "fx_torch_ops",
-        fault="thunderfx cuts a graph at each op that Thunder lacks, or has only as a fallback to torch.",
-        remedy="keeps it in the graph if we fuse torch's definition of it, or if that is a single call of a library",
-        hooks=(
-            Hook(
-                "thunder.dynamo.splitter:is_node_supported_by_thunder",
-                _keep_what_we_fuse,
-                lambda node, options: lists_us(resolve_executors(options.get("executors"))),
-            ),
-        ),
-        relies_on=("dynamo/utils.py:is_node_supported_by_thunder", "dynamo/utils.py:get_proxy_inputs_from_node"),
     ),
 )
