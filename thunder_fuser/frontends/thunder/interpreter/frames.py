@@ -53,6 +53,11 @@ def program_frame() -> InterpreterFrame | None:
     return next((x for x in reversed(get_interpreterruntimectx().frame_stack) if x.module not in _INTERPRETER), None)
 
 
+def is_library_code() -> bool:
+    """Whether the code that is being interpreted is installed, and so is taken not to change."""
+    return (frame := program_frame()) is None or is_library(frame.code.co_filename)
+
+
 def users_line() -> Source | None:
     for frame in reversed(get_interpreterruntimectx().frame_stack):
         if is_users(frame.code.co_filename) and frame.positions and frame.positions.lineno:

@@ -33,8 +33,8 @@ from .frames import is_torchs
 MISSING: Any = enum.Enum("Missing", "MISSING").MISSING  # type: ignore[attr-defined]
 
 _SINGLETONS = (type(None), bool, type(...), enum.Enum, torch.dtype, torch.layout, torch.memory_format)
-_THUNDERS = (int, float, complex, str, slice, torch.device)
-_EQUATABLE = (*_THUNDERS, numbers.Number, bytes, range, frozenset, PurePath)
+_GUARDED_BY_THUNDER = (int, float, complex, str, slice, torch.device)
+_EQUATABLE = (*_GUARDED_BY_THUNDER, numbers.Number, bytes, range, frozenset, PurePath)
 _FIELDS = (MemberDescriptorType, GetSetDescriptorType, type(vars(namedtuple("Named", "field"))["field"]))
 _MODULE_FIELDS = frozenset(vars(torch.nn.Module()))
 _BUILTINS = vars(builtins)
@@ -197,7 +197,7 @@ class Guards:
         elif isinstance(value, _SINGLETONS) and not (is_guarded and type(value) is bool):
             self.require(f"{name} is {self.constant(value)}", route)
         elif is_plain(value) and not (self._has_symbolic_numbers and isinstance(value, tuple)):
-            if not (is_guarded and isinstance(value, _THUNDERS)):
+            if not (is_guarded and isinstance(value, _GUARDED_BY_THUNDER)):
                 kind, equal = self.constant(type(value)), self.constant(value)
                 self.require(f"type({name}) is {kind} and {name} == {equal}", route)
         elif (first := self._known.setdefault(id(value), route)) is not route:

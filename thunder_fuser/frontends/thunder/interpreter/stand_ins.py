@@ -6,10 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
-from thunder.core.interpreter import (
-    WrappedValue,
-    wrap_const,
-)
+from thunder.core.interpreter import WrappedValue, wrap_const
 
 from .guards import is_plain
 from .wrapped import interpreted
