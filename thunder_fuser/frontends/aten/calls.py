@@ -56,6 +56,11 @@ def name_of(target: Any) -> str:
     return target.overloadpacket.__name__ if isinstance(target, OpOverload) else getattr(target, "__name__", "call")
 
 
+def reason_about(name: str, cause: str) -> str:
+    """A line of `why_unfused`. The cause "it has no kernel form" gives "i0 has no kernel form"."""
+    return f"{name} {cause.removeprefix('it ')}" if cause.startswith("it ") else f"{name}: {cause}"
+
+
 def is_aten(target: Any) -> bool:
     return isinstance(target, OpOverload) and target.namespace in ("aten", "prims")
 

@@ -24,7 +24,7 @@ from ...program.passes.attention import MaskPattern, mask_pattern
 from ...program.products import LEFT_TO_TORCH
 from ...program.statements import UNKNOWN_SIZE
 from ...program.storage import Storage
-from .calls import Unfused, call_of, leaves, name_of
+from .calls import Unfused, call_of, leaves, name_of, reason_about
 from .graphs import SIZE_QUERIES, WRITES, AtenGraph, Demand, is_left_to_cublas, is_view, only_allocates, refusal
 from .internals.tracing import SYMBOLIC, OpOverload, apart_from_the_caller, tree_leaves
 from .memory import Memory, is_dense
@@ -305,8 +305,8 @@ class Walk:
         # Arithmetic on numbers belongs on the host, and a view is no work.
         is_work = any(x.shape or x.device.type != "cpu" for x in made) and not is_view(node)
         name = name_of(node.target) if not isinstance(node.target, OpOverload) else _qualified(node.target)
-        reason = f"{name} {cause.removeprefix('it ')}" if cause.startswith("it ") else f"{name}: {cause}"
-        self._builder.append(call_of(node, args, kwargs, results, Unfused(reason if is_work else None)))
+        reason = reason_about(name, cause) if is_work else None
+        self._builder.append(call_of(node, args, kwargs, results, Unfused(reason)))
         return results
 
 

@@ -8,10 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ... import debug_options
 from ...composites import Traced
-from ...ir.graph import DTYPES, STORABLE, Number
+from ...ir.graph import DTYPES, Number
 from ...program import ProgramBuilder, Scalar, Value
 from ...program.statements import UNKNOWN_SIZE
+from ..tensor_support import device_refusal, dtype_refusal
 from .sizes import Sizes, is_strided
 
 
@@ -22,6 +24,11 @@ class Claims:
     cpu: bool
     matmul: bool
 
+    @staticmethod
+    def current() -> Claims:
+        enabled = debug_options.current().enable
+        return Claims(cpu="emulator" in enabled, matmul="matmul" in enabled)
+
     def refusal(self, example: Tensor) -> str | None:
         """Why our kernels cannot read and write such a tensor, whatever its sizes, or None if they can."""
         if not is_strided(example):
@@ -29,11 +36,7 @@ class Claims:
         return self.type_refusal(example.dtype, example.device)
 
     def type_refusal(self, dtype: torch.dtype, device: torch.device) -> str | None:
-        if dtype not in STORABLE:
-            return f"{dtype} is not supported"
-        if device.type == "cpu" and not self.cpu:
-            return "the tensors are on the CPU, and THUNDER_FUSER_ENABLE=emulator is not set"
-        return None if device.type in ("cpu", "cuda") else f"the tensors are on {device.type}"
+        return dtype_refusal(dtype) or device_refusal(device, has_emulator=self.cpu)
 
     def new_value(self, example: Any, sizes: Sizes, *, requires_grad: bool = False) -> Value:
         if not isinstance(example, Tensor):

@@ -15,10 +15,9 @@ import torch
 from thunder.core.symbol import BoundSymbol
 from torch import fx
 
-from ...program.sources import with_text
 from ...program.statements import Source
 from .interpreter.frames import is_users
-from .sources import GeneratedLines, source_of
+from .sources import GeneratedLines, at_line, source_of
 
 _BACKEND = 'torch.compile(fn, backend="thunder_fuser")'
 _EITHER = f"{_BACKEND} or thunderfx(fn, executors=[fuser_ex])"
@@ -45,7 +44,7 @@ def warn_once(data: Any, problem: str, source: Source | None) -> None:
     source = source or definition_of(data.fn)
     if (problem, source) not in (warned := _warned.setdefault(data, set())):
         warned.add((problem, source))
-        message = f"Under thunder.jit, {problem}{_place(source)}. Use {_EITHER} instead."
+        message = f"Under thunder.jit, {problem}{at_line(source)}. Use {_EITHER} instead."
         warnings.warn_explicit(message, RuntimeWarning, *source)
 
 
@@ -56,7 +55,7 @@ def advise(error: Exception, function: Any, is_under_thunderfx: bool) -> None:
         return
     source = line_of(error) or definition_of(function)
     source = GeneratedLines(function).users_source(source)
-    place = _place(source) if is_users(source[0]) and linecache.getline(*source) else ""
+    place = at_line(source) if is_users(source[0]) and linecache.getline(*source) else ""
     way_in = _BACKEND if is_under_thunderfx else _EITHER
     advice = f"thunder_fuser: Thunder failed on this code{place}. If it runs in eager, use {way_in} instead."
     if not is_users_own(error):
@@ -96,8 +95,3 @@ def _frames(error: BaseException) -> Iterator[tuple[FrameType, int]]:
     yield from traceback.walk_tb(error.__traceback__)
     if error.__cause__ is not None:
         yield from traceback.walk_tb(error.__cause__.__traceback__)
-
-
-def _place(source: Source) -> str:
-    file, line, text = with_text(source)
-    return f" at {file}:{line}" + (f" (`{text}`)" if text else "")

@@ -18,9 +18,7 @@ def written_by(bsym: BoundSymbol) -> list[Proxy]:
         return [bsym.args[1]]
     if internals.is_in_place_collective(bsym) or _is_tagged_in_place(bsym):
         return tensors(bsym.flat_proxy_args)[:1]
-    parts = _parts(bsym)
-    targets = [target for part in parts for target in written_by(part)]
-    inner = viewed_by(targets, parts) if targets else ()
+    inner = written_names(_parts(bsym))
     return [arg for arg in bsym.flat_proxy_args if arg.name in inner] if inner else []
 
 
@@ -51,6 +49,12 @@ def viewed_by(values: Iterable[Proxy], bsyms: Sequence[BoundSymbol]) -> set[str]
         if any(result.name in names for result in bsym.flat_proxy_outs):
             names.update([base.name for name, base in bases(bsym).items() if name in names])
     return names
+
+
+def written_names(bsyms: Sequence[BoundSymbol]) -> set[str]:
+    """The names of the tensors that the symbols write, directly or through a view."""
+    targets = [target for bsym in bsyms for target in written_by(bsym)]
+    return viewed_by(targets, bsyms) if targets else set()
 
 
 def _is_tagged_in_place(bsym: BoundSymbol) -> bool:

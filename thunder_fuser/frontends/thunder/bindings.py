@@ -10,7 +10,6 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from thunder.core import prims
-from thunder.core.compile_data import get_compile_data
 from thunder.core.proxies import NumberProxy, TensorProxy
 from thunder.core.symbol import BoundSymbol, Symbol
 from thunder.core.trace import get_tracectx
@@ -24,6 +23,7 @@ from .operators import is_own_symbol, operator
 from .packed_calls import unpacked
 from .prims import number_as_tensor, sorted_axes
 from .proxies import are_fusible, device_of, dtype_of, has_float8, new_proxy, tensors
+from .tracing.grad_mode import is_grad_enabled
 from .translator import Translator
 
 _differentiated_calls = itertools.count()
@@ -102,11 +102,6 @@ def composite_for(bsym: BoundSymbol) -> Composite | None:
     if has_float8(everything) and bsym.sym.name != "getitem":
         return None
     return entry if takes(entry, bsym.args, bsym.kwargs) else None
-
-
-def is_grad_enabled() -> bool:
-    data = get_compile_data()
-    return data is not None and data.is_grad_enabled
 
 
 class InTrace:

@@ -20,6 +20,7 @@ from .proxies import (
     dtype_of,
     has_float8,
     is_cpu_scalar,
+    is_inexact,
     shape_of,
     tensor_refusal,
     tensors,
@@ -56,8 +57,7 @@ def _has_two_diagonals(einsum: BoundSymbol) -> bool:
 
 
 def _scales_integers_by_float(addcmul: BoundSymbol) -> bool:
-    dtype = dtype_of(addcmul.output)
-    return isinstance(addcmul.kwargs.get("value"), float) and not (dtype.is_floating_point or dtype.is_complex)
+    return isinstance(addcmul.kwargs.get("value"), float) and not is_inexact(addcmul.output)
 
 
 # The symbols whose decomposition differs from eager's op, or is far slower. Torch runs them whole.

@@ -10,12 +10,8 @@ from thunder.extend import Executor
 
 from . import gradients, internals
 from .layouts import empty_like, lay_out
-from .proxies import dtype_of, tensors
+from .proxies import is_inexact, tensors
 from .torch_symbols import call_of
-
-
-def is_inexact(x: TensorProxy) -> bool:
-    return dtype_of(x).is_floating_point or dtype_of(x).is_complex
 
 
 class GradientFlow:

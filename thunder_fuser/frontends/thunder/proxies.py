@@ -13,9 +13,12 @@ from thunder.core.proxies import IntegerProxy, Proxy, TensorProxy, variableify
 from thunder.core.symbol import BoundSymbol
 
 from ... import debug_options
-from ...ir.graph import FLOAT8S, NARROW_FLOATS, STORABLE, Shape
+from ...ir.graph import FLOAT8S, NARROW_FLOATS, Shape
 from ...program.statements import UNKNOWN_SIZE, Value
+from ..tensor_support import device_refusal, dtype_refusal
 from .internals import recorded_shape
+
+SYMBOLIC_REFUSAL = 'symbolic shapes (cache="symbolic values") are not supported'
 
 
 def tensors(values: Iterable[object]) -> list[TensorProxy]:
@@ -36,6 +39,11 @@ def device_of(tensor: TensorProxy) -> torch.device:
 
 def is_static(tensor: TensorProxy) -> bool:
     return all(isinstance(size, int) for size in shape_of(tensor))
+
+
+def is_inexact(tensor: TensorProxy) -> bool:
+    """Whether it is floating-point or complex, and so can have a gradient."""
+    return dtype_of(tensor).is_floating_point or dtype_of(tensor).is_complex
 
 
 def note_sparse(tensor: TensorProxy) -> TensorProxy:
@@ -64,8 +72,8 @@ def type_refusal(tensor: TensorProxy, *, symbolic: bool = False) -> str | None:
     if type(tensor) is not TensorProxy:
         return f"{type(tensor).__name__.removesuffix('Proxy')} is not supported"
     if not symbolic and not is_static(tensor):
-        return 'symbolic shapes (cache="symbolic values") are not supported'
-    return None if dtype_of(tensor) in STORABLE else f"{dtype_of(tensor)} is not supported"
+        return SYMBOLIC_REFUSAL
+    return dtype_refusal(dtype_of(tensor))
 
 
 def tensor_refusal(values: Iterable[TensorProxy], *, symbolic: bool = False) -> str | None:
@@ -73,11 +81,8 @@ def tensor_refusal(values: Iterable[TensorProxy], *, symbolic: bool = False) -> 
     for tensor in values:
         if reason := type_refusal(tensor, symbolic=symbolic):
             return reason
-        device = device_of(tensor)
-        if device.type == "cpu" and "emulator" not in debug_options.current().enable:
-            return "the tensors are on the CPU, and THUNDER_FUSER_ENABLE=emulator is not set"
-        if device.type not in ("cpu", "cuda"):
-            return f"the tensors are on {device.type}"
+        if reason := device_refusal(device_of(tensor), has_emulator="emulator" in debug_options.current().enable):
+            return reason
     return None
 
 

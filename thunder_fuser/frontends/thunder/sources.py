@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from thunder.core.symbol import BoundSymbol, BoundSymbolTag
 from torch import fx
 
-from ...program.sources import users_frame
+from ...program.sources import users_frame, with_text
 from ...program.statements import Source
 
 _ASSIGNMENT = re.compile(r"\s*(\w+)\b")
@@ -32,6 +32,12 @@ def source_of(bsym: BoundSymbol) -> Source | None:
     if tags := [tag for tag in bsym.tags if isinstance(tag, SourceTag)]:
         return max(tags, key=lambda tag: (tag.depth, tag.source)).source
     return None if BoundSymbolTag.BACKWARD in bsym.tags else position_of(bsym)
+
+
+def at_line(source: Source) -> str:
+    """The end of a message's clause, as in " at net.py:7 (`y = f(x)`)"."""
+    file, line, text = with_text(source)
+    return f" at {file}:{line}" + (f" (`{text}`)" if text else "")
 
 
 class GeneratedLines:

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import fx
 
-from ...program.sources import users_frame, with_text
+from ...program.sources import users_frame
+from .sources import at_line
 from .tracing.checkpoints import CHECKPOINT
 from .tracing.fx_graphs import bodies
 
@@ -69,7 +70,5 @@ def _name(node: fx.Node) -> str:
 
 
 def _place(node: fx.Node) -> str:
-    if not (frame := users_frame(node.meta.get("stack_trace") or "")):
-        return ""
-    file, line, text = with_text(frame)
-    return f" at {file}:{line}" + (f" (`{text}`)" if text else "")
+    frame = users_frame(node.meta.get("stack_trace") or "")
+    return at_line(frame) if frame else ""

@@ -22,7 +22,7 @@ from ...program.products import product_maker
 from ...program.statements import Convolution, Source
 from . import internals
 from .aliases import bases, viewed_by, written_by
-from .bindings import composite_for, is_grad_enabled
+from .bindings import composite_for
 from .claims import refusal, runs_on_host
 from .ending import Ending
 from .execution import attention
@@ -35,6 +35,7 @@ from .proxies import new_results, new_value
 from .sources import source_of
 from .torch_statements import TorchStatements
 from .torch_symbols import role_of
+from .tracing.grad_mode import is_grad_enabled
 from .translator import Translator
 
 

@@ -9,20 +9,14 @@ from typing import Any
 from thunder.core.proxies import Proxy
 from thunder.core.symbol import BoundSymbol, BoundSymbolTag
 
-from ... import debug_options
 from ...program import Call, Value
 from ..aten.functions.call import TorchCall
 from ..aten.functions.inlining import Backward, Inlined, inlined
 from ..aten.values import Claims
 from . import internals, refusals
-from .proxies import is_static, new_value, tensors
+from .proxies import SYMBOLIC_REFUSAL, is_static, new_value, tensors
 from .torch_symbols import Role, call_of, role_of, symbol_for
 from .translator import Translator
-
-
-def current_claims() -> Claims:
-    enabled = debug_options.current().enable
-    return Claims(cpu="emulator" in enabled, matmul="matmul" in enabled)
 
 
 class TorchStatements:
@@ -122,7 +116,7 @@ class TorchStatements:
 
 def _inlined(bsym: BoundSymbol, call: TorchCall, wanted: tuple[int, ...], used: tuple[int, ...]) -> Inlined | str:
     if not all(map(is_static, tensors(bsym.flat_args))):
-        return f'{call.name}: symbolic shapes (cache="symbolic values") are not supported'
+        return f"{call.name}: {SYMBOLIC_REFUSAL}"
     if call.bases:
         return f"{call.name}: eager returns a view, which no kernel does"
-    return inlined(call, current_claims(), wanted, used)
+    return inlined(call, Claims.current(), wanted, used)

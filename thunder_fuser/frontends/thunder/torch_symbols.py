@@ -11,15 +11,16 @@ from enum import Enum, auto
 from functools import cache
 from typing import Any
 
-from thunder.core import dtypes, prims
-from thunder.core.devices import to_device
+from thunder.core import prims
 from thunder.core.proxies import Proxy, TensorProxy
 from thunder.core.symbol import BoundSymbol, Symbol
 from torch import Tensor
 
+from ...program import Value
 from ..aten.functions.call import TensorType, TorchCall
 from .execution.call_tape import CallTape
 from .operators import operator
+from .proxies import new_proxy
 
 
 class Role(Enum):
@@ -55,7 +56,7 @@ def differentiable(call: TorchCall) -> tuple[int, ...]:
 
 
 def _new_proxy(kind: TensorType) -> TensorProxy:
-    return TensorProxy(shape=kind.shape, dtype=dtypes.to_dtype(kind.dtype), device=to_device(kind.device))
+    return new_proxy(Value(*kind))
 
 
 def _plain_meta(operands: Sequence[Proxy], call: str, draw: int) -> tuple[TensorProxy, ...]:

@@ -12,7 +12,7 @@ from torch import Tensor, fx
 from ....ir import GraphError
 from ....ir.infer import require
 from ....program import Op, ProgramBuilder, Value
-from ..calls import name_of
+from ..calls import name_of, reason_about
 from ..decompositions import decomposition_for
 from ..graphs import AtenGraph, Demand, Expander, only_allocates
 from ..internals.tracing import OpOverload, faking, schema_of, trace, unwatched
@@ -80,7 +80,7 @@ def inlined(call: TorchCall, claims: Claims, wanted: tuple[int, ...], used: tupl
         return Inlined(call, claims, wanted, used)
     except GraphError as error:
         reason = str(error)
-        return reason if reason.startswith(f"{call.name} ") else _joined(call.name, reason)
+        return reason if reason.startswith(f"{call.name} ") else reason_about(call.name, reason)
 
 
 def _value(claims: Claims, shape: Any, dtype: torch.dtype, device: torch.device) -> Value:
@@ -88,11 +88,7 @@ def _value(claims: Claims, shape: Any, dtype: torch.dtype, device: torch.device)
 
 
 def _about(node: fx.Node, cause: str) -> str:
-    return _joined(name_of(node.target), cause)
-
-
-def _joined(name: str, cause: str) -> str:
-    return f"{name} {cause.removeprefix('it ')}" if cause.startswith("it ") else f"{name}: {cause}"
+    return reason_about(name_of(node.target), cause)
 
 
 def _traced(call: TorchCall, wanted: Sequence[int], used: Sequence[int]) -> fx.GraphModule:

@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_leaves
 
 from ....diagnostics.nan_boundary import cause_of, check_results, checks_nans, note_inputs
 from ....program.sources import Producer, with_text
+from ..internals import unpacks_arguments
 from ..sources import GeneratedLines, source_of
 
 _MOST_CALLS = 8
@@ -60,7 +61,7 @@ def _calls_behind(result: TensorProxy, trace: TraceCtx) -> Iterator[BoundSymbol]
     """The symbols that lead to `result` with no fusion in between, from the last one back."""
     needed = {result.name}
     for bsym in reversed(trace.bound_symbols):
-        if bsym.sym.is_fusion or bsym.sym.name.startswith("unpack"):
+        if bsym.sym.is_fusion or unpacks_arguments(bsym):
             continue
         if any(made.name in needed for made in bsym.flat_proxy_outs):
             needed.update(x.name for x in bsym.flat_proxy_args if isinstance(x, TensorProxy))

@@ -38,7 +38,7 @@ from ....runtime.torch_calls import call_as_traced
 from .. import internals
 from ..executor_list import NAME
 from ..operators import is_own_symbol
-from ..proxies import tensors
+from ..proxies import shape_of, tensors
 from . import attention
 from .convolution import convolution_gradients
 
@@ -168,6 +168,6 @@ def _kind_of(bsym: BoundSymbol) -> StepKind:
         return StepKind.PURE
     if internals.only_rearranges(bsym):
         return StepKind.VIEW
-    sizes = (size for x in tensors(bsym.flat_outs) for size in internals.recorded_shape(x))
+    sizes = (size for x in tensors(bsym.flat_outs) for size in shape_of(x))
     is_fixed = attention.is_attention(bsym) and all(type(size) is int for size in sizes)
     return StepKind.FIXED if is_fixed else StepKind.OPAQUE

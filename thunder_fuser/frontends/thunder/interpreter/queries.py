@@ -14,7 +14,7 @@ from thunder.core.trace import get_tracectx
 from ..aliases import bases, written_by
 from ..eager_aliases import returned_operands
 from ..internals import DETACH, may_return_view
-from ..proxies import dtype_of, tensors
+from ..proxies import dtype_of, is_inexact, tensors
 
 
 def as_in_torch(value: Any) -> Any:
@@ -75,17 +75,13 @@ def _track(bsyms: Iterable[BoundSymbol], tracked: set[str], written: dict[str, T
             tracked.difference_update(inner.keys() - {x.name for x in targets} - {x.name for x in results})
             written.update((x.name, x) for x in targets if inner)
         elif results:
-            tracked.update(x.name for x in (*results, *targets) if _is_inexact(x))
-            written.update((x.name, x) for x in targets if _is_inexact(x))
+            tracked.update(x.name for x in (*results, *targets) if is_inexact(x))
+            written.update((x.name, x) for x in targets if is_inexact(x))
 
 
 def _is_result(target: TensorProxy, bsym: BoundSymbol) -> bool:
     """Otherwise the write is a side effect, as that of batch norm to its statistics, and has no gradient."""
     return not tensors(bsym.flat_proxy_outs) or any(base is target for base in bases(bsym).values())
-
-
-def _is_inexact(tensor: TensorProxy) -> bool:
-    return dtype_of(tensor).is_floating_point or dtype_of(tensor).is_complex
 
 
 def is_made_contiguous(tensor: TensorProxy) -> bool:

@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary
 from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx
 
-from ..aliases import bases, viewed_by, written_by
+from ..aliases import bases, written_names
 from ..executor_list import is_only_fuser
 from ..inspection import fusions_in
 from ..internals import cache_info
@@ -47,8 +47,7 @@ def writes_inputs(prologue: Callable[..., Any]) -> bool:
 def _written_positions(traces: Sequence[TraceCtx]) -> frozenset[int]:
     if not any(fusions_in(traces[-1].bound_symbols)):
         return frozenset()
-    bsyms = traces[0].bound_symbols
-    names = viewed_by((target for bsym in bsyms for target in written_by(bsym)), bsyms)
+    names = written_names(traces[0].bound_symbols)
     return frozenset(position for position, arg in enumerate(traces[-1].args) if getattr(arg, "name", None) in names)
 
 

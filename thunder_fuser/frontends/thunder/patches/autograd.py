@@ -20,7 +20,7 @@ from ..execution.autograd import connect
 from ..execution.nans import CheckedTrace
 from ..inspection import fusions_in
 from ..internals import DETACH, thunders_gradient
-from ..proxies import dtype_of, tensors
+from ..proxies import is_inexact, tensors
 from ..result_links import ResultLinks, result_links
 from . import lookup
 from .lookup import Lookup, on_lookup
@@ -70,7 +70,7 @@ def _differentiated(trace: TraceCtx) -> set[str]:
     returned = {x.name for x in ending.flat_proxy_args}
     sources: set[str] = set()
     for bsym in reversed(body):
-        floats = (x for x in tensors(bsym.flat_outs) if dtype_of(x).is_floating_point or dtype_of(x).is_complex)
+        floats = filter(is_inexact, tensors(bsym.flat_outs))
         is_needed = any(x.name in returned or x.name in sources for x in floats) or written_by(bsym)
         if is_needed and bsym.sym.id not in (DETACH, PrimIDs.UNPACK_TRIVIAL):
             sources.update(x.name for x in bsym.flat_proxy_args)

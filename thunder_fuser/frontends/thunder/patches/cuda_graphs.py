@@ -10,7 +10,7 @@ from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx, TraceTag, get_tracectx
 from thunder.executors.data_dependent_partition import consecutive_fusion
 
-from ..aliases import viewed_by, written_by
+from ..aliases import written_names
 from ..execution.cuda_graphs import GraphedRegion
 from ..execution.unused_cotangents import are_used
 from ..internals import callables_of
@@ -32,8 +32,7 @@ def _find_saved_tensors(apply: Callable[..., TraceCtx], transform: Any, trace: T
 
 
 def _keep_effects(fuse: Callable[..., BoundSymbol], transform: Any, region: Any, *args: Any) -> BoundSymbol:
-    bsyms = list(region.bound_symbols)
-    written = viewed_by((target for bsym in bsyms for target in written_by(bsym)), bsyms)
+    written = written_names(list(region.bound_symbols))
     graphed = fuse(transform, region, *args)
     name, runner = graphed.sym.name, transform.cuda_graph_runner
     function, are_static = runner.python_callables[name]

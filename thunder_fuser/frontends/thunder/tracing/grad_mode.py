@@ -14,8 +14,12 @@ _inference_block: ContextVar[bool | None] = ContextVar("inference_block", defaul
 
 
 def is_grad_enabled() -> bool:
-    """A `no_grad` block asks this for the mode to restore, so the end of an inner one must not turn gradients on."""
-    return get_compile_data().is_grad_enabled
+    """The mode at this point of the traced code. It is off where no function is being compiled.
+
+    A `no_grad` block asks this for the mode to restore, so the end of an inner one must not turn gradients on.
+    """
+    data = get_compile_data()
+    return data is not None and data.is_grad_enabled
 
 
 def inference_block() -> bool | None:

@@ -26,14 +26,14 @@ from torch import Tensor
 from ....program import Op, ProgramBuilder, Value
 from ...aten.functions.call import TensorType, TorchCall, Untraceable
 from ...aten.functions.inlining import Inlined, inlined
+from ...aten.values import Claims
 from .. import torch_symbols
 from ..aliases import viewed_by
 from ..claims import is_decomposed_wrongly
 from ..emitter import AS_PRIMS
-from ..gradient_flow import GradientFlow, is_inexact
+from ..gradient_flow import GradientFlow
 from ..packed_calls import Slot, filled, mapped
-from ..proxies import are_fusible, device_of, dtype_of, is_sparse, is_static, new_value, shape_of, tensors
-from ..torch_statements import current_claims
+from ..proxies import are_fusible, device_of, dtype_of, is_inexact, is_sparse, is_static, new_value, shape_of, tensors
 
 Function = Callable[..., Any]
 
@@ -188,11 +188,11 @@ class Site:
         if call.is_library_call:
             return True
         if call.bases:
-            is_view = call.is_always_view and isinstance(inlined(call, current_claims(), (), ()), Inlined)
+            is_view = call.is_always_view and isinstance(inlined(call, Claims.current(), (), ()), Inlined)
             return is_view or len(call.same_as) == len(call.outputs)
         wanted = tuple(at for at in torch_symbols.differentiable(call) if tracked[at]) if any(tracked) else ()
         used = tuple(at for at, linked in enumerate(call.sources) if linked) if wanted else ()
-        return isinstance(inlined(call, current_claims(), wanted, used), Inlined)
+        return isinstance(inlined(call, Claims.current(), wanted, used), Inlined)
 
 
 def name_of(function: Function) -> str:
@@ -243,7 +243,7 @@ def _without_grad(data: Any, is_off: bool) -> Iterator[None]:
 
 def _as_views(call: TorchCall, operands: Sequence[Proxy]) -> list[TensorProxy] | None:
     """With Thunder's own prims for views, which its handling of writes knows. None if they cannot say it."""
-    if not call.is_always_view or not isinstance(found := inlined(call, current_claims(), (), ()), Inlined):
+    if not call.is_always_view or not isinstance(found := inlined(call, Claims.current(), (), ()), Inlined):
         return None
     builder, values = ProgramBuilder(), list(map(new_value, operands))
     outputs, _ = found.translate(builder, values)
