@@ -3,15 +3,12 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
 from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any
 
 from ...host import Launchers
-from ...ir.graph import Shape
-from ...program import Program, Value
-from .host_code import Step, host_function, listing_at
+from .host_code import HostCode, host_function, listing_at
 from .sizes import Key
 
 # A launcher costs as much host time as it saves in about a hundred calls. So where sizes change, a set of them has to
@@ -25,25 +22,11 @@ _MAX_COUNTED_KEYS = 1024
 class Direction:
     """It is called as the result of `host_function` is."""
 
-    def __init__(
-        self,
-        program: Program,
-        inputs: Sequence[Value],
-        symbols: Sequence[str],
-        steps: Sequence[Step],
-        outputs: Sequence[Sequence[Value]],
-        promised_strides: Mapping[Value, Shape],
-        debug: Any,
-    ) -> None:
-        self.inputs = [value for value in inputs if value not in program.formulas]  # Those that a call passes.
-        self._by_steps = host_function(program, self.inputs, symbols, steps, outputs, promised_strides)
-        flat_outputs = [value for group in outputs for value in group]
-        self._listing_at = partial(
-            listing_at, program, self.inputs, steps=steps, outputs=flat_outputs, promised_strides=promised_strides
-        )
-        self._groups = [slice(*ends) for ends in pairwise([0, *accumulate(map(len, outputs))])]
-        self.outputs, self.debug, self._symbols = flat_outputs, debug, symbols
-        self._has_fixed_sizes = not program.counts  # Otherwise the data decide some of them.
+    def __init__(self, code: HostCode, debug: Any) -> None:
+        self.inputs, self.outputs, self.debug = code.inputs, code.flat_outputs, debug
+        self._code, self._by_steps = code, host_function(code)
+        self._groups = [slice(*ends) for ends in pairwise([0, *accumulate(map(len, code.outputs))])]
+        self._has_fixed_sizes = not code.program.counts  # Otherwise the data decide some of them.
         self._launchers: dict[Key, Launchers] = {}
         self._calls: Counter[Key] = Counter()  # Those that found no launcher.
 
@@ -65,5 +48,4 @@ class Direction:
         self._calls[key] += 1
         if key and self._calls[key] < max(_CALLS_BEFORE_LAUNCHER, _LEAST_SHARE * self._calls.total()):
             return None
-        sizes = dict(zip(self._symbols, key, strict=True))
-        return self._launchers.setdefault(key, Launchers(partial(self._listing_at, sizes), self.debug))
+        return self._launchers.setdefault(key, Launchers(partial(listing_at, self._code, key), self.debug))

@@ -1,4 +1,7 @@
-"""Generates the Python function that runs one direction of a program. In outline:
+"""The steps that run one direction of a program, in the two forms that the host needs.
+
+`listing_at` gives them for one set of sizes, from which `host/` makes a whole launcher. `host_function` serves every
+call that has no such launcher. It runs the steps one by one, for any sizes, and is generated Python. In outline:
 
 def run(args, sizes):
     v0, v1, = args
@@ -48,6 +51,20 @@ class Step:
     kind: StepKind = StepKind.OPAQUE
 
 
+@dataclass(frozen=True)
+class HostCode:
+    program: Program
+    inputs: Sequence[Value]  # Those that a call passes.
+    symbols: Sequence[str]  # A call's key has their values.
+    steps: Sequence[Step]
+    outputs: Sequence[Sequence[Value]]  # A call returns a list for each group.
+    promised_strides: Mapping[Value, Shape]  # A tensor that turns out to have other strides is copied.
+
+    @property
+    def flat_outputs(self) -> list[Value]:
+        return [value for group in self.outputs for value in group]
+
+
 def step_in_torch(statement: Statement, program: Program) -> Step:
     if isinstance(statement, Call):
         assert statement.function is not None
@@ -85,28 +102,22 @@ def _kind_of(statement: Op | Call) -> StepKind:
 
 
 def counts_told_by(step: Step, program: Program) -> list[str]:
-    """In the order in which a host function learns and returns them."""
+    """The sizes that depend on data and that its results tell, in the order in which a host function returns them."""
     return [name for name, (teller, _) in program.counts.items() if teller in step.results]
 
 
-def host_function(
-    program: Program,
-    inputs: Sequence[Value],
-    symbols: Sequence[str],
-    steps: Sequence[Step],
-    outputs: Sequence[Sequence[Value]],
-    promised_strides: Mapping[Value, Shape],
-) -> HostFunction:
-    """It empties its list of inputs, frees each value after its last use, and returns a list for each of `outputs`.
+def host_function(code: HostCode) -> HostFunction:
+    """It empties its list of inputs, frees each value after its last use, and returns a list for each group of outputs.
 
-    Last it returns the values of `symbols`, and of the counts that it has learnt.
+    Last it returns the values of the symbols, and of the counts that it has learnt.
     """
+    program, inputs, steps = code.program, code.inputs, code.steps
     defined = [*inputs, *(result for step in steps for result in step.results)]
     names = {value: f"v{number}" for number, value in enumerate(defined)}
     namespace: dict[str, Any] = {"with_strides": with_strides, "evaluated": evaluated}
     last_use = {value: step for step in steps for value in (*step.operands, *step.results)}
-    returned = {value for group in outputs for value in group}
-    formulas, known, lines = Formulas(), list(symbols), []
+    returned = set(code.flat_outputs)
+    formulas, known, lines = Formulas(), list(code.symbols), []
 
     def add(*new: str) -> None:
         lines.extend([*formulas.definitions(), *new])
@@ -121,54 +132,50 @@ def host_function(
             namespace[name := f"attribute{len(namespace)}"] = value
             return f"evaluated({name}, dict({', '.join(f'{symbol}={symbol}' for symbol in known)}))"
 
-    def take_note_of(values: Sequence[Value], read: Sequence[Value], step: Step | None) -> None:
+    def follow_up(values: Sequence[Value], read: Sequence[Value], step: Step | None) -> None:
+        """Reads the counts that the new `values` tell, checks their strides, and frees what is no longer needed."""
         for name in counts_told_by(step, program) if step else ():
             teller, axis = program.counts[name]
             known.append(name)
             add(f"{name} = {names[teller]}" + ("" if axis is None else f".size({axis})"))
         for value in values:
-            if value in promised_strides:
-                x, strides = names[value], formulas.text(promised_strides[value])
+            if value in code.promised_strides:
+                x, strides = names[value], formulas.text(code.promised_strides[value])
                 add(f"if {x}.stride() != {strides}: {x} = with_strides({x}, {strides})")
         done = [x for x in dict.fromkeys((*read, *values)) if last_use.get(x) is step and x not in returned]
         if done := [value for value in done if value in names]:
             add(f"del {listed(done)}")
 
-    add(f"({listed(inputs)}) = args", "args.clear()", f"({''.join(f'{name}, ' for name in symbols)}) = sizes")
-    take_note_of(inputs, (), None)
+    add(f"({listed(inputs)}) = args", "args.clear()", f"({''.join(f'{name}, ' for name in code.symbols)}) = sizes")
+    follow_up(inputs, (), None)
     for number, step in enumerate(steps):
         namespace[f"step{number}"] = step.function
         others = [*step.symbols, *(f"{name}={attribute(value)}" for name, value in step.attrs.items())]
         add(f"({listed(step.results)}) = step{number}({listed(step.operands)}{', '.join(others)})")
-        take_note_of(step.results, step.operands, step)
-    add(f"return [{''.join(f'[{listed(group)}], ' for group in outputs)}({''.join(f'{name}, ' for name in known)})]")
+        follow_up(step.results, step.operands, step)
+    groups = "".join(f"[{listed(group)}], " for group in code.outputs)
+    add(f"return [{groups}({''.join(f'{name}, ' for name in known)})]")
     exec(compile("\n    ".join(["def run(args, sizes):", *lines]), "<thunder_fuser program>", "exec"), namespace)
     return namespace.pop("run")
 
 
-def listing_at(
-    program: Program,
-    inputs: Sequence[Value],
-    sizes: Mapping[str, int],
-    steps: Sequence[Step],
-    outputs: Sequence[Value],
-    promised_strides: Mapping[Value, Shape],
-) -> host.Listing:
+def listing_at(code: HostCode, key: Sequence[int]) -> host.Listing:
     """What `host_function` does for these values of the symbols, with the outputs in one list."""
-    constants: dict[Any, Any] = {**sizes, **{x: evaluated(formula, sizes) for x, formula in program.formulas.items()}}
+    sizes = dict(zip(code.symbols, key, strict=True))
+    constants: dict[Any, Any] = {**sizes, **{x: evaluated(value, sizes) for x, value in code.program.formulas.items()}}
 
     def keeping_promises(values: Sequence[Value]) -> Iterator[host.Step]:
-        for x in filter(promised_strides.__contains__, values):
-            strides = evaluated(promised_strides[x], sizes)
+        for x in filter(code.promised_strides.__contains__, values):
+            strides = evaluated(code.promised_strides[x], sizes)
             yield host.Step(partial(_as_promised, strides), [x], [x], StepKind.VIEW)
 
-    fixed = list(keeping_promises(inputs))
-    for step in steps:
+    fixed = list(keeping_promises(code.inputs))
+    for step in code.steps:
         attrs = {name: evaluated(value, sizes) for name, value in step.attrs.items()}
         function = partial(step.function, **attrs) if attrs else step.function
         fixed.append(host.Step(function, [*step.operands, *step.symbols], step.results, step.kind))
         fixed += keeping_promises(step.results)
-    return host.Listing(inputs, fixed, outputs, constants)
+    return host.Listing(code.inputs, fixed, code.flat_outputs, constants)
 
 
 def _as_promised(strides: Shape, tensor: Tensor) -> tuple[Tensor]:

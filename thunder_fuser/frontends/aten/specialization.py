@@ -25,7 +25,7 @@ from ...resizable_fusion import ResizableFusion
 from ...runtime import streams
 from .calls import Unfused
 from .direction import Direction
-from .host_code import Step, counts_told_by, step_in_torch
+from .host_code import HostCode, Step, counts_told_by, step_in_torch
 from .replay import Capturable, replayed
 from .saved import Saved
 from .sizes import Key
@@ -50,17 +50,17 @@ class Specialization:
         if not self.fusions and "segments" in dumps:
             streams.show("\n  ".join(["thunder_fuser fused nothing:", *self.unfused]) + "\n")
 
-        self.saved = program.saved()
-        tensors, others = ([x for x in self.saved if x.is_tensor is kind] for kind in (True, False))
+        saved = program.saved()
+        tensors, others = ([x for x in saved if x.is_tensor is kind] for kind in (True, False))
         self._has_backward = bool(program.cotangents or program.gradients)
         results = _detach(program, forward, self._has_backward)
-        promised = translation.promised_strides
-        symbols = translation.symbols
-        first = Direction(program, program.arguments, symbols, forward, (results, tensors, others), promised, debug)
+        promised, symbols = translation.promised_strides, translation.symbols
+        passed = [x for x in program.arguments if x not in program.formulas]  # The host computes the others.
+        first = Direction(HostCode(program, passed, symbols, forward, (results, tensors, others), promised), debug)
         counts = [name for each in forward for name in counts_told_by(each, program)]
         self._symbols = [*symbols, *counts]  # Those that the forward hands to the backward.
-        given = (*program.cotangents, *tensors, *others)
-        second = Direction(program, given, self._symbols, backward, [program.gradients], promised, debug)
+        given = [*program.cotangents, *tensors, *others]
+        second = Direction(HostCode(program, given, self._symbols, backward, [program.gradients], promised), debug)
         self._forward, self._backward = replayed(captured, program, first, second) if captured else (first, second)
         translation.guards.close()
         self._returned = {"forward": program.results, "backward": program.gradients}
@@ -140,5 +140,5 @@ def _detach(program: Program, steps: list[Step], has_backward: bool) -> list[Val
 
 
 def _constants(template: Sequence[Any]) -> list[tuple[int, Any]]:
-    """Those that belong between the values that a direction returns, with their positions."""
+    """The constants that the graph returns, each with its position among the values that a direction returns."""
     return [(position, x) for position, x in enumerate(template) if not isinstance(x, Value)]

@@ -17,7 +17,8 @@ from thunder.core.symbol import BoundSymbol, Symbol
 from torch import Tensor
 
 from ...program import Value
-from ..aten.functions.call import TensorType, TorchCall
+from ..aten.functions.call import TorchCall
+from ..aten.functions.examples import TensorType
 from .execution.call_tape import CallTape
 from .operators import operator
 from .proxies import new_proxy

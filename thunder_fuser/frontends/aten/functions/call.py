@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import mmap
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ....ir.graph import Shape
 from ..calls import reads_addresses
 from ..internals.tracing import (
     NEEDS_DATA,
@@ -25,23 +23,7 @@ from ..internals.tracing import (
     tree_unflatten,
 )
 from ..sizes import is_strided
-
-
-class TensorType(NamedTuple):
-    shape: Shape
-    dtype: torch.dtype
-    device: torch.device
-
-    @staticmethod
-    def of(x: Tensor) -> TensorType:
-        return TensorType(tuple(x.shape), x.dtype, x.device)
-
-    @property
-    def is_inexact(self) -> bool:
-        return self.dtype.is_floating_point or self.dtype.is_complex
-
-
-Make = Callable[[TensorType], Tensor]
+from .examples import SAMPLES, Make, TensorType, contiguous, with_gaps
 
 
 class Untraceable(NotImplementedError):
@@ -53,43 +35,28 @@ class NotStrided(Untraceable):
 
 
 class _Operand(NamedTuple):
+    """The slot of a written operand that the function returns."""
+
     position: int
 
 
 class _Output(NamedTuple):
+    """The slot of any other tensor that it returns."""
+
     position: int
 
 
 @dataclass(frozen=True)
 class _Observation:
-    spec: Any
+    """What one run of the call has shown."""
+
+    spec: Any  # The structure of what is returned.
     leaves: list[Any]  # Of what is returned, with a slot for each tensor.
     types: list[TensorType]  # Of the outputs.
     bases: dict[int, int]  # For each output that shares an operand's memory, that operand.
     written: tuple[int, ...]
     ops: tuple[Any, ...]
-    makes_leaf: bool
-
-
-def contiguous(kind: TensorType) -> Tensor:
-    return torch.empty(kind.shape, dtype=kind.dtype, device=kind.device)
-
-
-def with_gaps(kind: TensorType) -> Tensor:
-    wide = torch.empty((*(size + 1 for size in kind.shape), 2), dtype=kind.dtype, device=kind.device)
-    return wide.as_strided(kind.shape, wide.stride()[:-1]).detach()
-
-
-def _sample(fill: Callable[[Tensor], Tensor], kind: TensorType) -> Tensor:
-    """It is on the CPU, where a bad index raises and harms no later call."""
-    count = torch.Size(kind.shape).numel()
-    if kind.is_inexact and count > _MOST_FILLED:  # These zeros take no memory until they are written.
-        return torch.frombuffer(mmap.mmap(-1, count * kind.dtype.itemsize), dtype=kind.dtype).view(kind.shape).detach()
-    return fill(torch.arange(count, device="cpu")).to(kind.dtype).reshape(kind.shape).clone()
-
-
-_MOST_FILLED = 2**20
-_SAMPLES = [partial(_sample, fill) for fill in (torch.zeros_like, torch.ones_like, lambda at: at, lambda at: at % 2)]
+    makes_leaf: bool  # A result requires grad by itself, as with `requires_grad=True`.
 
 
 class TorchCall:
@@ -138,7 +105,7 @@ class TorchCall:
         return [make(x) if isinstance(x, TensorType) else x for x in self.operands]
 
     def returned(self, operands: Sequence[Any], outputs: Sequence[Any]) -> Any:
-        """What the function returns, made of these."""
+        """What the function returns, with these operands and outputs in the place of its tensors."""
         given = {_Operand: operands, _Output: outputs}
         leaves = [given[type(x)][x.position] if type(x) in given else x for x in self._seen.leaves]
         return tree_unflatten(leaves, self._seen.spec)
@@ -225,16 +192,18 @@ class TorchCall:
                 returned = tree_leaves(self._run(given))
         except Exception:
             return set()
-        is_beside = any(isinstance(x, Tensor) and not any(x is y for y in given) for x in returned)
-        return {at for at in self.written if is_beside and not given[at].requires_grad}
+        returns_others = any(isinstance(x, Tensor) and not any(x is y for y in given) for x in returned)
+        return {at for at in self.written if returns_others and not given[at].requires_grad}
 
     def _linked(self, tracked: Sequence[int]) -> list[frozenset[int]] | None:
+        """`sources`, if only the `tracked` operands require grad. None if the call then raises."""
         try:
             with self._without_data(), torch.enable_grad():
                 given = self.examples(self._sample or contiguous)
                 positions = {id(given[at].requires_grad_()): at for at in tracked}
                 return [
-                    frozenset(positions[id(x)] for x in _leaves(y) if id(x) in positions) for y in self.pure(*given)
+                    frozenset(positions[id(x)] for x in _autograd_leaves(y) if id(x) in positions)
+                    for y in self.pure(*given)
                 ]
         except Exception:
             return None
@@ -298,7 +267,7 @@ class TorchCall:
         found: list[tuple[Make, _Observation]] = []
         devices = [x.device for x in self.operands if isinstance(x, TensorType)]
         rejection = error
-        for make in _SAMPLES if devices else ():
+        for make in SAMPLES if devices else ():
             try:
                 with apart_from_the_caller(), torch.random.fork_rng(devices=[]):
                     found.append((make, self._observe(make)))
@@ -317,7 +286,7 @@ class TorchCall:
 
 
 def _has_tensors(seen: _Observation) -> bool:
-    """A number beside them would be the sample's."""
+    """Whether the call gives tensors and nothing else. A number would hold only for the sample."""
     are_tensors = all(x is None or isinstance(x, _Operand | _Output) for x in seen.leaves)
     return are_tensors and bool(seen.types or seen.written)
 
@@ -330,8 +299,7 @@ def _share_memory(x: Tensor, y: Tensor) -> bool:
     return is_strided(y) and x.untyped_storage() is y.untyped_storage()
 
 
-def _leaves(x: Tensor) -> Iterator[Tensor]:
-    """Those of autograd's graph."""
+def _autograd_leaves(x: Tensor) -> Iterator[Tensor]:
     if x.requires_grad and x.grad_fn is None:
         yield x
     seen, pending = set(), [x.grad_fn]

@@ -20,7 +20,8 @@ from ..ops import translation_for
 from ..sizes import GraphSymbols, Sizes
 from ..translator import Translator, Walk
 from ..values import Claims
-from .call import TorchCall, contiguous
+from .call import TorchCall
+from .examples import contiguous
 from .strides import laid_out_as_in_eager
 
 Backward = Callable[[Sequence[Value]], list[Value]]  # From the cotangents to the gradients.
@@ -75,7 +76,7 @@ class Inlined:
 
 @cache
 def inlined(call: TorchCall, claims: Claims, wanted: tuple[int, ...], used: tuple[int, ...]) -> Inlined | str:
-    """Or why torch has to run the call."""
+    """The call as ops, or else the reason why torch has to run it."""
     try:
         return Inlined(call, claims, wanted, used)
     except GraphError as error:

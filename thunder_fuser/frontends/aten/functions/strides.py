@@ -19,7 +19,8 @@ from ....program import ProgramBuilder, Value
 from ....program.ops import CONTIGUOUS, PRESERVED, SUGGESTED
 from ..internals.tracing import faking
 from ..memory import axis_order
-from .call import TensorType, TorchCall, contiguous
+from .call import TorchCall
+from .examples import TensorType, contiguous
 
 Positions = tuple[int, ...]  # Among the operands.
 
@@ -67,7 +68,7 @@ def _broadcast(builder: ProgramBuilder, x: Value, like: Value) -> Value:
 
 @cache
 def _rule(call: TorchCall, at: int, reads: Positions) -> _Rule:
-    if (written := at - len(call.outputs)) >= -len(call.written):
+    if (written := at - len(call.outputs)) >= -len(call.written):  # The last outputs are the written operands.
         return _Rule(PRESERVED, (call.written[written],))
     if call.is_pointwise and len(like := _fitting(call, reads, call.outputs[at].shape)) > 1:
         return _Rule(PRESERVED, like)  # Eager's iterator does this, but some of torch's meta kernels do not.
@@ -119,7 +120,7 @@ def _strides_by_rule(layout: str, shape: Shape, like: tuple[tuple[Shape, Shape],
 
 @cache
 def _trials(call: TorchCall) -> list[tuple[list[Tensor], list[Tensor]]]:
-    """Operands and outputs. The first are contiguous."""
+    """The operands and the outputs for each layout that is tried. In the first, all operands are contiguous."""
     kinds = [call.tensor(at) for at in range(len(call.operands))]
     reverse, channels_last = partial(_permuted, lambda axes: axes[::-1]), partial(_permuted, _channels_last)
     layouts = [[contiguous] * len(kinds)]

@@ -24,7 +24,8 @@ from thunder.core.trace import get_tracectx
 from torch import Tensor
 
 from ....program import Op, ProgramBuilder, Value
-from ...aten.functions.call import TensorType, TorchCall, Untraceable
+from ...aten.functions.call import TorchCall, Untraceable
+from ...aten.functions.examples import TensorType
 from ...aten.functions.inlining import Inlined, inlined
 from ...aten.values import Claims
 from .. import torch_symbols
