@@ -15,7 +15,8 @@ from ..indexing.sizes import is_static
 from ..ir.graph import Shape
 from .parsing import composite_of_parsed, per_axis
 from .pooling import as_pooled, average_pooled, found_with, is_image, max_pooled, peak_and_label
-from .sliding import Sliding, along, index_dtype, laid_out_like, summed, taps_in
+from .shaping import along, index_dtype, laid_out_like, summed
+from .sliding import Sliding, taps_in
 from .table import Differentiable, DifferentiableTuple, Gradients
 from .values import Traced, where
 
@@ -52,7 +53,7 @@ class _Grid:
         return x
 
     def total(self, values: Traced) -> Traced:
-        """Of each range, without the elements that it repeats."""
+        """The sum of each range, without the elements that it repeats."""
         for axis, ranges in zip(self.axes, self.ranges, strict=True):
             values = where(along(ranges.is_real, axis, values.shape), values, 0.0)
         return values.sum(self.inner_axes)

@@ -10,7 +10,8 @@ import torch.nn.functional as F
 
 from ..indexing.sizes import is_integer
 from ..program.ops import CONTIGUOUS, SUGGESTED
-from .table import Differentiable, Gradients, as_tuple, composite, from_varargs, is_float
+from .parsing import as_tuple, from_varargs, pad_ends
+from .table import Differentiable, Gradients, composite, is_float
 from .values import Traced
 
 
@@ -29,7 +30,7 @@ def _rolled(a: Traced, shifts: Sequence[int], dims: Sequence[int]) -> Traced:
 def _roll(a: Traced, /, shifts: int | Sequence[int], dims: int | Sequence[int] = ()) -> Differentiable:
     steps, axes = as_tuple(shifts), as_tuple(dims)
     moves = axes and all(step % a.shape[axis] for step, axis in zip(steps, axes, strict=True))
-    layout = SUGGESTED if moves and a.device.type == "cpu" else CONTIGUOUS  # On the CPU, eager's is a cat.
+    layout = SUGGESTED if moves and a.device.type == "cpu" else CONTIGUOUS  # On the CPU, eager rolls by a cat.
     return _rolled(a, steps, axes).laid_out(layout, a), lambda g: [(a, _rolled(g, [-step for step in steps], axes))]
 
 
@@ -76,11 +77,10 @@ def _only_crops(a: Traced, /, pad: Sequence[int], mode: str = "constant", value:
 @composite(F.pad, applies=_only_crops)
 def _crop(a: Traced, /, pad: Sequence[int], *rest: Any, **options: Any) -> Differentiable:
     """In eager it is a clone of a slice, and so keeps the order of any strides."""
-    cuts = [*(-width for width in pad), *(0 for _ in range(2 * a.ndim - len(pad)))]  # From the last axis to the first.
-    before, after = cuts[-2::-2], cuts[::-2]
-    result = a.slice(before, [size - cut for size, cut in zip(a.shape, after, strict=True)]).clone()
-    widths = [(*ends, 0) for ends in zip(before, after, strict=True)]
-    return result, lambda g: [(a, g.apply("pad", 0.0, widths=widths))]
+    cuts = pad_ends([-width for width in pad], a.ndim)
+    stops = [size - after for size, (_, after) in zip(a.shape, cuts, strict=True)]
+    result = a.slice([before for before, _ in cuts], stops).clone()
+    return result, lambda g: [(a, g.apply("pad", 0.0, widths=[(*ends, 0) for ends in cuts]))]
 
 
 def _stacks_images(tensors: Sequence[Traced], /, dim: int = 0) -> bool:

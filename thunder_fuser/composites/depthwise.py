@@ -10,19 +10,8 @@ import torch.nn.functional as F
 
 from ..indexing.sizes import lower
 from .parsing import composite_of_parsed, per_axis
-from .sliding import (
-    Sliding,
-    added_back,
-    along,
-    laid_out_like,
-    sliding,
-    spread,
-    summed,
-    tap_axes,
-    taps,
-    taps_in,
-    windowed,
-)
+from .shaping import along, laid_out_like, summed
+from .sliding import Sliding, added_back, broadcast_to_taps, sliding, tap_axes, taps, taps_in, windowed
 from .table import Differentiable, Gradients, are_alike
 from .values import Traced
 
@@ -59,7 +48,7 @@ def _depthwise(a: Traced, weight: Traced, bias: Traced | None, windows: Sequence
             shifts = list(taps(dy, [w.transposed() for w in windows]))[::-1]
             dx, products = filtered(shifts), [x * shift for shift in shifts]
         else:
-            each = spread(dy, windows)
+            each = broadcast_to_taps(dy, windows)
             dx = added_back(each * filters.broadcast(each.shape, (axis, *tap_axes(windows))), windows)
             products = [dy * tap for tap in taps(x, windows)]
         first, *rest = (product.sum(others).reshape((channels, 1)) for product in products)

@@ -10,15 +10,9 @@ import torch.nn.functional as F
 
 from ..program.ops import PRESERVED
 from .activations import logsigmoid, sigmoid_of_minus
-from .table import Differentiable, Gradients, are_alike, as_tuple, composite
+from .parsing import Dims, reduced_axes
+from .table import Differentiable, Gradients, are_alike, composite
 from .values import Traced, broadcast_tensors, where
-
-Axes = int | Sequence[int] | None
-
-
-def _axes(a: Traced, dim: Axes) -> tuple[int, ...]:
-    dims = as_tuple(dim) if a.ndim else ()
-    return tuple(sorted(axis % a.ndim for axis in dims)) or tuple(range(a.ndim))
 
 
 def _l2_norm(x: Traced, axes: Sequence[int]) -> Traced:
@@ -36,10 +30,10 @@ def _is_vector_norm(a: Traced, ord: Any = 2, *rest: Any, **options: Any) -> bool
 
 @composite(torch.linalg.vector_norm, applies=_is_vector_norm)
 def _vector_norm(
-    a: Traced, /, ord: Any = 2, dim: Axes = None, keepdim: bool = False, *, dtype: Any = None
+    a: Traced, /, ord: Any = 2, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None
 ) -> Differentiable:
     operand = a if dtype is None else a.to(dtype)
-    x, axes = operand.widened(), _axes(a, dim)
+    x, axes = operand.widened(), reduced_axes(a, dim)
     norm = _l2_norm(x, axes) if ord == 2 else x.abs().sum(axes)
 
     def backward(g: Traced) -> Gradients:
@@ -58,19 +52,19 @@ def _is_norm(a: Traced, p: Any = "fro", *rest: Any, **options: Any) -> bool:
 
 @composite(torch.norm, applies=_is_norm)
 def _norm(
-    a: Traced, /, p: Any = "fro", dim: Axes = None, keepdim: bool = False, *, out: None = None, dtype: Any = None
+    a: Traced, /, p: Any = "fro", dim: Dims = None, keepdim: bool = False, *, out: None = None, dtype: Any = None
 ) -> Differentiable:
     return _vector_norm(a, 1 if p == 1 else 2, dim, keepdim, dtype=dtype)
 
 
-def _is_linalg_norm(a: Traced, ord: Any = None, dim: Axes = None, *rest: Any, **options: Any) -> bool:
+def _is_linalg_norm(a: Traced, ord: Any = None, dim: Dims = None, *rest: Any, **options: Any) -> bool:
     """Over two axes, the orders 1 and 2 are those of a matrix."""
-    return _is_norm(a, ord) and (ord in (None, "fro") or len(_axes(a, dim)) == 1)
+    return _is_norm(a, ord) and (ord in (None, "fro") or len(reduced_axes(a, dim)) == 1)
 
 
 @composite(torch.linalg.norm, applies=_is_linalg_norm)
 def _linalg_norm(
-    a: Traced, /, ord: Any = None, dim: Axes = None, keepdim: bool = False, *, dtype: Any = None
+    a: Traced, /, ord: Any = None, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None
 ) -> Differentiable:
     return _norm(a, ord, dim, keepdim, dtype=dtype)
 
@@ -82,7 +76,7 @@ def _broadcast(*operands: Traced) -> Sequence[Traced]:
 @composite(F.cosine_similarity, applies=are_alike)
 def _cosine_similarity(x1: Traced, x2: Traced, dim: int = 1, eps: float = 1e-8) -> Differentiable:
     a, b = _broadcast(x1, x2)
-    axes = _axes(a, dim)
+    axes = reduced_axes(a, dim)
     a_length, b_length = _l2_norm(a, axes), _l2_norm(b, axes)
     a_scale, b_scale = (length.maximum(float(eps)).reciprocal() for length in (a_length, b_length))
     cosine = (a * b).sum(axes) * a_scale * b_scale
@@ -114,7 +108,7 @@ def _reduced(input: Traced, losses: Traced, reduction: str, slopes: Callable[[],
 
 
 def _is_plain_loss(*operands: Any, **options: Any) -> bool:
-    """Without the deprecated ways to name a reduction."""
+    """The tensors are alike, and the call uses none of the deprecated ways to name a reduction."""
     if options.get("reduction") == "elementwise_mean":
         return False
     return are_alike(*operands, **options) and options.get("size_average") is None and options.get("reduce") is None

@@ -20,12 +20,12 @@ def unit_uniform(like: Traced) -> Traced:
 
 
 def _spacing(like: Traced) -> float:
-    """Between two values of `unit_uniform`."""
+    """The distance between two neighbouring values of `unit_uniform`."""
     return 2.0**-48 if like.dtype == torch.float64 else 2.0**-24
 
 
 def uniform(like: Traced, low: Traced | float = 0.0, high: Traced | float = 1.0) -> Traced:
-    """In [low, high), and of the shape and dtype of `like`."""
+    """Uniforms in [low, high), with the shape and dtype of `like`."""
     value = unit_uniform(like)
     is_unit = not isinstance(low, Traced) and not isinstance(high, Traced) and (low, high) == (0, 1)
     if is_unit and value.dtype == like.dtype:
@@ -35,7 +35,7 @@ def uniform(like: Traced, low: Traced | float = 0.0, high: Traced | float = 1.0)
 
 
 def normal(like: Traced) -> Traced:
-    """By the Box-Muller transform."""
+    """Standard normal numbers, by the Box-Muller transform."""
     radius = ((1.0 - unit_uniform(like)).log() * -2.0).sqrt()
     return (radius * (unit_uniform(like) * math.tau).cos()).to(like.dtype)
 

@@ -14,7 +14,7 @@ from ..indexing.sizes import is_integer, known_equal
 from ..indexing.slices import Selection
 from ..ir.graph import DTYPES, Number, Shape
 from ..program.ops import PRESERVED
-from .scatters import INDEX_DTYPES, fits_dtype, scattered, wrapped
+from .scatters import INDEX_DTYPES, fits_dtype, is_fill_value, scattered, wrapped
 from .table import Differentiable, Gradients, composite
 from .values import Traced, broadcast_shape, tensors, where
 
@@ -138,8 +138,7 @@ def _fills_by_mask(a: Traced, key: Any, value: Any, accumulate: bool = False) ->
     mask, *others = key if isinstance(key, tuple | list) and key else (key,)
     if others or accumulate or not isinstance(mask, Traced) or mask.dtype != torch.bool or a.is_empty:
         return False
-    is_scalar = (value.shape, value.dtype) == ((), a.dtype) if isinstance(value, Traced) else fits_dtype(value, a.dtype)
-    return is_scalar and mask.ndim > 0 and mask.shape == a.shape[: mask.ndim]
+    return is_fill_value(value, a.dtype) and mask.ndim > 0 and mask.shape == a.shape[: mask.ndim]
 
 
 @composite(with_item, torch.index_put, applies=_fills_by_mask)

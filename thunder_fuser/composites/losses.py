@@ -22,15 +22,15 @@ class _Labels:
         self._x, self._reduction = x, reduction
         self._rows = tuple(range(target.ndim))
         target = target.to(torch.int64)
-        self._counts = target.ne(ignore_index)
-        self._classes = where(self._counts, target, 0)
+        self._is_counted = target.ne(ignore_index)
+        self._classes = where(self._is_counted, target, 0)
         self.class_weights = None if weight is None else weight.to(x.dtype)
         self._weights = None if self.class_weights is None else self.class_weights.apply("take", self._classes, axis=0)
-        counted = self._counts.to(x.dtype) if self._weights is None else self._masked(self._weights)
-        self._denominator = counted.sum(self._rows)  # Of a mean.
+        counted = self._is_counted.to(x.dtype) if self._weights is None else self._masked(self._weights)
+        self._denominator = counted.sum(self._rows)  # A mean divides by it.
 
     def _masked(self, rows: Traced) -> Traced:
-        return where(self._counts, rows, 0.0)
+        return where(self._is_counted, rows, 0.0)
 
     def weigh(self, rows: Traced) -> Traced:
         return rows if self._weights is None else rows * self._weights

@@ -15,7 +15,8 @@ from ..program.ops import CONTIGUOUS, PRESERVED, SUGGESTED
 from .table import Differentiable, Gradients, composite, is_float
 from .values import Traced
 
-_MAX_CUDNN_BATCH = {True: 880801, False: 65535}  # In training, and otherwise.
+# The largest batch that eager gives to cuDNN's batch norm, by whether it is training.
+_MAX_CUDNN_BATCH = {True: 880801, False: 65535}
 
 
 def _has_axis(a: Traced, dim: object, *, dtype: object = None) -> bool:

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from ..indexing.sizes import divides, is_integer
 from ..program.ops import CONTIGUOUS, SUGGESTED
 from .parsing import composite_of_parsed
-from .sliding import index_dtype, laid_out_like, padded, resized, summed
+from .shaping import index_dtype, laid_out_like, padded, resized, summed
 from .table import Differentiable, Gradients, is_float
 from .values import Traced, where
 
@@ -57,16 +57,16 @@ class _Border:
     def _copy(self, x: Traced, width: int, source: int) -> Traced:
         if self.mode == "replicate":
             return x.narrow(self.axis, source, 1).broadcast(resized(x.shape, self.axis, width))
-        return self._turned(x.narrow(self.axis, source, width))
+        return self._mirrored(x.narrow(self.axis, source, width))
 
-    def _turned(self, part: Traced) -> Traced:
+    def _mirrored(self, part: Traced) -> Traced:
         return part.apply("flip", axes=(self.axis,)) if self.mode == "reflect" else part
 
     def backward(self, g: Traced) -> Traced:
         axis, terms = self.axis, [g.narrow(self.axis, self.before, self.length)]
         for start, width, source in self._sides():
             if width:
-                part = self._turned(g.narrow(axis, start, width))
+                part = self._mirrored(g.narrow(axis, start, width))
                 if self.mode == "replicate":
                     part = part.sum_to(resized(g.shape, axis, 1))
                 terms.append(padded(part, {axis: (source, self.length - source - part.shape[axis])}))

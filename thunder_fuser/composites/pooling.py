@@ -13,18 +13,15 @@ import torch.nn.functional as F
 from ..indexing.sizes import is_integer, upper
 from ..program.ops import SUGGESTED
 from .parsing import composite_of_parsed
+from .shaping import along, index_dtype, laid_out_like, summed
 from .sliding import (
     Sliding,
     added_back,
     added_back_by_reduction,
-    along,
+    broadcast_to_taps,
     has_few_overlaps,
     has_few_taps,
-    index_dtype,
-    laid_out_like,
     sliding,
-    spread,
-    summed,
     tap_axes,
     taps,
     taps_in,
@@ -40,7 +37,7 @@ def is_image(a: Traced, rank: int) -> bool:
 
 
 def as_pooled(result: Traced, like: Traced, rank: int, *, keeps_format: bool) -> Traced:
-    """With eager's strides. Eager pools a sequence as an image of one row, so that may have its channels last too."""
+    """Gives `result` eager's strides. Eager pools a sequence as an image of one row, which may be channels-last."""
     if not keeps_format or result.ndim < rank + 2:
         return result.laid_out()
     if rank > 1:
@@ -128,7 +125,7 @@ def max_pooled(
     result = arranged(found_with(peak.to(a.dtype).clone(), small))
 
     def backward(g: Traced) -> Gradients:
-        dy, picked = spread(g.widened(), windows), spread(small, windows)
+        dy, picked = broadcast_to_taps(g.widened(), windows), broadcast_to_taps(small, windows)
         numbers = g.arange(count, small.dtype).reshape([w.size for w in windows]).broadcast(dy.shape, tap_axes(windows))
         return [(a, laid_out_like(added_back(where(picked.eq(numbers), dy, 0.0), windows).to(a.dtype), small))]
 
@@ -188,12 +185,12 @@ def average_pooled(a: Traced, windows: Sequence[Sliding], divisor: Traced | int)
     def backward(g: Traced) -> Gradients:
         dx = g.widened() * (1 / by) if isinstance(by, Traced) else g.widened()
         if has_few_overlaps(windows):
-            dx = added_back(spread(dx, windows), windows)
+            dx = added_back(broadcast_to_taps(dx, windows), windows)
         elif all(w.stride == 1 for w in windows):
             dx = _window_sums(dx, [w.transposed() for w in windows])
         else:
             for w in windows:
-                dx = added_back_by_reduction(spread(dx, [w]), w)
+                dx = added_back_by_reduction(broadcast_to_taps(dx, [w]), w)
         dx = dx if isinstance(by, Traced) else dx * (1 / by)  # Once for each element, and not for each tap.
         return [(a, laid_out_like(dx.to(a.dtype), g))]
 

@@ -16,7 +16,8 @@ from ..indexing.sizes import is_integer, is_static, known_equal
 from ..program.ops import SUGGESTED
 from .adaptive_pooling import adaptive_average
 from .parsing import composite_of_parsed
-from .sliding import Sliding, added_back, along, laid_out_like, padded, resized, spread, summed, taps, windowed
+from .shaping import along, laid_out_like, padded, resized, summed
+from .sliding import Sliding, added_back, broadcast_to_taps, taps, windowed
 from .table import Differentiable, Gradients, is_float
 from .values import Traced, where
 
@@ -28,7 +29,7 @@ _MAX_WRITTEN_OUT = 8  # The terms of a gradient along one axis. Several axes mul
 
 
 def _weights(width: int, t: Any) -> list[Any]:
-    """Of a filter's 2 or 4 taps, for a point at `t` from the tap before it. `t` is a tensor or a number."""
+    """The weights of a filter's 2 or 4 taps, for a point at `t` from the tap before it. `t` may be a tensor."""
     if width == 2:
         return [1 - t, t]
 
@@ -107,13 +108,13 @@ def _weighted(x: Traced, weight: Traced | None, axis: int) -> Traced:
 
 @dataclass(frozen=True)
 class _Enlargement(_Resampling):
-    """By a whole factor. Its taps are shifts, which load as vectors, and its weights repeat with that period."""
+    """Enlarges by a whole factor. Its taps are shifts, which load as vectors, and its weights repeat with that period."""
 
     factor: int
 
     def forward(self, x: Traced) -> Traced:
         axis, factor, lead = self.axis, self.factor, self.factor // 2
-        if self.width > 1 and axis < x.ndim - 1:  # There one index serves a whole vector, and clamps for nothing.
+        if self.width > 1 and axis < x.ndim - 1:  # On an outer axis, one clamped index serves a whole vector.
             return super().forward(x)
         shape = resized(x.shape, axis, self.count)
         repeated = x.broadcast_along((axis + 1,), resized(x.shape, axis, self.length, factor)).reshape(shape)
@@ -156,8 +157,8 @@ class _Enlargement(_Resampling):
 
 
 @dataclass(frozen=True)
-class _Reduction(_Resampling):
-    """By a whole factor, where each result is one element, or lies halfway between two."""
+class _Shrinking(_Resampling):
+    """Shrinks by a whole factor, where each result is one element, or lies halfway between two."""
 
     factor: int
 
@@ -170,11 +171,11 @@ class _Reduction(_Resampling):
         return summed(tap if self.width == 1 else tap * 0.5 for tap in taps(x, self._windows))
 
     def backward(self, g: Traced) -> Traced:
-        return added_back(spread(g if self.width == 1 else g * 0.5, self._windows), self._windows)
+        return added_back(broadcast_to_taps(g if self.width == 1 else g * 0.5, self._windows), self._windows)
 
 
 def _whole_factor(small: int, large: int, scale: float | None) -> int | None:
-    """If `large` is a multiple of `small`, and no `scale` says otherwise. It has to hold in every call."""
+    """`large // small`, if that is exact and the same in every call, and no `scale` says otherwise."""
     factor = large // small
     return factor if is_static(factor) and known_equal(small * factor, large) and scale in (None, factor) else None
 
@@ -203,7 +204,7 @@ def _resampling(
             return _Enlargement(*general, factor)
         factor = _whole_factor(count, length, scale and 1 / scale)
         if factor and (width == 1 or (width == 2 and factor % 2 == 0)) and length <= 2**22:
-            return _Reduction(*general, factor)
+            return _Shrinking(*general, factor)
     return _Resampling(*general) if length <= _LONGEST and count <= _LONGEST else None
 
 
@@ -223,7 +224,10 @@ def _resampled(a: Traced, steps: Sequence[_Resampling]) -> Differentiable:
 
 
 def _each(given: Any, rank: int) -> list[Any] | None:
-    return [given] * rank if not isinstance(given, Sequence) else list(given) if len(given) == rank else None
+    """Unlike `per_axis`, it takes floats too, and does not repeat a sequence of one number."""
+    if not isinstance(given, Sequence):
+        return [given] * rank
+    return list(given) if len(given) == rank else None
 
 
 def _scaled(length: int, scale: float) -> int:
@@ -268,7 +272,8 @@ def _parsed(
     for axis, (count, given) in enumerate(zip(*found, strict=True), 2):
         length, scale = input.shape[axis], None if recompute_scale_factor else given
         # At these sizes some of eager's kernels ignore the scale, and others do not.
-        if scale and any(factor < scale < factor + 1 and count == factor * length for factor in (1, 2)[: 2 - blends]):
+        factors = (1,) if blends else (1, 2)
+        if scale and any(factor < scale < factor + 1 and count == factor * length for factor in factors):
             return None
         if not known_equal(count, length):
             steps.append(_resampling(axis, length, count, scale, mode, bool(align_corners)))

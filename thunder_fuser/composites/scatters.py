@@ -38,7 +38,7 @@ def wrapped(index: Traced, size: int) -> Traced:
 
 
 def _summed(g: Traced, shape: Shape, indices: Mapping[int, Traced], *, ordered: bool) -> Traced:
-    """It is left wide, since the caller may sum it further."""
+    """Zeros of `shape` with `g` added at the indices. It keeps 32 bits, since the caller may sum it further."""
     wide = g.accumulable()
     return scattered(wide.full(0, shape), wide, indices, "add", ordered=ordered)
 
@@ -122,11 +122,16 @@ def fits_dtype(value: Any, dtype: torch.dtype) -> bool:
     return dtype == torch.bool or torch.iinfo(dtype).min <= value <= torch.iinfo(dtype).max
 
 
+def is_fill_value(value: Any, dtype: torch.dtype) -> bool:
+    """Whether it is a number that fits the dtype, or a tensor of rank 0 that has it."""
+    return (value.shape, value.dtype) == ((), dtype) if isinstance(value, Traced) else fits_dtype(value, dtype)
+
+
 def _adds_slices(input: Traced, dim: Any, index: Any, source: Traced, *, alpha: Any = 1) -> bool:
-    is_scale = fits_dtype(alpha, input.dtype) and (
-        input.dtype in FLOATS or (type(alpha) is int and input.dtype != torch.bool)
-    )
-    is_scale |= input.dtype == torch.bool and type(alpha) is int and alpha == 1
+    if input.dtype == torch.bool:
+        is_scale = type(alpha) is int and alpha == 1
+    else:
+        is_scale = fits_dtype(alpha, input.dtype) and (input.dtype in FLOATS or type(alpha) is int)
     return is_scale and _names_slices(input, dim, index, INDEX_DTYPES) and _has_a_slice_each(input, dim, index, source)
 
 
@@ -158,10 +163,7 @@ def _index_copy(input: Traced, dim: int, index: Traced, source: Traced) -> Diffe
 
 
 def _fills_slices(input: Traced, dim: Any, index: Any, value: Any) -> bool:
-    is_scalar = (
-        (value.shape, value.dtype) == ((), input.dtype) if isinstance(value, Traced) else fits_dtype(value, input.dtype)
-    )
-    return is_scalar and _names_slices(input, dim, index, (torch.int64,))
+    return is_fill_value(value, input.dtype) and _names_slices(input, dim, index, (torch.int64,))
 
 
 @composite(torch.index_fill, applies=_fills_slices)

@@ -4,20 +4,16 @@ from __future__ import annotations
 
 import itertools
 import math
-import operator
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import reduce
 from typing import Any
-
-import torch
 
 from ..indexing.integers import ceil_div
 from ..indexing.sizes import is_static, known_equal
 from ..ir.graph import Number, Shape
 from ..ir.infer import require
-from ..program.ops import SUGGESTED
 from .parsing import per_axis
+from .shaping import index_dtype, padded, resized, summed
 from .values import Traced
 
 # Up to this many terms are written out. More become a reduction, which keeps a kernel's code short.
@@ -61,10 +57,6 @@ class Sliding:
         return beside.arange(self.count, index_dtype(self.length + self.reach)) * self.stride - self.before
 
 
-def index_dtype(largest: int) -> torch.dtype:
-    return torch.int32 if largest < 2**31 else torch.int64
-
-
 def sliding(
     shape: Shape, rank: int, size: Any, stride: Any, padding: Any, dilation: Any, *, ceil_mode: bool = False
 ) -> list[Sliding] | None:
@@ -100,32 +92,6 @@ def has_few_overlaps(windows: Iterable[Sliding]) -> bool:
     return math.prod(w.overlap for w in windows) <= MAX_TERMS
 
 
-def resized(shape: Shape, axis: int, *sizes: int) -> Shape:
-    """`shape` with `sizes` in the place of one axis."""
-    return (*shape[:axis], *sizes, *shape[axis + 1 :])
-
-
-def along(line: Traced, axis: int, shape: Shape) -> Traced:
-    """Broadcasts `line` to `shape`, in which its own axes start at `axis`."""
-    return line.broadcast(shape, range(axis, axis + line.ndim))
-
-
-def padded(x: Traced, ends: dict[int, tuple[int, int]], fill: Number = 0) -> Traced:
-    """`ends` has the widths before and after some axes. A negative one crops."""
-    if all(known_equal(pair, (0, 0)) for pair in ends.values()):
-        return x
-    return x.apply("pad", fill, widths=[(*ends.get(axis, (0, 0)), 0) for axis in range(x.ndim)])
-
-
-def summed(terms: Iterable[Traced]) -> Traced:
-    return reduce(operator.add, terms)
-
-
-def laid_out_like(x: Traced, image: Traced) -> Traced:
-    """Channels-last if `image` is. Unlike `laid_out`, this holds in the backward too, where it saves a transpose."""
-    return x.apply("clone_like", image, layout=SUGGESTED) if x.ndim == image.ndim in (4, 5) else x
-
-
 # Reading.
 
 
@@ -155,7 +121,7 @@ def tap_axes(windows: Sequence[Sliding]) -> list[int]:
     return [w.axis + earlier + 1 for earlier, w in enumerate(windows)]
 
 
-def spread(y: Traced, windows: Sequence[Sliding]) -> Traced:
+def broadcast_to_taps(y: Traced, windows: Sequence[Sliding]) -> Traced:
     """Gives each tap the value of its window."""
     shape = y.shape
     for w in reversed(windows):
@@ -188,7 +154,7 @@ def _placed(values: Traced, windows: Sequence[Sliding], groups: Sequence[int]) -
 
 
 def added_back_by_reduction(values: Traced, w: Sliding) -> Traced:
-    """As `added_back`, along one axis.
+    """It does what `added_back` does, along one axis and for any number of overlaps.
 
     The taps are cut into groups of one stride. Group `t` of window `j` falls on stride `j + t` of the result, so each
     stride is the sum of one antidiagonal of (window, group).
@@ -206,9 +172,9 @@ def added_back_by_reduction(values: Traced, w: Sliding) -> Traced:
     return padded(total, {axis: (-w.before, w.length + w.before - covered)})
 
 
-def unfolding_undone(g: Traced, axis: int, length: int, step: int, dilation: int = 1) -> Traced:
-    """The gradient of the op `window` along an axis of `length`."""
+def gradient_of_unfold(g: Traced, axis: int, length: int, step: int) -> Traced:
+    """The gradient of `Tensor.unfold` along an axis of `length`."""
     require(g.numel, "it is empty")
     last = g.ndim - 1
     paired = g.widened().apply("permute", order=(*range(axis + 1), last, *range(axis + 1, last)))
-    return added_back(paired, [Sliding(axis, length, g.shape[axis], g.shape[last], step, dilation)])
+    return added_back(paired, [Sliding(axis, length, g.shape[axis], g.shape[last], step)])

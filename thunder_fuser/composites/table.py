@@ -18,7 +18,7 @@ Backward = Callable[[Traced], Gradients]  # From the cotangent of the result.
 Differentiable = tuple[Traced, Backward]  # A result, and how to differentiate it.
 # Several results. There is a cotangent for each, which is zeros for one that is no float.
 DifferentiableTuple = tuple[tuple[Traced, ...], Callable[[tuple[Traced, ...]], Gradients]]
-Definition = Callable[..., Any]  # It returns either of the two.
+Definition = Callable[..., Any]  # It returns a `Differentiable` or a `DifferentiableTuple`.
 AnyDefinition = TypeVar("AnyDefinition", bound=Definition)
 Pullback = Callable[[Sequence[Traced | None]], list[tuple[Traced, Traced]]]
 
@@ -108,15 +108,3 @@ def fitted(gradients: Gradients) -> Iterator[tuple[Traced, Traced]]:
     for argument, gradient in gradients:
         if isinstance(argument, Traced) and argument.dtype.is_floating_point and gradient is not None:
             yield argument, gradient.sum_to(argument.shape).to(argument.dtype)
-
-
-def as_tuple(sizes: int | Sequence[int] | None) -> tuple[int, ...]:
-    """For an argument such as `dim`."""
-    if sizes is None:
-        return ()
-    return tuple(sizes) if isinstance(sizes, Sequence) else (sizes,)
-
-
-def from_varargs(sizes: Sequence[Any]) -> tuple[int, ...]:
-    """For a function that takes either `f(2, 3)` or `f((2, 3))`."""
-    return as_tuple(sizes[0] if len(sizes) == 1 else sizes)

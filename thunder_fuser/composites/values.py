@@ -82,11 +82,11 @@ class Traced:
         return self if dtype == self.dtype else self.apply("cast", dtype=dtype)
 
     def widened(self) -> Traced:
-        """In float32, if it has 16 bits."""
+        """The tensor in float32 if it is a 16-bit float, and otherwise as it is."""
         return self.to(torch.float32) if self.dtype in NARROW_FLOATS else self
 
     def accumulable(self) -> Traced:
-        """As a float or an integer of at least 32 bits."""
+        """The tensor as a float or an integer of at least 32 bits, in which sums can be kept."""
         if self.dtype in WIDE_NUMBERS:
             return self
         return self.to(torch.float32 if self.dtype.is_floating_point else torch.int32)

@@ -17,7 +17,7 @@ from thunder.core.proxies import TensorProxy
 from thunder.core.symbol import BoundSymbol, Symbol
 
 from ...composites.scatters import gradient_of_gather, gradient_of_take, wrapped
-from ...composites.sliding import unfolding_undone
+from ...composites.sliding import gradient_of_unfold
 from . import torch_symbols
 from .bindings import BOUND_COMPOSITES, PRIM_GRADIENTS, InTrace, composite_for, differentiate_composite
 from .execution import attention
@@ -133,7 +133,7 @@ def _view(view: Symbol, a: TensorProxy, *args: Any, **kwargs: Any) -> TensorProx
 def _unfold(unfold: Symbol, a: TensorProxy, dim: int, size: int, step: int) -> TensorProxy:
     result, axis, trace = unfold(a, dim, size, step), dim % a.ndim, InTrace()
     g = trace.traced(prims.get_grad(result))
-    trace.put_gradients([(trace.traced(a), unfolding_undone(g, axis, shape_of(a)[axis], step))])
+    trace.put_gradients([(trace.traced(a), gradient_of_unfold(g, axis, shape_of(a)[axis], step))])
     return result
 
 

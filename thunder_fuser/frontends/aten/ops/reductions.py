@@ -10,15 +10,8 @@ from typing import Any
 import torch
 
 from ....composites import COMPOSITES, Traced
-from ....composites.table import as_tuple
+from ....composites.parsing import Dims, reduced_axes
 from .table import as_composite, aten, translates
-
-Dims = int | Sequence[int] | None
-
-
-def _axes(a: Traced, dim: Dims) -> tuple[int, ...]:
-    """To name no axis is to name them all."""
-    return tuple(sorted(axis % a.ndim for axis in as_tuple(dim) if a.ndim)) or tuple(range(a.ndim))
 
 
 def _as_result(reduced: Traced, out: Traced) -> Traced:
@@ -26,11 +19,11 @@ def _as_result(reduced: Traced, out: Traced) -> Traced:
 
 
 def _reduce(op: str, out: Traced, a: Traced, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Traced:
-    return _as_result(a.to(out.dtype).widened().apply(op, axes=_axes(a, dim)), out)
+    return _as_result(a.to(out.dtype).widened().apply(op, axes=reduced_axes(a, dim)), out)
 
 
 def _position(op: str, out: Traced, a: Traced, dim: int | None = None, keepdim: bool = False) -> Traced:
-    return _as_result(a.apply(op, axes=_axes(a, dim)), out)
+    return _as_result(a.apply(op, axes=reduced_axes(a, dim)), out)
 
 
 def _with_position(op: str, outs: Sequence[Traced], a: Traced, dim: int, keepdim: bool = False) -> tuple[Traced, ...]:
@@ -39,7 +32,7 @@ def _with_position(op: str, outs: Sequence[Traced], a: Traced, dim: int, keepdim
 
 def _truth(op: str, out: Traced, a: Traced, dim: Dims = None, keepdim: bool = False) -> Traced:
     """Unlike the other reductions, these take an empty list for no axes."""
-    axes = () if isinstance(dim, Sequence) and not dim else _axes(a, dim)
+    axes = () if isinstance(dim, Sequence) and not dim else reduced_axes(a, dim)
     return _as_result(a.to(torch.bool).apply(op, axes=axes), out)
 
 
@@ -57,13 +50,13 @@ translates(aten.all)(partial(_truth, "amin"))
 
 @translates(aten.mean)
 def _mean(out: Traced, a: Traced, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> Traced:
-    axes = _axes(a, dim)
+    axes = reduced_axes(a, dim)
     count = math.prod(a.shape[axis] for axis in axes)
     return _as_result(a.to(out.dtype).widened().sum(axes) / count, out)
 
 
 def _variance(a: Traced, dim: Dims, correction: float | None) -> Traced:
-    return a.widened().apply("var", axes=_axes(a, dim), correction=1 if correction is None else correction)
+    return a.widened().apply("var", axes=reduced_axes(a, dim), correction=1 if correction is None else correction)
 
 
 @translates(aten.var.correction)
@@ -81,14 +74,16 @@ def _var_mean(
     outs: Sequence[Traced], a: Traced, dim: Dims = None, *, correction: Any = None, keepdim: bool = False
 ) -> tuple[Traced, Traced]:
     x = a.widened()
-    return _as_result(_variance(x, dim, correction), outs[0]), _as_result(x.apply("mean", axes=_axes(a, dim)), outs[1])
+    return _as_result(_variance(x, dim, correction), outs[0]), _as_result(
+        x.apply("mean", axes=reduced_axes(a, dim)), outs[1]
+    )
 
 
 @translates(aten.linalg_vector_norm)
 def _vector_norm(
     out: Traced, a: Traced, ord: float = 2, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None
 ) -> Traced:
-    x, axes = a.to(out.dtype).widened().abs(), _axes(a, dim)
+    x, axes = a.to(out.dtype).widened().abs(), reduced_axes(a, dim)
     if math.isinf(ord):
         return _as_result(x.apply("amax" if ord > 0 else "amin", axes=axes), out)
     return _as_result(x.pow(ord).sum(axes).pow(1 / ord) if ord else x.ne(0).to(x.dtype).sum(axes), out)
@@ -97,7 +92,7 @@ def _vector_norm(
 def _softmax(function: Any, out: Traced, a: Traced, dim: int, half_to_float: bool) -> Traced:
     if not a.numel:
         return out.zeros_like()
-    return COMPOSITES[function].define(a.reshape(a.shape or (1,)), dim, dtype=out.dtype)[0].reshape(out.shape)
+    return COMPOSITES[function].define(a.with_an_axis(), dim, dtype=out.dtype)[0].reshape(out.shape)
 
 
 translates(aten._softmax)(partial(_softmax, torch.softmax))

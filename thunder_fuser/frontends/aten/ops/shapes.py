@@ -10,6 +10,7 @@ import torch
 
 from ....composites import COMPOSITES, Traced
 from ....composites.indexing import placed, with_slice
+from ....composites.parsing import pad_ends
 from ....indexing.sizes import known_equal
 from ....indexing.slices import Selection
 from ....ir.graph import Number
@@ -95,8 +96,7 @@ def _repeat(out: Traced, a: Traced, counts: Sequence[int]) -> Traced:
 
 @translates(aten.constant_pad_nd)
 def _pad(out: Traced, a: Traced, pad: Sequence[int], value: Number = 0) -> Traced:
-    ends = [*pad, *(0 for _ in range(2 * a.ndim - len(pad)))]  # From the last axis to the first.
-    return a.apply("pad", value, widths=[(*pair, 0) for pair in zip(ends[-2::-2], ends[::-2], strict=True)])
+    return a.apply("pad", value, widths=[(*ends, 0) for ends in pad_ends(pad, a.ndim)])
 
 
 def _ranges(whole: Traced, dim: int, start: Any, end: Any, step: int) -> list[Selection]:

@@ -8,7 +8,7 @@ from typing import Any
 import torch.nn.functional as F
 
 from ....composites import COMPOSITES, Traced
-from ....composites.sliding import unfolding_undone
+from ....composites.sliding import gradient_of_unfold
 from ....ir.infer import require
 from .table import aten, axis_of, translates
 
@@ -21,7 +21,7 @@ def _unfold(out: Traced, a: Traced, dimension: int, size: int, step: int) -> Tra
 @translates(aten.unfold_backward.default)
 def _unfold_backward(out: Traced, g: Traced, sizes: Sequence[int], dim: int, size: int, step: int) -> Traced:
     axis = axis_of(out, dim)
-    return unfolding_undone(g, axis, out.shape[axis], step).to(out.dtype)
+    return gradient_of_unfold(g, axis, out.shape[axis], step).to(out.dtype)
 
 
 def _translate_pool(op: Any, op_of_gradient: Any, function: Callable[..., Any]) -> None:
