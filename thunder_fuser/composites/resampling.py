@@ -114,7 +114,7 @@ class _Enlargement(_Resampling):
 
     def forward(self, x: Traced) -> Traced:
         axis, factor, lead = self.axis, self.factor, self.factor // 2
-        if self.width > 1 and axis < x.ndim - 1:  # On an outer axis, one clamped index serves a whole vector.
+        if self.width > 1 and axis < x.ndim - 1:  # There one clamped index serves a whole vector.
             return super().forward(x)
         shape = resized(x.shape, axis, self.count)
         repeated = x.broadcast_along((axis + 1,), resized(x.shape, axis, self.length, factor)).reshape(shape)

@@ -143,7 +143,7 @@ class ProgramBuilder:
 
 
 def device_among(operands: Iterable[Operand]) -> torch.device | None:
-    """That of the tensors. A CPU tensor of rank 0 may stand beside those of a GPU."""
+    """The device of the tensors. A CPU tensor of rank 0 may stand beside those of a GPU."""
     devices = [x.device for x in operands if isinstance(x, Value) and x.device is not None]
     return next((device for device in devices if device.type != "cpu"), devices[0] if devices else None)
 

@@ -28,7 +28,7 @@ def loaded_tensors(statements: Iterable[Statement]) -> dict[Value, Value]:
 
 
 def from_one_read(statements: Iterable[Statement]) -> dict[Statement, list[Statement]]:
-    """For each op, those that come with it: a mean and its variance, or the best values and their places."""
+    """For each op, those that one read of its operand gives too: a mean and its variance, or a peak and its place."""
     groups: dict[object, list[Statement]] = defaultdict(list)
     for op in statements:
         if isinstance(op, Op) and op.name in _READ_TOGETHER:

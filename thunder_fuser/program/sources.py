@@ -98,8 +98,7 @@ def _calls_before(call: Statement, made_by: Mapping[Value, Statement]) -> tuple[
     pending = list(call.inputs)
     while pending and len(found) < _MOST_CALLS:
         value = pending.pop()
-        is_float = value.dtype is not None and value.dtype.is_floating_point
-        if is_float and (maker := _maker(value, made_by)) and not maker.fusible and maker not in found:
+        if value.is_float and (maker := _maker(value, made_by)) and not maker.fusible and maker not in found:
             found.append(maker)
             pending += maker.inputs
     return tuple(dict.fromkeys(maker.name for maker in found))

@@ -15,7 +15,7 @@ class ProgramError(ValueError):
 
 
 def verify(program: Program) -> None:
-    """For a program whose directions are split, as they are after the first pass."""
+    """For a program whose forward comes before its backward, as it does after each pass."""
     _Verifier(program).run()
 
 

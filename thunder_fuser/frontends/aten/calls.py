@@ -70,7 +70,7 @@ def reads_addresses(target: Any) -> bool:
 
 
 def leaves(*structures: Any) -> list[Any]:
-    """Of FX's containers, which include slices."""
+    """The leaves of FX's containers, which include slices."""
     found: list[Any] = []
     fx.node.map_aggregate(structures, found.append)
     return found
@@ -167,8 +167,10 @@ def _bound(
         return f"({items})" if isinstance(argument, tuple) else f"[{items}]"
 
     call = f"target({''.join(f'{text(x)}, ' for x in args)}{f'**{text(kwargs)}' if kwargs else ''})"
-    if results is None or isinstance(results, Value):
-        body = f"({call},)[:0]" if results is None else f"({call},)"
+    if results is None:
+        body = f"({call},)[:0]"  # It makes the call, and gives an empty tuple.
+    elif isinstance(results, Value):
+        body = f"({call},)"
     else:
         body = call if all(isinstance(x, Value) for x in results) else f"tree_leaves({call})"
     return eval(f"lambda {', '.join(parameters.values())}: {body}", names)

@@ -84,7 +84,7 @@ class CompiledGraph:
 
 
 class FreshGraph(CompiledGraph):
-    """One that this process has traced. `keep` is given each new translation."""
+    """A graph that this process has traced. `keep` is given each new translation."""
 
     def __init__(
         self,
@@ -142,7 +142,7 @@ class NotStored(Exception):
 
 
 class StoredGraph(CompiledGraph):
-    """One from the disk cache, which has its translations but not the ATen graph."""
+    """A graph from the disk cache, which has its translations but not the ATen graph."""
 
     def __init__(
         self,

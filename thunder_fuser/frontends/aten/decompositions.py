@@ -16,7 +16,7 @@ from .internals.tracing import decompositions
 
 aten = torch.ops.aten
 
-# Core ATen keeps these whole.
+# Torch's decompositions down to core ATen leave these out, so they are asked for by name.
 _EXTRA = """
 _batch_norm_no_update _batch_norm_with_update_functional _native_batch_norm_legit _native_batch_norm_legit_functional
 _native_batch_norm_legit_no_training batch_norm_backward elu gelu hardtanh leaky_relu native_layer_norm

@@ -20,7 +20,7 @@ _MAX_COUNTED_KEYS = 1024
 
 
 class Direction:
-    """It is called as the result of `host_function` is."""
+    """A call takes and returns what the function from `host_function` does."""
 
     def __init__(self, code: HostCode, debug: Any) -> None:
         self.inputs, self.outputs, self.debug = code.inputs, code.flat_outputs, debug
@@ -28,7 +28,7 @@ class Direction:
         self._groups = [slice(*ends) for ends in pairwise([0, *accumulate(map(len, code.outputs))])]
         self._has_fixed_sizes = not code.program.counts  # Otherwise the data decide some of them.
         self._launchers: dict[Key, Launchers] = {}
-        self._calls: Counter[Key] = Counter()  # Those that found no launcher.
+        self._calls: Counter[Key] = Counter()  # By key, the calls that found no launcher.
 
     def __call__(self, args: list[Any], key: Key) -> list[Any]:
         launchers = self._launchers.get(key) or self._launchers_for(key)

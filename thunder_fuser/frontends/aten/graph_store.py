@@ -38,6 +38,7 @@ if TYPE_CHECKING:
     from .internals.aot_cache import Exchange, Wrappers
 
 MAX_TRANSLATIONS = 4  # The whole entry is written again for each.
+# The modules whose classes an entry may hold. A graph with an object from any other is not stored.
 _MODULES = """
 indexing.sizes program frontends.aten.calls frontends.aten.graph_store frontends.aten.sizes frontends.aten.to_program
 frontends.aten.replay frontends.aten.translator
@@ -63,6 +64,7 @@ def key_for(module: fx.GraphModule, example_inputs: Sequence[Any], options: Back
     with suppress(Exception):  # Beside Unstorable, this is for a torch whose private parts have changed.
         tables = fingerprint.of_table(COMPOSITES), fingerprint.of_table(TRANSLATIONS)
         compiler = fingerprint.key_of("backend", debug_options.current(), options.asks_for_cuda_graphs, *tables)
+        # `aot_cache` is imported only so that a torch which lacks its needs fails here, and bypasses the cache.
         from .internals import aot_cache, graph_keys  # noqa: F401
 
         return disk_cache.key_of(compiler, graph_keys.described_call(module, example_inputs))
@@ -76,7 +78,7 @@ def load_or_trace(
         return compile_with_autograd(module, example_inputs, partial(FreshGraph, claims, options, None))
     from .internals.aot_cache import Exchange
 
-    # That dump shows each pass, so they have to run.
+    # The dump of programs shows each pass, so the passes have to run.
     text = None if "program" in debug_options.current().dump else disk_cache.read(key)
     entry, switches = serialization.loads(text, _Entry, _vocabulary()), _switches()
 
@@ -102,7 +104,11 @@ def load_or_trace(
 
 
 def _with_fallback(stored: Callable[..., Any], trace: Callable[[], Callable[..., Any]]) -> Callable[..., Any]:
-    """Out here, Dynamo's guards have seen to it that grad mode, autocast and the like are as they were in tracing."""
+    """Calls `stored` until some sizes fit none of its translations, and from then on what `trace` returns.
+
+    It wraps AOTAutograd's function from outside, where Dynamo's guards have seen to it that grad mode, autocast and
+    the like are as they were in tracing.
+    """
     function, lock = stored, threading.Lock()
 
     def run(*args: Any) -> Any:

@@ -19,7 +19,7 @@ _MARK = "thunder_fuser graphs"  # No variable can have this name.
 
 
 class _Running(threading.local):
-    call: tuple[_History, Graphs] | None = None
+    call: tuple[_History, Graphs] | None = None  # The innermost compiled function, and what its call has run so far.
 
 
 class _History:

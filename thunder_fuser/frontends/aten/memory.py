@@ -18,7 +18,7 @@ class Memory:
         self._made_by: dict[Value, Statement] = {}
         self.strides: dict[Value, Shape] = {}  # Those that are known. The compiler chooses all others.
         self.promised: dict[Value, Shape] = {}  # To be checked in each call, since a library may differ from its meta.
-        self.changing: dict[Value, Shape] = {}  # Those of the graph's that are symbolic.
+        self.changing: dict[Value, Shape] = {}  # The strides that the graph gives, where they are symbolic.
 
     def note_strides(self, value: Value, strides: Shape) -> None:
         if not is_static(*strides):

@@ -134,12 +134,8 @@ class Replayed:
         is_backward: bool,
         is_inference: bool,
     ) -> None:
-        self._graph, self._direction, self._is_backward, self._is_inference = (
-            graph,
-            direction,
-            is_backward,
-            is_inference,
-        )
+        self._graph, self._direction = graph, direction
+        self._is_backward, self._is_inference = is_backward, is_inference
         roots = list(map(storage.root, direction.inputs))
         self._static = {position for position, root in enumerate(roots) if root in static}
         self._written = {position for position, root in enumerate(roots) if root in written}

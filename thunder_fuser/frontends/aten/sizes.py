@@ -17,7 +17,7 @@ from ...indexing.sizes import Guards
 from ...program.statements import UNKNOWN_SIZE
 from .internals.tracing import expression_of, tree_leaves
 
-Key = tuple[int, ...]
+Key = tuple[int, ...]  # The values that a graph's symbols have in one call.
 Place = tuple[int, str, int | None]  # An argument's position. For a tensor also "size" or "stride", and the axis.
 
 # The passes weigh one tensor against another as if each size were at least this, since first calls are often small.
@@ -140,7 +140,7 @@ class GraphSymbols:
 
     def __init__(self, graph: fx.Graph, arguments: Sequence[fx.Node]) -> None:
         examples = [example for node in graph.nodes for example in tree_leaves(node.meta.get("val"))]
-        deciding = symbols_in(examples)
+        deciding = layout_symbols(examples)
         places: dict[sympy.Basic, Place] = {}
         offered = [pair for position, node in enumerate(arguments) for pair in _offered(node.meta.get("val"), position)]
         # A lone symbol comes before the expressions that hold it, and makes them needless.
@@ -168,8 +168,8 @@ def told_sizes(example: Any) -> Iterator[tuple[sympy.Basic, int | None]]:
         yield from ((expression_of(size), axis) for axis, size in enumerate(example.shape) if type(size) is not int)
 
 
-def symbols_in(examples: Iterable[Any]) -> set[sympy.Basic]:
-    """Those in the sizes and strides of the tensors among `examples`."""
+def layout_symbols(examples: Iterable[Any]) -> set[sympy.Basic]:
+    """The symbols in the sizes and strides of the tensors among `examples`."""
     numbers = (number for x in examples if is_strided(x) for number in (*x.shape, *x.stride()))
     return {symbol for x in numbers if not isinstance(x, int) for symbol in expression_of(x).free_symbols}
 
@@ -179,6 +179,7 @@ def is_strided(example: Any) -> bool:
 
 
 def _offered(example: Any, position: int) -> Iterator[tuple[sympy.Basic, Place]]:
+    """Each symbolic number that a call can read off this argument, and where."""
     if isinstance(example, torch.SymInt):
         yield expression_of(example), (position, "", None)
     elif is_strided(example):

@@ -53,7 +53,7 @@ class MaskCheck:
 
 
 class Translator:
-    """What a graph and its expansions share."""
+    """The state that the walks over a graph and over its decompositions share: one program, and its memory."""
 
     def __init__(self, claims: Claims, sizes: Sizes, builder: ProgramBuilder | None = None) -> None:
         self.claims, self.sizes, self.builder = claims, sizes, builder or ProgramBuilder()

@@ -64,7 +64,7 @@ def _on_operands(entry: Composite) -> Composite:
 
 
 def _own_symbol(function: Callable[..., Any]) -> Symbol:
-    """It takes what `packed` returns."""
+    """The symbol takes the call as `packed` returns it."""
 
     def meta(operands: Any, call: str) -> Any:
         returned, _ = unpacked(COMPOSITES[function].define, Translator().traced(operands), call)
@@ -118,7 +118,7 @@ class InTrace:
         return self.translator.traced(argument)
 
     def proxy(self, tensor: Traced) -> TensorProxy:
-        """First adds the symbols for all pending statements to the trace."""
+        """The tensor's proxy, after the symbols for all pending statements have been added to the trace."""
         self.flush()
         return self._emitter.proxy(tensor.value)
 

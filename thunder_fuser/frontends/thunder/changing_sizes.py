@@ -15,7 +15,7 @@ from ...ir.printer import format_graph
 
 _MOST_TWINS = 8
 _MOST_REGIONS = 4096
-# By compile data, and then by a region's number and structure: the twins that each taught us something.
+# By compile data, and then by a region's number and structure: its first graph, and each that was more general.
 _twins: WeakKeyDictionary[Any, OrderedDict[Hashable, list[Graph]]] = WeakKeyDictionary()
 
 

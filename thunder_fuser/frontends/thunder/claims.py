@@ -86,7 +86,10 @@ _MOVING = {lay_out.id, *(PrimIDs[name] for name in _MOVING_NAMES.split())}
 
 
 def is_decomposed_wrongly(bsym: BoundSymbol) -> bool:
-    """Autodiff would decompose it all the same. Our gradients keep `to`, `addmm` and attention whole."""
+    """Refusing such a symbol is not enough, since autodiff would decompose it all the same.
+
+    Our gradients keep `to`, `addmm` and attention whole, so those do not count.
+    """
     name = bsym.sym.name
     if name in ("to", "scaled_dot_product_attention") or bsym.sym.id == internals.DETACH or composite_for(bsym):
         return False

@@ -72,15 +72,16 @@ def _aliases(bsym: BoundSymbol, *, gaps: bool) -> list[_Alias] | None:
     described = tree_map(lambda x: x.type_string() if isinstance(x, TensorProxy) else x, (bsym.args, bsym.kwargs))
     key = function, repr(described), gaps
     if key not in _known:
-        _known[key] = _try(function, bsym, gaps)
+        _known[key] = _ask_torch(function, bsym, gaps)
     return _known[key]
 
 
-def _try(function: Callable[..., Any], bsym: BoundSymbol, gaps: bool) -> list[_Alias] | None:
+def _ask_torch(function: Callable[..., Any], bsym: BoundSymbol, gaps: bool) -> list[_Alias] | None:
     def fake(x: object) -> object:
         if not isinstance(x, TensorProxy):
             return fake_argument(x)
-        wide = torch.empty((*(size + gaps for size in shape_of(x)), 1 + gaps), dtype=dtype_of(x), device=device_of(x))
+        gap = 1 if gaps else 0
+        wide = torch.empty((*(size + gap for size in shape_of(x)), 1 + gap), dtype=dtype_of(x), device=device_of(x))
         return wide[..., 0][tuple(slice(size) for size in shape_of(x))]
 
     try:

@@ -20,7 +20,7 @@ _KEEP_POSITIVE = ("sqrt", "rsqrt", "reciprocal", "mul", "div", "sum", "mean", "f
 
 
 class Infinities:
-    """It is given the statements in their order."""
+    """The set of those values. `add` is given the statements in their order."""
 
     def __init__(self) -> None:
         self._found: set[Value] = set()

@@ -25,7 +25,7 @@ class ResultLinks(NamedTuple):
 def result_links(traces: Sequence[TraceCtx], executors: Sequence[Executor]) -> ResultLinks:
     """`traces` are the forms that one computation went through. Both answers err towards a gradient of zeros."""
     at = next((at for at, trace in enumerate(traces) if Ending(trace.bound_symbols[-1], trace).is_joint), None)
-    if not at:
+    if not at:  # No trace is joint, or no forward comes before it.
         return ResultLinks()
     forward, joint = traces[at - 1], traces[at]
     fields = joint.bound_symbols[-1].args[0]

@@ -20,7 +20,7 @@ from .translator import Translator
 
 
 class TorchStatements:
-    """For the symbols of one trace, in their order."""
+    """Translates those symbols of one trace. `add` is given them in their order."""
 
     def __init__(self, translator: Translator, bsyms: Sequence[BoundSymbol]) -> None:
         self._t = translator
@@ -31,7 +31,7 @@ class TorchStatements:
         if any(role_of(bsym.sym) is Role.BACKWARD for bsym in bsyms):
             self._survey(bsyms)
         self._inlined: dict[str, Backward] = {}  # By the name of the tape.
-        self._drawn: dict[int, BoundSymbol] = {}
+        self._drawn: dict[int, BoundSymbol] = {}  # The first symbol of each draw.
 
     def _survey(self, bsyms: Sequence[BoundSymbol]) -> None:
         for bsym in bsyms:
@@ -39,8 +39,8 @@ class TorchStatements:
             if BoundSymbolTag.BACKWARD in bsym.tags and internals.makes_zeros(bsym):
                 self._zeros.add(bsym.output.name)
             elif role_of(bsym.sym) is Role.FORWARD:
-                tape = bsym.output[-1].name
-                self._identities[tape] = bsym.args[2] or tape
+                tape, (_, _, draw, _) = bsym.output[-1].name, bsym.args
+                self._identities[tape] = draw or tape  # A checkpoint's repetition of a random call has its draw.
             elif role_of(bsym.sym) is Role.BACKWARD:
                 self._backwards[self._identities.get(bsym.args[0].name)].append(bsym)
 
@@ -52,12 +52,14 @@ class TorchStatements:
 
     def _wanted(self, backward: BoundSymbol) -> dict[int, Proxy]:
         """The gradients that are read, by the position of their operand."""
-        pairs = zip(backward.args[3], backward.output, strict=True)
+        *_, wanted = backward.args
+        pairs = zip(wanted, backward.output, strict=True)
         return {at: gradient for at, gradient in pairs if gradient.name in self._read}
 
     def _used(self, backward: BoundSymbol) -> dict[int, Proxy]:
         """The cotangents that count, by the position of their output. A zero could turn another's gradient to NaN."""
-        given = {at: g for at, g in enumerate(backward.args[2]) if g is not None}
+        _, _, cotangents, _ = backward.args
+        given = {at: g for at, g in enumerate(cotangents) if g is not None}
         return {at: g for at, g in given.items() if g.name not in self._zeros} or given
 
     def _add_forward(self, bsym: BoundSymbol, call: TorchCall) -> None:

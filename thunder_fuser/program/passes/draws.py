@@ -18,7 +18,7 @@ from ..ops import is_op
 from ..seeds import next_key
 from ..statements import Call, Program, Scalar, Statement, Value
 
-Source = tuple[torch.device, bool]  # Of a seed: its device, and whether the backward draws it.
+_Origin = tuple[torch.device, bool]  # A seed's device, and whether the backward draws it.
 
 
 def draw_seed(*, device: torch.device, count: int) -> tuple[torch.Tensor | int, ...]:
@@ -28,23 +28,23 @@ def draw_seed(*, device: torch.device, count: int) -> tuple[torch.Tensor | int, 
 
 def seed_draws(program: Program) -> Program:
     """A draw that only the backward makes has a seed of the backward's, so that a second backward draws anew."""
-    sources: dict[Hashable, Source] = {}
-    offsets: dict[Source, dict[Hashable, Value]] = defaultdict(dict)
+    origins: dict[Hashable, _Origin] = {}
+    offsets: dict[_Origin, dict[Hashable, Value]] = defaultdict(dict)
     for statement in program.statements:
         if is_op(statement, "draw"):
             identity = statement.attrs["identity"]
-            source = sources.setdefault(identity, (statement.device, statement.backward))
-            offsets[source].setdefault(identity, Value())
+            origin = origins.setdefault(identity, (statement.device, statement.backward))
+            offsets[origin].setdefault(identity, Value())
 
-    seeds: dict[Source, Value] = {}
+    seeds: dict[_Origin, Value] = {}
     statements: list[Statement] = []
     for statement in program.statements:
         if is_op(statement, "draw"):
-            source = sources[statement.attrs["identity"]]
-            if source not in seeds:
-                seeds[source] = Value()
-                statements.append(_seed_call(*source, (seeds[source], *offsets[source].values())))
-            numbers = seeds[source], offsets[source][statement.attrs["identity"]]
+            origin = origins[statement.attrs["identity"]]
+            if origin not in seeds:
+                seeds[origin] = Value()
+                statements.append(_seed_call(*origin, (seeds[origin], *offsets[origin].values())))
+            numbers = seeds[origin], offsets[origin][statement.attrs["identity"]]
             operands = tuple(Scalar(number, torch.int64) for number in numbers)
             statement = replace(statement, name="uniform", operands=operands, attrs={"shape": statement.result.shape})
         statements.append(statement)

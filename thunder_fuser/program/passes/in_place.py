@@ -87,7 +87,7 @@ class _Finder:
         return source if self._parts(source) else value
 
     def updates(self, write: Op) -> list[_Update]:
-        """Those that lead from the target to the source, in order. There are none if anything else lies between."""
+        """The updates that lead from the target to the source, in order. There are none if anything else intervenes."""
         value, target = write.inputs
         found: list[_Update] = []
         while self._storage.first_name(value) is not self._storage.first_name(target):
@@ -191,7 +191,7 @@ class _Finder:
         return (value,)
 
     def _unreshaped(self, value: Value) -> Value:
-        """Before axes of size 1 were added or dropped."""
+        """The value as it was before axes of size 1 were added or dropped."""
         while is_op(maker := self._made_by.get(value), "alias", "reshape") and is_always_view(maker):
             value = maker.inputs[0]
         return value

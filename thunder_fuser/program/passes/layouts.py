@@ -66,7 +66,7 @@ def _relaxed(op: Op, readers: _StrideReaders, born: dict[Value, int]) -> Op:
 def _note_stride_readers(
     statement: Statement, readers: dict[Value, _StrideReaders], made_by: dict[Value, Statement]
 ) -> None:
-    """For the operands of `statement`, given those of its results."""
+    """Notes who sees the strides of the statement's operands, from who sees those of its results."""
     if isinstance(statement, Convolution):
         stored_weight = statement.weight
         while is_op(maker := made_by.get(stored_weight), "cast", "alias"):
@@ -85,7 +85,7 @@ def _note_stride_readers(
 
 
 def _deciding_operands(statement: Statement) -> Iterable[Value]:
-    """Those whose strides may decide the strides of a result."""
+    """The operands whose strides may decide the strides of a result."""
     if is_op(statement, "lay_out"):
         return statement.inputs[1:]
     if isinstance(statement, Attention):

@@ -21,7 +21,7 @@ from ..ops import CONTIGUOUS, COPIES, is_torch_call
 from ..statements import UNKNOWN_SIZE, Op, Operand, Program, Scalar, Statement, Value
 from ..storage import Storage
 
-_COPIES = ("alias", *COPIES)
+_ALIAS_OR_COPY = ("alias", *COPIES)
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,7 +72,7 @@ class _Rewriter:
         return not self._storage.is_written(order) and self._storage.root(order) not in self._returned
 
     def _note(self, op: Op) -> None:
-        is_copy = op.name in _COPIES and op.inputs[0] in self._counting
+        is_copy = op.name in _ALIAS_OR_COPY and op.inputs[0] in self._counting
         counts = op.name == "iota" and known_equal((op.attrs["start"], op.attrs["step"]), (0, 1))
         if is_copy or (counts and _holds(op.result.dtype, op.result.numel)):
             self._counting.add(op.result)
@@ -131,7 +131,7 @@ def _grouped(positions: _Positions, values: Shape, base: Shape) -> tuple[Shape, 
 
 def _result_of(op: Op, first: _Known = None, second: _Known = None, *others: _Known) -> _Known:
     """It follows just the ops that floor division and the wrapping of negative indices are made of."""
-    if op.name in (*_COPIES, "full"):
+    if op.name in (*_ALIAS_OR_COPY, "full"):
         return first
     if op.name == "where" and isinstance(first, int):
         return second if first else others[0]

@@ -70,8 +70,9 @@ class _Hazards:
         if not is_op(write, "write"):
             return
         if is_op(scatter := self._made_by.get(write.inputs[0]), "scatter") and _is_in_place(scatter, write, readers):
-            self._after[scatter] += (reader.id for reader in readers[:-2] if reader is not scatter)
-            self._apart[scatter] += (r.id for r in readers[:-2] if r is not scatter and not may_be_view(r))
+            earlier = [reader for reader in readers[:-2] if reader is not scatter]  # They end in it and the write.
+            self._after[scatter] += (reader.id for reader in earlier)
+            self._apart[scatter] += (reader.id for reader in earlier if not may_be_view(reader))
             self._apart[scatter] += self._apart[write]
         else:
             self._seen_through[write.result] = write

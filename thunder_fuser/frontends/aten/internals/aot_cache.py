@@ -37,6 +37,7 @@ _DIVERTED = [
     for owner, name in ((autograd_cache, "autograd_cache_key"), (_CACHE, "_lookup"), (_CACHE, "save"))
 ]
 _ONLY_FOR_LOGS = ("aot_joint_graph_str", "aot_forward_graph_str", "aot_backward_graph_str")
+# The only names that the text of a stored guard may use.
 _IN_GUARDS = "L abs float int max min round math math.ceil math.floor math.trunc torch torch.sym_float"
 
 

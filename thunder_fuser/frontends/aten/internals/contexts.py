@@ -29,7 +29,7 @@ def around_each_call(context: Any, begin: Callable[[], Callable[[], None]]) -> N
 
 
 def contexts_in(compiled: Any) -> Iterator[Any]:
-    """That of a compiled function or module. For a module, also those of its parts that were compiled in place."""
+    """The context of a compiled function or module, and those of a module's parts that were compiled in place."""
     if not isinstance(compiled, torch.nn.Module):
         function = getattr(compiled, "__func__", compiled)
         if (code := getattr(function, "__code__", None)) and code.co_name == _WRAPPER:

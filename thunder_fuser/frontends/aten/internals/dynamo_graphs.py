@@ -70,7 +70,7 @@ def transforms(node: fx.Node) -> bool:
 
 
 def changes_metadata(node: fx.Node) -> bool:
-    """As `unsqueeze_` does. That also changes the example of the node that made the tensor."""
+    """Whether it changes a shape in place, as `unsqueeze_` does. That changes the example of an earlier node too."""
     name = name_of(node).partition(".")[0]
     if not node.op.startswith("call") or not name.endswith("_") or name.endswith("__") or name == "detach_":
         return False

@@ -31,7 +31,7 @@ _SWITCH_PREFIXES = ("TORCH_", "PYTORCH_")
 
 
 def described_call(module: fx.GraphModule, example_inputs: Sequence[Any]) -> Any:
-    """As JSON values."""
+    """All that a trace of the graph on these inputs depends on, as JSON values."""
     context = TracingContext.try_get()
     if context is None or context.fake_mode is None or context.fake_mode.shape_env is None:
         raise Unstorable("Dynamo did not make the graph")
@@ -54,7 +54,7 @@ def described_call(module: fx.GraphModule, example_inputs: Sequence[Any]) -> Any
 
 
 def can_evaluate_masks() -> bool:
-    """If not, a translation keeps masks that another process could drop."""
+    """If not, a translation keeps masks that another process could drop, and so must not be stored."""
     return not active_fake_mode() and not (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
 
 

@@ -38,7 +38,7 @@ def has_decomposition(op: Any) -> bool:
 
 
 def decompositions(extra: Iterable[Any]) -> dict[Any, Callable[..., Any]]:
-    """Those down to core ATen, and those of the `extra` ops."""
+    """Torch's decompositions down to core ATen, and those of the `extra` ops."""
     return {**_core_aten_decompositions_post_autograd(), **get_decompositions(list(extra))}
 
 
@@ -124,5 +124,5 @@ def schema_of(op: OpOverload) -> torch.FunctionSchema:
 
 
 def enabled_attention_backends() -> list[SDPBackend]:
-    """In the order of their priority."""
+    """They are in the order of their priority."""
     return _cur_sdpa_kernel_backends(with_priority=True)

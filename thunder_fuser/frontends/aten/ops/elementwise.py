@@ -23,7 +23,7 @@ Operand = Traced | Number
 
 
 def _converted(x: Any, dtype: torch.dtype) -> Any:
-    """As an operand of an op whose result has `dtype`. A scalar from the host is not rounded to 16 bits first."""
+    """`x` as an operand of an op whose result has `dtype`. A scalar from the host is not rounded to 16 bits first."""
     if not isinstance(x, Traced):
         require(not isinstance(x, complex), "complex numbers are not supported")
         return x
@@ -69,9 +69,12 @@ def _comparison(op: str, out: Traced, a: Operand, b: Operand) -> Traced:
 
 
 def _number_like(x: Operand) -> Number:
+    """For a number that is known only at run time, one that promotes alike."""
     if not isinstance(x, Traced):
         return x
-    return 0.0 if x.dtype.is_floating_point else False if x.dtype == torch.bool else 0
+    if x.dtype == torch.bool:
+        return False
+    return 0.0 if x.dtype.is_floating_point else 0
 
 
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")

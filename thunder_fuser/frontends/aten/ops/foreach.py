@@ -12,7 +12,7 @@ from typing import Any
 from ....composites import Traced
 from ....composites.table import fits
 from ....ir.infer import require
-from .table import Translation, aten, translates, translation_for
+from .table import OpTranslation, aten, translates, translation_for
 
 _NAMES = """
 abs acos add addcdiv addcmul asin atan ceil clamp_max clamp_min copy cos cosh div erf erfc exp expm1 floor lerp lgamma
@@ -20,7 +20,7 @@ log log10 log1p log2 maximum minimum mul neg pow reciprocal round rsqrt sigmoid 
 """
 
 
-def _for_each(single: Translation, outs: Sequence[Traced], *args: Any, **kwargs: Any) -> list[Traced]:
+def _for_each(single: OpTranslation, outs: Sequence[Traced], *args: Any, **kwargs: Any) -> list[Traced]:
     require(not any(isinstance(x, Traced) and x.ndim for x in args), "it takes its factors from one tensor")
     calls = [(out, *(x[at] if isinstance(x, Sequence) else x for x in args)) for at, out in enumerate(outs)]
     require(fits(single.function, calls[0], kwargs), "it has arguments that no kernel takes")

@@ -18,7 +18,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 @dataclass(frozen=True)
-class Translation:
+class OpTranslation:
     """`function` takes `out` and the op's arguments, with a `Traced` for each tensor, and returns the op's results.
 
     `out` has the results' shapes, dtypes and device, but no elements. A call stays with ATen if the signature does not
@@ -31,18 +31,18 @@ class Translation:
     is_matmul: bool = False
 
 
-TRANSLATIONS: dict[Any, Translation] = {}  # By overload, or by the packet of all an op's overloads.
+TRANSLATIONS: dict[Any, OpTranslation] = {}  # By overload, or by the packet of all an op's overloads.
 
 
 def translates(*ops: Any, **traits: bool) -> Callable[[Function], Function]:
     def register(function: Function) -> Function:
-        TRANSLATIONS.update(dict.fromkeys(ops, Translation(function, **traits)))
+        TRANSLATIONS.update(dict.fromkeys(ops, OpTranslation(function, **traits)))
         return function
 
     return register
 
 
-def translation_for(target: Any) -> Translation | None:
+def translation_for(target: Any) -> OpTranslation | None:
     return TRANSLATIONS.get(target) or TRANSLATIONS.get(getattr(target, "overloadpacket", None))
 
 

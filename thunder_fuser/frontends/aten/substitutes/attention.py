@@ -27,6 +27,9 @@ if TYPE_CHECKING:
     from ..translator import Translator
 
 
+_MASK = 3  # Its position among the operands.
+
+
 class AttentionCall(Substitute):
     """Its operands are the query, the key, the value and any mask. `kwargs` are the other arguments."""
 
@@ -45,16 +48,18 @@ class AttentionCall(Substitute):
             return expander.cached(key, traced, partial(self._traced, traced, pattern, wanted))
 
         variants = {MaskPattern.OTHER: variant(MaskPattern.OTHER)}
-        if len(examples) > 3 and 3 not in wanted and not self.kwargs["is_causal"]:
+        if len(examples) > _MASK and _MASK not in wanted and not self.kwargs["is_causal"]:
             is_square = hint_of(examples[0].shape[-2]) == hint_of(examples[1].shape[-2])
-            for pattern in (MaskPattern.HIDES_NOTHING, MaskPattern.CAUSAL)[: 2 if is_square else 1]:
+            for pattern in (
+                (MaskPattern.HIDES_NOTHING, MaskPattern.CAUSAL) if is_square else (MaskPattern.HIDES_NOTHING,)
+            ):
                 with suppress(RuntimeError):  # The back ends that the user allows may not take it.
                     variants[pattern] = variant(pattern)
 
         def define(t: Translator, operands: Sequence[Value]) -> tuple[Sequence[Value], Backward]:
             pattern = MaskPattern.OTHER
             if len(variants) > 1:
-                pattern = t.mask_pattern(operands[3], (operands[0].shape[-2], operands[1].shape[-2]))
+                pattern = t.mask_pattern(operands[_MASK], (operands[0].shape[-2], operands[1].shape[-2]))
             result, backward = t.forward_and_backward(variants.get(pattern, variants[MaskPattern.OTHER]), operands)
             return [result], backward
 

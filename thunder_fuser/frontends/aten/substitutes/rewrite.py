@@ -13,7 +13,7 @@ from ..calls import leaves
 from ..internals import dynamo_graphs
 from ..internals.dynamo_graphs import example_of, is_plain_tensor
 from ..internals.tracing import expression_of, hint_of
-from ..sizes import symbols_in
+from ..sizes import layout_symbols
 from ..values import Claims
 from .attention import AttentionCall
 from .composite import CompositeCall, composite_call
@@ -73,7 +73,7 @@ def _composite(node: fx.Node, claims: Claims) -> tuple[Substitute, list[fx.Node]
     tensors = [*results_in(example_of(node)), *examples[:count]]
     if not count or not _are_ours(tensors, claims):
         return None
-    sizes = symbols_in(tensors)
+    sizes = layout_symbols(tensors)
     if not all(isinstance(x, torch.SymInt) and expression_of(x).free_symbols <= sizes for x in examples[count:]):
         return None
     slots: Any = (Slot(order.index(at)) for at in range(len(given)))

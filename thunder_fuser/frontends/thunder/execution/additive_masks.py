@@ -24,7 +24,7 @@ _hidden_scores: dict[tuple[SDPBackend, torch.dtype], float] = {}
 
 @dataclass(frozen=True)
 class AdditiveMask:
-    """For attention with these options."""
+    """Converts the mask for attention with these options. A call takes the mask, the query, the key and the value."""
 
     dropout_p: float
     grouped: bool

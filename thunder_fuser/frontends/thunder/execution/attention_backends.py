@@ -33,7 +33,7 @@ def enabled_backends() -> tuple[int, ...]:
 
 
 def chosen_backend(*args: Any, **kwargs: Any) -> SDPBackend:
-    """For the arguments of attention. It is the math one too if no enabled back end takes them."""
+    """The back end that torch picks for these arguments of attention. It is the math one too if none takes them."""
     try:
         return SDPBackend(torch._fused_sdp_choice(*args, **kwargs))
     except RuntimeError:

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 
 def _may_lead_here(saved: object) -> bool:
+    """Whether it is a view or has been written, so that its history may lead to the node that saves it."""
     return isinstance(saved, Tensor) and (saved._base is not None or (type(saved) is Tensor and saved._version > 0))
 
 
@@ -98,7 +99,7 @@ def _is_spent(node: object) -> bool:
 
 
 class _Spent(Function):
-    """Stands for such a history. Autograd would run it even for no gradient, since a call is one node."""
+    """Stands for a spent history, which autograd would run even for no gradient, since a call is one node."""
 
     @staticmethod
     def forward(ctx: Any, leaf: Tensor) -> Tensor:
@@ -138,7 +139,10 @@ class _Link(Function):
 
 
 def to_first_order(compiled: Callable[..., Any]) -> Callable[..., Any]:
-    """Gives code that Inductor has compiled our two refusals. Torch's own misses a backward that saves no input."""
+    """Has code that Inductor has compiled refuse tangents and a double backward, as ours does.
+
+    Torch's own refusal of a double backward misses a backward that saves no input.
+    """
 
     def refusing(*args: Any) -> Any:
         refuse_tangents(*args)

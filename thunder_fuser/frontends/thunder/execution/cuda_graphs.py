@@ -106,7 +106,7 @@ class GraphedRegion:
         inputs = [buffers.get(position, x) for position, x in enumerate(args)]
         originals = [(args[position], args[position].clone()) for position in self._written]
 
-        def run_without_trace(*inputs: Any) -> Any:
+        def run_and_restore(*inputs: Any) -> Any:
             """Each run of the warm-up starts from the caller's state, and leaves it as it was."""
             try:
                 return self._function(*inputs)
@@ -115,7 +115,7 @@ class GraphedRegion:
                     for target, original in originals:
                         _copy(target, original)
 
-        graph, _, results = self._capture(run_without_trace, inputs, [True] * len(inputs))
+        graph, _, results = self._capture(run_and_restore, inputs, [True] * len(inputs))
         results = [_as_view(result, inputs) or result for result in results]
         return _Graph(graph, buffers, results, [result for result in results if isinstance(result, Tensor)])
 

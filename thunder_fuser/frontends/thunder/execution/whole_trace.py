@@ -146,10 +146,8 @@ class _Parts:
 
     @staticmethod
     def _defined(name: str, parameters: Iterable[str], lines: Iterable[str], names: dict[str, Any]) -> Any:
-        source, own = (
-            f"def {name}({listed(parameters)}):\n" + textwrap.indent("\n".join(lines), "    "),
-            dict[str, Any](),
-        )
+        source = f"def {name}({listed(parameters)}):\n" + textwrap.indent("\n".join(lines), "    ")
+        own: dict[str, Any] = {}
         exec(compile(source, "<thunder_fuser trace>", "exec"), names, own)
         return own[name]
 

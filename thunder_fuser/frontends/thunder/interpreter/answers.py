@@ -29,7 +29,7 @@ class Answers:
 
     def __init__(self, guards: Guards, problems: Problems, withheld: Container[str]) -> None:
         self.answered: list[str] = []  # The kinds whose answer may have sent the code another way than Thunder's.
-        self._identified: list[WrappedValue] = []
+        self._identified: list[WrappedValue] = []  # The tensors whose identity the code has asked for.
         self.inputs: dict[str, torch.Tensor] = {}  # By the name of its proxy.
         self._guards, self._problems, self._withheld = guards, problems, withheld
 

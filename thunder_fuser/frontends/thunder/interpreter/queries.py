@@ -25,7 +25,7 @@ def as_in_torch(value: Any) -> Any:
 
 
 def requires_grad(tensor: TensorProxy) -> bool:
-    """As eager would say at this point of the trace. Thunder knows it only of the inputs."""
+    """What eager would answer at this point of the trace. Thunder knows it only of the inputs."""
     return _is_tracked(tensor, _tracked_so_far()[0])
 
 

@@ -47,7 +47,7 @@ _MUTATORS = frozenset(("append", "appendleft", "clear", "extend", "extendleft", 
 
 
 class Problems:
-    """Those of one trace, each with the user's line if there is one."""
+    """What one trace could not follow, each with the user's line if there is one."""
 
     def __init__(self) -> None:
         self.found: dict[tuple[str, Source | None], None] = {}
@@ -56,7 +56,7 @@ class Problems:
         self.found[problem, source] = None
 
     def note(self, problem: str) -> None:
-        """It is at the line that is being interpreted."""
+        """Adds a problem at the line that is being interpreted."""
         self.add(problem, frames.users_line())
 
     def note_of_user(self, problem: str) -> None:

@@ -183,7 +183,7 @@ class Replay:
                 self._lines.append(f"{kind}.pop({target}, {self._expression(key)}, None)")
 
     def function(self) -> tuple[Callable[..., None], list[int | str]] | None:
-        """With it come the positions and keywords of the arguments that it takes."""
+        """The function, with the positions and keywords of the arguments that it takes. None if nothing is written."""
         if not self._lines:
             return None
         # Every route is followed before the first write, which may change where it leads.

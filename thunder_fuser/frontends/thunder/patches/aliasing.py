@@ -40,7 +40,7 @@ def _minding_overlap(look_up: Lookup) -> Lookup:
 
 
 def writes_inputs(prologue: Callable[..., Any]) -> bool:
-    """For a trace that a call has found."""
+    """Whether the prologue's trace writes one of its inputs. That is known once a call has found the trace."""
     return bool(_written_inputs.get(prologue))
 
 

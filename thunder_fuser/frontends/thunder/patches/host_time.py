@@ -72,7 +72,7 @@ def minds_shared_storage(data: Any) -> bool:
 
 
 def _may_share_storage(args: Sequence[Any]) -> bool:
-    """As Thunder sees it, which leaves parameters out."""
+    """Whether Thunder may find two arguments on one storage. Its check leaves parameters out."""
     if not _LEAVES.issuperset(map(type, args)):
         return True
     if len(args) < 2:

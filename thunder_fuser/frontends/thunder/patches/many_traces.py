@@ -23,7 +23,7 @@ _REMEDIES = (
 )
 
 _likely = threading.local()  # Its `entries` are those that the lookup in this thread should try first.
-_warned_of_pieces: list[bool] = []
+_warned_of_pieces: list[bool] = []  # It has an entry once a piece of thunderfx has had the warning.
 
 
 class _Traces(list[Any]):

@@ -27,9 +27,8 @@ from ..interpreter.observer import Observer
 from .registry import Hook, Patch
 
 _observer: ContextVar[Observer] = ContextVar("observer")
-_changed_numbers: WeakKeyDictionary[Any, set[Source | None]] = (
-    WeakKeyDictionary()
-)  # By compile data, for its last trace.
+# By compile data, the lines at which its last trace changed a number that it had read.
+_changed_numbers: WeakKeyDictionary[Any, set[Source | None]] = WeakKeyDictionary()
 _input_names: WeakKeyDictionary[Any, dict[str, list[object]]] = WeakKeyDictionary()  # The paths that gave each name.
 
 

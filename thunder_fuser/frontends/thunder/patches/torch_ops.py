@@ -17,7 +17,7 @@ from ...aten.internals.tracing import OpOverload, OpOverloadPacket
 from ..proxies import note_sparse
 from ..tracing.lookasides import lookaside_for, lookasides
 from ..tracing.named_results import has_names, rebuilt
-from ..tracing.torch_calls import Site
+from ..tracing.torch_calls import CallSite
 from ..tracing.torch_functions import attribute
 from .registry import Hook, Patch
 
@@ -32,7 +32,7 @@ def _with_torchs_attributes(get_method: Callable[..., Any], context: Any, name: 
     if not is_missing or not (found := attribute(name)):
         return get_method(context, name, *args, **kwargs)
     function, is_property = found
-    return Site(function, args, {}).as_in_torch() if is_property else lookaside_for(function)
+    return CallSite(function, args, {}).as_in_torch() if is_property else lookaside_for(function)
 
 
 def _with_aten_ops(find: Callable[..., Any], function: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -23,6 +23,7 @@ def _named(owners: tuple[object, ...], names: str) -> frozenset[Function]:
 
 
 _TORCH = (torch, torch.Tensor)
+# Autocast converts the operands of these to its own dtype, and those of the wide ones to float32.
 _NARROW = _named(_TORCH, "addbmm addmm addmv baddbmm bmm conv_transpose1d conv_transpose2d conv_transpose3d prelu")
 _WIDE = _named((F,), "binary_cross_entropy_with_logits cross_entropy huber_loss kl_div l1_loss mse_loss nll_loss")
 _WIDE |= {F.smooth_l1_loss}
@@ -41,7 +42,7 @@ AUTOCAST = NARROWING | _WIDE | _WIDE_ON_CUDA | _PROMOTED["cuda"] | _PROMOTED["cp
 
 
 def _narrow_dtype(operands: Any) -> torch.dtype | None:
-    """If autocast is on for the operands' device."""
+    """The dtype of autocast on the operands' device, or None if it is off there."""
     stack = get_compile_data().autocast_stack
     found = () if stack.is_empty() else tensors(tree_flatten(operands)[0])
     dtype = stack.get_dtype_for_device_if_enabled(_device_type(found)) if found else None

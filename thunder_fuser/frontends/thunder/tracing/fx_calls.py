@@ -21,7 +21,7 @@ from .autocast import CONVOLUTIONS, NARROWING
 from .composite_calls import CALLS, is_ours
 from .fx_graphs import function_of
 from .lookasides import PRODUCTS, lookasides
-from .torch_calls import Site
+from .torch_calls import CallSite
 
 _AUTOCAST_PRODUCTS = (F.linear, *CONVOLUTIONS, torch.matmul, Tensor.matmul, operator.matmul)
 
@@ -58,7 +58,7 @@ def is_served_by_torchs_definition(node: fx.Node) -> bool:
     if function not in lookasides():
         return False
     try:
-        site = Site(function, *_with_plain_numbers(_proxy_arguments(node)))
+        site = CallSite(function, *_with_plain_numbers(_proxy_arguments(node)))
         examples: list[Any] = []
         fx.map_arg((node.args, node.kwargs), lambda operand: examples.append(operand.meta.get("example_value")))
         tracked = [x.requires_grad for x in examples if isinstance(x, Tensor)]

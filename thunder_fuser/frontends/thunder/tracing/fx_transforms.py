@@ -16,8 +16,10 @@ def transformed_nodes(module: fx.GraphModule) -> list[fx.Node]:
     found, depth = [], 0
     for node in module.graph.nodes:
         name = getattr(node.target, "__name__", "") if node.op == "call_function" else ""
-        depth += name.endswith(_OPENING)
+        if name.endswith(_OPENING):
+            depth += 1
         if node.op.startswith("call") and (depth or name == _PREPARING):
             found.append(node)
-        depth -= depth > 0 and name.endswith(_CLOSING)
+        if depth and name.endswith(_CLOSING):
+            depth -= 1
     return found

@@ -11,12 +11,12 @@ from ..proxies import dtype_of
 
 
 def has_scalar_tensor(key: object) -> bool:
-    return any(map(is_scalar_tensor, parts_of(key)))
+    return any(map(_is_scalar_tensor, parts_of(key)))
 
 
 def parts_of(key: object) -> tuple[Any, ...]:
     return key if isinstance(key, tuple) else (key,)
 
 
-def is_scalar_tensor(part: object) -> bool:
+def _is_scalar_tensor(part: object) -> bool:
     return isinstance(part, TensorProxy) and part.ndim == 0 and dtype_of(part) != torch.bool

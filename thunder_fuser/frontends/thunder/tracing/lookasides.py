@@ -32,7 +32,7 @@ from .autocast import autocast, narrowed
 from .composite_calls import CALLS, traced_composite
 from .named_results import with_names
 from .rewrites import REWRITES
-from .torch_calls import NoTensor, Site
+from .torch_calls import CallSite, NoTensor
 from .torch_functions import DISTRUSTED, torch_ops
 
 _LOOKBACK = 64  # Symbols searched for the one that repeated a key's heads.
@@ -106,7 +106,7 @@ def _sdpa(
 
 
 def _addmm(bias: TensorProxy, a: TensorProxy, b: TensorProxy, /, *, beta: float = 1, alpha: float = 1) -> TensorProxy:
-    """Its signature says which calls thunderfx keeps in the graph."""
+    """With few rows it becomes a linear layer, which a region can hold."""
     is_linear = (beta, alpha, bias.ndim, a.ndim) == (1, 1, 1, 2) and bias.dtype == a.dtype == b.dtype
     if is_linear and are_fusible((bias, a, b)) and has_few_rows(shape_of(a), shape_of(b)) and bias.shape == b.shape[1:]:
         return ltorch.linear(a, b.mT, bias)
@@ -119,6 +119,7 @@ def _mm(a: TensorProxy, b: TensorProxy, /) -> TensorProxy:
     return ltorch.matmul(a, b)
 
 
+# thunderfx keeps a call of one of these in its graph if it fits the signature here.
 PRODUCTS: dict[Callable[..., Any], Callable[..., Any]] = {
     F.scaled_dot_product_attention: _sdpa,
     torch.addmm: _addmm,
@@ -143,12 +144,17 @@ def _thunders(function: Callable[..., Any]) -> Callable[..., Any] | None:
     return TRACED_AS.get(function) or _OF_PROXIES.get(function) or (method_of(function.__name__) if is_method else None)
 
 
-def _is_anothers(function: Callable[..., Any]) -> bool:
+def _has_another_executor(function: Callable[..., Any]) -> bool:
     symbol = symbol_of(function)
     return symbol is not None and is_known_to_another(symbol, get_compile_data().executors_list)
 
 
 def _traced(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """Adds the call to the trace, and returns its results.
+
+    A composite comes first. Next is `trace`, which is our rewrite or else Thunder's form, and is checked against torch.
+    Where there is none that can be trusted, torch's definition is taken.
+    """
     trace, thunders = _TRACED.get(function), _thunders(function)
     if thunders and not all(type(x) is TensorProxy and not is_sparse(x) for x in tensors((*args, *kwargs.values()))):
         return thunders(*args, **kwargs)
@@ -158,17 +164,17 @@ def _traced(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     is_symbolic = get_compile_data().cache_option is CACHE_OPTIONS.SYMBOLIC_VALUES
     # With symbolic values, a rewrite would keep the first call's numbers, and torch's definition its shapes.
     if trace is not None and not (is_symbolic and function in REWRITES) and fits(trace, args, kwargs):
-        if function is F.scaled_dot_product_attention:
+        if function is F.scaled_dot_product_attention:  # It calls torch's own function, so there is nothing to check.
             return trace(*args, **kwargs)
     elif thunders is None or kwargs.get("out") is not None:
         trace = None
     elif is_auto_registered(function) or (function in DISTRUSTED and not is_symbolic):
-        if _is_anothers(function):
+        if _has_another_executor(function):
             return thunders(*args, **kwargs)
         trace = None
     else:
         trace = thunders
-    site = Site(function, args, kwargs)
+    site = CallSite(function, args, kwargs)
     try:
         return site.checked(partial(trace, *args, **kwargs)) if trace else site.as_in_torch()
     except NoTensor:

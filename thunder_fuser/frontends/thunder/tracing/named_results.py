@@ -18,7 +18,7 @@ _numbers = itertools.count()
 
 
 def with_names(function: Callable[..., Any], returned: Any) -> Any:
-    """An op of `torch.ops` returns a plain tuple, and is no routine."""
+    """The results in torch's named tuple for the function, if it has one. An op of `torch.ops` has none."""
     may_have_names = type(returned) in (tuple, list) and inspect.isroutine(function)
     kind = getattr(torch.return_types, function.__name__, None) if may_have_names else None
     return kind(returned) if isinstance(kind, type) and kind.n_fields == len(returned) else returned  # type: ignore[attr-defined]

@@ -20,7 +20,7 @@ from ..layouts import reshape_new
 from ..proxies import are_fusible, cast, dtype_of, shape_of, widened
 from .composite_calls import traced_composite
 from .result_layouts import with_layouts
-from .torch_calls import Site, itself
+from .torch_calls import CallSite, itself
 
 Trace = Callable[..., Any]
 
@@ -43,7 +43,7 @@ def _detach(a: TensorProxy, /) -> TensorProxy:
     return result
 
 
-def _spread(symbol: Trace) -> Trace:
+def _with_correction(symbol: Trace) -> Trace:
     """For `var` and its like. A bool in the place of the axes is `unbiased`, which Thunder would take for an axis."""
 
     def trace(
@@ -59,7 +59,7 @@ def _normalize(input: TensorProxy, p: float = 2.0, dim: Any = 1, eps: float = 1e
     """Thunder's gradient of a row of zeros is NaN."""
     x = widened(input)
     if (norm := traced_composite(torch.linalg.vector_norm, (x, p, dim, True), {})) is None:
-        return Site(F.normalize, (input, p, dim, eps), {}).as_in_torch()
+        return CallSite(F.normalize, (input, p, dim, eps), {}).as_in_torch()
     return cast(x / ltorch.clamp(norm, eps), input.dtype)
 
 
@@ -69,13 +69,13 @@ def _one_hot(tensor: TensorProxy, num_classes: int = -1) -> TensorProxy:
         zeros = ltorch.full((*tensor.shape, num_classes), 0, device=tensor.device, dtype=torch.int64)
         if (result := traced_composite(torch.scatter, (zeros, -1, ltorch.unsqueeze(tensor, -1), 1), {})) is not None:
             return result
-    return Site(F.one_hot, (tensor, num_classes), {}).as_in_torch()
+    return CallSite(F.one_hot, (tensor, num_classes), {}).as_in_torch()
 
 
 def _new_empty(a: TensorProxy, /, *size: Any, dtype: Any = None, device: Any = None) -> TensorProxy:
     """Stochastic depth draws into one in each block, and thunderfx would cut the graph there."""
     if 0 in utils.extract_shape_from_varargs(size):  # Torch's definition of that is fused.
-        return Site(torch.Tensor.new_empty, (a, *size), {"dtype": dtype, "device": device}).as_in_torch()
+        return CallSite(torch.Tensor.new_empty, (a, *size), {"dtype": dtype, "device": device}).as_in_torch()
     return ltorch.empty(*size, dtype=dtype or a.dtype, device=a.device if device is None else device)
 
 
@@ -98,9 +98,9 @@ _FUNCTIONS: dict[str, Trace] = {
     "matmul": _matmul,
     "__matmul__": _matmul,
     "new_empty": _new_empty,
-    "var": _spread(ltorch.var),
-    "std": _spread(ltorch.std),
-    "var_mean": _spread(ltorch.var_mean),
+    "var": _with_correction(ltorch.var),
+    "std": _with_correction(ltorch.std),
+    "var_mean": _with_correction(ltorch.var_mean),
     "detach": _detach,
     "clip": lambda a, /, min=None, max=None: ltorch.clamp(a, min, max),
     "clamp_min": lambda a, /, min: ltorch.clamp(a, min, None),

@@ -48,7 +48,7 @@ _LITERALS = (bool, int, float, complex, str, type(None), type(...), torch.dtype,
 _LITERALS += (torch.memory_format, torch.Generator, type, range)  # type: ignore[assignment]
 
 _definitions: dict[Hashable, TorchCall] = {}  # A model's layers repeat their calls.
-_agreements: dict[Hashable, bool] = {}
+_agreements: dict[Hashable, bool] = {}  # Whether Thunder's form of such a call agrees with torch's.
 _draws = itertools.count(1)
 
 
@@ -56,11 +56,11 @@ class NoTensor(Untraceable):
     """The call only tells something of a tensor, such as whether it is contiguous."""
 
 
-class Site:
+class CallSite:
     """A call on proxies. Its operands are its tensors, and the numbers that are known only at run time."""
 
     def __init__(self, function: Function, args: Any, kwargs: Any) -> None:
-        self.function, self.name = function, name_of(function)
+        self.function, self.name = function, _name_of(function)
         self.operands: list[Proxy] = []
         self.is_plain = True  # Torch can be given each argument.
         self._data = data = get_compile_data()
@@ -196,9 +196,12 @@ class Site:
         return isinstance(inlined(call, Claims.current(), wanted, used), Inlined)
 
 
-def name_of(function: Function) -> str:
-    owner = getattr(function, "__self__", None) if function.__name__ == "__get__" else function  # Of a property.
-    return re.sub(r"\W", "_", owner.__name__).strip("_") + "_" * bool(re.search("[^_]_$", owner.__name__))  # type: ignore[union-attr]
+def _name_of(function: Any) -> str:
+    """An identifier without the underscores of a special method. An in-place op keeps its last one."""
+    is_property = function.__name__ == "__get__"
+    name = (function.__self__ if is_property else function).__name__
+    plain = re.sub(r"\W", "_", name).strip("_")
+    return f"{plain}_" if re.search("[^_]_$", name) else plain
 
 
 def itself(a: TensorProxy) -> TensorProxy:

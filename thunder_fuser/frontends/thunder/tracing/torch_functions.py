@@ -49,7 +49,7 @@ def is_op(function: object) -> bool:
 
 
 def torch_ops() -> set[Function]:
-    """Those that Thunder lacks, and those that it maps to a symbol. It follows torch's other Python down to these."""
+    """The ops that Thunder lacks, and those that it maps to a symbol. It follows torch's other Python down to these."""
     builtins = (getattr(owner, name) for owner in BUILTINS for name in dir(owner) if not name.startswith("__"))
     methods = (method for name in dir(Tensor) if isinstance(method := getattr(Tensor, name), _METHODS))
     lacking = {f for f in (*builtins, *methods, *_WHOLE) if inspect.isroutine(f) and not is_looked_aside_by_thunder(f)}

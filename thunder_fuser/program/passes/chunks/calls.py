@@ -47,4 +47,5 @@ def sum_over_rows(a: Tensor, b: Tensor, total: Tensor | None = None) -> tuple[Te
     return (total.add_(*unrounded_product(a.T, b)),)
 
 
+# A program in the disk cache may call only the functions that are listed for it.
 FUNCTIONS = chunk_inputs, chunk_results, join_chunks, chunk_product, unrounded_product, sum_over_rows

@@ -194,7 +194,7 @@ class Chunk:
         return self._b.broadcast(self._value(small, Rows(None, rows.cuts)), shape=shape, axes=(0,))
 
     def _scatter(self, op: Op, rows: Rows) -> Value:
-        """The gradient of a gather is one."""
+        """Such a scatter is the gradient of a gather that takes one class from each row."""
         base, values, index = op.inputs
         require(known_equal(index.shape, rows.with_one_class(base.shape)), "a scatter has more than a class a row")
         operands = self._value(base, rows), self._column(values, rows), self._column(index, rows)

@@ -119,7 +119,7 @@ def _common_scale(
 
 
 def _is_linear(statement: Statement, scaled: Container[Value], zeros: Container[Operand]) -> bool:
-    """In those of its operands that are `scaled`. The backward of an `autograd.Function` need not be."""
+    """Whether it is linear in its `scaled` operands. The backward of an `autograd.Function` need not be."""
 
     def is_scaled(operand: Operand) -> bool:
         return (operand.source if isinstance(operand, Scalar) else operand) in scaled

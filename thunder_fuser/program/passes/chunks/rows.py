@@ -19,6 +19,7 @@ class NotRowwise(Exception):
 
 
 def require(holds: object, complaint: str) -> None:
+    """Unlike the IR's `require`, a failure is no error: the pass catches it, and leaves the logits whole."""
     if not holds:
         raise NotRowwise(complaint)
 
@@ -36,7 +37,7 @@ class Cut(NamedTuple):
 
     @property
     def widths(self) -> tuple[tuple[int, int, int], ...]:
-        """Those of the pad that brings the shape back."""
+        """The widths of the pad that brings the shape back."""
         return tuple((low, size - high, 0) for size, low, high in zip(*self, strict=True))
 
 
@@ -60,7 +61,7 @@ class Rows:
         return tuple(1 if axis == self.class_axis else size for axis, size in enumerate(shape))
 
     def in_result(self, op: Op) -> Rows:
-        """From the rows of the operand of an op that is `MOVING`."""
+        """The rows of the result of an op that is `MOVING`, if these are the rows of its operand."""
         if op.name == "permute":
             return self._permuted(op.attrs["order"])
         if op.name == "reshape":
@@ -68,7 +69,7 @@ class Rows:
         return self._cut(op) if op.name == "slice" else self._uncut(op)
 
     def in_operand(self, op: Op) -> Rows:
-        """From the rows of its result."""
+        """The rows of the operand of such an op, if these are the rows of its result."""
         if op.name == "permute":
             order = op.attrs["order"]
             return self._permuted(tuple(map(order.index, range(len(order)))))

@@ -23,7 +23,7 @@ _MAX_CHUNKS = 32  # The loop is unrolled, and each chunk adds to the time of the
 
 
 def may_be_large(product: Product) -> bool:
-    """It leaves no guard. A size that depends on data can have none, and so gets no chunks."""
+    """Asking this adds no guard on sizes. A size that depends on data can have no guard, and so gets no chunks."""
     values = (*product.inputs, *product.results)
     is_known = not any(is_count(n) or (type(n) is int and n == UNKNOWN_SIZE) for x in values for n in x.shape)
     return is_known and all(x.fusible for x in values) and upper(product.results[0].nbytes) >= 2 * _MIN_BYTES
