@@ -108,7 +108,7 @@ def _weighted(x: Traced, weight: Traced | None, axis: int) -> Traced:
 
 @dataclass(frozen=True)
 class _Enlargement(_Resampling):
-    """Enlarges by a whole factor. Its taps are shifts, which load as vectors, and its weights repeat with that period."""
+    """Enlarges by a whole factor. Its taps are shifts, which load as vectors, and its weights are periodic."""
 
     factor: int
 
