@@ -40,7 +40,8 @@ def test_of_many_padded_lengths_few_of_the_later_ones_compile_anything(device, c
         del compilations[:]
         ours, theirs = (torch.autograd.grad(each(**batch).loss, parameters) for each in (compiled, model))
         torch.testing.assert_close(ours, theirs, atol=1e-5, rtol=1e-3)
-        compiling += [turn] * bool(compilations)
+        if compilations:
+            compiling.append(turn)
     assert launches(compiled) and compiling[:2] == [0, 1] and len(compiling) <= 4 and compiling[-1] < 6
 
 

@@ -12,10 +12,6 @@ from torch import nn
 
 # What Thunder's own tracing cannot follow may be reported under thunder.jit, in words that name a way in that can.
 MAY_REPORT = {
-    "case_buffer_is_rebound_each_call": (("jit",), r"thunderfx|torch\.compile"),
-    "case_python_step_counter_in_module": (("jit",), r"thunderfx|torch\.compile"),
-    "case_context_variable_changes": (("jit",), r"thunderfx|torch\.compile"),
-    "case_branch_on_is_contiguous": (("jit",), r"thunderfx|torch\.compile"),
     "case_module_backward_hook": (("jit",), r"thunderfx|torch\.compile"),
     "case_loss_over_boolean_selection": (("jit",), r"thunderfx|torch\.compile"),
     "case_hook_on_an_intermediate": (("jit",), r"thunderfx|torch\.compile"),
@@ -30,14 +26,6 @@ def _leaf(device, *shape, dtype=torch.float32):
 
 def _data(device, *shape, dtype=torch.float32):
     return torch.randn(*shape, device=device, dtype=dtype)
-
-
-def _leaves(device, *shapes, dtype=None):
-    return tuple(torch.randn(shape, device=device, dtype=dtype, requires_grad=True) for shape in shapes)
-
-
-def _joined(join, device):
-    return (lambda x, y: join([x, y]).sin().sum() + (x * y).sum()), [_leaves(device, (4, 4), (4, 4))]
 
 
 def _written_through(same, device):
@@ -68,7 +56,7 @@ def case_write_through_alpha_dropout_in_eval(device):
 
 def case_norm_of_a_transposed_input_is_contiguous(device):
     """Eager's layer norm returns a contiguous result whatever it is given, and callers rely on it with `view`."""
-    return (lambda x: F.layer_norm(x.flatten(2).transpose(1, 2), (3,))), [_leaves(device, (2, 3, 4, 4))]
+    return (lambda x: F.layer_norm(x.flatten(2).transpose(1, 2), (3,))), [(_leaf(device, 2, 3, 4, 4),)]
 
 
 def case_two_draws_differ_whatever_they_are_called(device):
@@ -89,7 +77,7 @@ def case_exponential_noise_is_finite_in_16_bits(device):
 
 def case_hstack_passes_gradients(device):
     """An op that torch runs whole, and that takes its tensors in a list, is differentiated."""
-    return _joined(torch.hstack, device)
+    return (lambda x, y: torch.hstack([x, y]).sin().sum() + (x * y).sum()), [(_leaf(device, 4, 4), _leaf(device, 4, 4))]
 
 
 def case_gradient_of_the_infinity_norm(device):
@@ -215,7 +203,7 @@ def case_branch_on_is_contiguous(device):
 def case_module_backward_hook(device):
     model = nn.Sequential(nn.Tanh(), nn.Sigmoid())
     model[1].register_full_backward_hook(lambda module, grads, _: (grads[0] * 2,))
-    return model, [_leaves(device, (4, 4))]
+    return model, [(_leaf(device, 4, 4),)]
 
 
 def case_loss_over_boolean_selection(device):

@@ -52,11 +52,15 @@ def _after_each(fn, device, *changes, make=_data):
     return fn, calls()
 
 
+def _no_change():
+    pass
+
+
 def _as_number(digits, base=2):
     return int("".join(map(str, map(int, digits))), base)
 
 
-def _module(forward, **members):
+def module_with(forward, **members):
     module = type("Model", (nn.Module,), {"forward": forward})()
     for name, member in members.items():
         if type(member) is torch.Tensor:
@@ -132,7 +136,7 @@ def case_dtype_of_a_parameter_is_checked(device):
             x = x.float() * 2
         return self.linear(x).tanh()
 
-    return _for_dtypes(_module(forward, linear=nn.Linear(8, 3, device=device)), device)
+    return _for_dtypes(module_with(forward, linear=nn.Linear(8, 3, device=device)), device)
 
 
 def case_intermediates_require_grad(device):
@@ -368,13 +372,13 @@ def case_config_objects_differ(device):
 
 
 def case_keyword_is_named_like_an_attribute(device):
-    model = _module(lambda self, x, scale: x * self.scale + scale, scale=_data(device))
+    model = module_with(lambda self, x, scale: x * self.scale + scale, scale=_data(device))
     return (lambda x, y: model(x, scale=y)), [(_data(device), _data(device))]
 
 
 def case_paths_to_two_tensors_are_spelled_alike(device):
-    inner = _module(None, b=_data(device))
-    return _after_each(_module(lambda self, x: x * self.a.b + self.a_b, a=inner, a_b=_data(device)), device)
+    inner = module_with(None, b=_data(device))
+    return _after_each(module_with(lambda self, x: x * self.a.b + self.a_b, a=inner, a_b=_data(device)), device)
 
 
 # State that changes between calls.
@@ -434,7 +438,7 @@ def case_class_attribute_changes(device):
 
 
 def case_members_are_replaced(device):
-    model = _module(
+    model = module_with(
         lambda self, x: self.act(self.linear(x)) + self.shift,
         linear=nn.Linear(8, 8, bias=False, device=device),
         act=nn.LeakyReLU(0.1),
@@ -458,13 +462,13 @@ def case_layers_are_added_and_removed(device):
             x = layer(x)
         return self.tail(x)
 
-    model = _module(forward, layers=nn.ModuleList([nn.Tanh()]), tail=nn.Sequential(nn.Sigmoid()))
+    model = module_with(forward, layers=nn.ModuleList([nn.Tanh()]), tail=nn.Sequential(nn.Sigmoid()))
     changes = lambda: model.layers.append(nn.GELU()), lambda: model.tail.append(nn.Tanh()), lambda: model.layers.pop(0)
     return _after_each(model, device, *changes)
 
 
 def case_hooks_are_added_and_removed(device):
-    model, handles = _module(lambda self, x: self.act(x) * 2, act=nn.Tanh()), []
+    model, handles = module_with(lambda self, x: self.act(x) * 2, act=nn.Tanh()), []
     return _after_each(
         model,
         device,
@@ -475,7 +479,7 @@ def case_hooks_are_added_and_removed(device):
 
 
 def case_forward_of_a_layer_is_replaced(device):
-    model = _module(lambda self, x: self.act(x) * 2, act=nn.Tanh())
+    model = module_with(lambda self, x: self.act(x) * 2, act=nn.Tanh())
     return _after_each(model, device, lambda: setattr(model.act, "forward", torch.sin))
 
 
@@ -485,7 +489,7 @@ def case_parameters_come_in_their_order(device):
             x = x * position + parameter
         return x
 
-    return _after_each(_module(forward, **{name: nn.Parameter(_data(device)) for name in "abcdef"}), device)
+    return _after_each(module_with(forward, **{name: nn.Parameter(_data(device)) for name in "abcdef"}), device)
 
 
 # Writes to what outlives the call.
@@ -497,8 +501,8 @@ def case_attribute_holds_the_last_result(device):
         self.previous = result.detach()
         return result
 
-    model = _module(forward, previous=None)
-    return _after_each(model, device, int, int, lambda: setattr(model, "previous", None), make=_leaf)
+    model = module_with(forward, previous=None)
+    return _after_each(model, device, _no_change, _no_change, lambda: setattr(model, "previous", None), make=_leaf)
 
 
 def case_buffer_of_a_captured_module_is_rebound(device):
@@ -508,7 +512,7 @@ def case_buffer_of_a_captured_module_is_rebound(device):
             self.count += 1
         return x * self.mean / self.count
 
-    model = _module(forward, mean=_data(device), count=torch.zeros((), device=device))
+    model = module_with(forward, mean=_data(device), count=torch.zeros((), device=device))
     return (lambda x, *_: model(x)), ((_leaf(device), model.mean, model.count) for _ in range(3))
 
 
@@ -518,7 +522,7 @@ def case_attribute_is_made_in_the_first_call(device):
             self.first, self.dtypes, self.note = x * 2, [x.dtype], "made"
         return x + self.first.to(self.dtypes[0]) * len(self.note)
 
-    return _after_each(_module(forward), device, int, int)
+    return _after_each(module_with(forward), device, _no_change, _no_change)
 
 
 def case_property_is_assigned(device):
@@ -624,11 +628,11 @@ def case_object_with_tensors_is_stored(device):
         before, self.record = self.record, Record(x)
         return x * 3 if before is None else x + before.pair.first * before.pair.second[0]
 
-    return _after_each(_module(forward, record=None), device, int, int)
+    return _after_each(module_with(forward, record=None), device, _no_change, _no_change)
 
 
 def case_setting_is_changed_and_restored(device):
-    model = _module(lambda self, x: self.drop(x) * 2, drop=nn.Dropout(1.0))
+    model = module_with(lambda self, x: self.drop(x) * 2, drop=nn.Dropout(1.0))
 
     def fn(x):
         was_training = model.training
@@ -653,7 +657,7 @@ def case_defaults_are_objects(device):
         seen.add("called")
         return result
 
-    return _after_each(fn, device, int)
+    return _after_each(fn, device, _no_change)
 
 
 def case_attribute_is_deleted(device):
@@ -663,7 +667,7 @@ def case_attribute_is_deleted(device):
         del self.scratch
         return result
 
-    model = _module(forward)
+    model = module_with(forward)
     return (lambda x, _: model(x)), ((_data(device), getattr(model, "scratch", None)) for _ in range(2))
 
 
@@ -694,7 +698,7 @@ def case_context_manager_keeps_a_stack(device):
             x = x * scales[-1]
         return x + scales[-1]
 
-    return _after_each(fn, device, int, lambda: scales.append(5))
+    return _after_each(fn, device, _no_change, lambda: scales.append(5))
 
 
 def case_average_is_kept_through_data(device):
@@ -702,7 +706,7 @@ def case_average_is_kept_through_data(device):
         self.average.data.mul_(0.5).add_(x.data)
         return x * self.average.clone()
 
-    return _after_each(_module(forward, average=_data(device)), device, int, make=_leaf)
+    return _after_each(module_with(forward, average=_data(device)), device, _no_change, make=_leaf)
 
 
 def case_a_write_is_read_by_another_way(device):

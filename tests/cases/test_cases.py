@@ -1,14 +1,13 @@
 """The cases against eager. `python tests/cases/check.py FILE` runs one file by itself."""
 
 import warnings
-from contextlib import contextmanager
 
 import pytest
 import torch
 
 from tests.cases import check, programs, python_state, reported, traps
+from tests.frontend.support import fuel
 from thunder_fuser import fusions
-from thunder_fuser.fuel import FUEL
 
 
 def cases_of(*modules):
@@ -18,8 +17,9 @@ def cases_of(*modules):
 CASES = cases_of(traps, reported, programs)
 # Dynamo hands no backend a graph for a backward hook on one of torch's own modules, so all of it runs in eager.
 NEVER_TRACED = "case_module_backward_hook"
-# These may report under `thunder.jit`, and are right all the same.
-MENDED = {
+# The programs that are about Thunder's tracing of Python, and so run by default under `thunder.jit` too.
+ABOUT_TRACING = {
+    *programs.MAY_REPORT,
     "case_buffer_is_rebound_each_call",
     "case_python_step_counter_in_module",
     "case_context_variable_changes",
@@ -51,18 +51,9 @@ def exact_convolutions():
         yield
 
 
-@contextmanager
-def fuel(amount):
-    FUEL.set(amount)
-    try:
-        yield
-    finally:
-        FUEL.set(None)
-
-
 def marked(name, entry):
     # Inductor takes many seconds over each piece, and the ops of the other programs have suites of their own.
-    is_slow = entry == "thunderfx" or (entry == "jit" and name in vars(programs) and name not in programs.MAY_REPORT)
+    is_slow = entry == "thunderfx" or (entry == "jit" and name in vars(programs) and name not in ABOUT_TRACING)
     return pytest.param(name, entry, marks=[pytest.mark.slow] if is_slow else [])
 
 
@@ -71,7 +62,7 @@ def marked(name, entry):
 )
 def test_case_matches_eager_or_reports(name, entry, device):
     entries, report = programs.MAY_REPORT.get(name, ((), None))
-    found = check.fault(CASES[name], device, entry, report if entry in entries and name not in MENDED else None)
+    found = check.fault(CASES[name], device, entry, report if entry in entries else None)
     assert found == ("nothing was fused" if name == NEVER_TRACED and entry != "jit" else None)
 
 

@@ -19,7 +19,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from tests.cases.check import compile_with
-from tests.cases.python_state import _module
+from tests.cases.python_state import module_with
 
 PAGE = (Path(__file__).parents[2] / "docs/limits.md").read_text()
 TABLE = [line.split(" | ") for line in PAGE.partition("## Silent differences")[2].splitlines() if line.startswith("| ")]
@@ -41,14 +41,14 @@ def before_and_after(compiled, change, *args):
 @row
 def method_is_replaced(wrap, x):
     """A method, or a function of an imported module, is replaced"""
-    model = _module(lambda self, x: x + 1)
+    model = module_with(lambda self, x: x + 1)
     return before_and_after(wrap(model), lambda: setattr(type(model), "forward", lambda self, x: x), x)
 
 
 @row
 def parameter_is_added(wrap, x):
     """A parameter is added"""
-    model = _module(lambda self, x: len(list(self.parameters())), first=nn.Parameter(x))
+    model = module_with(lambda self, x: len(list(self.parameters())), first=nn.Parameter(x))
     return before_and_after(wrap(model), lambda: setattr(model, "second", nn.Parameter(x)), x)
 
 
@@ -63,7 +63,7 @@ def file_changes(wrap, x):
 def printing(wrap, x):
     """`print` and logging"""
     printed = io.StringIO()
-    before_and_after(wrap(lambda: print("called", file=printed)), int)
+    before_and_after(wrap(lambda: print("called", file=printed)), lambda: None)
     return len(printed.getvalue())
 
 
@@ -103,7 +103,7 @@ def inference_mode_block(wrap, x):
 @row
 def hook_is_added(wrap, x):
     """A first hook is added to a submodule"""
-    model = _module(lambda self, x: self.inner(x) + 1, inner=nn.Identity())
+    model = module_with(lambda self, x: self.inner(x) + 1, inner=nn.Identity())
     return before_and_after(wrap(model), lambda: model.inner.register_forward_hook(lambda *call: call[-1] + 1), x)
 
 
@@ -142,7 +142,7 @@ def stored_statistic(wrap, x):
         self.statistic = (x - 1).sqrt()
         return x + 1
 
-    return torch.autograd.grad(wrap(_module(forward))(x.requires_grad_()).sum(), x)
+    return torch.autograd.grad(wrap(module_with(forward))(x.requires_grad_()).sum(), x)
 
 
 @row
@@ -160,7 +160,7 @@ def stored_object(wrap, x):
         self.counts = types.SimpleNamespace(calls=0)
         return x + 1
 
-    model = _module(forward)
+    model = module_with(forward)
     before_and_after(wrap(model), lambda: setattr(model.counts, "calls", 1), x)
     return model.counts.calls
 

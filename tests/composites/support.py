@@ -3,7 +3,7 @@
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from thunder_fuser.composites import Composite, Traced
+from thunder_fuser.composites import COMPOSITES, Composite, Traced
 from thunder_fuser.program import ProgramBuilder, Value, interpreter, passes
 
 
@@ -16,6 +16,11 @@ def traced(builder, arguments):
         return Traced(builder, builder.argument(Value(tuple(x.shape), x.dtype, x.device)))
 
     return tree_map_only(torch.Tensor, argument, arguments)
+
+
+def takes(function, args, kwargs):
+    """Whether the function's composite takes a call on these tensors."""
+    return COMPOSITES[function].takes(*traced(ProgramBuilder(), (args, kwargs)))
 
 
 def cotangent_for(shape, dtype):

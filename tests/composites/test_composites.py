@@ -9,9 +9,8 @@ import torch.nn.functional as F
 
 from thunder_fuser.composites import COMPOSITES, GRADIENTS, distributions
 from thunder_fuser.ir import OPS
-from thunder_fuser.program import ProgramBuilder
 
-from .support import assert_as_eager, by_program, cotangent_for, traced
+from .support import assert_as_eager, by_program, cotangent_for, takes
 
 DTYPES = pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16, torch.float16], ids=str)
 
@@ -196,10 +195,6 @@ GRADIENT_CASES = {
     "prod": lambda t: [call(t(3, 4), axes=(0,)), call(t.of([[2, 0, 3], [0, 0, 3], [1, 2, 3]]), axes=(1,))],
     "mantissa": lambda t: [call(t.of([0.3, -5, 40]))],
 }
-
-
-def takes(function, args, kwargs):
-    return COMPOSITES[function].takes(*traced(ProgramBuilder(), (args, kwargs)))
 
 
 def test_every_entry_has_a_case():

@@ -6,10 +6,9 @@ import pytest
 import torch
 
 from thunder_fuser.composites import COMPOSITES
-from thunder_fuser.program import ProgramBuilder
 
 from ..fuzz.budget import SHARD_SIZE, shards
-from .support import by_eager, by_program, traced
+from .support import by_eager, by_program, takes
 
 GETITEM = COMPOSITES[torch.Tensor.__getitem__]
 
@@ -51,15 +50,11 @@ def random_indexing(seed):
     return x, key[0] if len(key) == 1 else tuple(key)
 
 
-def takes(x, key):
-    return GETITEM.takes(traced(ProgramBuilder(), (x, key)), {})
-
-
 @pytest.mark.parametrize(("shard", "count"), shards("FUZZ_KEYS", 600))
 def test_values_shapes_and_gradients_are_eagers(shard, count):
     for seed in range(shard * SHARD_SIZE, shard * SHARD_SIZE + count):
         x, key = random_indexing(seed)
-        assert takes(x, key)
+        assert takes(torch.Tensor.__getitem__, (x, key), {})
         result, _, (gradient, *_) = by_program(GETITEM.define, (x, key), {})
         expected, _, (expected_gradient, *_) = by_eager(torch.Tensor.__getitem__, (x, key), {})
         assert torch.equal(result, expected), f"seed {seed}: {x.shape}[{key}]"
@@ -99,4 +94,4 @@ INDEX = torch.tensor([0, 1])
     ids=str,
 )
 def test_other_keys_are_left_to_the_frontend(key):
-    assert not takes(torch.randn(2, 2), key)
+    assert not takes(torch.Tensor.__getitem__, (torch.randn(2, 2), key), {})

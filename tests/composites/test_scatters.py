@@ -4,9 +4,8 @@ import torch.nn.functional as F
 
 from thunder_fuser.composites import COMPOSITES
 from thunder_fuser.composites.indexing import with_item
-from thunder_fuser.program import ProgramBuilder
 
-from .support import assert_as_eager, traced
+from .support import assert_as_eager, takes
 from .test_indexing import random_indexing
 
 DTYPES = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64, torch.int16, torch.bool], ids=str)
@@ -18,12 +17,12 @@ def few_values(dtype, *shape):
     return torch.randint(-1, 3, shape).to(dtype).requires_grad_(dtype.is_floating_point)
 
 
-def takes(function, *args, **kwargs):
-    return COMPOSITES[function].takes(*traced(ProgramBuilder(), (args, kwargs)))
+def is_declined(function, *args, **kwargs):
+    return not takes(function, args, kwargs)
 
 
 def check(function, *args, **kwargs):
-    assert takes(function, *args, **kwargs)
+    assert takes(function, args, kwargs)
     assert_as_eager(function, COMPOSITES[function].define, args, kwargs)
 
 
@@ -89,12 +88,12 @@ def test_embedding(options):
 
 def test_what_eager_rejects_is_left_to_it():
     x, index = torch.ones(4, 3), torch.zeros(2, 3, dtype=torch.int64)
-    assert not takes(torch.index_add, x, 0, DISTINCT, torch.ones(2, 1))
-    assert not takes(torch.index_add, x, 0, DISTINCT, torch.ones(2, 3).double())
-    assert not takes(torch.index_add, x.int(), 0, DISTINCT, torch.ones(2, 3).int(), alpha=0.5)
-    assert not takes(torch.index_copy, x, 2, DISTINCT, torch.ones(2, 3))
-    assert not takes(torch.index_fill, x.half(), 0, DISTINCT, 1e9)
-    assert not takes(torch.scatter, x, 0, index, torch.ones(1, 3))
-    assert not takes(torch.scatter_reduce, x, 0, index, x, "median")
-    assert not takes(torch.index_put, x, (DISTINCT,), torch.ones(3).double())
-    assert not takes(F.embedding, DISTINCT, x, padding_idx=4)
+    assert is_declined(torch.index_add, x, 0, DISTINCT, torch.ones(2, 1))
+    assert is_declined(torch.index_add, x, 0, DISTINCT, torch.ones(2, 3).double())
+    assert is_declined(torch.index_add, x.int(), 0, DISTINCT, torch.ones(2, 3).int(), alpha=0.5)
+    assert is_declined(torch.index_copy, x, 2, DISTINCT, torch.ones(2, 3))
+    assert is_declined(torch.index_fill, x.half(), 0, DISTINCT, 1e9)
+    assert is_declined(torch.scatter, x, 0, index, torch.ones(1, 3))
+    assert is_declined(torch.scatter_reduce, x, 0, index, x, "median")
+    assert is_declined(torch.index_put, x, (DISTINCT,), torch.ones(3).double())
+    assert is_declined(F.embedding, DISTINCT, x, padding_idx=4)

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from thunder_fuser.composites import COMPOSITES
 from thunder_fuser.program import ProgramBuilder
 
-from .support import assert_as_eager, by_eager, by_program, traced
+from .support import assert_as_eager, by_eager, by_program, takes, traced
 
 
 def image(*shape):
@@ -30,10 +30,6 @@ def name_of(case):
     function, args, kwargs = case
     given = ["x".join(map(str, x)) if isinstance(x, torch.Size) else str(x) for x in args]
     return f"{function.__name__}({','.join([*given, *(f'{k}={v}' for k, v in kwargs.items())])})".replace(" ", "")
-
-
-def takes(function, args, kwargs):
-    return COMPOSITES[function].takes(*traced(ProgramBuilder(), (args, kwargs)))
 
 
 MAXIMA = [

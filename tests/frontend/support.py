@@ -1,3 +1,5 @@
+from contextlib import contextmanager
+
 import thunder
 import torch
 from thunder.core.proxies import TensorProxy
@@ -5,7 +7,11 @@ from thunder.dynamo import thunderfx
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._pytree import tree_leaves
 
+from tests.backend.support import backend
+from tests.backend.support import launches as launches
+from tests.backend.support import randn as randn
 from thunder_fuser import fuser_ex, fusions
+from thunder_fuser.fuel import FUEL
 
 
 def jit(fn, **options):
@@ -14,6 +20,18 @@ def jit(fn, **options):
 
 def fx(fn, **options):
     return thunderfx(fn, executors=[fuser_ex], **options)
+
+
+WAYS = {"jit": jit, "fx": fx, "backend": backend, "dynamic": lambda fn: backend(fn, dynamic=True)}
+
+
+@contextmanager
+def fuel(amount):
+    FUEL.set(amount)
+    try:
+        yield
+    finally:
+        FUEL.set(None)
 
 
 def fake(*shape, dtype=torch.bfloat16, grad=True):
@@ -41,10 +59,6 @@ def saved(jitted):
     tensors, _ = thunder.last_traces(jitted)[-1].output[1]
     assert all(isinstance(tensor, TensorProxy) for tensor in tensors)
     return [(tuple(t.shape), thunder.dtypes.to_torch_dtype(t.dtype)) for t in tensors]
-
-
-def launches(jitted):
-    return sum(len(segment.launches) for f in fusions(jitted) for segment in f.segments if segment.cuda_source)
 
 
 def copies(args, dtype=None):
@@ -90,10 +104,6 @@ def assert_as_accurate_as_eager(fn, *args):
         assert error(ours, reference) <= max(1.5 * error(theirs, reference), 1e-6), f"tensor {position}"
     assert fusions(compiled), "nothing was fused"
     return compiled
-
-
-def randn(device, *shape, dtype=torch.float32, grad=True):
-    return torch.randn(shape, device=device, dtype=dtype, requires_grad=grad)
 
 
 def attention_ops(step):

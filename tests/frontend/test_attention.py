@@ -4,7 +4,6 @@ import pytest
 import thunder
 import torch
 import torch.nn.functional as F
-from thunder.dynamo import thunderfx
 from thunder.extend import OperatorExecutor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
@@ -167,7 +166,7 @@ def test_the_backward_frees_the_saved_tensors_unless_told_to_keep_them(device):
     assert leaf() is None
 
 
-@pytest.mark.parametrize("wrap", [jit, lambda fn: thunderfx(fn, executors=[fuser_ex])], ids=["jit", "thunderfx"])
+@pytest.mark.parametrize("wrap", [jit, fx], ids=["jit", "thunderfx"])
 def test_sdpa_kernel_counts_inside_and_outside(wrap, device):
     def inside(q, k, v):
         with sdpa_kernel(SDPBackend.MATH):

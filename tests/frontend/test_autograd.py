@@ -15,12 +15,8 @@ from torch.utils.checkpoint import checkpoint
 from tests.frontend.support import assert_matches_eager, fx, jit, randn
 from thunder_fuser import fusions
 
+pytestmark = pytest.mark.usefixtures("fresh_dynamo")
 both_ways = pytest.mark.parametrize("wrap", [jit, fx])
-
-
-@pytest.fixture(autouse=True)
-def fresh_dynamo():
-    torch._dynamo.reset()
 
 
 def score(x, w):

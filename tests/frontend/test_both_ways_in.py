@@ -5,11 +5,10 @@ import torch
 import torch.nn.functional as F
 
 from tests.backend.support import assert_same, backend, launches, randn
-from tests.frontend.support import fx, jit
+from tests.frontend.support import WAYS, jit
 from thunder_fuser import fusions, why_unfused
 from thunder_fuser.program.products import has_few_rows
 
-WAYS = {"jit": jit, "fx": fx, "backend": backend, "dynamic": lambda fn: backend(fn, dynamic=True)}
 FLOAT8 = torch.float8_e4m3fn
 
 pytestmark = pytest.mark.usefixtures("eager_for_inductor")

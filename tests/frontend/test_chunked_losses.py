@@ -18,9 +18,8 @@ from thunder_fuser.runtime.errors import FusionError
 from thunder_fuser.scheduling.arguments import ArgumentLayout
 
 from . import chunked_losses as losses
-from .support import copies, error, fake, fx, jit, observe, randn, saved, traced, work
+from .support import WAYS, copies, error, fake, fx, jit, observe, randn, saved, traced, work
 
-WAYS = {"jit": jit, "fx": fx, "backend": backend, "dynamic": lambda fn: backend(fn, dynamic=True)}
 CUT_BY_THUNDERFX = (losses.log_softmax_and_nll, losses.clipped_gradient)  # Their logits pass between two pieces.
 WIDTH, CLASSES = 16, 200
 slow = pytest.mark.slow

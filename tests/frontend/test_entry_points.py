@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from tests.frontend.support import error, fake, jit, randn, traced
 from thunder_fuser import fuser_ex, fusions
 
+pytestmark = pytest.mark.usefixtures("fresh_dynamo")
 WAYS_IN = {
     "jit": jit,
     "by name": lambda model: thunder.jit(model, executors=["thunder_fuser"]),
@@ -31,11 +32,6 @@ class Block(nn.Module):
 
     def forward(self, x):
         return x + (checkpoint(self.layers, x, use_reentrant=False) if self.checkpointed else self.layers(x))
-
-
-@pytest.fixture(autouse=True)
-def fresh_dynamo():
-    torch._dynamo.reset()
 
 
 def step(call, model, x):

@@ -4,11 +4,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.backend.support import assert_same, backend, launches, randn
-from tests.frontend.support import jit
+from tests.backend.support import assert_same, launches, randn
+from tests.frontend.support import WAYS, jit
 from thunder_fuser import fusions
-
-WAYS = {"jit": jit, "backend": backend, "dynamic": lambda fn: backend(fn, dynamic=True)}
 
 
 @pytest.fixture(params=["jit", "backend"])

@@ -14,6 +14,7 @@ from .support import jit, randn
 
 
 def python_calls(call, *args):
+    """The file of each Python function that runs in one call, once it is warm."""
     for _ in range(4):
         call(*args)
     files = []
@@ -23,14 +24,6 @@ def python_calls(call, *args):
     finally:
         sys.setprofile(None)
     return files
-
-
-def assert_hits_are_quick(device):
-    assert not any("contextlib" in file for file in python_calls(jit(torch.sin), randn(device, 4, grad=False)))
-
-
-def assert_takes_the_shortcut(device):
-    assert not any("langctxs" in file for file in python_calls(jit(torch.sin), randn(device, 4, grad=False)))
 
 
 def test_repeated_calls_see_what_changes_between_them(device, capsys):
@@ -57,10 +50,6 @@ def test_repeated_calls_see_what_changes_between_them(device, capsys):
         jitted(forward_ad.make_dual(x, x.detach()))
     with torch.no_grad():
         assert not jitted(x).requires_grad and not torch.is_grad_enabled()
-
-
-def assert_launches_whole(device):
-    assert "<thunder_fuser whole launcher>" in python_calls(jit(torch.sin), randn(device, 4, grad=False))
 
 
 def with_default_dtype(call):

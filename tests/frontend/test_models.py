@@ -6,12 +6,11 @@ from pathlib import Path
 
 import pytest
 import torch
-from thunder.dynamo import thunderfx
 from thunder.tests import llama2_model, nanogpt_model
 
 from tests.frontend.support import error, fx, jit
 from tests.frontend.test_examples import example
-from thunder_fuser import fuser_ex, fusions, why_unfused
+from thunder_fuser import fusions, why_unfused
 
 TINY = {"layers": 1, "width": 32, "heads": 2, "vocabulary": 50, "batch": (2, 8)}
 REAL = {"layers": 2, "width": 768, "heads": 12, "vocabulary": 50257, "batch": (4, 512)}
@@ -147,7 +146,7 @@ QUICK_MODELS = ("llama", "gpt2")  # One for each kind of norm.
 def test_hugging_face_in_bfloat16_is_as_close_to_float32_as_eager(name, large, device):
     torch._dynamo.reset()
     model, batch = hugging_face(name, large)
-    compiled = assert_as_close_to_float32_as_eager(model, batch, device, lambda m: thunderfx(m, executors=[fuser_ex]))
+    compiled = assert_as_close_to_float32_as_eager(model, batch, device, fx)
     assert len(fusions(compiled)) > 8
     assert not any(info.split_reasons for info in compiled._backend.subgraph_infos)
 

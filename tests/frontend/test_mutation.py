@@ -5,10 +5,9 @@ import pytest
 import thunder
 import torch
 import torch.nn.functional as F
-from thunder.dynamo import thunderfx
 
 from tests.frontend.support import assert_matches_eager, copies, fx, jit, launches, observe, randn, work
-from thunder_fuser import fuser_ex, fusions
+from thunder_fuser import fusions
 
 
 def view_made_before_the_write(x, y):
@@ -122,7 +121,7 @@ def test_a_write_stays_after_a_read_under_thunderfx(device):
         return read
 
     args = randn(device, 4, 4, grad=False), randn(device, 4, 4, grad=False)
-    assert_matches_eager(fn, *args, wrap=lambda fn: thunderfx(fn, executors=[fuser_ex]))
+    assert_matches_eager(fn, *args, wrap=fx)
 
 
 @pytest.mark.parametrize("second", [slice(4, 8), slice(2, 6), slice(0, 4)])
@@ -376,7 +375,7 @@ SAME_TENSOR = {
     "sum_to_size": lambda a: a.sum_to_size(a.shape),
     "positive": lambda a: torch.positive(a),
 }
-VIEWS = {
+OTHER_VIEWS = {
     "linalg.diagonal": lambda a: torch.linalg.diagonal(a),
     "second of broadcast_tensors": lambda a: torch.broadcast_tensors(a * 3, a)[1],
     "second of meshgrid": lambda a: torch.meshgrid(a[0, 0, 0, :1] * 3, a[0, 0, 1], indexing="ij")[1],
@@ -398,9 +397,9 @@ def written_through(same):
     return fn
 
 
-@pytest.mark.parametrize("name", SAME_TENSOR | VIEWS)
+@pytest.mark.parametrize("name", SAME_TENSOR | OTHER_VIEWS)
 def test_a_write_through_an_op_that_torch_runs_reaches_its_operand(name, device):
-    assert_matches_eager(written_through((SAME_TENSOR | VIEWS)[name]), randn(device, 1, 2, 4, 4, grad=False))
+    assert_matches_eager(written_through((SAME_TENSOR | OTHER_VIEWS)[name]), randn(device, 1, 2, 4, 4, grad=False))
 
 
 @pytest.mark.filterwarnings("error:Thunder does not differentiate")
@@ -449,10 +448,8 @@ def test_the_caller_differentiates_through_a_write_to_its_argument(name, kind, d
 
         return run
 
-    args, compiled = (
-        (randn(device, 3 if kind == "view" else 2, 2), randn(device, 2, 2)),
-        jit(WRITES_TO_AN_ARGUMENT[name]),
-    )
+    args = randn(device, 3 if kind == "view" else 2, 2), randn(device, 2, 2)
+    compiled = jit(WRITES_TO_AN_ARGUMENT[name])
     expected = observe(step(WRITES_TO_AN_ARGUMENT[name]), copies(args))
     torch.testing.assert_close(observe(step(compiled), copies(args)), expected)
     assert fusions(compiled)

@@ -12,6 +12,7 @@ import warnings
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import thunder
@@ -25,20 +26,21 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 import thunder_fuser
-from tests.frontend import test_host_time
-from tests.frontend.support import assert_matches_eager, attention_ops, fake, fx, jit, randn, traced
+from tests.frontend.support import assert_matches_eager, attention_ops, fake, fuel, fx, jit, randn, traced
 from tests.frontend.test_checkpoints import integers, squared_in_a_checkpoint
-from tests.frontend.test_python_state import PATCH_PROGRAMS
+from tests.frontend.test_host_time import python_calls
 from thunder_fuser import FusionError, fuser_ex, fusions, why_unfused
 from thunder_fuser.cli import main
+from thunder_fuser.frontends.thunder.execution.autograd import CompiledCall
 from thunder_fuser.frontends.thunder.execution.cuda_graphs import GraphedRegion
+from thunder_fuser.frontends.thunder.executor_list import assuming
 from thunder_fuser.frontends.thunder.patches import REGISTRY, fingerprints
 from thunder_fuser.frontends.thunder.patches.registry import Hook, Patch, Registry
 from thunder_fuser.triage import patches_page
 
 ROOT = Path(__file__).parents[2]
 PATCHES = {patch.name: patch for patch in REGISTRY.patches}
-PROGRAMS = dict(PATCH_PROGRAMS)  # By patch, one that raises unless that patch is in force.
+PROGRAMS = {}  # By patch, one that raises unless that patch is in force.
 
 pytestmark = pytest.mark.usefixtures("eager_for_inductor")
 
@@ -370,17 +372,93 @@ def many_traces(device):
 
 @needs_its_patch
 def whole_launcher(device):
-    test_host_time.assert_launches_whole(device)
+    assert "<thunder_fuser whole launcher>" in python_calls(jit(torch.sin), randn(device, 4, grad=False))
 
 
 @needs_its_patch
 def quick_hits(device):
-    test_host_time.assert_hits_are_quick(device)
+    assert not any("contextlib" in file for file in python_calls(jit(torch.sin), randn(device, 4, grad=False)))
 
 
 @needs_its_patch
 def repeated_calls(device):
-    test_host_time.assert_takes_the_shortcut(device)
+    assert not any("langctxs" in file for file in python_calls(jit(torch.sin), randn(device, 4, grad=False)))
+
+
+@needs_its_patch
+def python_state(device):
+    jitted, x = jit(lambda x, dtype: x.dtype == dtype), randn(device, 2)
+    assert [jitted(x, torch.float32), jitted(x, torch.float64)] == [True, False]
+
+
+@needs_its_patch
+def input_names(device):
+    class Scaled(torch.nn.Module):
+        def forward(self, scale):
+            return self.scale, scale
+
+    model = Scaled()
+    model.scale = torch.zeros(1, device=device)
+    assert [x.item() for x in jit(model)(scale=torch.ones(1, device=device))] == [0, 1]
+
+
+@needs_its_patch
+def live_members(device):
+    class Holding(torch.nn.Module):
+        def forward(self):
+            return self.weight.detach()
+
+    model = Holding()
+    model.weight = torch.nn.Parameter(torch.zeros(1, device=device))
+    jitted = jit(model)
+    jitted()
+    model.weight = torch.nn.Parameter(torch.ones(1, device=device))
+    assert jitted().item() == 1
+
+
+@needs_its_patch
+def written_inputs(device):
+    written = (x := randn(device, 2)) * 1
+    jit(lambda x: x.mul_(3))(written)
+    assert torch.autograd.grad(written.sum(), x)[0].tolist() == [3, 3]
+
+
+@needs_its_patch
+def fx_transforms(device):
+    """The split is asked alone, since without the patch a failed call would leave the transform in force."""
+    graph, functorch = torch.fx.Graph(), torch._C._functorch
+    x = graph.placeholder("x")
+    inside = [graph.call_function(functorch._grad_increment_nesting), graph.call_method("sin", (x,))]
+    inside.append(graph.call_function(functorch._grad_decrement_nesting))
+    graph.output(graph.call_method("cos", (x,)))
+    with assuming([fuser_ex]):
+        found = thunder.dynamo.splitter.get_nodes_in_unsupported_ctx_regions(torch.fx.GraphModule({}, graph))
+    assert found == set(inside)
+
+
+@needs_its_patch
+def fx_inner_backward(device):
+    def fn(x):
+        return torch.autograd.grad((x * 5).sum(), x)[0]
+
+    torch._C._dynamo.eval_frame.reset_code(CompiledCall.backward.__code__)  # An earlier split has marked it.
+    compiled = fx(fn)
+    # Without the patch, dynamo would take seconds over the call of a fusion. It does not see a GPU's own thread.
+    with fuel(0), torch.autograd.set_multithreading_enabled(False):
+        assert compiled(randn(device, 2)).tolist() == [5, 5]
+    seen = [code for reference in torch._dynamo.convert_frame.input_codes.seen if (code := reference())]
+    assert fn.__code__ in seen and CompiledCall.backward.__code__ not in seen
+
+
+@needs_its_patch
+def fx_assigned_data(device):
+    def fn(x, state):
+        state.data = state + x
+        return state * 2
+
+    # These tests put eager in Inductor's place, so this one asks which of the two got the piece.
+    with mock.patch.object(torch._inductor, "compile", side_effect=AssertionError("Inductor would lose the write")):
+        assert_matches_eager(fn, randn(device, 2, grad=False), randn(device, 2, grad=False), wrap=fx)
 
 
 def graphed_regions(fn, *args):
@@ -395,13 +473,11 @@ def cuda_graph_saved_values(device):
 
 @needs_its_patch
 def cuda_graph_writes(device):
-    (region,) = graphed_regions(lambda x, cache: (cache[1].add_(x) @ x).sin(), *(fake(*s, grad=False) for s in SHAPES))
+    args = fake(8, 8, grad=False), fake(2, 8, 8, grad=False)
+    (region,) = graphed_regions(lambda x, cache: (cache[1].add_(x) @ x).sin(), *args)
     runner = region._call_ctx[region.sym.name]
     assert isinstance(runner, GraphedRegion)
     assert [region.args[position].name for position in runner._written] == ["cache"]
-
-
-SHAPES = (8, 8), (2, 8, 8)
 
 
 @needs_its_patch

@@ -23,12 +23,9 @@ import torch
 from thunder.core.transform_common import Transform
 from torch import nn
 
-from tests.cases.test_cases import fuel
-from tests.frontend.support import assert_matches_eager, fx, jit, randn
-from thunder_fuser import fuser_ex, fusions
+from tests.frontend.support import jit, randn
+from thunder_fuser import fusions
 from thunder_fuser.frontends.thunder import advice
-from thunder_fuser.frontends.thunder.execution.autograd import CompiledCall
-from thunder_fuser.frontends.thunder.executor_list import assuming
 
 pytestmark = pytest.mark.usefixtures("eager_for_inductor")
 
@@ -36,7 +33,6 @@ BACKEND = 'torch.compile(fn, backend="thunder_fuser")'
 COUNT = itertools.count(1)
 GENERATOR = np.random.default_rng(0)
 VARIABLE = contextvars.ContextVar("variable", default=1)
-PATCH_PROGRAMS = {}  # By patch, one that raises unless that patch is in force. `test_patches.py` runs them.
 
 
 @contextmanager
@@ -374,88 +370,7 @@ def test_a_hugging_face_model_gets_no_warning_and_one_trace(name, device):
     assert found == [] and thunder.cache_misses(jitted) == 1 and fusions(jitted)
 
 
-# The fault of each patch.
-
-
-def needs_its_patch(name):
-    return lambda program: PATCH_PROGRAMS.setdefault(name, program)
-
-
-@needs_its_patch("python_state")
-def dtype_argument(device):
-    jitted, x = jit(lambda x, dtype: x.dtype == dtype), randn(device, 2)
-    assert [jitted(x, torch.float32), jitted(x, torch.float64)] == [True, False]
-
-
-@needs_its_patch("input_names")
-def keyword_like_an_attribute(device):
-    class Scaled(nn.Module):
-        def forward(self, scale):
-            return self.scale, scale
-
-    model = Scaled()
-    model.scale = torch.zeros(1, device=device)
-    assert [x.item() for x in jit(model)(scale=torch.ones(1, device=device))] == [0, 1]
-
-
-@needs_its_patch("live_members")
-def replaced_parameter(device):
-    class Holding(nn.Module):
-        def forward(self):
-            return self.weight.detach()
-
-    model = Holding()
-    model.weight = nn.Parameter(torch.zeros(1, device=device))
-    jitted = jit(model)
-    jitted()
-    model.weight = nn.Parameter(torch.ones(1, device=device))
-    assert jitted().item() == 1
-
-
-@needs_its_patch("written_inputs")
-def written_argument(device):
-    written = (x := randn(device, 2)) * 1
-    jit(lambda x: x.mul_(3))(written)
-    assert torch.autograd.grad(written.sum(), x)[0].tolist() == [3, 3]
-
-
-@needs_its_patch("fx_transforms")
-def transform_of_torch_func(device):
-    """The split is asked alone, since without the patch a failed call would leave the transform in force."""
-    graph, functorch = torch.fx.Graph(), torch._C._functorch
-    x = graph.placeholder("x")
-    inside = [graph.call_function(functorch._grad_increment_nesting), graph.call_method("sin", (x,))]
-    inside.append(graph.call_function(functorch._grad_decrement_nesting))
-    graph.output(graph.call_method("cos", (x,)))
-    with assuming([fuser_ex]):
-        assert thunder.dynamo.splitter.get_nodes_in_unsupported_ctx_regions(torch.fx.GraphModule({}, graph)) == {
-            *inside
-        }
-
-
-@needs_its_patch("fx_inner_backward")
-def backward_inside_the_function(device):
-    def fn(x):
-        return torch.autograd.grad((x * 5).sum(), x)[0]
-
-    torch._C._dynamo.eval_frame.reset_code(CompiledCall.backward.__code__)  # An earlier split has marked it.
-    compiled = fx(fn)
-    # Without the patch, dynamo would take seconds over the call of a fusion. It does not see a GPU's own thread.
-    with fuel(0), torch.autograd.set_multithreading_enabled(False):
-        assert compiled(randn(device, 2)).tolist() == [5, 5]
-    seen = [code for reference in torch._dynamo.convert_frame.input_codes.seen if (code := reference())]
-    assert fn.__code__ in seen and CompiledCall.backward.__code__ not in seen
-
-
-@needs_its_patch("fx_assigned_data")
-def assigned_data(device):
-    def fn(x, state):
-        state.data = state + x
-        return state * 2
-
-    # The tests of the patches put eager in Inductor's place, so this one asks which of the two got the piece.
-    with mock.patch.object(torch._inductor, "compile", side_effect=AssertionError("Inductor would lose the write")):
-        assert_matches_eager(fn, randn(device, 2, grad=False), randn(device, 2, grad=False), wrap=fx)
+# Identity.
 
 
 @pytest.mark.parametrize("is_same", [lambda a, b: id(a) == id(b), operator.is_], ids=["id", "is_"])

@@ -1,3 +1,5 @@
+"""Composites and corrected gradients under Thunder: their accuracy, their edge cases and their launches."""
+
 import math
 
 import pytest
