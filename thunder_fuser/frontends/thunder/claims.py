@@ -20,6 +20,7 @@ from .proxies import (
     dtype_of,
     has_float8,
     is_cpu_scalar,
+    is_inexact,
     shape_of,
     tensor_refusal,
     tensors,
@@ -56,8 +57,7 @@ def _has_two_diagonals(einsum: BoundSymbol) -> bool:
 
 
 def _scales_integers_by_float(addcmul: BoundSymbol) -> bool:
-    dtype = dtype_of(addcmul.output)
-    return isinstance(addcmul.kwargs.get("value"), float) and not (dtype.is_floating_point or dtype.is_complex)
+    return isinstance(addcmul.kwargs.get("value"), float) and not is_inexact(addcmul.output)
 
 
 # The symbols whose decomposition differs from eager's op, or is far slower. Torch runs them whole.
@@ -86,7 +86,10 @@ _MOVING = {lay_out.id, *(PrimIDs[name] for name in _MOVING_NAMES.split())}
 
 
 def is_decomposed_wrongly(bsym: BoundSymbol) -> bool:
-    """Autodiff would decompose it all the same. Our gradients keep `to`, `addmm` and attention whole."""
+    """Refusing such a symbol is not enough, since autodiff would decompose it all the same.
+
+    Our gradients keep `to`, `addmm` and attention whole, so those do not count.
+    """
     name = bsym.sym.name
     if name in ("to", "scaled_dot_product_attention") or bsym.sym.id == internals.DETACH or composite_for(bsym):
         return False

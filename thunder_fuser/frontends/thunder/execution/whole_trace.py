@@ -38,7 +38,7 @@ from ....runtime.torch_calls import call_as_traced
 from .. import internals
 from ..executor_list import NAME
 from ..operators import is_own_symbol
-from ..proxies import tensors
+from ..proxies import shape_of, tensors
 from . import attention
 from .convolution import convolution_gradients
 
@@ -146,10 +146,8 @@ class _Parts:
 
     @staticmethod
     def _defined(name: str, parameters: Iterable[str], lines: Iterable[str], names: dict[str, Any]) -> Any:
-        source, own = (
-            f"def {name}({listed(parameters)}):\n" + textwrap.indent("\n".join(lines), "    "),
-            dict[str, Any](),
-        )
+        source = f"def {name}({listed(parameters)}):\n" + textwrap.indent("\n".join(lines), "    ")
+        own: dict[str, Any] = {}
         exec(compile(source, "<thunder_fuser trace>", "exec"), names, own)
         return own[name]
 
@@ -168,6 +166,6 @@ def _kind_of(bsym: BoundSymbol) -> StepKind:
         return StepKind.PURE
     if internals.only_rearranges(bsym):
         return StepKind.VIEW
-    sizes = (size for x in tensors(bsym.flat_outs) for size in internals.recorded_shape(x))
+    sizes = (size for x in tensors(bsym.flat_outs) for size in shape_of(x))
     is_fixed = attention.is_attention(bsym) and all(type(size) is int for size in sizes)
     return StepKind.FIXED if is_fixed else StepKind.OPAQUE

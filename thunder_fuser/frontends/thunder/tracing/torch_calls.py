@@ -24,16 +24,17 @@ from thunder.core.trace import get_tracectx
 from torch import Tensor
 
 from ....program import Op, ProgramBuilder, Value
-from ...aten.functions.call import TensorType, TorchCall, Untraceable
+from ...aten.functions.call import TorchCall, Untraceable
+from ...aten.functions.examples import TensorType
 from ...aten.functions.inlining import Inlined, inlined
+from ...aten.values import Claims
 from .. import torch_symbols
 from ..aliases import viewed_by
 from ..claims import is_decomposed_wrongly
 from ..emitter import AS_PRIMS
-from ..gradient_flow import GradientFlow, is_inexact
+from ..gradient_flow import GradientFlow
 from ..packed_calls import Slot, filled, mapped
-from ..proxies import are_fusible, device_of, dtype_of, is_sparse, is_static, new_value, shape_of, tensors
-from ..torch_statements import current_claims
+from ..proxies import are_fusible, device_of, dtype_of, is_inexact, is_sparse, is_static, new_value, shape_of, tensors
 
 Function = Callable[..., Any]
 
@@ -47,7 +48,7 @@ _LITERALS = (bool, int, float, complex, str, type(None), type(...), torch.dtype,
 _LITERALS += (torch.memory_format, torch.Generator, type, range)  # type: ignore[assignment]
 
 _definitions: dict[Hashable, TorchCall] = {}  # A model's layers repeat their calls.
-_agreements: dict[Hashable, bool] = {}
+_agreements: dict[Hashable, bool] = {}  # Whether Thunder's form of such a call agrees with torch's.
 _draws = itertools.count(1)
 
 
@@ -55,11 +56,11 @@ class NoTensor(Untraceable):
     """The call only tells something of a tensor, such as whether it is contiguous."""
 
 
-class Site:
+class CallSite:
     """A call on proxies. Its operands are its tensors, and the numbers that are known only at run time."""
 
     def __init__(self, function: Function, args: Any, kwargs: Any) -> None:
-        self.function, self.name = function, name_of(function)
+        self.function, self.name = function, _name_of(function)
         self.operands: list[Proxy] = []
         self.is_plain = True  # Torch can be given each argument.
         self._data = data = get_compile_data()
@@ -188,16 +189,19 @@ class Site:
         if call.is_library_call:
             return True
         if call.bases:
-            is_view = call.is_always_view and isinstance(inlined(call, current_claims(), (), ()), Inlined)
+            is_view = call.is_always_view and isinstance(inlined(call, Claims.current(), (), ()), Inlined)
             return is_view or len(call.same_as) == len(call.outputs)
         wanted = tuple(at for at in torch_symbols.differentiable(call) if tracked[at]) if any(tracked) else ()
         used = tuple(at for at, linked in enumerate(call.sources) if linked) if wanted else ()
-        return isinstance(inlined(call, current_claims(), wanted, used), Inlined)
+        return isinstance(inlined(call, Claims.current(), wanted, used), Inlined)
 
 
-def name_of(function: Function) -> str:
-    owner = getattr(function, "__self__", None) if function.__name__ == "__get__" else function  # Of a property.
-    return re.sub(r"\W", "_", owner.__name__).strip("_") + "_" * bool(re.search("[^_]_$", owner.__name__))  # type: ignore[union-attr]
+def _name_of(function: Any) -> str:
+    """An identifier without the underscores of a special method. An in-place op keeps its last one."""
+    is_property = function.__name__ == "__get__"
+    name = (function.__self__ if is_property else function).__name__
+    plain = re.sub(r"\W", "_", name).strip("_")
+    return f"{plain}_" if re.search("[^_]_$", name) else plain
 
 
 def itself(a: TensorProxy) -> TensorProxy:
@@ -243,7 +247,7 @@ def _without_grad(data: Any, is_off: bool) -> Iterator[None]:
 
 def _as_views(call: TorchCall, operands: Sequence[Proxy]) -> list[TensorProxy] | None:
     """With Thunder's own prims for views, which its handling of writes knows. None if they cannot say it."""
-    if not call.is_always_view or not isinstance(found := inlined(call, current_claims(), (), ()), Inlined):
+    if not call.is_always_view or not isinstance(found := inlined(call, Claims.current(), (), ()), Inlined):
         return None
     builder, values = ProgramBuilder(), list(map(new_value, operands))
     outputs, _ = found.translate(builder, values)
