@@ -39,6 +39,10 @@ class View:
     offset: int
 
 
+def base_of(tensor: Buffer | View) -> Buffer:
+    return tensor.base if isinstance(tensor, View) else tensor
+
+
 @dataclass(frozen=True)
 class ByAddress:
     """A kernel parameter: the address of the buffer's first element."""
@@ -147,9 +151,26 @@ class AtenSegment(_MovesBytes):
 
     scheduler: ClassVar[str] = "aten"
     cuda_source: ClassVar[None] = None
+    launches: ClassVar[tuple[Launch, ...]] = ()
 
 
 Segment = KernelSegment | AtenSegment
+
+
+def made_by(segment: Segment) -> list[Buffer]:
+    steps = segment.steps if isinstance(segment, AtenSegment) else ()
+    return [*segment.allocations, *(step.result for step in steps if not isinstance(step, CopyBack))]
+
+
+def tensors_of(segment: Segment) -> list[Buffer]:
+    """The buffers whose memory a segment makes or uses, each once."""
+    used = made_by(segment)
+    if isinstance(segment, AtenSegment):
+        for step in segment.steps:
+            used += (step.target, step.source) if isinstance(step, CopyBack) else map(base_of, step.operands)
+    else:
+        used += [p.buffer for launch in segment.launches for p in launch.parameters if isinstance(p, ByAddress)]
+    return list(dict.fromkeys(used))
 
 
 @dataclass(frozen=True, eq=False)
@@ -159,6 +180,14 @@ class KernelPlan:
     arguments: tuple[Buffer, ...]
     segments: tuple[Segment, ...]
     outputs: tuple[Buffer | View, ...]
+
+    def last_uses(self) -> dict[Buffer, Segment]:
+        """For each buffer whose memory a segment makes or uses, the last such segment."""
+        return {buffer: segment for segment in self.segments for buffer in tensors_of(segment)}
+
+    def needed_as_tensors(self) -> set[Buffer]:
+        """The buffers that have to lie in memory. A scalar argument that is not among them can stay a number."""
+        return {*self.last_uses(), *map(base_of, self.outputs)}
 
     def at(self, values: Mapping[str, int]) -> KernelPlan:
         """A plan for a range of sizes, with these values for its symbols. The kernels stay the same."""

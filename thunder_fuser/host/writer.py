@@ -16,15 +16,14 @@ Only a call or the caller needs a tensor. A kernel takes an address, so its view
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..codegen import kernel_plan
-from ..codegen.kernel_plan import ByAddress, ByValue, KernelSegment, Parameter
+from ..codegen.kernel_plan import ByAddress, ByValue, Parameter
 from ..runtime import torch_calls
 from ..runtime.errors import FusionError
 from ..runtime.flight import recorder
@@ -192,7 +191,7 @@ class _Writer:
                 if isinstance(memory, Memory) and memory not in self._offsets:
                     metadata = f"{memory.shape}, {memory.strides}, {self._constant(memory.dtype)}"
                     self._add(f"{self._define(memory)} = allocate({metadata})")
-            for launch, kernel in zip(_launches_of(segment), kernels, strict=True):
+            for launch, kernel in zip(segment.launches, kernels, strict=True):
                 values = [self._parameter(parameter, launched) for parameter in varying_parameters(launch)]
                 self._add(f"{self._constant(kernel)}(stream, {listed(values)})")
         for position in fusion.noted:  # The repro of a failed launch reads them.
@@ -203,10 +202,6 @@ class _Writer:
         if isinstance(parameter, ByAddress):
             return self._address(launched.buffers[parameter.buffer])
         return f"value_{parameter.buffer.name}" if isinstance(parameter, ByValue) else self._constant(parameter.value)
-
-
-def _launches_of(segment: kernel_plan.Segment) -> Sequence[kernel_plan.Launch]:
-    return segment.launches if isinstance(segment, KernelSegment) else ()
 
 
 def _memories_relied_on(record: Record) -> set[Memory | None]:

@@ -10,14 +10,13 @@ from typing import Any
 
 import torch
 
-from ..codegen.kernel_plan import Buffer, Constant, KernelPlan, KernelSegment, Parameter, Segment
+from ..codegen.kernel_plan import Buffer, Constant, KernelPlan, KernelSegment, Parameter, Segment, tensors_of
 from ..debug_options import Options
 from ..scheduling.settings import Override
 from ..scheduling.target import Target
 from . import devices, disk_cache, kernels, prelude, torch_calls
 from .cuda import nvrtc
 from .errors import FusionError
-from .launcher import tensors_of
 from .layouts import Layouts
 from .parameters import BoundKernel
 from .timing import Bench

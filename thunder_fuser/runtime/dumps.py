@@ -75,7 +75,6 @@ def format_launches(kernel_plan: KernelPlan) -> str:
         f"segment {position}: {launch.kernel} grid={launch.grid} block={launch.block} cluster={launch.cluster} "
         f"shared_bytes={launch.shared_bytes}"
         for position, segment in enumerate(kernel_plan.segments)
-        if isinstance(segment, KernelSegment)
         for launch in segment.launches
     ]
     return "\n".join(lines) or "no launches"

@@ -24,7 +24,6 @@ from torch import Tensor
 from ..codegen.kernel_plan import (
     AtenSegment,
     Buffer,
-    ByAddress,
     ByValue,
     Constant,
     CopyBack,
@@ -32,6 +31,9 @@ from ..codegen.kernel_plan import (
     Parameter,
     Segment,
     View,
+    base_of,
+    made_by,
+    tensors_of,
 )
 from ..indexing.sizes import is_static
 from ..indexing.strides import may_overlap_itself, overlapping, overlapping_runs
@@ -77,13 +79,12 @@ def compile_launcher(
     writer.add(f"if begin: mark = begin({listed(numbers[:NUMBERS])})")
     if updated:
         writer.add(f"increment_version(({listed(_tensor(kernel_plan.arguments[position]) for position in updated)}))")
-    needed_as_tensors = {_base(output) for output in kernel_plan.outputs}
-    needed_as_tensors.update(buffer for segment in kernel_plan.segments for buffer in tensors_of(segment))
+    needed_as_tensors = kernel_plan.needed_as_tensors()
     for buffer, layout in zip(kernel_plan.arguments, argument_layouts, strict=True):
         if layout is None and buffer in needed_as_tensors:
             writer.add(f"{_tensor(buffer)} = scalar_tensor({_value(buffer)}, {writer.dtype(buffer)}, device)")
-    last_use = {buffer: segment for segment in kernel_plan.segments for buffer in tensors_of(segment)}
-    kept = {*kernel_plan.arguments, *map(_base, kernel_plan.outputs)}
+    last_use = kernel_plan.last_uses()
+    kept = {*kernel_plan.arguments, *map(base_of, kernel_plan.outputs)}
     for position, (segment, launches) in enumerate(zip(kernel_plan.segments, kernels, strict=True)):
         first_line = len(writer.lines)
         writer.segment(segment, launches)
@@ -112,29 +113,12 @@ def build_segment_launcher(
     for buffer in tensors_of(segment):
         if buffer not in made:
             writer.add(f"{_tensor(buffer)} = args[0][{writer.constant(buffer)}]")
-    if not isinstance(segment, AtenSegment):
-        for buffer in {p.buffer for launch in segment.launches for p in launch.parameters if isinstance(p, ByValue)}:
-            writer.add(f"{_value(buffer)} = args[1][{writer.constant(buffer)}]")
+    for buffer in {p.buffer for launch in segment.launches for p in launch.parameters if isinstance(p, ByValue)}:
+        writer.add(f"{_value(buffer)} = args[1][{writer.constant(buffer)}]")
     writer.enter_device()
     writer.segment(segment, kernels)
     writer.add(f"return {{{listed(f'{writer.constant(buffer)}: {_tensor(buffer)}' for buffer in made)}}}")
     return writer.compile()("", None)
-
-
-def made_by(segment: Segment) -> list[Buffer]:
-    steps = segment.steps if isinstance(segment, AtenSegment) else ()
-    return [*segment.allocations, *(step.result for step in steps if not isinstance(step, CopyBack))]
-
-
-def tensors_of(segment: Segment) -> list[Buffer]:
-    """The buffers whose memory a segment makes or uses, each once."""
-    used = made_by(segment)
-    if isinstance(segment, AtenSegment):
-        for step in segment.steps:
-            used += (step.target, step.source) if isinstance(step, CopyBack) else map(_base, step.operands)
-    else:
-        used += [p.buffer for launch in segment.launches for p in launch.parameters if isinstance(p, ByAddress)]
-    return list(dict.fromkeys(used))
 
 
 class _Writer:
@@ -263,7 +247,7 @@ class _Writer:
         return f"{self._formulas.text(buffer.shape)}, {self._formulas.text(buffer.strides)}, {self.dtype(buffer)}"
 
     def report_phases(self, segment: Segment, label: str) -> None:
-        for launch in () if isinstance(segment, AtenSegment) else segment.launches:
+        for launch in segment.launches:
             if counts := listed([_tensor(phases.buffer) for phases in launch.phases]):
                 self.add(f"report_phases(name + {self.constant(label)}, {self.constant(launch)}, {counts})")
 
@@ -348,10 +332,6 @@ def _tensor(buffer: Buffer) -> str:
 
 def _value(buffer: Buffer) -> str:
     return f"value_{buffer.name}"
-
-
-def _base(operand: Buffer | View) -> Buffer:
-    return operand.base if isinstance(operand, View) else operand
 
 
 def _or_refuse(checks: Sequence[str]) -> list[str]:

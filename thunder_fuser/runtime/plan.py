@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from ..codegen.kernel_plan import AtenSegment, KernelPlan, View
+from ..codegen.kernel_plan import AtenSegment, KernelPlan
 from ..debug_options import Options
 from ..ir.graph import Graph, Node
 from ..ir.printer import format_graph
@@ -21,7 +21,7 @@ from . import kernels, timing, torch_calls
 from .cuda import driver
 from .errors import FusionError
 from .flight.sites import recorded_scalars
-from .launcher import compile_launcher, tensors_of
+from .launcher import compile_launcher
 from .layouts import Layouts, argument_layouts, updated_positions
 from .unwrapping import plain_arguments
 
@@ -124,9 +124,8 @@ class Plan:
         """Whether it calls no library, and makes no tensor of a scalar."""
         plan = self.kernel_plan
         scalars = {buffer for buffer, layout in zip(plan.arguments, self.layouts, strict=True) if layout is None}
-        returned = [output.base if isinstance(output, View) else output for output in plan.outputs]
         calls_library = any(isinstance(segment, AtenSegment) and segment.steps for segment in plan.segments)
-        return not calls_library and scalars.isdisjoint([*returned, *(x for s in plan.segments for x in tensors_of(s))])
+        return not calls_library and scalars.isdisjoint(plan.needed_as_tensors())
 
     def time_segments(self, args: Sequence[Any]) -> list[timing.SegmentTime]:
         """Times each segment by itself. No argument is changed."""

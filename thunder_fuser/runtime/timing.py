@@ -10,10 +10,10 @@ from typing import Any
 
 import torch
 
-from ..codegen.kernel_plan import AtenSegment, Buffer, ByAddress, CopyBack, KernelPlan, Segment
+from ..codegen.kernel_plan import AtenSegment, Buffer, ByAddress, CopyBack, KernelPlan, Segment, tensors_of
 from ..indexing.strides import span
 from . import torch_calls
-from .launcher import build_segment_launcher, tensors_of
+from .launcher import build_segment_launcher
 from .layouts import Layouts, scalar_value
 from .parameters import BoundKernel
 from .unwrapping import copy_in_same_layout
@@ -42,7 +42,7 @@ class Bench:
         device: torch.device,
     ) -> None:
         self._device = device
-        self._last_use = {buffer: segment for segment in kernel_plan.segments for buffer in tensors_of(segment)}
+        self._last_use = kernel_plan.last_uses()
         self._tensors: dict[Buffer, torch.Tensor] = {}
         self._numbers: dict[Buffer, Any] = {}
         for position, (buffer, layout, arg) in enumerate(zip(kernel_plan.arguments, layouts, args, strict=True)):

@@ -17,7 +17,7 @@ def explain(repro: Repro) -> None:
         raise UsageError(f"the recorded schedule does not fit ({error}); delete the line `overrides=`") from None
     display.say(f"Scheduled for {inert(repro.target.name)} (sm_{repro.target.arch}, {repro.target.sms} SMs)", "bold")
     rows = [
-        (str(position), segment.scheduler, str(_launch_count(segment)), f"{segment.bytes_moved:,}")
+        (str(position), segment.scheduler, str(len(segment.launches)), f"{segment.bytes_moved:,}")
         for position, segment in enumerate(segments)
     ]
     total = ("all", "", str(sum(int(row[2]) for row in rows)), f"{sum(s.bytes_moved for s in segments):,}")
@@ -25,10 +25,6 @@ def explain(repro: Repro) -> None:
     for position, segment in enumerate(segments):
         display.heading(f"Segment {position}: {segment.scheduler}")
         _show(segment)
-
-
-def _launch_count(segment: Segment) -> int:
-    return 0 if isinstance(segment, AtenSegment) else len(segment.launches)
 
 
 def _show(segment: Segment) -> None:
