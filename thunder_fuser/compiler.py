@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -41,7 +41,7 @@ from .scheduling.schedules import (
 from .scheduling.segments.ordering import order
 from .scheduling.segments.packing import needs_table
 from .scheduling.segments.segmenter import Group, segment, total_cost
-from .scheduling.settings import BLOCKS_PER_SM, Override, Settings
+from .scheduling.settings import BLOCKS_PER_SM, Override, Overrides, Settings
 from .scheduling.target import Target
 from .scheduling.variants import better_orders
 
@@ -106,9 +106,7 @@ def _analyses(launches: list[list[Group]]) -> list[Analysis]:
     return [group.scheduled.analysis for groups in launches for group in groups if group.scheduled]
 
 
-def _plan(
-    problem: Problem, launches: list[list[Group]], overrides: Mapping[int, Override], target: Target
-) -> KernelPlan:
+def _plan(problem: Problem, launches: list[list[Group]], overrides: Overrides, target: Target) -> KernelPlan:
     analyses = _analyses(launches)
     in_place = {update: argument for analysis in analyses for update, argument in analysis.in_place.items()}
     memory = Memory(_buffers(problem, analyses, in_place))

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
 
 from ..ir import Graph
-from ..scheduling.settings import Override
+from ..scheduling.settings import Overrides
 from ..scheduling.target import Target
 from .arguments import Argument
 
@@ -25,7 +25,7 @@ class CallSpec:
     device: str = "cuda"  # It is "cpu" for a call that ran in the emulator.
     enable: Sequence[str] = ()
     disable: Sequence[str] = ()
-    overrides: Mapping[int, Override] = field(default_factory=dict)
+    overrides: Overrides = field(default_factory=dict)
     saved_inputs: Path | None = None
     check_nans: bool = False  # A NaN in the results is a failure, even if the reference has it too.
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import errno
 import os
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -22,7 +22,7 @@ from ..runtime.executable import Executable
 from ..runtime.layouts import Layouts, argument_layouts
 from ..runtime.torch_calls import is_capturing, wait_for
 from ..runtime.unwrapping import plain_arguments
-from ..scheduling.settings import Override
+from ..scheduling.settings import Overrides
 from .arguments import Argument, describe_all
 from .call_record import CallRecorder
 from .nan_check import NanError, checked
@@ -46,7 +46,7 @@ class DebugCaller:
         self._executable, self._writer, self._recorder = executable, writer, recorder
         self._graph, self._device = writer.graph, writer.device
         # A repro is printed before planning, so it states the overrides that the previous such call ended up with.
-        self._known_overrides: dict[tuple[Layouts, Options], Mapping[int, Override]] = {}
+        self._known_overrides: dict[tuple[Layouts, Options], Overrides] = {}
 
     def call(self, args: Sequence[Any], debug: Any) -> list[Tensor]:
         """Prints or saves the repro first, since the process may not survive the call."""
@@ -117,7 +117,7 @@ class DebugCaller:
         args: Sequence[Any],
         described: Sequence[Argument],
         options: Options,
-        overrides: Mapping[int, Override],
+        overrides: Overrides,
         debug: Any,
     ) -> str:
         self._recorder.last = script = self._writer.script(described, options, overrides)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ from ..ir import Graph
 from ..program.sources import Line
 from ..runtime import devices
 from ..runtime.errors import FusionError
-from ..scheduling.settings import Override
+from ..scheduling.settings import Overrides
 from ..scheduling.target import H100, Target
 from .arguments import Argument, describe_all
 from .call_data import TitledCall, encode
@@ -40,14 +40,12 @@ class ReproWriter:
     backward: bool
     source_lines: Sequence[Line]
 
-    def script(
-        self, args: Sequence[Argument], options: Options, overrides: Mapping[int, Override], **settings: Any
-    ) -> str:
+    def script(self, args: Sequence[Argument], options: Options, overrides: Overrides, **settings: Any) -> str:
         """`settings` are more fields of the `CallSpec`."""
         titled = self._titled(args, options, overrides, **settings)
         return render(titled.call, titled.title, titled.comments)
 
-    def description(self, args: Sequence[Any], options: Options, overrides: Mapping[int, Override]) -> bytes:
+    def description(self, args: Sequence[Any], options: Options, overrides: Overrides) -> bytes:
         """The same as data, for the flight record. It takes the arguments themselves, and reads no tensor."""
         return encode(self._titled(describe_all(self.graph, args, read=False), options, overrides))
 
@@ -55,9 +53,7 @@ class ReproWriter:
     def subject(self) -> str:
         return f"{self.name}, {'backward' if self.backward else 'forward'}"
 
-    def _titled(
-        self, args: Sequence[Argument], options: Options, overrides: Mapping[int, Override], **settings: Any
-    ) -> TitledCall:
+    def _titled(self, args: Sequence[Argument], options: Options, overrides: Overrides, **settings: Any) -> TitledCall:
         call = CallSpec(
             self.graph,
             args=args,

@@ -5,14 +5,14 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import json
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 
 from ..codegen.kernel_plan import Buffer, Constant, KernelPlan, KernelSegment, Parameter, Segment, tensors_of
 from ..debug_options import Options
-from ..scheduling.settings import Override
+from ..scheduling.settings import Override, Overrides
 from ..scheduling.target import Target
 from . import devices, disk_cache, kernels, prelude, torch_calls
 from .cuda import nvrtc
@@ -21,7 +21,6 @@ from .layouts import Layouts
 from .parameters import BoundKernel
 from .timing import Bench
 
-Overrides = Mapping[int, Override]
 MAX_CANDIDATES = 8  # This many schedules are timed for each segment, besides its default.
 _CLEAR_WIN = 0.98  # A candidate must beat this share of the default's time, since a smaller gain may be noise.
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
@@ -15,7 +15,7 @@ from torch import Tensor
 from ..debug_options import Options, current
 from ..ir.graph import Graph
 from ..ir.printer import format_graph
-from ..scheduling.settings import Override
+from ..scheduling.settings import Overrides
 from ..scheduling.target import Target
 from . import activity, devices, dumps, guesses, kernels, plan_cache, planner
 from .cuda import driver
@@ -48,7 +48,7 @@ class Executable:
         *,
         name: str = "fusion",
         target: Target | None = None,
-        overrides: Mapping[int, Override] | None = None,
+        overrides: Overrides | None = None,
         unfused: Sequence[str] = (),
         describe: Describe | None = None,
         look_ahead: LookAhead | None = None,

@@ -14,7 +14,7 @@ from ..codegen.kernel_plan import AtenSegment, KernelPlan
 from ..debug_options import Options
 from ..ir.graph import Graph, Node
 from ..ir.printer import format_graph
-from ..scheduling.settings import Override
+from ..scheduling.settings import Overrides
 from ..scheduling.size_ranges import SizeRange
 from ..scheduling.target import Target
 from . import kernels, timing, torch_calls
@@ -35,7 +35,7 @@ class PlanRequest:
     device: torch.device
     target: Target
     options: Options
-    overrides: Mapping[int, Override]  # The caller's. Spill remedies and autotuning leave these segments alone.
+    overrides: Overrides  # The caller's. Spill remedies and autotuning leave these segments alone.
 
     @property
     def autotunes(self) -> bool:
@@ -83,7 +83,7 @@ class Draft:
 
     kernel_plan: KernelPlan
     size_range: SizeRange | None  # That of the call which it was made for, with the guards that the compiler added.
-    overrides: Mapping[int, Override] | None = None  # It is None until spills and autotuning have been seen to.
+    overrides: Overrides | None = None  # It is None until spills and autotuning have been seen to.
 
 
 class Plan:
@@ -99,7 +99,7 @@ class Plan:
         self,
         request: PlanRequest,
         kernel_plan: KernelPlan,
-        overrides: Mapping[int, Override],
+        overrides: Overrides,
         instance_of: RangePlan | None = None,
     ) -> None:
         self.instance_of = instance_of
@@ -155,7 +155,7 @@ class RangePlan:
     """
 
     def __init__(
-        self, request: PlanRequest, size_range: SizeRange, kernel_plan: KernelPlan, overrides: Mapping[int, Override]
+        self, request: PlanRequest, size_range: SizeRange, kernel_plan: KernelPlan, overrides: Overrides
     ) -> None:
         self.request, self.size_range, self.options = request, size_range, request.options
         self.kernel_plan, self.overrides = kernel_plan, overrides

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
 from ..codegen.kernel_plan import KernelPlan, KernelSegment
-from ..scheduling.settings import Override
+from ..scheduling.settings import Overrides
 from ..scheduling.size_ranges import SizeRange
 from . import devices, disk_cache, fingerprint, serialization
 from .cuda import nvrtc
@@ -23,9 +23,7 @@ _MODULES = ("codegen.kernel_plan", "indexing.sizes", "runtime.plan", "scheduling
 _VOCABULARY = Vocabulary(tuple(f"{OURS}.{module}" for module in _MODULES))
 
 
-def load(
-    request: PlanRequest, compile_with: Callable[[SizeRange | None, Mapping[int, Override]], KernelPlan]
-) -> Draft | None:
+def load(request: PlanRequest, compile_with: Callable[[SizeRange | None, Overrides], KernelPlan]) -> Draft | None:
     """`compile_with` is called only if someone asks a segment for what is not stored."""
     with suppress(Unstorable):
         for _, draft in _slots(request):

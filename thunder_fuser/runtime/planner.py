@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 from ..codegen.kernel_plan import KernelPlan
 from ..compiler import compile_graph
 from ..debug_options import Options
-from ..scheduling.settings import Override, Settings
+from ..scheduling.settings import Overrides, Settings
 from ..scheduling.size_ranges import SizeRange
 from . import autotune, dumps, plan_store, spills
 from .errors import FusionError
@@ -44,14 +44,14 @@ def make_plan(request: PlanRequest, draft: Draft, args: Sequence[Any], name: str
     return plan
 
 
-def _best_overrides(request: PlanRequest, draft: Draft, args: Sequence[Any], name: str) -> Mapping[int, Override]:
+def _best_overrides(request: PlanRequest, draft: Draft, args: Sequence[Any], name: str) -> Overrides:
     device, target, options, fixed = request.device, request.target, request.options, request.overrides
     compile_with = partial(_compile, request, name, draft.size_range)
     remedies = spills.remedies(draft.kernel_plan, compile_with, fixed, device, target, options)
     overrides = {**remedies, **fixed}
     if request.autotunes:
 
-        def with_remedies(tried: Mapping[int, Override]) -> KernelPlan:
+        def with_remedies(tried: Overrides) -> KernelPlan:
             return _for_this_call(request, compile_with({**remedies, **tried}))
 
         updated = updated_positions(request.graph)
@@ -59,9 +59,7 @@ def _best_overrides(request: PlanRequest, draft: Draft, args: Sequence[Any], nam
     return overrides
 
 
-def _compile(
-    request: PlanRequest, name: str, size_range: SizeRange | None, overrides: Mapping[int, Override]
-) -> KernelPlan:
+def _compile(request: PlanRequest, name: str, size_range: SizeRange | None, overrides: Overrides) -> KernelPlan:
     graph, layouts = (
         (size_range.symbolic_graph(), size_range.layouts) if size_range else (request.graph, request.layouts)
     )
@@ -77,7 +75,7 @@ def _for_this_call(request: PlanRequest, kernel_plan: KernelPlan) -> KernelPlan:
     return kernel_plan.at(request.values) if request.size_range else kernel_plan
 
 
-def settings_of(options: Options, overrides: Mapping[int, Override]) -> Settings:
+def settings_of(options: Options, overrides: Overrides) -> Settings:
     """The part of the options that the compiler sees."""
     disabled = options.disable
     return Settings(

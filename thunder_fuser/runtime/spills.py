@@ -8,7 +8,7 @@ The schedulers only estimate registers, and without a launch bound ptxas may spi
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -16,7 +16,7 @@ from ..codegen.kernel_plan import KernelPlan, KernelSegment
 from ..debug_options import Options
 from ..scheduling.schedulers.registers import with_more_registers
 from ..scheduling.schedulers.resident import blocks_that_fit
-from ..scheduling.settings import Override
+from ..scheduling.settings import Override, Overrides
 from ..scheduling.target import Target
 from ..scheduling.tuning import TUNINGS
 from . import devices, kernels
@@ -26,7 +26,7 @@ from .errors import FusionError
 _MAX_STEPS = 3  # Each costs a compilation, and some of the SM's threads.
 _SMALL_SPILL_BYTES = 64  # On an H200, such a spill costs less than losing half of an SM's threads does.
 
-CompileWith = Callable[[Mapping[int, Override]], KernelPlan]
+CompileWith = Callable[[Overrides], KernelPlan]
 # Gives what ptxas reports for the main kernel of each segment.
 Report = Callable[[Sequence[KernelSegment]], Sequence[RegisterUsage]]
 
@@ -34,7 +34,7 @@ Report = Callable[[Sequence[KernelSegment]], Sequence[RegisterUsage]]
 def remedies(
     plan: KernelPlan,
     compile_with: CompileWith,
-    fixed: Mapping[int, Override],
+    fixed: Overrides,
     device: torch.device,
     target: Target,
     options: Options,
@@ -52,7 +52,7 @@ def remedies(
 
 
 def remedies_by_report(
-    plan: KernelPlan, compile_with: CompileWith, fixed: Mapping[int, Override], target: Target, report: Report
+    plan: KernelPlan, compile_with: CompileWith, fixed: Overrides, target: Target, report: Report
 ) -> dict[int, Override]:
     """An override for each segment that spills, is not in `fixed`, and stops spilling with more registers."""
     segments = {

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 
 # Values that replace fields of a schedule, by the fields' names.
 Override = Mapping[str, int | bool | str]
+# The override of each segment that has one, by the segment's position in the plan.
+Overrides = Mapping[int, Override]
 # A key that any override may have beside its schedule's fields: the second argument of `__launch_bounds__`.
 BLOCKS_PER_SM = "blocks_per_sm"
 
@@ -23,5 +25,4 @@ class Settings:
     atomics: bool = True
     overlapping_launches: bool = True
     kernel_profile: bool = False
-    # The override of each segment that has one, by the segment's position in the plan.
-    overrides: Mapping[int, Override] = field(default_factory=dict)
+    overrides: Overrides = field(default_factory=dict)

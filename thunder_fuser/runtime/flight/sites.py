@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
 from typing import Any
 
 from ...debug_options import Options
 from ...ir import Graph
-from ...scheduling.settings import Override
+from ...scheduling.settings import Overrides
 from ..layouts import Layouts
 from . import recorder
 from .layout import NUMBERS, Stage
 
-Overrides = Mapping[int, Override]
 # From a call's arguments, options and overrides to its description, whose form is the business of `diagnostics`.
 Describe = Callable[[Sequence[Any], Options, Overrides], bytes]
 
