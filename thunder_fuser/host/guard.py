@@ -10,13 +10,13 @@ from typing import Any
 from torch import Tensor
 
 from ..indexing.strides import overlapping
+from ..runtime.layouts import LOWEST_USUAL_ADDRESS
 from ..runtime.torch_calls import TensorMatcher
 from ..scheduling.arguments import VECTOR_BYTES
 from .record import Memory, Record, is_plain, memory_of
 
 Addresses = tuple[int, ...]
 
-_LOWEST_USUAL_ADDRESS = 2**40  # Once storage is freed, a tensor's address is just its offset.
 _REMEMBERED_ADDRESSES = 16
 _misalignment = partial(and_, VECTOR_BYTES - 1)
 
@@ -75,7 +75,7 @@ class Guard:
         """The caching allocator gives a loop the same few addresses, so those that pass are remembered."""
         if tuple(map(_misalignment, addresses)) != self._misalignments or self._has_overlap(addresses):
             return False
-        if min(addresses) < _LOWEST_USUAL_ADDRESS and not all(map(is_plain, tensors)):
+        if min(addresses) < LOWEST_USUAL_ADDRESS and not all(map(is_plain, tensors)):
             return False
         if len(self._checked) >= _REMEMBERED_ADDRESSES:
             self._checked.clear()

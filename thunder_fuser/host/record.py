@@ -19,8 +19,8 @@ from ..codegen.kernel_plan import Buffer, View
 from ..fusion import Fusion, Inlined
 from ..indexing.strides import may_overlap_itself, span
 from ..ir.graph import Shape
+from ..runtime.layouts import misalignment_of
 from ..runtime.unwrapping import PLAIN_TYPES
-from ..scheduling.arguments import VECTOR_BYTES
 from .listing import Listing, Name, Step, StepKind
 
 
@@ -207,8 +207,7 @@ def _can_be_copied(result: Any) -> bool:
 def _described(value: Any, origin: Origin) -> Memory | Variable:
     if not is_plain(value):
         return Variable()
-    misalignment = value.data_ptr() % VECTOR_BYTES if value.numel() else 0
-    return Memory(origin, tuple(value.shape), value.stride(), value.dtype, value.device, misalignment)
+    return Memory(origin, tuple(value.shape), value.stride(), value.dtype, value.device, misalignment_of(value))
 
 
 def _whereabouts(args: Sequence[Any]) -> list[Any]:

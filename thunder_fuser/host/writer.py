@@ -12,6 +12,9 @@ def launch(args, addresses):
     return [x3]
 
 Only a call or the caller needs a tensor. A kernel takes an address, so its views and small temporaries never get one.
+
+Unlike the launcher of one plan in `runtime/launcher.py`, it has fixed sizes and never refuses a call: `guard.py` has
+checked the inputs before it runs.
 """
 
 from __future__ import annotations
@@ -26,9 +29,8 @@ from torch import Tensor
 from ..codegen.kernel_plan import ByAddress, ByValue, Parameter
 from ..runtime import torch_calls
 from ..runtime.errors import FusionError
-from ..runtime.flight import recorder
 from ..runtime.flight.sites import recorded_scalars
-from ..runtime.launcher import listed
+from ..runtime.launcher_source import Namespace, listed, stream_line, value_name
 from ..runtime.layouts import scalar_value
 from ..runtime.parameters import varying_parameters
 from ..runtime.unwrapping import plain_arguments
@@ -57,18 +59,14 @@ class _Writer:
     def __init__(self, record: Record, guard: Guard) -> None:
         assert record.device is not None
         self._record, self._device = record, record.device
-        self._names: dict[str, Any] = {
-            "FusionError": FusionError,
-            "Tensor": Tensor,
-            "allocate": torch_calls.allocator(self._device),
-            "by_value": _by_value,
-            "conformed": _conformed,
-            "current_stream": torch_calls.stream_getter(),
-            "device": self._device,
-            "finish": recorder.finish,
-            "increment_version": torch_calls.version_bumper(),
-            "reinterpret": torch_calls.reinterpreter(),
-        }
+        self._names = Namespace(
+            self._device,
+            FusionError=FusionError,
+            Tensor=Tensor,
+            by_value=_by_value,
+            conformed=_conformed,
+            reinterpret=torch_calls.reinterpreter(),
+        )
         self._variables: dict[Operand, str] = {}
         self._addresses: dict[Memory, str] = {}
         self._groups = [_Group()]
@@ -81,10 +79,13 @@ class _Writer:
         for position, memory in enumerate(record.inputs):
             if isinstance(memory, Memory):
                 self._addresses[memory] = f"address{guard.number_of(position)}"
-        self._add(f"stream = current_stream({self._device.index})" if self._device.type == "cuda" else "stream = 0")
+        self._add(stream_line(self._device))
         for action in record.actions:
             self._groups.append(_Group())
-            self._call(action) if isinstance(action, Called) else self._launch(action)
+            if isinstance(action, Called):
+                self._call(action)
+            else:
+                self._launch(action)
         self._groups.append(_Group())
         self._add(f"return [{listed(map(self._tensor, record.outputs))}]")
 
@@ -100,17 +101,12 @@ class _Writer:
             *(f"        {line}" for line in lines),
             *("    except FusionError as error:", "        if running: running.attach_repro(error)", "        raise"),
         ]
-        exec(compile("\n".join(source), "<thunder_fuser whole launcher>", "exec"), self._names)
-        return self._names.pop("launch")
+        return self._names.function("launch", source, "<thunder_fuser whole launcher>")
 
     # ---- Names
 
     def _add(self, *lines: str) -> None:
         self._groups[-1].lines += lines
-
-    def _constant(self, value: Any) -> str:
-        self._names[name := f"constant{len(self._names)}"] = value
-        return name
 
     def _define(self, operand: Operand) -> str:
         self._variables[operand] = f"x{len(self._variables)}"
@@ -123,7 +119,7 @@ class _Writer:
     def _tensor(self, operand: Operand, *, is_kept: bool = True) -> str:
         """The value itself. Unless something may keep or write it, a view need not be one that autograd knows of."""
         if isinstance(operand, Constant):
-            return self._constant(operand.value)
+            return self._names.constant(operand.value)
         if isinstance(operand, Place) and operand not in self._variables:
             base, layout = self._tensor(operand.memory), f"{operand.shape}, {operand.strides}"
             if not is_kept:
@@ -138,7 +134,7 @@ class _Writer:
         offset = operand.offset * memory.dtype.itemsize if isinstance(operand, Place) else 0
         if memory in self._offsets:
             if not self._has_arena:
-                self._has_arena, size = True, f"({self._arena_bytes},), (1,), {self._constant(torch.uint8)}"
+                self._has_arena, size = True, f"({self._arena_bytes},), (1,), {self._names.dtype(torch.uint8)}"
                 self._add(f"{_ARENA} = allocate({size})", f"arena_address = {_ARENA}.data_ptr()")
             self._use(_ARENA)
             return f"arena_address + {self._offsets[memory] + offset}"
@@ -152,7 +148,7 @@ class _Writer:
 
     def _call(self, call: Called) -> None:
         operands = listed([self._tensor(operand, is_kept=not call.is_pure) for operand in call.operands])
-        self._add(f"({listed(map(self._define, call.results))}) = {self._constant(call.function)}({operands})")
+        self._add(f"({listed(map(self._define, call.results))}) = {self._names.constant(call.function)}({operands})")
         for memory in call.results:
             if isinstance(memory, Memory) and memory in self._relied_on:
                 self._check_layout(memory)
@@ -162,26 +158,24 @@ class _Writer:
         x = self._tensor(memory)
         differences = [f"{x}.stride() != {memory.strides}"]
         if memory.origin is Origin.OPAQUE_CALL:
-            dtype, device = self._constant(memory.dtype), self._constant(memory.device)
+            dtype, device = self._names.dtype(memory.dtype), self._names.constant(memory.device)
             kind = f"type({x}) is not Tensor or {x}.dtype is not {dtype} or {x}.device != {device} or {x}.is_neg()"
             differences = [kind, f"{x}.shape != {memory.shape}", *differences]
         if memory.nbytes and memory.origin is Origin.OPAQUE_CALL:
             differences.append(f"{x}.data_ptr() % {VECTOR_BYTES} != {memory.misalignment}")
-        self._add(f"if {' or '.join(differences)}: {x} = conformed({x}, {self._constant(memory)})")
+        self._add(f"if {' or '.join(differences)}: {x} = conformed({x}, {self._names.constant(memory)})")
 
     def _launch(self, launched: Launched) -> None:
         fusion, buffers, plan = launched.fusion, launched.buffers, launched.fusion.plan
         arguments = plan.kernel_plan.arguments
         for buffer, layout in zip(arguments, plan.layouts, strict=True):
             if layout is None:
-                given, value = self._tensor(buffers[buffer]), f"by_value({{}}, {self._constant(buffer.dtype)}, device)"
-                shortcut = f"{given} if type({given}) is float else " if buffer.dtype.is_floating_point else ""
-                self._add(f"value_{buffer.name} = {shortcut}{value.format(given)}")
+                self._add(self._names.scalar_line(buffer, self._tensor(buffers[buffer]), "by_value"))
         changing = listed([self._tensor(buffers[arguments[position]]) for position in fusion.noted])
-        self._add(f"{self._constant(fusion.note)}({changing})", f"running = {self._constant(fusion)}")
+        self._add(f"{self._names.constant(fusion.note)}({changing})", f"running = {self._names.constant(fusion)}")
         if fusion.begin:
-            scalars = (f"value_{arguments[position].name}" for position in recorded_scalars(plan.graph, plan.layouts))
-            self._add(f"mark = {self._constant(fusion.begin)}({listed(scalars)})")
+            scalars = (value_name(arguments[position]) for position in recorded_scalars(plan.graph, plan.layouts))
+            self._add(f"mark = {self._names.constant(fusion.begin)}({listed(scalars)})")
         written = [memory_of(buffers[arguments[position]]) for position in plan.updated]
         if tensors := listed([self._tensor(memory) for memory in written if memory and memory not in self._offsets]):
             self._add(f"increment_version(({tensors}))")
@@ -189,19 +183,21 @@ class _Writer:
             self._groups.append(_Group())
             for memory in map(buffers.__getitem__, segment.allocations):
                 if isinstance(memory, Memory) and memory not in self._offsets:
-                    metadata = f"{memory.shape}, {memory.strides}, {self._constant(memory.dtype)}"
+                    metadata = f"{memory.shape}, {memory.strides}, {self._names.dtype(memory.dtype)}"
                     self._add(f"{self._define(memory)} = allocate({metadata})")
             for launch, kernel in zip(segment.launches, kernels, strict=True):
                 values = [self._parameter(parameter, launched) for parameter in varying_parameters(launch)]
-                self._add(f"{self._constant(kernel)}(stream, {listed(values)})")
-        for position in fusion.noted:  # The repro of a failed launch reads them.
+                self._add(f"{self._names.constant(kernel)}(stream, {listed(values)})")
+        for position in fusion.noted:  # They have to live until here, since the repro of a failed launch reads them.
             self._tensor(buffers[arguments[position]])
-        self._add(*(["finish(mark)"] if fusion.begin else []), "running = None")
+        if fusion.begin:
+            self._add("finish(mark)")
+        self._add("running = None")
 
     def _parameter(self, parameter: Parameter, launched: Launched) -> str:
         if isinstance(parameter, ByAddress):
             return self._address(launched.buffers[parameter.buffer])
-        return f"value_{parameter.buffer.name}" if isinstance(parameter, ByValue) else self._constant(parameter.value)
+        return value_name(parameter.buffer) if isinstance(parameter, ByValue) else self._names.constant(parameter.value)
 
 
 def _memories_relied_on(record: Record) -> set[Memory | None]:

@@ -18,6 +18,8 @@ from .errors import FusionError
 from .unwrapping import PLAIN_TYPES, plain_arguments
 
 Layouts = tuple[ArgumentLayout | None, ...]
+# Once a storage is freed, as FSDP does, a tensor's address is just its offset. So a lower address needs a closer look.
+LOWEST_USUAL_ADDRESS = 2**40
 
 
 def argument_layouts(graph: Graph, args: Sequence[Any], device: torch.device) -> Layouts:
@@ -66,6 +68,11 @@ def scalar_value(arg: Any, dtype: torch.dtype, device: torch.device) -> Number |
         raise FusionError(f"a scalar argument does not fit: {error}") from None
 
 
+def misalignment_of(tensor: Tensor) -> int:
+    """The bytes by which its first element lies past a vector boundary."""
+    return tensor.data_ptr() % VECTOR_BYTES if tensor.numel() else 0
+
+
 def updated_positions(graph: Graph) -> list[int]:
     targets = {target for target, _ in graph.updates}
     return [position for position, node in enumerate(graph.inputs) if node in targets]
@@ -92,4 +99,4 @@ def _complaint(node: Node, arg: Any, device: torch.device) -> str | None:
 
 
 def _layout(tensor: Tensor, aliased: bool) -> ArgumentLayout:
-    return ArgumentLayout(tensor.stride(), tensor.data_ptr() % VECTOR_BYTES if tensor.numel() else 0, aliased)
+    return ArgumentLayout(tensor.stride(), misalignment_of(tensor), aliased)
