@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from ...indexing import ALWAYS, NEVER, Expr, Predicate, Var, conjunction
+from ...indexing.sizes import is_static, typical
 from ...ir import Node
 from ...ir.graph import Number
 
@@ -33,26 +34,36 @@ class Access:
     def substitute(self, values: Mapping[Var, Expr]) -> Access:
         return Access(self.node, self.offset.substitute(values), substitute_predicate(self.predicate, values))
 
+    def step_along(self, axis: Var) -> int:
+        """The typical distance in elements between neighbours along `axis`."""
+        step = abs(self.offset.coefficient(axis))
+        return step if is_static(step) else max(typical(step), 1)
+
+    def inner_axis(self, axes: Iterable[Var]) -> Var | None:
+        """The one of `axes` along which it takes its smallest step."""
+        return min((axis for axis in axes if self.offset.coefficient(axis)), key=self.step_along, default=None)
+
 
 @dataclass(frozen=True, eq=False)
 class Term:
     """One scalar operation. `op` is an elementwise op of the table, whose `detail` is a Rounding, or one of these:
 
-    op        detail               value
-    constant  the number           That number.
-    scalar    the argument's node  An argument that is passed by value.
-    load      an Access            That element.
-    index     an Expr              That expression, as int64.
-    select    a Predicate          The first operand where the predicate holds, and the second elsewhere.
-    uniform   an Expr              The random number of that element. The first operands are the seed and the offset.
-    checked   (Var, Predicate)     The operand, which defines the variable. Its range is checked under the predicate.
-    after     None                 The first operand, once the second, which is a `checked` term, has run.
-    reduced   (node, position)     The finished result of that reduction at that position.
-    scanned   (node, position)     That scan of the operand, at that position.
-    scattered an Access            No value: the first operand goes there. The others are its `checked` terms.
-    segment   a Segment            That reduction over the range between the two operands.
-    logistic  None                 About 1 / (1 + exp(x)) of the operand.
-    named     the lowering's own   Whatever the lowering defines.
+    op           detail               value
+    constant     the number           That number.
+    scalar       the argument's node  An argument that is passed by value.
+    load         an Access            That element.
+    index        an Expr              That expression, as int64.
+    select       a Predicate          The first operand where the predicate holds, and the second elsewhere.
+    uniform      an Expr              That element's random number. The first operands are the seed and the offset.
+    checked      (Var, Predicate)     The operand, which defines the variable. Its range is checked under the predicate.
+    after        None                 The first operand, once the second, which is a `checked` term, has run.
+    reduced      (node, position)     The finished result of that reduction at that position.
+    scanned      (node, position)     That scan of the operand, at that position.
+    scattered    an Access            No value: the first operand goes there. The others are its `checked` terms.
+    segment      a Segment            That reduction over the range between the two operands.
+    logistic     None                 About 1 / (1 + exp(x)) of the operand.
+    coarse_tanh  None                 The card's own tanh of the operand, rounded to bfloat16.
+    named        the lowering's own   Whatever the lowering defines.
 
     A term that uses the variable of a `checked` term has that term among its last operands.
     """

@@ -15,7 +15,8 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
 from ...ir import Node
-from ..analysis import Refused, analyse, demand, is_reduction
+from ..analysis import Refused, demand, is_reduction
+from ..loops.analyser import analyse
 from ..loops.domain import Domain, domain_of, merge
 from ..loops.problem import Problem
 from ..schedulers import Scheduled, schedule
