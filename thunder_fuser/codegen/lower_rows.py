@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from ..indexing import Var, extent_of
 from ..indexing.integers import ceil_div
 from ..scheduling.analysis import Analysis, Level, demand
-from ..scheduling.schedulers.registers import MAX_BLOCKS_PER_SM
+from ..scheduling.schedulers.occupancy import MAX_BLOCKS_PER_SM
 from ..scheduling.schedules import RowSchedule, shares_results
 from ..scheduling.target import Target
 from . import intrinsics

@@ -14,8 +14,8 @@ import torch
 
 from ..codegen.kernel_plan import KernelPlan, KernelSegment
 from ..debug_options import Options
+from ..scheduling.schedulers.occupancy import blocks_that_fit
 from ..scheduling.schedulers.registers import with_more_registers
-from ..scheduling.schedulers.resident import blocks_that_fit
 from ..scheduling.settings import Override, Overrides
 from ..scheduling.target import Target
 from ..scheduling.tuning import TUNINGS

@@ -5,10 +5,9 @@ from __future__ import annotations
 from ...indexing.integers import ceil_div
 from ..settings import BLOCKS_PER_SM, Override
 from ..target import WARP, WARP_SCHEDULERS, Target
-from .resident import blocks_that_fit, shared_bytes_per_block
+from .occupancy import MAX_BLOCKS_PER_SM, blocks_that_fit, shared_bytes_per_block
 
 MAX_REGISTERS = 255  # For one thread, on every card.
-MAX_BLOCKS_PER_SM = 16  # The lowest limit of any card from sm_80 on. ptxas ignores a bound above the card's.
 
 
 def with_more_registers(

@@ -17,10 +17,10 @@ from ..cost import Choice, cost
 from ..loops.lanes import REGISTER_BYTES, Lanes, best_lanes
 from ..reducers import state_words
 from ..schedules import ResidentRowSchedule
-from ..target import RESERVED_SHARED_BYTES, WARP, WARP_SCHEDULERS, Target
+from ..target import WARP, Target
+from .occupancy import blocks_that_fit, shared_bytes_per_block
 from .row_threads import row_threads_for, rows_per_block
 
-_REGISTER_GRANULE = 8  # A thread gets registers in multiples of this.
 _NARROWEST_ASYNC_COPY = 4  # In bytes.
 
 
@@ -61,19 +61,6 @@ def blocks_per_sample(schedule: ResidentRowSchedule, samples: int, target: Targe
     """A block sums the columns of only one sample. Many samples make several waves. A cluster counts as one block."""
     sms = target.sms if schedule.blocks == 1 else int(target.sms * target.tuning.resident.cluster_sm_share)
     return max(schedule.resident * sms // (samples * schedule.blocks), 1)
-
-
-def blocks_that_fit(threads: int, registers: int, target: Target) -> int:
-    """The blocks that one SM holds at once, if each thread has so many registers."""
-    per_warp = WARP * ceil_div(registers, _REGISTER_GRANULE) * _REGISTER_GRANULE
-    # Each warp scheduler has its own share of the registers.
-    warps = target.registers_per_sm // WARP_SCHEDULERS // per_warp * WARP_SCHEDULERS
-    return min(warps * WARP, target.threads_per_sm) // threads
-
-
-def shared_bytes_per_block(resident: int, target: Target) -> int:
-    """The shared memory that a block may take if an SM is to hold `resident` of them."""
-    return min(target.shared_per_sm // resident - RESERVED_SHARED_BYTES, target.shared_per_block)
 
 
 def _prefetches(lanes: Lanes) -> tuple[bool, str]:
