@@ -15,8 +15,9 @@ from pathlib import Path
 from typing import Any
 
 from . import __version__, debug_options
-from .diagnostics.script_files import atomically, file_name
+from .diagnostics.script_files import file_name
 from .runtime import streams
+from .runtime.atomic_files import atomically
 from .runtime.errors import SetupError
 from .triage import UsageError, display, extract, files, logs, options_page
 

@@ -17,6 +17,7 @@ from torch import Tensor
 from ..debug_options import OptionError, Options, current
 from ..program.sources import Provenance
 from ..runtime import streams
+from ..runtime.atomic_files import atomically
 from ..runtime.errors import FusionError, first_line
 from ..runtime.executable import Executable
 from ..runtime.layouts import Layouts, argument_layouts
@@ -28,7 +29,7 @@ from .call_record import CallRecorder
 from .nan_check import NanError, checked
 from .repro_writer import ReproWriter
 from .saved_inputs import save_tensors
-from .script_files import atomically, file_name
+from .script_files import file_name
 from .validation import validate
 
 # A device's lock is held from printing a repro until its kernels finish. Otherwise the last repro in the log of a

@@ -13,8 +13,8 @@ from numpy.lib.npyio import NpzFile
 from torch import Tensor
 
 from ..ir.graph import Number
+from ..runtime.atomic_files import atomically
 from .arguments import Argument, Input, without_broadcast
-from .script_files import atomically
 
 _OR_RANDOM = "or delete the line `saved_inputs=` for random data."
 

@@ -1,15 +1,9 @@
-"""Names the file of a repro script, and writes files so that a crash never leaves half of one."""
+"""Names the file of a repro script, so that each distinct fusion has one."""
 
 from __future__ import annotations
 
 import hashlib
-import os
 import re
-import secrets
-from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
-from typing import BinaryIO
 
 _DIRECTION = re.compile(r"\b(forward|backward)\b")
 _RANK = re.compile(r", rank (\d+) of ")
@@ -29,16 +23,3 @@ def file_name(text: str, *, by_rank: bool = False) -> str:
     rank = _RANK.search(title) if by_rank else None
     parts = ["test", *_DIRECTION.findall(title)[-1:], fingerprint(text), *([f"rank{rank[1]}"] if rank else [])]
     return "_".join(parts) + ".py"
-
-
-@contextmanager
-def atomically(path: Path) -> Iterator[BinaryIO]:
-    """A file that replaces `path` once it is whole, so that a crash leaves either the old one or the new."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
-    try:
-        with open(partial, "xb") as file:
-            yield file
-        os.replace(partial, path)
-    finally:
-        partial.unlink(missing_ok=True)

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import os
 import subprocess
 import tempfile
 import warnings
 from collections.abc import Callable, Iterator
-from pathlib import Path
 
 from ..codegen.kernel_plan import KernelPlan, KernelSegment
 from ..debug_options import Options
 from . import streams
+from .atomic_files import atomically
 from .cuda import nvrtc
 from .cuda.toolkit import find_tool
 from .kernels import Build, source_file
@@ -110,10 +109,9 @@ def _warn_about_spills(compiled: nvrtc.Compiled) -> None:
 
 def _write_source(source: str) -> str:
     path = source_file(source)
-    unfinished = Path(f"{path}.{os.urandom(4).hex()}")  # Other ranks may be writing the same file.
     try:
-        unfinished.write_text(source, encoding="utf-8")
-        unfinished.replace(path)
+        with atomically(path) as file:  # Other ranks may be writing the same file.
+            file.write(source.encode())
     except OSError as error:
         streams.warn_once(f"cuda_to_file cannot write to {path.parent}", error)
         return "not written"

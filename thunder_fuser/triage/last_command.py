@@ -6,9 +6,10 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from ..diagnostics.script_files import atomically, file_name
+from ..diagnostics.script_files import file_name
 from ..diagnostics.script_text import inert
 from ..runtime import streams
+from ..runtime.atomic_files import atomically
 from ..runtime.flight import records
 from . import display, files, last, trials
 from .last import RecentCall, Warn

@@ -20,9 +20,9 @@ import torch
 from ..diagnostics.make_inputs import make_arguments
 from ..diagnostics.saved_inputs import load_tensors, save_tensors
 from ..diagnostics.script import render
-from ..diagnostics.script_files import atomically
 from ..diagnostics.script_text import BEGIN
 from ..ir import GraphError
+from ..runtime.atomic_files import atomically
 from . import UsageError, edits, files, trials
 from .edits import Case
 
