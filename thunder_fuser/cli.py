@@ -9,20 +9,16 @@ import argparse
 import math
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 from . import __version__, debug_options
-from .diagnostics.script_files import file_name
 from .runtime import streams
-from .runtime.atomic_files import atomically
 from .runtime.errors import SetupError
-from .triage import UsageError, display, extract, files, logs, options_page
+from .triage import UsageError, display, extract_command, files, options_page
 
-_NONE_FOUND = "holds no complete repro. Run with THUNDER_FUSER_DEBUG=print_repros, and keep the standard output."
-_MOST_WARNINGS = 10
 _STATUS = (
     "The exit status is 0 on success, 1 if what a command looks at fails, and 2 if it cannot look or cannot write "
     "its output. As in a shell, it is 130 after an interrupt, and 141 if the reader of a pipe has left."
@@ -158,63 +154,14 @@ def _last(arguments: argparse.Namespace) -> bool:
     if arguments.list:
         return last_command.list_records(_warn)
     if arguments.all and not arguments.run:
-        display.encode_output(sys.getfilesystemencoding(), sys.getfilesystemencodeerrors())  # The output is paths.
+        display.encode_paths()
     timeout = arguments.timeout if arguments.run else None
     return last_command.show(arguments.pid, arguments.rank, arguments.all, timeout, _warn)
 
 
 def _extract(arguments: argparse.Namespace) -> bool:
     """write the last complete repro of a log to standard output"""
-    name = "standard input" if arguments.log == "-" else arguments.log
-    with logs.opened(arguments.log) as log:
-        found = _extract_all(extract.scan(log), arguments.all) if arguments.all else _extract_last(log)
-    if damage := getattr(log, "damage", None):
-        problem = f"{name} is a damaged gzip file ({damage})"
-        if not found:
-            raise UsageError(f"{problem}, with no complete repro before the damage")
-        _warn(f"{problem}; any repro after the damage is lost")
-    elif not found:
-        _warn(f"{name} {_NONE_FOUND}")
-    return found
-
-
-def _extract_last(log: Any) -> bool:
-    whole, broken = extract.last(log, seek=log.seekable())
-    if broken:
-        instead = f"; this is the last complete one ({whole.title!a})" if whole else ""
-        _warn(f"the last repro ({broken.title!a}) {broken.note}{instead}")
-    if whole is None:
-        return False
-    if whole.note:
-        _warn(f"this repro {whole.note}")
-    display.encode_output("utf-8", "replace")  # Python reads a script as UTF-8 in every locale.
-    print(whole.text, end="")
-    return True
-
-
-def _extract_all(repros: Iterator[extract.Found], folder: Path) -> bool:
-    display.encode_output(sys.getfilesystemencoding(), sys.getfilesystemencodeerrors())  # The output is paths.
-    written: dict[str, int] = {}
-    left_alone: set[str] = set()
-    flawed = 0
-    for found in repros:
-        if found.note and (flawed := flawed + 1) <= _MOST_WARNINGS:
-            _warn(f"a repro ({found.title!a}) {found.note}")
-        if not found.text or (file := file_name(found.text)) in left_alone:
-            continue
-        if file not in written and (cause := files.why_keep(folder / file)):
-            _warn(f"{cause}, so it is left alone and {found.title!a} is not written")
-            left_alone.add(file)
-        # A later call of a fusion replaces an earlier one, since the last is the one that may have crashed.
-        elif written.get(file) != hash(found.text):
-            with atomically(folder / file) as script:
-                script.write(found.text.encode(errors="replace"))
-            if file not in written:
-                print(folder / file)
-            written[file] = hash(found.text)
-    if flawed > _MOST_WARNINGS:
-        _warn(f"{flawed - _MOST_WARNINGS} more repros are cut off, damaged or edited")
-    return bool(written or left_alone)
+    return extract_command.show(arguments.log, arguments.all, _warn)
 
 
 def _run(arguments: argparse.Namespace) -> bool:

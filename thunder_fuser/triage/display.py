@@ -19,6 +19,11 @@ def encode_output(encoding: str | None = None, errors: str = "backslashreplace")
         sys.stdout.reconfigure(encoding=encoding, errors=errors)
 
 
+def encode_paths() -> None:
+    """For a command that prints paths, which have to come out with the bytes that the file system has."""
+    encode_output(sys.getfilesystemencoding(), sys.getfilesystemencodeerrors())
+
+
 def say(text: str = "", style: str = "") -> None:
     if sys.stdout.isatty():
         Console(soft_wrap=True).print(Text(text, style))

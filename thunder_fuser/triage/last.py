@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import socket
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from ..diagnostics.arguments import CpuScalar, Input, layouts_of
@@ -18,8 +18,7 @@ from ..runtime.flight.layout import NUMBERS, Stage
 from ..runtime.flight.records import DamagedRecord, Record, RecordedCall
 from ..runtime.flight.sites import recorded_scalars
 from ..scheduling.size_ranges import SizeRange
-
-Warn = Callable[[str], None]
+from . import Warn
 
 # When one rank dies, the others end within about this time, unless they hang.
 _SAME_JOB_SECONDS = 120

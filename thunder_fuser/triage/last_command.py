@@ -11,8 +11,8 @@ from ..diagnostics.script_text import inert
 from ..runtime import streams
 from ..runtime.atomic_files import atomically
 from ..runtime.flight import records
-from . import display, files, last, trials
-from .last import RecentCall, Warn
+from . import Warn, display, files, last, trials
+from .last import RecentCall
 
 _MOST_LISTED = 16
 _NO_DATA = "A record holds no tensor data. For a fault that depends on that, see save_repro_inputs."
