@@ -49,6 +49,11 @@ def _method(owner: Expression, name: str, result: Type, *arguments: _Argument) -
     return call(Member(signature, owner, name), *(value for _, value in arguments))
 
 
+def _as_given(*values: Expression) -> list[_Argument]:
+    """Arguments of a template, whose parameters take whatever types they have."""
+    return [(value.type, value) for value in values]
+
+
 # ---- numbers.cuh
 
 
@@ -205,10 +210,6 @@ def read_rank(accumulator: Expression, method: str, result: ScalarType, rank: in
 # ---- scans.cuh
 
 
-def _as_given(*values: Expression) -> list[_Argument]:
-    return [(value.type, value) for value in values]
-
-
 def fill_with_identity(state: Accumulator, operands: Expression) -> Call:
     return _function("fill_with_identity", VOID, *_as_given(operands), template=[state])
 
@@ -241,7 +242,7 @@ def scratch(byte_offset: Operand) -> Call:
 
 def _accumulators(*values: Expression) -> list[_Argument]:
     assert all(isinstance(value.type, Accumulator | Each) for value in values)
-    return [(value.type, value) for value in values]
+    return _as_given(*values)
 
 
 def reduce_in_warp(row_threads: int, accumulators: Sequence[Expression]) -> Call:

@@ -161,7 +161,12 @@ def read_values(tensor: Tensor) -> Values | None:
         if merged and first <= merged[-1][1] + 1:
             first = merged.pop()[0]
         merged.append((first, last))
-    return [first if first == last else range(first, last + 1) for first, last in merged]
+    return values_within(merged)
+
+
+def values_within(runs: Sequence[tuple[int, int]]) -> Values:
+    """The inverse of `bounds`."""
+    return [first if first == last else range(first, last + 1) for first, last in runs]
 
 
 def bounds(values: Values) -> list[tuple[int, int]]:

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import math
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -13,6 +12,7 @@ from torch import Tensor
 from ..debug_options import debug_entries
 from ..program.sources import Line, Producer
 from ..runtime.errors import FusionError
+from .comparing import first_nan, has_nan
 
 _entry = threading.local()
 
@@ -49,18 +49,6 @@ def cause_of(producer: Producer) -> str:
 
 def quoted(line: Line | None) -> str:
     return "\n  {}:{}: {}".format(*line) if line else ""
-
-
-def has_nan(value: object) -> bool:
-    return isinstance(value, Tensor) and value.is_floating_point() and bool(value.detach().isnan().any())
-
-
-def element_at(position: int, shape: Sequence[int]) -> tuple[int, ...]:
-    return tuple(position // math.prod(shape[axis + 1 :]) % size for axis, size in enumerate(shape))
-
-
-def first_nan(tensor: Tensor) -> tuple[int, ...]:
-    return element_at(int(tensor.isnan().reshape(-1).to(torch.uint8).argmax()), tensor.shape)
 
 
 def _with_nans(values: Iterable[Any]) -> Iterator[tuple[int, Tensor]]:

@@ -15,8 +15,8 @@ from ..ir.printer import node_names
 from ..program.sources import Line, Producer, Provenance
 from ..runtime.errors import FusionError
 from ..runtime.unwrapping import copy_in_same_layout
-from .comparing import masked_fill
-from .nan_boundary import cause_of, first_nan, has_nan, quoted
+from .comparing import first_nan, has_nan, masked_fill
+from .nan_boundary import cause_of, quoted
 from .nan_origin import NanOrigin, find_origin
 
 # The origin of the NaN in each tensor that only the backward reads. It is an error only if it reaches a result there.

@@ -17,8 +17,7 @@ from torch import Tensor
 
 from ..ir import OPS, Graph, Kind, Node
 from ..ir.interpreter import evaluate_node, walk
-from .comparing import masked_fill
-from .nan_boundary import element_at, has_nan
+from .comparing import element_at, has_nan, masked_fill
 from .reference import Arguments
 
 _STAND_IN = 1.0  # It lies in the domain of every op.

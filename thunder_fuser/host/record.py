@@ -149,7 +149,7 @@ class _Recorder:
         results = list(step.function(*args))
         if _whereabouts(args) != before:  # It has resized or replaced the memory of an operand.
             self.record.repeats = False
-        made = self._as_launches(step, args, operands, results) if isinstance(step.function, Fusion) else None
+        made = self._as_launches(step.function, args, operands) if isinstance(step.function, Fusion) else None
         if made is None and step.kind is StepKind.VIEW:
             made = _as_views(args, operands, results)
             self.record.viewed.update(map(memory_of, operands[:1] if made else ()))
@@ -171,17 +171,14 @@ class _Recorder:
         self.record.actions.append(Called(step.function, operands, made, is_pure and not any(shared)))
         return made
 
-    def _as_launches(
-        self, step: Step, args: list[Any], operands: list[Operand], results: list[Any]
-    ) -> Sequence[Operand] | None:
+    def _as_launches(self, fusion: Fusion, args: list[Any], operands: list[Operand]) -> Sequence[Operand] | None:
         """None if the fusion has to be called, so that its own guards and its slower paths apply."""
-        assert isinstance(step.function, Fusion)
         tensors = [
             (arg, memory_of(operand)) for arg, operand in zip(args, operands, strict=True) if isinstance(arg, Tensor)
         ]
         if not all(memory and is_plain(arg) for arg, memory in tensors):
             return None
-        inlined = step.function.inlined(args)
+        inlined = fusion.inlined(args)
         if inlined is None or self.record.device not in (None, inlined.plan.device):
             return None
         plan, kernel_plan = inlined.plan, inlined.plan.kernel_plan

@@ -31,4 +31,4 @@ __all__ = [
     "typical_extent",
     "unflatten",
     "unravel",
-]  # fmt: skip
+]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -113,3 +114,12 @@ def ancestors(roots: Iterable[Node], stop: Callable[[Node], bool] = lambda node:
                 if not stop(arg):
                     pending.append(arg)
     return sorted(seen, key=lambda node: node.id)
+
+
+def users_of(nodes: Iterable[Node]) -> defaultdict[Node, list[Node]]:
+    """For each node, those among `nodes` that read it, once for each time that they do."""
+    users = defaultdict(list)
+    for node in nodes:
+        for arg in node.args:
+            users[arg].append(node)
+    return users

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -43,7 +42,7 @@ def walk(
     with torch.no_grad(), torch.autocast(torch.device(device).type, enabled=False):
         for node in graph.nodes:
             if node in given:
-                values[node] = _value(node, node.dtype, given[node], [], device).to(node.dtype)
+                values[node] = _as_tensor(given[node], node.dtype, device)
             else:
                 values[node] = compute(node, [values[arg] for arg in node.args])
             for arg in set(node.args) - kept:
@@ -58,21 +57,24 @@ def evaluate_node(
     """The value of one op, for use inside `walk`. `float64` means what it does for `evaluate`."""
     dtype = _computed_in(node.dtype, float64)
     args = [operand.to(_computed_in(arg.dtype, float64)) for arg, operand in zip(node.args, operands, strict=True)]
-    return _value(node, dtype, None, args, device).to(dtype)
+    return _value(node, dtype, args, device).to(dtype)
 
 
 def _computed_in(dtype: torch.dtype, float64: bool) -> torch.dtype:
     return torch.float64 if float64 and dtype.is_floating_point else dtype
 
 
-def _value(node: Node, dtype: torch.dtype, given: Any, args: list[Tensor], device: torch.device | str) -> Tensor:
-    attrs = node.attrs
+def _as_tensor(given: Tensor | Number, dtype: torch.dtype, device: torch.device | str) -> Tensor:
     if isinstance(given, Tensor):
-        return given.detach().to(device)
-    if node.op in ("scalar", "constant"):
-        number = convert_number(attrs.get("value", given), node.dtype)
-        wide = torch.tensor(number, dtype=torch.float64 if isinstance(number, float) else node.dtype, device=device)
-        return wide.to(node.dtype)
+        return given.detach().to(device).to(dtype)
+    number = convert_number(given, dtype)
+    return torch.tensor(number, dtype=torch.float64 if isinstance(number, float) else dtype, device=device).to(dtype)
+
+
+def _value(node: Node, dtype: torch.dtype, args: list[Tensor], device: torch.device | str) -> Tensor:
+    attrs = node.attrs
+    if node.op == "constant":
+        return _as_tensor(attrs["value"], node.dtype, device)
     if node.op == "iota":
         return torch.arange(attrs["length"], device=device) * attrs["step"] + attrs["start"]
     if node.op == "cast":

@@ -2,21 +2,12 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Collection, Sequence
 
 import torch
 
-from .graph import NARROW_FLOATS, Node
+from .graph import NARROW_FLOATS, Node, users_of
 from .ops import OPS, Kind
-
-
-def _consumers(nodes: Sequence[Node]) -> dict[Node, list[Node]]:
-    consumers = defaultdict(list)
-    for node in nodes:
-        for arg in node.args:
-            consumers[arg].append(node)
-    return consumers
 
 
 def _from_narrow_floats(nodes: Sequence[Node]) -> set[Node]:
@@ -32,12 +23,12 @@ def approximable(nodes: Sequence[Node], stored: Collection[Node]) -> set[Node]:
 
     Sums of exponentials of 16-bit data count too, though they are stored in float32, as a loss or for the backward.
     """
-    consumers, found = _consumers(nodes), set()
+    users, found = users_of(nodes), set()
     for node in reversed(nodes):
         if node.dtype in NARROW_FLOATS or (
             node.dtype == torch.float32
             and node not in stored
-            and all(user in found and OPS[user.op].smooth for user in consumers[node])
+            and all(user in found and OPS[user.op].smooth for user in users[node])
         ):
             found.add(node)
     return found | {node for node in _from_narrow_floats(nodes) if node.op == "sum_exp"}
@@ -49,10 +40,10 @@ def shared_products(nodes: Sequence[Node], stored: Collection[Node]) -> set[Node
     With y = x * scale, a contracted y - max(y) is not zero at the maximum, and its exp() can overflow. That holds too
     in a backward that computes y again and reads its maximum, so no product is contracted with such a difference.
     """
-    consumers, shared = _consumers(nodes), set()
+    all_users, shared = users_of(nodes), set()
     shifted_exponents: set[Node] = set()
     for node in reversed(nodes):
-        users = consumers[node]
+        users = all_users[node]
         if node.op == "sub" and any(user.op in ("exp", "sum_exp") or user in shifted_exponents for user in users):
             shifted_exponents.add(node)
         passes_on = [u for u in users if OPS[u.op].exact or OPS[u.op].kind not in (Kind.ELEMENTWISE, Kind.REDUCTION)]

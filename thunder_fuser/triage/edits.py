@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..diagnostics.arguments import Argument, Input, Values, bounds, read_values
+from ..diagnostics.arguments import Argument, Input, Values, bounds, read_values, values_within
 from ..diagnostics.make_inputs import make_arguments
 from ..diagnostics.reference import Reference
 from ..indexing.sizes import current
@@ -218,8 +218,7 @@ def _refitted(shape: Shape, numel: int) -> Shape:
 
 
 def _capped(values: Values, most: int) -> Values:
-    runs = sorted({(min(first, most), min(last, most)) for first, last in bounds(values)})
-    return [first if first == last else range(first, last + 1) for first, last in runs]
+    return values_within(sorted({(min(first, most), min(last, most)) for first, last in bounds(values)}))
 
 
 def _sources(case: Case) -> dict[Node, Source]:

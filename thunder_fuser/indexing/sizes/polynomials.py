@@ -50,7 +50,7 @@ class Floor(Factor):
         smallest = max(smallest, 1)
         low = _rounded_down(least, largest if least >= 0 else smallest)
         high = _rounded_down(most, smallest if most >= 0 else largest)
-        super().__init__(f"({quotient_source(dividend, divisor)})", low, high)
+        super().__init__(f"({_quotient_source(dividend, divisor)})", low, high)
         self.dividend, self.divisor = dividend, divisor
         self.ranges |= _ranges(dividend) | _ranges(divisor)
 
@@ -209,19 +209,16 @@ def symbols(p: Polynomial) -> Iterator[Symbol]:
                 yield factor
 
 
-Naming = Callable[[Factor], str]
-
-
-def source(p: Polynomial, name: Naming = lambda factor: factor.text) -> str:
+def source(p: Polynomial) -> str:
     """Such as `4 * n * n - n + 1`. Equal polynomials have the same source."""
     text = ""
     for monomial in sorted(p, key=lambda monomial: (p[monomial] > 0, _degree_first(monomial)), reverse=True):
         c = p[monomial]
-        parts = [*([str(abs(c))] if abs(c) != 1 or not monomial else []), *map(name, monomial)]
+        parts = [*([str(abs(c))] if abs(c) != 1 or not monomial else []), *(factor.text for factor in monomial)]
         text += (" - " if c < 0 else " + ") + " * ".join(parts)
     return text[3:] if text.startswith(" + ") else "-" + text[3:] if text else "0"
 
 
-def quotient_source(dividend: Polynomial, divisor: Polynomial, name: Naming = lambda factor: factor.text) -> str:
-    texts = source(dividend, name), source(divisor, name)
+def _quotient_source(dividend: Polynomial, divisor: Polynomial) -> str:
+    texts = source(dividend), source(divisor)
     return " // ".join(text if text.isalnum() or text.isidentifier() else f"({text})" for text in texts)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,7 +10,7 @@ import torch
 
 from ...indexing.sizes import typical
 from ...ir import OPS, Graph, Kind, Node
-from ...ir.graph import Number, Shape
+from ...ir.graph import Number, Shape, users_of
 from ...ir.simplify import SimplifyingBuilder
 from ..settings import Settings
 from ..target import Target
@@ -32,10 +31,7 @@ class ExpandingBuilder(SimplifyingBuilder):
     ) -> None:
         super().__init__()
         self.strides, self.in_place, self.settings, self.target = strides, in_place, settings, target
-        self.users: dict[Node, list[Node]] = defaultdict(list)  # In the given graph.
-        for node in graph.nodes:
-            for arg in node.args:
-                self.users[arg].append(node)
+        self.users = users_of(graph.nodes)  # In the given graph.
         self.reductions = [node for node in graph.nodes if OPS[node.op].kind is Kind.REDUCTION]
         self.input_strides: dict[Node, Shape] = {}
         self.calls: dict[Node, tuple[str, tuple[Node, ...]]] = {}  # From a library's result to its op and operands.

@@ -84,7 +84,8 @@ def _padded(g: ExpandingBuilder, x: Node, axis: int, before: int, after: int, va
 
 
 def _identity(op: str, dtype: torch.dtype) -> Number:
-    return identity_of({"cumsum": "add", "cumprod": "mul", "cummin": "minimum"}.get(op, "maximum"), dtype)
+    """That of `logcumsumexp` is minus infinity, as for a maximum."""
+    return identity_of(_FORMS[op][1] if op in _FORMS else "maximum", dtype)
 
 
 def _logaddexp(g: ExpandingBuilder, a: Node, b: Node) -> Node:
