@@ -71,7 +71,7 @@ def compile_graph(
     if not settings.clusters:
         target = dataclasses.replace(target, cluster_limit=1)
     candidates, variants = [], [Variant()]
-    for variant in variants:
+    for variant in variants:  # Planning one variant may show that another is worth trying, so the list grows.
         candidates.append(settled := _settled(make_problem(graph, layouts, settings, target, variant), target))
         if settled.problem.could_sum_in_chunks and not variant.sums_in_chunks:
             variants.append(dataclasses.replace(variant, sums_in_chunks=True))
@@ -84,13 +84,15 @@ def compile_graph(
 
 @dataclasses.dataclass(frozen=True)
 class _Settled:
+    """A problem with segments that all fit the card, and its plan without any override."""
+
     problem: Problem
     launches: list[list[Group]]
     plan: KernelPlan
 
 
 def _settled(problem: Problem, target: Target) -> _Settled:
-    """A scheduler only estimates what a kernel needs. Where the lowering finds that one does not fit, we cut it."""
+    """A scheduler only estimates what a kernel needs. If the lowering finds one too large, we segment again."""
     unfit: list[frozenset[Node]] = []
     while True:
         launches = order(problem, segment(problem, target, unfit), target)

@@ -193,8 +193,8 @@ _environment: Mapping[Any, Any] = getattr(os.environ, "_data", os.environ)
 _DUMP_KEY, _ENABLE_KEY, _DISABLE_KEY, _DEBUG_KEY = (
     name if _environment is os.environ else os.environ.encodekey(name) for name in (DUMP, ENABLE, DISABLE, DEBUG)
 )
-# The variables' values and what they gave. Entering or leaving a block replaces the list, so that a thread which
-# was still resolving the old options stores them where nobody looks.
+# The last values of the three variables and of torch's deterministic mode, and the options that they gave. Entering or
+# leaving a block replaces the list, so that a thread which was still resolving the old options stores them unseen.
 _resolved: list[tuple[Any, Any, Any, bool, Options] | None] = [None]
 
 
@@ -211,7 +211,7 @@ def current() -> Options:
 
     Torch's deterministic mode counts too, so that switching it leads to other plans, and a repro runs the same kernels.
     """
-    slot, environment, repeats = _resolved, _environment, _is_deterministic()
+    slot, environment, deterministic = _resolved, _environment, _is_deterministic()
     dump, enable, disable = environment.get(_DUMP_KEY), environment.get(_ENABLE_KEY), environment.get(_DISABLE_KEY)
     known = slot[0]
     if (
@@ -219,20 +219,20 @@ def current() -> Options:
         or known[0] is not dump
         or known[1] is not enable
         or known[2] is not disable
-        or known[3] is not repeats
+        or known[3] is not deterministic
     ):
-        slot[0] = known = (dump, enable, disable, repeats, _resolve(repeats=repeats))
+        slot[0] = known = (dump, enable, disable, deterministic, _resolve(deterministic=deterministic))
     return known[4]
 
 
-def _resolve(*, repeats: bool) -> Options:
+def _resolve(*, deterministic: bool) -> Options:
     """Where results have to repeat there is no autotuning, since another schedule may win in the next run."""
     from_environment = Options(*(parse(name, os.environ.get(name, "")) for name in (DUMP, ENABLE, DISABLE)))
     layers = [from_environment, *_blocks.copy().values()]
     return _interned(
         frozenset().union(*(layer.dump for layer in layers)),
-        frozenset().union(*(layer.enable for layer in layers)) - ({"autotune"} if repeats else set()),
-        frozenset().union(*(layer.disable for layer in layers), {"atomics"} if repeats else ()),
+        frozenset().union(*(layer.enable for layer in layers)) - ({"autotune"} if deterministic else set()),
+        frozenset().union(*(layer.disable for layer in layers), {"atomics"} if deterministic else ()),
     )
 
 

@@ -7,6 +7,7 @@ from . import debug_options
 
 class Fuel:
     def __init__(self) -> None:
+        # `_initial` is what the variable said when it was last read.
         self._left = self._initial = debug_options.initial_fuel()
 
     def set(self, amount: int | None) -> None:

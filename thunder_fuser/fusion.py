@@ -37,9 +37,9 @@ class Inlined:
 
     plan: Plan
     begin: Begin | None  # It notes a call in the flight record.
-    noted: Sequence[int]  # The positions of the arguments that `note` takes.
-    note: Callable[..., None]  # It makes a call the fusion's last one.
-    attach_repro: Callable[[FusionError], None]  # That of the last call.
+    noted: Sequence[int]  # The positions of the arguments that `note` takes: the scalars and the integer tensors.
+    note: Callable[..., None]  # It records a call as the fusion's last, for `segments` and `repro`.
+    attach_repro: Callable[[FusionError], None]  # It gives an error the repro of that last call.
 
 
 class Fusion:
@@ -87,12 +87,13 @@ class Fusion:
         return self._last_segments()()
 
     def _last_segments(self) -> Callable[[], tuple[Segment, ...]]:
-        """Working them out may take time, which a step that is being profiled must not spend."""
+        """A function that gives them. Working them out may take time, which a profiled step must not spend."""
         last = self._recorder.last
         plan = last[0] if isinstance(last, tuple) else self._executable.last_plan
         return lambda: () if plan is None else plan.kernel_plan.segments
 
     def _executable_at(self, sizes: tuple[int, ...]) -> Executable:
+        """For `Lookahead`. Only a resizable fusion has any sizes."""
         return self._executable
 
     def repro(self) -> str:
@@ -115,10 +116,10 @@ class Fusion:
         if not named.plan.only_launches:
             return None
         return Inlined(
-            named.plan, named.begin, recorder.changing, recorder.repeater(named.plan, args), self._attach_last
+            named.plan, named.begin, recorder.changing, recorder.repeater(named.plan, args), self._attach_last_repro
         )
 
-    def _attach_last(self, error: FusionError) -> None:
+    def _attach_last_repro(self, error: FusionError) -> None:
         if not isinstance(last := self._recorder.last, tuple):
             return
         for read in (True, False):  # After a fault on the device, reading fails too.
@@ -152,7 +153,8 @@ class Fusion:
         if plan is None:  # Another thread is planning for other layouts.
             return outputs
         try:
-            if recorder.takes_only_float_tensors:  # The most common case of `record` is inlined, to save a call.
+            # This repeats the first case of `CallRecorder.record`, which saves a Python call on the hottest path.
+            if recorder.takes_only_float_tensors:
                 recorder.last = plan, [*map(address_of, args)], [*map(offset_of, args)], (), ()
             else:
                 recorder.record(plan, args)

@@ -23,8 +23,8 @@ from .runtime.named_plan import is_watched
 from .runtime.plan import RangePlan
 from .runtime.unwrapping import plain_arguments
 
-_MAX_LAUNCHERS = 64
-_MAX_FIXED = 4
+_MAX_LAUNCHERS = 64  # Each is for one range of sizes.
+_MAX_FIXED = 4  # The ordinary fusions for this many recent sizes are kept.
 
 
 class ResizableFusion(Fusion):
@@ -42,7 +42,7 @@ class ResizableFusion(Fusion):
         @lru_cache(_MAX_FIXED)
         def fixed(sizes: tuple[int, ...]) -> Fusion:
             fusion = Fusion(name, resized(graph, sizes), device, **settings)
-            settings["unfused"] = ()
+            settings["unfused"] = ()  # The reasons are dumped only once, by the first of these fusions.
             return fusion
 
         self._fixed = fixed
@@ -57,7 +57,7 @@ class ResizableFusion(Fusion):
 
     def _last_segments(self) -> Callable[[], tuple[Segment, ...]]:
         if (last := self._last_launch()) is None:
-            return self._last_fixed._last_segments() if self._last_fixed else tuple
+            return self._last_fixed._last_segments() if self._last_fixed else lambda: ()
         plan, values = last
         return lambda: plan.kernel_plan.at(values).segments
 
@@ -65,6 +65,7 @@ class ResizableFusion(Fusion):
         return self._fixed(sizes)._executable
 
     def _last_launch(self) -> tuple[RangePlan, dict[str, int]] | None:
+        """The plan and the values of its symbols, if the last call went to a launcher."""
         if self._last_fixed or not isinstance(record := self._recorder.last, tuple):
             return None
         plan, values = record[0]
@@ -125,6 +126,7 @@ class ResizableFusion(Fusion):
         plan = fixed and fixed.instance_of
         if not fixed or not plan or any(plan is known for known, _ in self._launchers):
             return
+        # What these options do at each launch needs a plan with the call's own sizes.
         if not is_watched(plan.options) and "kernel_profile" not in plan.options.enable:
             sites = Sites(fusion._writer.description, plain_arguments(operands), plan.options)
             begin = sites.launches(fixed.graph, fixed.layouts, plan.overrides, len(plan.size_range.values))

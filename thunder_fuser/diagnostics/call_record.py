@@ -14,8 +14,9 @@ from ..ir import Graph
 from ..runtime.torch_calls import is_capturing
 from .arguments import Argument, Input, describe, locate, read_values
 
-# What ran; the address and the storage offset of each tensor; each scalar; a weak reference to each integer
+# The plan that ran; the address and the storage offset of each tensor; each scalar; a weak reference to each integer
 # tensor. Every call makes one, so it is a plain tuple: building a named one would cost a Python call.
+# In place of the plan, a resizable fusion puts a pair of the plan for a range and the values of its symbols.
 CallRecord = tuple[Any, Sequence[int], Sequence[int], Sequence[Argument], Sequence[weakref.ref[Tensor]]]
 
 address_of = Tensor.data_ptr
@@ -36,7 +37,7 @@ class CallRecorder:
         self.last: CallRecord | str | None = None
 
     def record(self, plan: Any, args: Sequence[Any]) -> None:
-        if self.takes_only_float_tensors:
+        if self.takes_only_float_tensors:  # `Fusion._run` has a copy of this case, which has to stay in step with it.
             tensors = args[: len(self._tensors)]  # Sizes may follow.
             self.last = plan, [*map(address_of, tensors)], [*map(offset_of, tensors)], (), ()
             return
@@ -57,6 +58,7 @@ class CallRecorder:
         return record
 
     def _kept_of(self, changing: Sequence[Any]) -> tuple[list[Argument], list[weakref.ref[Tensor]]]:
+        """The last two entries of a record, from the scalars and then the integer tensors."""
         inputs, pairs = self._inputs, zip(self._scalars, changing, strict=False)
         scalars = [describe(inputs[position], arg, read=False) for position, arg in pairs]
         return scalars, [*map(weakref.ref, changing[len(scalars) :])]

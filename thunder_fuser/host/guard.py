@@ -34,8 +34,8 @@ class Guard:
         tensors = [args[at] for at in self.positions]
         self._matcher = TensorMatcher()
         self._matcher.learn(*tensors)
-        self._first = tuple(map(Tensor.data_ptr, tensors))
-        self._misalignments = tuple(map(_misalignment, self._first))
+        self._recorded_addresses = tuple(map(Tensor.data_ptr, tensors))
+        self._misalignments = tuple(map(_misalignment, self._recorded_addresses))
         self._sizes: list[int] = []
         self._written: set[int] = set()
         self._checked: set[Addresses] = set()
@@ -51,10 +51,10 @@ class Guard:
         }
         self._written = {at for at, memory in enumerate(inputs) if memory in written}
         repeats_written = any(record.inputs[at] in written for pair in self._repeated for at in pair)
-        return not repeats_written and not self._has_overlap(self._first)
+        return not repeats_written and not self._has_overlap(self._recorded_addresses)
 
     def number_of(self, position: int) -> int:
-        """Where an input's address stands among the `addresses`."""
+        """Where an input's address stands among those that `addresses` returns."""
         return self.positions.index(dict(self._repeated).get(position, position))
 
     def addresses(self, args: Sequence[Any]) -> Addresses | None:

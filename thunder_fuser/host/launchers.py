@@ -68,14 +68,15 @@ class Launchers:
         if not _may_record(options):
             return None
         self._misses += 1
-        if self._misses > _MAX_LAUNCHERS and self._misses.bit_count() != 1:  # The layouts may never settle.
+        # The layouts may never settle, so after the first few misses the gaps between recordings double.
+        if self._misses > _MAX_LAUNCHERS and self._misses.bit_count() != 1:
             return None
         return partial(self._record, args, options)
 
     def _record(self, args: list[Any], options: Options) -> list[Any]:
         guard = Guard(args)
         outputs, record = run_and_record(self._listing, args)
-        if record.repeats and record.device and guard.positions and guard.complete(record):
+        if record.is_repeatable and record.device and guard.positions and guard.complete(record):
             self._recorded = (_Recorded(record, guard, options), *self._recorded)[:_MAX_LAUNCHERS]
         return outputs
 

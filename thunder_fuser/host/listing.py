@@ -7,13 +7,13 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any
 
-Name = Hashable  # Of a value. A step may define one again.
+Name = Hashable  # The name of a value. A later step may define the same name again.
 
 
 class StepKind(Enum):
     """What a launcher may assume of a step that is no fusion."""
 
-    OPAQUE = auto()  # Nothing.
+    OPAQUE = auto()  # It may do anything.
     FIXED = auto()  # Its results have the same shapes and dtypes in every call.
     PURE = auto()  # It neither writes nor keeps its operands, and their shapes decide those of its results.
     VIEW = auto()  # It is pure, and reads no data if its results lie in its first operand's memory.

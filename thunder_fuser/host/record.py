@@ -91,7 +91,7 @@ class Record:
     outputs: list[Operand] = field(default_factory=list)
     device: torch.device | None = None  # That of all the launches.
     viewed: set[Memory | None] = field(default_factory=set)  # The layouts of these decided what a view was.
-    repeats: bool = True  # Whether the same actions serve any call with such inputs.
+    is_repeatable: bool = True  # Whether the same actions serve any call with such inputs.
 
     @property
     def launches(self) -> list[Launched]:
@@ -148,7 +148,7 @@ class _Recorder:
         before = _whereabouts(args)
         results = list(step.function(*args))
         if _whereabouts(args) != before:  # It has resized or replaced the memory of an operand.
-            self.record.repeats = False
+            self.record.is_repeatable = False
         made = self._as_launches(step.function, args, operands) if isinstance(step.function, Fusion) else None
         if made is None and step.kind is StepKind.VIEW:
             made = _as_views(args, operands, results)
@@ -183,7 +183,7 @@ class _Recorder:
             return None
         plan, kernel_plan = inlined.plan, inlined.plan.kernel_plan
         if plan.device.type == "cuda":  # A launcher puts all its kernels on the stream that is current at its start.
-            self.record.repeats &= torch.cuda.current_stream(plan.device) == self._first_stream
+            self.record.is_repeatable &= torch.cuda.current_stream(plan.device) == self._first_stream
         self.record.device = plan.device
 
         buffers = dict(zip(kernel_plan.arguments, operands, strict=False))  # Sizes may follow the arguments.

@@ -88,8 +88,8 @@ def make_private(home: Path) -> Path:
     return home
 
 
-def skip_warning() -> None:
-    """For a caller that has warned that the root cannot be written."""
+def note_warning_given() -> None:
+    """The caller has warned that the root cannot be written, so a failed write need not warn again."""
     with _lock:
         _warned.add(folder())
 

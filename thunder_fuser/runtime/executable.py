@@ -30,7 +30,7 @@ from .unwrapping import plain_arguments
 _MAX_PLANS = 64  # There must be a bound, since a view into a growing tensor has new strides at every call.
 _RECENT_PLANS = 4  # Trying the guards of this many plans is quicker than working out the layouts.
 
-# It gets the graph's sizes and the arguments of a call that needs a new plan, and has later fusions `foresee` theirs.
+# It is given the graph's sizes and the arguments of a call that needs a new plan. It calls `foresee` on later fusions.
 LookAhead = Callable[[Sequence[int], Sequence[Any], ThreadPoolExecutor], None]
 
 
@@ -85,12 +85,12 @@ class Executable:
     def foresee(self, guessed: Sequence[Any], pool: ThreadPoolExecutor | None) -> list[Tensor] | None:
         """The outputs of a call, as meta tensors like its arguments. Without `pool`, only a known plan tells them.
 
-        With it, new layouts are planned and their kernels start to compile. A later call checks the guess as ever.
+        With it, new layouts are planned and their kernels start to compile. The real call still checks its layouts.
         """
         request = self._request(guesses.layouts_of(guessed), current())
         known = plan_cache.peek(request)
         if known is None and pool is not None:
-            # A guess that fails is over too, and the flight record must not blame it for a later crash.
+            # A guess that fails has to count as finished too, or the flight record would blame it for a later crash.
             with Sites(self._describe, guessed, request.options).compiling() as unfinished, suppress(FusionError):
                 known = planner.stored_draft(request, self.name) or planner.new_draft(request, self.name)
                 plan_cache.keep(request, known)

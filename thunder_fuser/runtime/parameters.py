@@ -67,7 +67,8 @@ class ParameterBlock:
                 struct.pack_into(_letter(constant), slots, slot * _SLOT_BYTES, constant.value)
         self.varying = varying_parameters(launch)
         self.address = ctypes.addressof(self._pointers)
-        letters = (letter + "4x" * (letter in "if") for letter in map(_letter, self.varying))
+        # A value of 4 bytes is padded to fill its slot.
+        letters = (f"{letter}4x" if letter in "if" else letter for letter in map(_letter, self.varying))
         self.fill = functools.partial(struct.Struct("".join(letters)).pack_into, slots, fixed * _SLOT_BYTES)
 
     def filled(self, *values: Number) -> int:

@@ -58,7 +58,7 @@ class PlanRequest:
         return format_graph(graph.template or graph), _shared_constants(graph), call
 
     def fits(self, made: Plan | RangePlan | Draft) -> bool:
-        """For what was made for a request of the same structure. The compiler's own guards may divide a range."""
+        """Whether `made`, which is for the same structure, serves this call. Its guards may divide a range."""
         return made.size_range is None or made.size_range.guards.hold(self.values)
 
     @property
@@ -83,7 +83,7 @@ class Draft:
 
     kernel_plan: KernelPlan
     size_range: SizeRange | None  # That of the call which it was made for, with the guards that the compiler added.
-    overrides: Overrides | None = None  # It is None until spills and autotuning have been seen to.
+    overrides: Overrides | None = None  # None until spills have been remedied and any autotuning is done.
 
 
 class Plan:
@@ -93,7 +93,7 @@ class Plan:
     Each call allocates its own outputs and workspaces, and each thread has its own kernel parameters.
     """
 
-    size_range = None
+    size_range = None  # `PlanRequest.fits` asks a plan of either kind for this.
 
     def __init__(
         self,
@@ -102,7 +102,7 @@ class Plan:
         overrides: Overrides,
         instance_of: RangePlan | None = None,
     ) -> None:
-        self.instance_of = instance_of
+        self.instance_of = instance_of  # The plan for a range, if this is that plan at one call's sizes.
         self.graph, self.layouts = request.graph, request.layouts
         self.device, self.target, self.options = request.device, request.target, request.options
         self.kernel_plan = kernel_plan

@@ -66,7 +66,7 @@ def _key(request: PlanRequest) -> str:
 
 def _graphs(size_range: SizeRange | None) -> tuple[Any, ...]:
     """A range needs only the structure of its graphs, which the key has. So the reader's own will do."""
-    return (size_range._graph, size_range._template) if size_range else ()
+    return (size_range.graph, size_range.template) if size_range else ()
 
 
 def _with_functions(draft: Draft, function_for: Callable[[int, str], Any]) -> Draft:

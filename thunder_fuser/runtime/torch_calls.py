@@ -1,4 +1,4 @@
-"""The calls into torch that a launcher makes. Most private functions, used for speed, have a public fallback."""
+"""The calls into torch that compiled code makes as it runs. Most private ones, used for speed, have a fallback."""
 
 from __future__ import annotations
 
@@ -108,7 +108,7 @@ def keeps_graph() -> bool:
 
 
 def cotangent_count(node: Any) -> int:
-    """How many a node of autograd's graph takes."""
+    """The number of cotangents that a node of autograd's graph takes."""
     return len(node._input_metadata)
 
 

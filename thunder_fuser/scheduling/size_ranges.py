@@ -37,7 +37,7 @@ class SizeRange:
 
     def __init__(self, graph: Graph, layouts: Layouts) -> None:
         assert graph.template is not None
-        self._graph, self._template = graph, graph.template
+        self.graph, self.template = graph, graph.template
         self.guards = Guards()
         self.values = by_symbol(graph.sizes)
         self.free_strides: dict[str, tuple[int, int]] = {}  # The argument and the axis of each.
@@ -46,18 +46,18 @@ class SizeRange:
         self.key: Hashable = repr((self._sizes, self.layouts, self.guards.source()))
 
     def symbolic_graph(self) -> Graph:
-        return resized(self._graph, list(self._sizes.values()))
+        return resized(self.graph, list(self._sizes.values()))
 
     def graph_at(self, values: Mapping[str, int]) -> Graph:
-        return resized(self._graph, [values[name] for name in self._sizes])
+        return resized(self.graph, [values[name] for name in self._sizes])
 
     def layouts_at(self, values: Mapping[str, int]) -> tuple[ArgumentLayout | None, ...]:
         return tuple(each and replace(each, strides=evaluated(each.strides, values)) for each in self.layouts)
 
     def _widened_sizes(self, layouts: Layouts) -> dict[str, int]:
         """Each lies between two powers of two, unless all are small. Sizes below 2 change what an op means."""
-        used = {symbol.text for node in self._template.nodes for symbol in symbols_in(dict(node.attrs))}
-        small = _largest_small_size(self._template, list(self.values))
+        used = {symbol.text for node in self.template.nodes for symbol in symbols_in(dict(node.attrs))}
+        small = _largest_small_size(self.template, list(self.values))
         are_small = all(self.values[name] <= small for name in used)
         alignments = {} if are_small else dict(self._alignments(layouts))
         sizes = {}
@@ -78,7 +78,7 @@ class SizeRange:
 
         Those of larger tensors come later.
         """
-        template, rows = self._template, dict[Node, int]()
+        template, rows = self.template, dict[Node, int]()
         for node, layout in zip(template.inputs, layouts, strict=True):
             for size, stride in zip(node.shape, layout.strides if layout else (), strict=True):
                 if stride == 1 and not is_static(size):
@@ -102,9 +102,9 @@ class SizeRange:
         return (symbol + offset) // lanes * lanes - offset if (symbol + offset) % lanes == 0 else symbol
 
     def _widened_layout(self, position: int, layout: ArgumentLayout) -> ArgumentLayout:
-        node = self._template.inputs[position]
+        node = self.template.inputs[position]
         shape, strides = evaluated(node.shape, self._sizes), list(layout.strides)
-        for axis, inner in _nesting(self._graph.inputs[position].shape, layout.strides):
+        for axis, inner in _nesting(self.graph.inputs[position].shape, layout.strides):
             if inner is not None:
                 strides[axis] = strides[inner] * shape[inner]
             elif strides[axis] > _LARGEST_LITERAL_STRIDE:
@@ -113,7 +113,7 @@ class SizeRange:
                 strides[axis] = self._symbol(
                     name, strides[axis], _LARGEST_LITERAL_STRIDE + 1, math.inf, _lanes(node), 0
                 )
-        # Its comparisons leave the guards under which another call has the same nesting.
+        # The result is not needed. The comparisons leave the guards under which another call has the same nesting.
         _nesting(shape, tuple(strides))
         return replace(layout, strides=tuple(strides))
 
@@ -131,6 +131,7 @@ def _nesting(shape: Shape, strides: Shape) -> list[tuple[int, int | None]]:
 
 
 def _top(size: int) -> int:
+    """The upper end of the range that `size` lies in."""
     return max(next_power_of_two(size), 4)
 
 

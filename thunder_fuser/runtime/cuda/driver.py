@@ -110,6 +110,7 @@ class Module:
             if result[0]:
                 recover(stream, grid, result)
 
+        # This is `run` for a grid that changes between calls. Sharing their lines would cost each launch a Python call.
         def run_on_grid(stream: int, grid: int, *values: Number) -> None:
             own = parameters.block
             own.fill(*values)

@@ -29,9 +29,8 @@ LENGTH = struct.Struct("<I")
 class Stage(IntEnum):
     COMPILING = 1
     LAUNCHING = 2
-    LAUNCHING_RESIZED = (
-        3  # The description is of another call in the same range. The slot starts with this one's sizes.
-    )
+    # The description is of another call in the same range of sizes. The slot's numbers start with this one's sizes.
+    LAUNCHING_RESIZED = 3
 
 
 def slot_format(letters: str) -> struct.Struct:

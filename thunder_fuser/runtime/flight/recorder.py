@@ -96,10 +96,10 @@ class _Recorder:
             self._write((MAGIC + json.dumps(header).encode()).ljust(HEADER_BYTES, b"\0"), 0)
 
     def _give_up(self, error: OSError) -> None:
-        """A record that has stopped would name the wrong fusion, so it goes."""
+        """Removes the file, since a record that is no longer written would name the wrong fusion."""
         self.ring = bytearray(RING_END)
         self._remove()
-        disk_cache.skip_warning()  # It would be about the same folder.
+        disk_cache.note_warning_given()  # Both folders lie under one root.
         warn(f"it cannot write in {records.folder()}: {error}. THUNDER_FUSER_CACHE_DIR names another folder")
 
     def _remove(self) -> None:

@@ -14,7 +14,7 @@ from ..layouts import Layouts
 from . import recorder
 from .layout import NUMBERS, Stage
 
-# From a call's arguments, options and overrides to its description, whose form is the business of `diagnostics`.
+# It takes a call's arguments, options and overrides, and returns a description that only `diagnostics` can read.
 Describe = Callable[[Sequence[Any], Options, Overrides], bytes]
 
 
@@ -25,17 +25,21 @@ def recorded_scalars(graph: Graph, layouts: Layouts) -> dict[int, str]:
 
 
 class Sites:
-    """Without `describe`, or with the recorder off, it records nothing."""
+    """The two places at which one plan writes to the flight record: `compiling` and `launches`.
+
+    Without `describe`, or with the recorder off, it records nothing.
+    """
 
     def __init__(self, describe: Describe | None, args: Sequence[Any], options: Options) -> None:
         self._describe = None if "flight_recorder" in options.disable else describe
         self._args, self._options = args, options
-        self._first = self._description({})
+        self._without_overrides = self._description({})
 
     @contextmanager
     def compiling(self) -> Iterator[list[Future[Any]]]:
         """The compilation counts as unfinished until the futures that the block adds to the list are done too."""
-        mark = recorder.call_site(self._first, Stage.COMPILING)() if self._first else None
+        description = self._without_overrides
+        mark = recorder.call_site(description, Stage.COMPILING)() if description else None
         futures: list[Future[Any]] = []
         yield futures
 
@@ -48,12 +52,12 @@ class Sites:
         finish_if_all_are_done()
 
     def launches(
-        self, graph: Graph, layouts: Layouts, overrides: Overrides, symbols: int | None = None
+        self, graph: Graph, layouts: Layouts, overrides: Overrides, symbol_count: int | None = None
     ) -> recorder.Begin | None:
-        """The launcher of a range gives the values of so many `symbols` ahead of the scalars."""
-        description = self._description(overrides) if overrides else self._first
-        letters = "q" * (symbols or 0) + "".join(recorded_scalars(graph, layouts).values())
-        stage = Stage.LAUNCHING if symbols is None else Stage.LAUNCHING_RESIZED
+        """What a launcher calls first. That of a range passes `symbol_count` values ahead of the scalars."""
+        description = self._description(overrides) if overrides else self._without_overrides
+        letters = "q" * (symbol_count or 0) + "".join(recorded_scalars(graph, layouts).values())
+        stage = Stage.LAUNCHING if symbol_count is None else Stage.LAUNCHING_RESIZED
         return recorder.call_site(description, stage, letters[:NUMBERS]) if description else None
 
     def _description(self, overrides: Overrides) -> bytes | None:
