@@ -135,14 +135,14 @@ class KernelBuilder:
 
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:
-        """It opens no scope."""
+        """Counts the time of the statements that are added inside towards `name`. It opens no scope."""
         if self._clock is None:
             yield
             return
         self.add(entry := self._clock.lap())
         self._clock.open.append(name)
         yield
-        if self.scope.body[-1] is entry:
+        if self.scope.body[-1] is entry:  # The phase is empty.
             self.scope.body.pop()
         else:
             self.add(self._clock.lap())

@@ -18,7 +18,7 @@ from .work import Feed
 
 
 class ChunkSums:
-    """Those that one pass feeds. `loop` has to cover its row in one batch."""
+    """The sums of neighbours that one pass feeds. `loop` has to cover its row in one batch."""
 
     def __init__(self, analysis: Analysis, loop: ThreadLoop, pass_index: int) -> None:
         self._analysis, self._loop = analysis, loop

@@ -183,10 +183,8 @@ def _provide_ahead(builder: KernelBuilder, lanes: Lanes, lane: Var, term: Term) 
         elements = [_loaded(builder, home, access)[place] for access, place in covering]
         by_lane = tuple(condition for condition in term.detail.predicate if lane in condition.variables)
         with builder.at(home):
-            vector, zero = (
-                builder.declare("v", Vec(computed_type(term.dtype), lane.extent)),
-                elementwise.literal(0, term.dtype),
-            )
+            vector = builder.declare("v", Vec(computed_type(term.dtype), lane.extent))
+            zero = elementwise.literal(0, term.dtype)
             for at, element in enumerate(elements):
                 is_inside = builder.predicate(substitute_predicate(by_lane, {lane: Expr(constant=at)}))
                 builder.assign(vector[at], element if is_inside is None else select(is_inside, element, zero))
@@ -244,7 +242,7 @@ def _reduce_segment(
 
 
 def state_of_one_value(op: str, dtype: torch.dtype) -> Accumulator:
-    """That of a scan or a segmented op."""
+    """The type of the state of a scan or a segmented op."""
     return Accumulator(OPS[op].cuda, computed_type(dtype), (), dtype.itemsize)
 
 

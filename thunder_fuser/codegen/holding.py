@@ -57,19 +57,13 @@ def emit_streamed(
     if positions.stride is None:
         emit_batch(loop)
         return
-    if prepare:
-        with builder.strided_loop(
-            "start", as_expression(0), builder.resolve(positions.limit), positions.stride
-        ) as start:
-            emit_batch(replace(loop, positions=replace(positions, first=start + positions.first)))
-        return
-    with builder.strided_loop(
-        "start", builder.resolve(positions.first), builder.resolve(positions.limit), positions.stride
-    ) as start:
-        # The loop itself tests the first position of a batch.
-        emit_batch(
-            replace(loop, positions=replace(positions, first=start, ragged=positions.ragged and positions.count > 1))
-        )
+    first = as_expression(0) if prepare else builder.resolve(positions.first)
+    with builder.strided_loop("start", first, builder.resolve(positions.limit), positions.stride) as start:
+        if prepare:
+            in_batch = replace(positions, first=start + positions.first)
+        else:  # The loop itself tests the first position of a batch.
+            in_batch = replace(positions, first=start, ragged=positions.ragged and positions.count > 1)
+        emit_batch(replace(loop, positions=in_batch))
 
 
 def emit_held(

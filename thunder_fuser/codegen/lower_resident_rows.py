@@ -51,7 +51,8 @@ def lower_resident_rows(analysis: Analysis, schedule: ResidentRowSchedule, build
     # From here on, the blocks of a cluster count as one.
     block = builder.define("block", BLOCK_INDEX // part.extent if part else BLOCK_INDEX)
     first_group: Expression = block
-    blocks, cluster = GRID_SIZE // part.extent if part else GRID_SIZE, None
+    blocks = GRID_SIZE // part.extent if part else GRID_SIZE
+    cluster = None
     if part:
         builder.define_index(part, BLOCK_INDEX % part.extent)
         cluster = Cluster(rows, part, makes_trips=True)

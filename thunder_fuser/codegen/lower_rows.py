@@ -34,16 +34,15 @@ def lower_rows(parts: Sequence[tuple[Analysis, RowSchedule]], builder: KernelBui
         return _lower_one(analysis, schedule, builder)
     demand(schedule.blocks == 1, "blocks that share a row share their launch with no other work")
     grids = []
-    for analysis, _ in parts:
-        schedule.check(analysis, builder.target)
-        grids.append(ceil_div(extent_of(analysis.kept_axes), schedule.rows))
+    for part, _ in parts:
+        schedule.check(part, builder.target)
+        grids.append(ceil_div(extent_of(part.kept_axes), schedule.rows))
     builder.widen_index(2 * sum(grids) * schedule.rows)
     for at, block in enumerate(each_part(builder, BLOCK_INDEX, grids)):
         rows = RowKernel(builder, parts[at][0], schedule, None, needs_count=False)
         rows.store_results(_emit_passes(rows, block, None))
-    return [
-        builder.finish(sum(grids), schedule.threads, blocks_per_sm=_launch_bound(analysis, schedule, builder.target))
-    ]
+    blocks_per_sm = _launch_bound(analysis, schedule, builder.target)
+    return [builder.finish(sum(grids), schedule.threads, blocks_per_sm=blocks_per_sm)]
 
 
 def _launch_bound(analysis: Analysis, schedule: RowSchedule, target: Target) -> int | None:

@@ -17,7 +17,7 @@ class Memory:
         self._allocated: set[Buffer] = set()
 
     def allocate(self, buffers: Iterable[Buffer]) -> list[Buffer]:
-        """Those that do not exist yet. Several kernels may write to one buffer, and the first allocates it."""
+        """Returns those that do not exist yet. Several kernels may write to one buffer, and the first allocates it."""
         new = [buffer for buffer in dict.fromkeys(buffers) if buffer not in self._allocated]
         self._allocated.update(new)
         return new

@@ -64,9 +64,8 @@ class RowKernel:
 
     def _cover(self, threads: RowThreads) -> RowCover:
         builder, analysis, schedule = self.builder, self.analysis, self.schedule
-        outer = builder.axis_values(self.row.expr, self.kept_axes) | builder.axis_values(
-            self.sample.expr, analysis.batch_axes
-        )
+        outer = builder.axis_values(self.row.expr, self.kept_axes)
+        outer |= builder.axis_values(self.sample.expr, analysis.batch_axes)
         lanes = Lanes(analysis, self.row_axes, schedule.vector, schedule.peel, outer)
         batch = schedule.unroll if schedule.hold == "none" else None
         # An array in registers needs constant subscripts, and so a loop that is unrolled whole.
@@ -131,9 +130,8 @@ class RowKernel:
         `trip` counts the groups that the block has done, if it does several.
         """
         if (fed := self.passes.emit(pass_index, active)) and self.schedule.row_threads > 1:
-            with self.builder.phase(
-                barrier_phase(pass_index, "barrier" if self.schedule.row_threads > WARP else "shuffles")
-            ):
+            kind = "barrier" if self.schedule.row_threads > WARP else "shuffles"
+            with self.builder.phase(barrier_phase(pass_index, kind)):
                 self._join_threads(fed, trip)
                 self.builder.end_phase_with(*fed.values())
         for state, accumulator in fed.items():

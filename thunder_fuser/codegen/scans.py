@@ -42,7 +42,8 @@ class RowScans:
         builder, count = loop.builder, loop.positions.count
         before = builder.declare("before", Array(carry.type, count))
         nbytes = self.threads // WARP * count * scan.dtype.itemsize if self.row_threads > WARP else 0
-        scratch = _scratch(loop, intrinsics.scratch(builder.allocate_shared(nbytes)), is_used=nbytes > 0)
+        scratch = intrinsics.scratch(builder.allocate_shared(nbytes))
+        _wait_for_scratch(loop, nbytes)
         builder.run(intrinsics.scan_row(self.row_threads, scratch, carry, operands, before))
         if self.join_blocks and is_main:  # The first block has both edges.
             self.join_blocks(scan, carry, before)
@@ -63,9 +64,8 @@ class ColumnScans:
 
     def emit(self, loop: ThreadLoop, scan: Term, carry: Variable, operands: Variable, *, is_main: bool) -> list[Held]:
         nbytes = loop.lanes.vector * scan.dtype.itemsize if self.depth > 1 else 0
-        scratch = _scratch(
-            loop, allocate_column_scratch(loop.builder, self.width, self.depth, nbytes), is_used=nbytes > 0
-        )
+        scratch = allocate_column_scratch(loop.builder, self.width, self.depth, nbytes)
+        _wait_for_scratch(loop, nbytes)
         loop.builder.run(intrinsics.scan_column(self.width, self.depth, scratch, carry, operands))
         return [held_as(loop, scan, _in_slot(loop, operands))]
 
@@ -105,10 +105,11 @@ class PassScans:
 
 
 def _in_slot(loop: ThreadLoop, array: Expression) -> Expression:
+    """As `loop.in_slot`, but the prelude's scans take an array even where a thread has only one position."""
     return array[index_expression(loop.slot.expr if loop.slot else Expr())]
 
 
-def _scratch(loop: ThreadLoop, scratch: Expression, *, is_used: bool) -> Expression:
-    if is_used and loop.positions.stride is not None:
-        loop.builder.run(intrinsics.sync_block())  # Some threads may still be reading it for the last batch.
-    return scratch
+def _wait_for_scratch(loop: ThreadLoop, nbytes: int) -> None:
+    """Each batch uses the same scratch memory, which some threads may still be reading for the last one."""
+    if nbytes > 0 and loop.positions.stride is not None:
+        loop.builder.run(intrinsics.sync_block())

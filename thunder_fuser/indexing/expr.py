@@ -240,7 +240,7 @@ class Expr:
     @property
     def magnitude(self) -> int:
         """A bound on every intermediate value of an evaluation, which decides whether 32 bits are enough."""
-        own = _size_of(self.constant) + sum(abs(c) * _larger(a.high, 1) for a, c in self.terms)
+        own = _absolute_bound(self.constant) + sum(abs(c) * _larger(a.high, 1) for a, c in self.terms)
         inner = (_larger(a.operand.magnitude, a.divisor) for a, _ in self.terms if isinstance(a, Division))
         return functools.reduce(_larger, inner, own)
 
@@ -264,8 +264,8 @@ class Expr:
         return self.format()
 
 
-def _size_of(number: int) -> int:
-    """At least the absolute value."""
+def _absolute_bound(number: int) -> int:
+    """A size that is at least the absolute value of `number`."""
     if lower(number) >= 0:
         return number
     if upper(number) <= 0:
@@ -274,7 +274,7 @@ def _size_of(number: int) -> int:
 
 
 def _larger(a: int, b: int) -> int:
-    """At least as large as both, which are not negative."""
+    """A size that is at least as large as both, which must not be negative."""
     return a if always_at_least(a, b) else b if always_at_least(b, a) else a + b
 
 

@@ -37,9 +37,8 @@ VOID = ScalarType("void", ScalarKind.VOID)
 # INDEX is printed as int or int64, whichever holds the kernel's largest offset.
 INDEX = ScalarType("index", ScalarKind.INDEX)
 COUNTER = ScalarType("int", ScalarKind.INDEX, 4)  # A small count, such as the variable of an unrolled loop.
-UNSIGNED = ScalarType(
-    "unsigned", ScalarKind.INDEX, 4
-)  # CUDA's built-in variables, and the words of shared scratch memory.
+# This is the type of CUDA's built-in variables, and of the words of shared scratch memory.
+UNSIGNED = ScalarType("unsigned", ScalarKind.INDEX, 4)
 
 _STORED = {
     torch.bool: BOOL,

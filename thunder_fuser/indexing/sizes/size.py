@@ -17,7 +17,7 @@ _COMPARISONS |= {"==": operator.eq, "!=": operator.ne}
 _OPPOSITES = {"<": ">=", "<=": ">", ">": "<=", ">=": "<", "==": "!=", "!=": "=="}
 _ARITHMETIC = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv, "**": operator.pow}
 _PARSED = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.FloorDiv: operator.floordiv}
-_SOME_COUNT = 1009
+_SOME_COUNT = 1009  # The value that stands in for a count, whose real one is not known while planning.
 
 
 class Guards:
@@ -121,7 +121,8 @@ class Formula:
             self.guards.guesses += 1
         return holds
 
-    def _fix(self) -> Any:
+    def _pinned_value(self) -> Any:
+        """Its value in this call, with a guard that keeps the plan from serving any other."""
         if self != self.value:  # The comparison leaves the guard, and fails only for a count.
             raise TypeError(f"{self} depends on data")
         return self.value
@@ -141,10 +142,10 @@ class Formula:
         return self != 0
 
     def __int__(self) -> int:
-        return int(self._fix())
+        return int(self._pinned_value())
 
     def __float__(self) -> float:
-        return float(self._fix())
+        return float(self._pinned_value())
 
     def __sym_float__(self) -> Any:
         return self * 1.0
@@ -208,7 +209,7 @@ class Size(Formula):
         return super().compared_with_zero(sign)
 
     def __index__(self) -> int:
-        return self._fix()
+        return self._pinned_value()
 
     def __add__(self, other: Any) -> Any:
         if not isinstance(other, Size | int):

@@ -38,11 +38,11 @@ class ExpandingBuilder(SimplifyingBuilder):
         self.materialized: set[Node] = set()  # Values that are computed once, and not in each of their readers.
         # A stack is a cat of reductions' results, or is computed from one without a broadcast.
         self.stacks: set[Node] = set()
-        # See `two_steps.py` for these.
+        self._reduced: set[Node] = set()  # Reductions, and what is computed from one without a broadcast.
+        # `two_steps.py` uses the rest.
         self.sums_in_chunks, self.could_sum_in_chunks = sums_in_chunks, False
-        self.chunk_sums: set[Node] = set()
-        self.summed_from: dict[Node, tuple[Node, Shape]] = {}
-        self._reduced: set[Node] = set()
+        self.chunk_sums: set[Node] = set()  # The first step of each sum in chunks.
+        self.summed_from: dict[Node, tuple[Node, Shape]] = {}  # The operand and the axes behind each second step.
 
     def apply(self, op: str, *operands: Node | Number, **attrs: Any) -> Node:
         if op == "cast" and attrs["dtype"] == torch.float8_e4m3fn and _torch_saturates():
@@ -52,8 +52,8 @@ class ExpandingBuilder(SimplifyingBuilder):
         passes_on = OPS[node.op].kind in (Kind.ELEMENTWISE, Kind.REINDEX)
         if OPS[node.op].kind is Kind.REDUCTION or (passes_on and not self._reduced.isdisjoint(as_large)):
             self._reduced.add(node)
-        is_first = node.op == "cat" and all(arg in self._reduced or arg in self.stacks for arg in node.args)
-        if is_first or (passes_on and not self.stacks.isdisjoint(as_large)):
+        starts_a_stack = node.op == "cat" and all(arg in self._reduced or arg in self.stacks for arg in node.args)
+        if starts_a_stack or (passes_on and not self.stacks.isdisjoint(as_large)):
             self.stacks.add(node)
         return node
 
@@ -79,6 +79,11 @@ class ExpandingBuilder(SimplifyingBuilder):
         result = self.input(*OPS[op].infer(*operands))
         self.calls[result] = op, copies
         return result
+
+    def stored_operand(self, result: Node) -> Node:
+        """The first operand of a library call, as it lies in memory. Reading that saves computing it again."""
+        _, (first, *_) = self.calls[result]
+        return first
 
     def materialize(self, value: Node) -> Node:
         self.materialized.add(value)

@@ -36,6 +36,7 @@ def becomes_reductions(node: Node, most_rows: int) -> bool:
 
 
 def as_reductions(g: ExpandingBuilder, node: Node, x: Node, weight: Node, *bias: Node) -> Node:
+    """`node` has passed `becomes_reductions`. Every other library op stays a call, and is never expanded."""
     wide = torch.promote_types(node.dtype, torch.float32)
     weight = g.cast(weight if node.op == "linear" else g.permute(weight, order=(1, 0)), dtype=wide)
     outputs, inner = weight.shape
@@ -103,7 +104,7 @@ def _computed_in_every_row(g: ExpandingBuilder, x: Node, shape: tuple[int, ...],
     nodes = _work_on_one_row(x, inner, stored)
     sources = {arg for node in nodes for arg in node.args}.difference(nodes) if nodes else {x}
     budget -= sum(OPS[node.op].cost for node in nodes if node.numel == inner)
-    if budget < 0 or not all(node in stored or (not node.args and _fits(node, inner)) for node in sources):
+    if budget < 0 or not all(node in stored or (not node.args and _is_row_or_scalar(node, inner)) for node in sources):
         return None
     repeated: dict[Node, Node] = {}
     for node in ancestors([x]):
@@ -121,7 +122,7 @@ def _computed_in_every_row(g: ExpandingBuilder, x: Node, shape: tuple[int, ...],
     return g.broadcast(repeated[x], shape=shape, axes=list(range(len(repeated[x].shape))))
 
 
-def _fits(node: Node, inner: int) -> bool:
+def _is_row_or_scalar(node: Node, inner: int) -> bool:
     return is_static(node.numel) and node.numel in (1, inner)
 
 
@@ -132,7 +133,8 @@ def _work_on_one_row(x: Node, inner: int, stored: Set[Node]) -> set[Node]:
         node = waiting.pop()
         is_light = OPS[node.op].kind is Kind.ELEMENTWISE or node.op in _REARRANGING
         is_statistic = node.op in _STATISTICS and known_equal(node.numel, 1)
-        if node.args and (is_light or is_statistic) and _fits(node, inner) and not (node in found or node in stored):
+        is_known = node in found or node in stored
+        if node.args and (is_light or is_statistic) and _is_row_or_scalar(node, inner) and not is_known:
             found.add(node)
             waiting += node.args
     return found

@@ -57,6 +57,7 @@ def _direct(
 
 
 def _checked(g: ExpandingBuilder, index: Node, size: int, dtype: torch.dtype) -> Node:
+    """`index` in `dtype`. Taking it from an iota makes the kernel check that it is below `size`."""
     return g.take(g.count(size, dtype), index, axis=0)
 
 
@@ -154,9 +155,9 @@ def _sorted(g: ExpandingBuilder, op: str, rows: _Rows) -> Node:
     # A radix sort takes a pass for each byte of the keys.
     keys = g.cast(rows.keys, dtype=torch.int16) if upper(rows.count) < 2**15 else rows.keys
     order = g.call("argsort", keys)
-    ordered_keys = g.take(g.calls[order][1][0], order, axis=0)
+    ordered_keys = g.take(g.stored_operand(order), order, axis=0)
     bounds = g.call("searchsorted", ordered_keys, g.count(rows.count + 1, keys.dtype))
-    ordered_keys = g.calls[bounds][1][0]
+    ordered_keys = g.stored_operand(bounds)
     bounds = g.cast(bounds, dtype=_index_dtype(keys.numel))
     starts, stops = g.narrow(bounds, 0, 0, rows.count), g.narrow(bounds, 0, 1, rows.count + 1)
     return _reduce_runs(g, op, g.take(rows.values, order, axis=0), ordered_keys, starts, stops)

@@ -258,9 +258,8 @@ def best_lanes(analysis: Analysis, axes: Sequence[Var], target: Target, *, edges
     for vector, peel in _candidates(extent, widest_vector(analysis), target, edges=edges):
         lanes = Lanes(analysis, axes, vector, peel)
         # The edges run one element at a time, which makes them costly in a short row.
-        instructions = lanes.instructions_per_element(target) + lanes.most_edges * len(analysis.streams) / typical(
-            extent
-        )
+        for_edges = lanes.most_edges * len(analysis.streams) / typical(extent)
+        instructions = lanes.instructions_per_element(target) + for_edges
         # With no streams to tell the candidates apart, any vector beats none.
         if instructions < fewest or (not analysis.streams and best.vector == 1):
             best, best_peels, fewest = lanes, peel, instructions

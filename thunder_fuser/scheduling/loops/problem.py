@@ -48,7 +48,7 @@ class Library:
 
 @dataclass(frozen=True)
 class Variant:
-    """See `variants.py`."""
+    """One of the ways to pose a problem, which `variants.py` describes."""
 
     sums_in_chunks: bool = False
     # By position, the arguments that are first copied, each with the order of the copy's axes.
@@ -113,12 +113,9 @@ def make_problem(
         node: alias.strides for node, alias in (_aliases(graph.nodes, fixed | copied) if copied else aliases).items()
     }
 
+    problem = Problem(settings, decodes=any(becomes_reductions(node, most_rows) for node in graph.nodes))
+    builder = ExpandingBuilder(graph, given_strides, in_place, settings, target, sums_in_chunks=variant.sums_in_chunks)
     # Both tables lead from a given node to a simplified one: to its value, and to the owner of its memory.
-    problem, builder = (
-        Problem(settings),
-        ExpandingBuilder(graph, given_strides, in_place, settings, target, sums_in_chunks=variant.sums_in_chunks),
-    )
-    problem.decodes = any(becomes_reductions(node, most_rows) for node in graph.nodes)
     values = {node: builder.apply(node.op, **node.attrs) for node in graph.inputs}
     owners = {node: values[node] for node, layout in layout_of.items() if layout}
     problem.arguments = {values[node]: layout for node, layout in layout_of.items()}

@@ -77,9 +77,8 @@ def along_rows(analysis: Analysis, target: Target, *, splittable: bool) -> Choic
     if splits > 1:
         others.append(replace(chosen, blocks=splits * 2))
     launches, traffic = 2 if splittable and splits > 1 else 1, streamed_traffic(lanes, target)
-    if (
-        not analysis.streamed_loads
-    ):  # The caches serve every load, so the instructions count, and the shuffles with them.
+    if not analysis.streamed_loads:
+        # The caches serve every load, so the instructions decide the time. The shuffles count among them.
         shuffles = rows * row_threads * (row_threads.bit_length() - 1)
         loads = lanes.instructions_along(analysis.reduction_axes) * typical_extent(analysis.axes)
         traffic = max(traffic, int(target.tuning.cost.instruction_bytes * (loads + shuffles)))

@@ -10,6 +10,7 @@ The threads take one batch of a row at a time. They join their totals once, and 
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial
 
 from ...indexing import typical_extent
 from ...indexing.integers import ceil_div, clamp, next_power_of_two
@@ -50,21 +51,18 @@ def _along_rows(analysis: Analysis, target: Target) -> Choice:
     if blocks > 1 and analysis.passes > 1:  # Its states need registers too, which a large block has too few of.
         most, most_threads = 2 * most, most_threads // 2
     row_threads = row_threads_for(ceil_div(lanes.typical_count, blocks), wanted, most, target, most_threads)
+    by_rows = partial(RowSchedule, inner_axes=0, vector=lanes.vector, peel=peel)
     if row_threads:
         block_rows = (
             rows_per_block(row_threads, target.tuning.normalization.block_threads, target) if blocks == 1 else 1
         )
-        chosen = RowSchedule(0, lanes.vector, peel, row_threads, block_rows, hold="registers", blocks=blocks)
-        traffic, why = (
-            analysis.bytes_moved + lanes.wasted_bytes(target),
-            f"a row fits in the registers of {blocks * row_threads} threads",
-        )
+        chosen = by_rows(row_threads=row_threads, rows=block_rows, hold="registers", blocks=blocks)
+        traffic = analysis.bytes_moved + lanes.wasted_bytes(target)
+        why = f"a row fits in the registers of {blocks * row_threads} threads"
     else:
-        chosen = RowSchedule(0, lanes.vector, peel, most_threads, 1, unroll=most if has_few_rows else wanted)
-        traffic, why = (
-            streamed_traffic(lanes, target),
-            "a block walks along each row, and carries the scan from batch to batch",
-        )
+        chosen = by_rows(row_threads=most_threads, rows=1, unroll=most if has_few_rows else wanted)
+        traffic = streamed_traffic(lanes, target)
+        why = "a block walks along each row, and carries the scan from batch to batch"
     walking = replace(chosen, rows=1, blocks=1, hold="none")
     others = tuple(replace(walking, row_threads=n, unroll=u) for n in (128, 256, 512, 1024) for u in (1, 2, 4))
     return Choice(chosen, cost(target, traffic, ceil_div(rows, chosen.rows) * chosen.blocks), others, (why,))

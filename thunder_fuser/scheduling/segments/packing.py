@@ -18,7 +18,7 @@ from ..target import Target
 from .segmenter import Group, Predecessors
 from .units import MAX_TERMS
 
-# CUDA allows a launch 4 KB of parameters.
+# A launch without a table has at most this many parameters, which keeps it within the 4 KB that every driver takes.
 MAX_PACKED_PARAMETERS = 256
 # Beside its tensors, each part is assumed to need this many parameters for its sizes.
 SIZE_PARAMETERS = 4
@@ -84,20 +84,14 @@ def _form(group: Group, target: Target) -> Hashable:
     if group.scheduled is None:
         return None
     analysis, schedule = group.scheduled.analysis, group.scheduled.choice.schedule
-    if (
-        isinstance(schedule, RowSchedule)
-        and schedule.blocks == 1
-        and schedule.hold != "shared"
-        and analysis.reductions()
-    ):
-        # The launch has the registers of its largest part, which only a short kernel can afford.
-        is_short = analysis.bytes_moved <= target.tuning.cost.short_kernel_bytes_per_sm * target.sms
-        return (
-            (str(extent_of(analysis.reduction_axes)), schedule.vector, schedule.peel, schedule.hold)
-            if is_short
-            else None
-        )
-    return MapSchedule if isinstance(schedule, MapSchedule) else None
+    if isinstance(schedule, MapSchedule):
+        return MapSchedule
+    if not isinstance(schedule, RowSchedule) or schedule.blocks > 1 or schedule.hold == "shared":
+        return None
+    # The launch has the registers of its largest part, which only a short kernel can afford.
+    if not analysis.reductions() or analysis.bytes_moved > target.tuning.cost.short_kernel_bytes_per_sm * target.sms:
+        return None
+    return str(extent_of(analysis.reduction_axes)), schedule.vector, schedule.peel, schedule.hold
 
 
 def _share_of_a_thread(group: Group) -> tuple[int, int]:

@@ -24,9 +24,9 @@ MAX_PARTS = 16
 def parts_of(problem: Problem, unit: Node, domain: Domain) -> dict[Node, Domain]:
     """Copies of a stored unit that nothing reads, each with its loops. Empty unless it stores a stack."""
     is_output = unit.op == "clone" and unit not in problem.updates and unit not in problem.written_to
-    if not (is_output and unit.args[0] in problem.stacks) and not (
-        unit.op == "scatter" and unit.args[1] in problem.stacks
-    ):
+    returns_a_stack = is_output and unit.args[0] in problem.stacks
+    scatters_a_stack = unit.op == "scatter" and unit.args[1] in problem.stacks
+    if not (returns_a_stack or scatters_a_stack):
         return {}
     domain, piece_axes = split_into_pieces(domain, domain.axes, MAX_PARTS)
     axes = tuple(axis for axis in domain.axes if axis not in piece_axes)

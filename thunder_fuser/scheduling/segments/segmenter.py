@@ -49,14 +49,17 @@ Predecessors = dict[Group, set[Group]]
 
 
 def segment(problem: Problem, target: Target, unfit: Collection[frozenset[Node]] = ()) -> list[Group]:
-    """`unfit` has the sets of units that the lowering found too large for one kernel. No group gets a whole one."""
+    """`unfit` has the sets of units that the lowering found too large for one kernel. No group gets a whole one.
+
+    The first grouping may suggest others, with stacks left whole or with more values stored. The cheapest wins.
+    """
     first = _Segmenter(problem, target, (), unfit, cuts_stacks=True)
     groups = first.run()
-    has_parts = first.parts_stand_alone()
-    if has_parts:
+    has_lone_parts = first.parts_stand_alone()
+    if has_lone_parts:
         groups = min(groups, _Segmenter(problem, target, (), unfit, cuts_stacks=False).run(), key=total_cost)
     if worth_storing := values_that_repeat_loads([group.units for group in groups if group.scheduled]):
-        regrouped = _Segmenter(problem, target, worth_storing, unfit, cuts_stacks=not has_parts).run()
+        regrouped = _Segmenter(problem, target, worth_storing, unfit, cuts_stacks=not has_lone_parts).run()
         return min(groups, regrouped, key=total_cost)
     return groups
 
