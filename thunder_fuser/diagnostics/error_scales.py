@@ -24,7 +24,7 @@ def error_growth(count: int) -> float:
 
 
 def error_scale(node: Node, operands: list[Tensor], result: Tensor) -> Tensor:
-    """For each element of the float64 `result`, the number of which a kernel may miss it by a few last places."""
+    """For each element of the float64 `result`, a number. A kernel may err by a few of its last places."""
     kind = OPS[node.op].kind
     if node.op == "lerp":
         start, end, weight = (operand.double().abs() for operand in operands)
@@ -63,6 +63,7 @@ def _of_reduction(node: Node, x: Tensor, result: Tensor) -> Tensor:
 
 
 def _tree_growth(counts: Tensor) -> Tensor:
+    """`error_growth` for each of `counts`."""
     return (counts**0.25 / 2).clamp(min=1)
 
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..ir import OPS, Graph, Kind, Node
-from ..ir.graph import INTEGERS, Number, ancestors
+from ..ir.graph import INTEGERS, Number, ancestors, with_outputs
 from .arguments import Argument, CpuScalar, Input
 from .call_spec import CallSpec
 from .collisions import may_collide, positions_of
@@ -121,9 +121,7 @@ def _lookups_in_doubt(call: CallSpec) -> list[_Lookup]:
 
 
 def _values(graph: Graph, nodes: Sequence[Node], args: list[Tensor | Number], device: torch.device) -> list[Tensor]:
-    return Reference(
-        Graph(tuple(ancestors([*graph.inputs, *nodes])), graph.inputs, tuple(nodes)), args, device
-    ).native()
+    return Reference(with_outputs(graph, nodes), args, device).native()
 
 
 def _in_range(graph: Graph, lookups: list[_Lookup], args: list[Tensor | Number], device: torch.device) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -123,3 +123,8 @@ def users_of(nodes: Iterable[Node]) -> defaultdict[Node, list[Node]]:
         for arg in node.args:
             users[arg].append(node)
     return users
+
+
+def with_outputs(graph: Graph, outputs: Sequence[Node]) -> Graph:
+    """The graph that computes only these of its nodes. It has the same inputs, and no updates."""
+    return Graph(tuple(ancestors([*graph.inputs, *outputs])), graph.inputs, tuple(outputs))

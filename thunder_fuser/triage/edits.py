@@ -18,10 +18,12 @@ from ..indexing.sizes import current
 from ..indexing.strides import dense_strides
 from ..ir import OPS, Graph, GraphBuilder, GraphError, Node
 from ..ir.builder import resized
-from ..ir.graph import Shape, ancestors
+from ..ir.graph import Shape, ancestors, with_outputs
 from ..repro import Repro
 
 _CPU = torch.device("cpu")
+Result = Node | tuple[Node, Node]  # An output, or the target and the value of an update.
+Source = tuple[Argument, Tensor | None]  # How an input is described, and its real contents if they are known.
 Attributes = Callable[[Node, list[Node]], Mapping[str, Any]]
 
 
@@ -41,14 +43,11 @@ class Case:
         return [node for node in self.graph.nodes if node.op not in ("input", "scalar", "constant")]
 
     @property
-    def results(self) -> list[Node | tuple[Node, Node]]:
+    def results(self) -> list[Result]:
         return [*self.graph.outputs, *self.graph.updates]
 
 
-Source = tuple[Argument, Tensor | None]
-
-
-def keep_results(case: Case, results: Sequence[Node | tuple[Node, Node]]) -> Case:
+def keep_results(case: Case, results: Sequence[Result]) -> Case:
     """Keeps only these outputs and updates, and what they need. Any node may become an output."""
     return _rebuild(case, results)
 
@@ -68,7 +67,7 @@ def cut(case: Case, nodes: Collection[Node]) -> Case:
     known = tuple(node for node in frontier if case.data is not None or not node.dtype.is_floating_point)
     values: dict[Node, Tensor] = {}
     if known:
-        part = Graph(tuple(ancestors([*case.graph.inputs, *known])), case.graph.inputs, known)
+        part = with_outputs(case.graph, known)
         args = make_arguments(case.repro.args, _CPU, data=case.data)
         values = dict(zip(known, Reference(part, args, _CPU).native(), strict=True))
     sources: dict[Node, Source] = {}
@@ -98,7 +97,7 @@ def sizes(case: Case) -> list[int]:
 
 def resize(case: Case, old: int, new: int, *, keep_strides: bool = False) -> Case:
     """Shortens every axis of length `old` to `new`, and adjusts the ops' attributes to match."""
-    lengths = _following(case.graph, old, new)
+    lengths = _new_lengths(case.graph, old, new)
 
     def mapped(shape: Shape) -> Shape:
         return _mapped(shape, lengths)
@@ -138,7 +137,7 @@ def _mapped(shape: Shape, lengths: Mapping[int, int]) -> Shape:
     return tuple(lengths.get(current(size), size) for size in shape)
 
 
-def _following(graph: Graph, old: int, new: int) -> dict[int, int]:
+def _new_lengths(graph: Graph, old: int, new: int) -> dict[int, int]:
     """The new length for each old one. A padded axis, a number of windows and a `k` follow the axis they come from."""
     lengths = {old: new}
     for node in graph.nodes:
@@ -226,13 +225,13 @@ def _sources(case: Case) -> dict[Node, Source]:
     return {node: (arg, (case.data or {}).get(position)) for position, (node, arg) in described}
 
 
-def _roots(results: Sequence[Node | tuple[Node, Node]]) -> list[Node]:
+def _roots(results: Sequence[Result]) -> list[Node]:
     return [node for result in results for node in (result if isinstance(result, tuple) else (result,))]
 
 
 def _rebuild(
     case: Case,
-    results: Sequence[Node | tuple[Node, Node]],
+    results: Sequence[Result],
     *,
     sources: Mapping[Node, Source] | None = None,
     stand_ins: Mapping[Node, Node] | None = None,
@@ -254,9 +253,8 @@ def _rebuild(
 
     builder, new = GraphBuilder(), dict[Node, Node]()
     own_sizes = [builder.size(size) for size in symbols or case.graph.sizes]
-    symbolic = dict(
-        zip(case.graph.nodes, (resized(case.graph, own_sizes) if own_sizes else case.graph).nodes, strict=True)
-    )
+    with_symbols = resized(case.graph, own_sizes) if own_sizes else case.graph
+    symbolic = dict(zip(case.graph.nodes, with_symbols.nodes, strict=True))
     args: list[Argument] = []
     data = {}
     for node in filter(needed.__contains__, case.graph.nodes):

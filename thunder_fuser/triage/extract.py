@@ -17,6 +17,7 @@ _LONGEST_LINE = 2**20
 _LONGEST_PREFIX = 500
 _MOST_OPEN = 1024  # This many repros may be open at once. An interleaved log has one for each rank.
 _MOST_HELD = 2**24  # The open repros may hold this many characters together.
+_LINE_OVERHEAD = 64  # A line counts as this many more, since even an empty one takes memory.
 _TAIL = 2**23  # `last` looks first at this many bytes at the end of a file.
 _CHUNK_TAIL = 2**17  # `_skim` looks first at this many characters at the end of a chunk.
 
@@ -138,8 +139,8 @@ class _Scanner:
                 yield self._remove(owner).close(body)
             elif owner is not None:
                 owner.lines.append(body)
-                owner.size += len(body) + 64
-                self.held += len(body) + 64
+                owner.size += len(body) + _LINE_OVERHEAD
+                self.held += len(body) + _LINE_OVERHEAD
         while self.held > _MOST_HELD or len(self.open) > _MOST_OPEN:
             yield self._remove(self.open[0]).cut_off()
 

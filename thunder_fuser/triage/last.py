@@ -67,11 +67,14 @@ def choose(found: Sequence[Record], pid: int | None, rank: int | None) -> Record
         if job and (not is_near or record.rank is None or any(each.rank in (None, record.rank) for each in job)):
             break
         job.append(record)
-    return min(job, key=_innocence, default=None)
+    return min(job, key=_order_of_suspicion, default=None)
 
 
-def _innocence(record: Record) -> tuple[bool, bool, bool]:
-    """A peer's death ends a rank with an exception, or with the launcher's signal at any moment."""
+def _order_of_suspicion(record: Record) -> tuple[bool, bool, bool]:
+    """It is lowest for the rank that most likely failed first.
+
+    A peer's death ends a rank with an exception, or with the job launcher's signal at any moment.
+    """
     return not record.fault, record.calls[-1].has_returned, bool(record.exception)
 
 
@@ -92,10 +95,10 @@ def summary(record: Record) -> str:
     except (DamagedRecord, OSError):
         title = "a fusion"
     place = f"{'after a call of' if last.has_returned else doing} {title}"
-    return inert(f"{who} {fate}, {place}; {_ago(last.time)}{_side_by_side(record)}")
+    return inert(f"{who} {fate}, {place}; {_ago(last.time)}{_note_on_other_compilations(record)}")
 
 
-def _side_by_side(record: Record) -> str:
+def _note_on_other_compilations(record: Record) -> str:
     """A crash of the compiler in another thread is not the fault of the last call."""
     unfinished = {call.description for call in record.calls if call.stage is Stage.COMPILING and not call.has_returned}
     has_others = unfinished - {record.calls[-1].description}
@@ -104,10 +107,9 @@ def _side_by_side(record: Record) -> str:
 
 def _ago(then: float) -> str:
     seconds = max(time.time() - then, 0)
-    size, unit = next(
-        pair for pair in ((86400, "days"), (3600, "hours"), (60, "minutes"), (0, "")) if seconds >= 2 * pair[0]
-    )
-    return f"that began {seconds / size:.0f} {unit} ago" if size else f"that began {seconds:.0f} s ago"
+    units = (86400, "days"), (3600, "hours"), (60, "minutes")
+    size, unit = next(((size, unit) for size, unit in units if seconds >= 2 * size), (1, "s"))
+    return f"that began {seconds / size:.0f} {unit} ago"
 
 
 def recent_calls(record: Record, warn: Warn) -> Iterator[RecentCall]:

@@ -130,7 +130,7 @@ def minify(
     *,
     command: str | None = None,
     timeout: float = 300,
-    progress: Callable[[str, bool], None] = lambda message, smaller: None,
+    progress: Callable[[str, bool], None] = lambda message, stays: None,
 ) -> str:
     """Writes ever smaller repros to `output`, so that an interrupted search loses nothing. Returns a summary.
 
