@@ -59,13 +59,13 @@ def rotated(g, x, weight, bias, cos):
     return g.add(g.mul(heads, g.trailing(cos, heads)), turned)
 
 
-def random(device, *shapes, dtype=bf16):
+def random_args(device, *shapes, dtype=bf16):
     return [torch.randn(shape, dtype=dtype, device=device) / 4 for shape in shapes]
 
 
 @pytest.mark.parametrize(("rows", "kernels"), [(1, 1), (2, 2), (3, 2)])
 def test_layers_on_few_rows_take_in_the_work_around_them(rows, kernels, device):
-    args = random(device, (rows, 256), (256,), (48, 256), (48, 256))
+    args = random_args(device, (rows, 256), (256,), (48, 256), (48, 256))
     kernel_plan, _ = run(gated, args, device, both_orders=True)
     assert launches(kernel_plan) == len(kernel_plan.segments) == kernels
 
@@ -89,7 +89,7 @@ def test_overlapping_launches_give_the_same_bits(rows):
             x = g.add(x, g.linear(gated(g, x, scale, gate, up), down))
         return x
 
-    args = random("cuda", (rows, 1024), (1024,), (4096, 1024), (4096, 1024), (1024, 4096))
+    args = random_args("cuda", (rows, 1024), (1024,), (4096, 1024), (4096, 1024), (1024, 4096))
     executable, graph = Executable(graph_of(layers, args), "cuda"), torch.cuda.CUDAGraph()
     executable(*args)
     with torch.cuda.graph(graph):
@@ -103,13 +103,13 @@ def test_overlapping_launches_give_the_same_bits(rows):
 
 @pytest.mark.parametrize("rows", [1, 4])
 def test_rope_joins_the_layer_before_it(rows, device):
-    kernel_plan, _ = run(rotated, random(device, (rows, 128), (48, 128), (48,), (16,)), device, both_orders=True)
+    kernel_plan, _ = run(rotated, random_args(device, (rows, 128), (48, 128), (48,), (16,)), device, both_orders=True)
     assert launches(kernel_plan) == len(kernel_plan.segments) == 1
 
 
 def test_a_weight_may_be_transposed_and_many_rows_stay_with_the_library(device):
     for rows, expected in ((2, ["reduction"]), (9, ["aten"])):
-        args = random(device, (rows, 100), (100, 64), dtype=f32)
+        args = random_args(device, (rows, 100), (100, 64), dtype=f32)
         assert schedulers(run(lambda g, x, w: g.matmul(x, w), args, device)[0]) == expected
 
 
@@ -125,14 +125,14 @@ def pooled(size, step, padding):
 
 @pytest.mark.parametrize(("size", "step", "padding"), [(2, 2, 0), (3, 2, 1), (3, 1, 1), (3, 3, 0)])
 def test_small_windows_are_pointwise_work_on_whole_vectors(size, step, padding, device):
-    kernel_plan, _ = run(pooled(size, step, padding), random(device, (3, 48, 48)), device, target=TINY)
+    kernel_plan, _ = run(pooled(size, step, padding), random_args(device, (3, 48, 48)), device, target=TINY)
     (segment,) = kernel_plan.segments
     assert segment.scheduler == "resize" and segment.schedule["vector"] == 8
     assert "load(" not in segment.cuda_source and "load_if(" not in segment.cuda_source
 
 
 def test_a_large_window_stays_a_reduction(device):
-    assert schedulers(run(pooled(7, 2, 3), random(device, (3, 20, 20)), device, target=TINY)[0]) == ["reduction"]
+    assert schedulers(run(pooled(7, 2, 3), random_args(device, (3, 20, 20)), device, target=TINY)[0]) == ["reduction"]
 
 
 def test_a_short_softmax_stays_a_reduction():
@@ -153,5 +153,5 @@ def test_layers_that_share_an_input_share_a_launch(rows, kernels, device):
     def build(g, x, scale, *weights):
         return [g.linear(normed(g, x, scale), weight) for weight in weights]
 
-    args = random(device, (rows, 256), (256,), (96, 256), (24, 256), (24, 256))
+    args = random_args(device, (rows, 256), (256,), (96, 256), (24, 256), (24, 256))
     assert launches(run(build, args, device, both_orders=True)[0]) == kernels

@@ -10,8 +10,7 @@ import pytest
 import torch
 
 from . import patterns as p
-from .support import f32
-from .test_plans import plan
+from .support import f32, plan
 
 FOLDER = Path(__file__).parent / "golden"
 STATISTIC = torch.empty(16384, dtype=f32, device="meta")

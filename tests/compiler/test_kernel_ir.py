@@ -60,8 +60,7 @@ from thunder_fuser.scheduling.reducers import Reducer, state_words
 from thunder_fuser.scheduling.target import H100
 
 from . import patterns
-from .support import f32, run
-from .test_plans import plan
+from .support import f32, plan, run
 
 i, j, k = (Variable(INDEX, name) for name in "ijk")
 x, y = (Variable(FLOAT, name) for name in "xy")

@@ -7,6 +7,7 @@ import torch
 
 from thunder_fuser.compiler import ScheduleError
 from thunder_fuser.runtime.errors import FusionError
+from thunder_fuser.runtime.executable import Executable
 from thunder_fuser.scheduling.schedulers.registers import with_more_registers
 from thunder_fuser.scheduling.target import A100, H100
 
@@ -175,8 +176,6 @@ def test_the_mean_of_a_row_with_an_infinity_is_that_infinity(axis, device):
 
 @pytest.mark.parametrize("position", [-1, 9])
 def test_an_index_out_of_range_is_an_error_in_the_emulator(position):
-    from thunder_fuser.runtime.executable import Executable
-
     args = [torch.randn(9, 8), torch.tensor([3, position])]
     with pytest.raises(FusionError, match="out of range"):
         Executable(graph_of(lambda g, t, i: g.take(t, i, axis=0), args), "cpu")(*args)

@@ -8,8 +8,7 @@ from thunder_fuser.compiler import ScheduleError
 from thunder_fuser.scheduling.target import H100
 
 from . import patterns as p
-from .support import run
-from .test_plans import plan
+from .support import plan, run
 from .test_scheduler_paths import PATHS
 
 TARGET = replace(H100, sms=2)

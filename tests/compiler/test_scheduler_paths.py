@@ -248,9 +248,8 @@ def test_blocks_that_end_at_different_times_still_exchange_their_states(length):
     (first,) = executable(x)
     torch.testing.assert_close(first, x.softmax(-1), atol=0, rtol=2**-7)
     assert all(torch.equal(executable(x)[0], first) for _ in range(100))
-    assert executable.last_plan.kernel_plan.segments[0].launches[
-        0
-    ].cluster > 1 or torch.cuda.get_device_capability() < (9,)
+    launch = executable.last_plan.kernel_plan.segments[0].launches[0]
+    assert launch.cluster > 1 or torch.cuda.get_device_capability() < (9,)
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from thunder_fuser.ir import GraphBuilder
 from thunder_fuser.ir.graph import FLOAT8S, FLOATS, INTEGERS, NARROW_FLOATS, ancestors
 from thunder_fuser.scheduling.arguments import VECTOR_BYTES, ArgumentLayout
 
-from . import frontier_steps
+from . import graph_steps
 from .budget import weighted
 from .tensors import SMALL_SIZES, Layout, random_layout, random_shape, random_values, reshaped, some_axes
 
@@ -300,8 +300,8 @@ STEPS = {
     _R.unary: 6, _R.binary: 14, _R.where: 3, _R.cast: 3, _R.reshape: 6, _R.permute: 5, _R.broadcast: 2, _R.flip: 2,
     _R.slice: 4, _R.cat: 4, _R.rotate: 3, _R.pad: 3, _R.indirect: 4, _R.at_extremum: 1, _R.reduce: 6, _R.normalize: 7,
     _R.norm_backward: 3, _R.matmul: 1,
-} | frontier_steps.STEPS  # fmt: skip
+} | graph_steps.STEPS  # fmt: skip
 TAKE_FLOAT8 = {
     _R.cast, _R.reshape, _R.permute, _R.broadcast, _R.flip, _R.slice, _R.cat, _R.pad, _R.indirect,
-    frontier_steps.scatter, frontier_steps.windows, frontier_steps.resample,
+    graph_steps.scatter, graph_steps.windows, graph_steps.resample,
 }  # fmt: skip

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 
 from thunder_fuser.indexing.strides import may_overlap_itself
 
-from . import frontier_statements
+from . import program_steps
 from .budget import weighted
 from .tensors import random_layout, random_shape, random_values, reshaped, some_axes
 
@@ -325,4 +325,4 @@ _P = RandomProgram
 STEPS = {
     _P.unary: 6, _P.binary: 10, _P.where: 2, _P.cast: 2, _P.view: 7, _P.slice: 3, _P.join: 4, _P.pad: 2, _P.index: 3,
     _P.reduce: 5, _P.normalize: 5, _P.matmul: 1, _P.mutate: 4,
-} | frontier_statements.STEPS  # fmt: skip
+} | program_steps.STEPS  # fmt: skip

@@ -246,9 +246,8 @@ def test_a_buffer_is_freed_after_its_last_use(device, monkeypatch):
         segment(source, [Launch("step", 1, 64, 0, 1, (ByAddress(a, False), ByAddress(b, True)))], [b])
         for a, b in itertools.pairwise(chain)
     ]
-    early, last = plan_of(KernelPlan((chain[0],), tuple(segments), (View(chain[1], (4,), (2,), 1), chain[5])), [x]).run(
-        [x]
-    )
+    outputs = View(chain[1], (4,), (2,), 1), chain[5]
+    early, last = plan_of(KernelPlan((chain[0],), tuple(segments), outputs), [x]).run([x])
     assert early.tolist() == [1] * 4 and last.tolist() == [5] * 64
     assert peaks == [1, 2, 3, 3, 3]
 
@@ -264,9 +263,8 @@ def test_aten_segments_ignore_autocast_and_autograd(device):
     outputs = (product, View(a, (4,), (1,), 4), View(number, (2,), (0,), 0))
     expected = (x @ x.t()).detach()
     with torch.autocast(device):
-        result, row, twice = plan_of(KernelPlan((a, number), (AtenSegment(steps, (), (), ""),), outputs), [x, 1]).run(
-            [x, 1e6]
-        )
+        plan = plan_of(KernelPlan((a, number), (AtenSegment(steps, (), (), ""),), outputs), [x, 1])
+        result, row, twice = plan.run([x, 1e6])
     assert torch.equal(result, expected) and not result.requires_grad
     assert torch.equal(x, expected) and row.data_ptr() == x[1].data_ptr()
     assert twice.tolist() == [float("inf")] * 2

@@ -4,8 +4,7 @@ import pytest
 import torch
 
 from tests.compiler import patterns
-from tests.compiler.support import bf16, f32
-from tests.compiler.test_plans import plan
+from tests.compiler.support import bf16, f32, plan
 from thunder_fuser.runtime.cuda import nvrtc
 from thunder_fuser.runtime.errors import FusionError
 from thunder_fuser.runtime.spills import remedies_by_report

@@ -111,11 +111,8 @@ def test_a_fault_that_the_program_catches_keeps_its_record(capfd):
 
 @pytest.mark.slow
 def test_a_crash_comes_before_later_processes_that_may_have_ended_well(in_emulator, capfd):
-    assert [job(*each).returncode for each in (("signalled", "SIGKILL"), ("pooled",), ("handled_bad_index",))] == [
-        -9,
-        0,
-        1,
-    ]
+    jobs = ("signalled", "SIGKILL"), ("pooled",), ("handled_bad_index",)
+    assert [job(*each).returncode for each in jobs] == [-signal.SIGKILL, 0, 1]
     out, err = last(capfd)
     assert "g.cos(" in out and "exited after an error" in err
 

@@ -1,4 +1,4 @@
-"""Steps of a random program that call scans, scatters, windows, top-k, float8 and linear layers on a few rows."""
+"""More steps of a random program: scans, scatters, windows, top-k, float8 and linear layers on a few rows."""
 
 import torch
 

@@ -1,4 +1,7 @@
-"""Steps of a random graph that make scans, scatters, windows, top-k, float8 and matmuls on a few rows."""
+"""More steps of a random graph: scans, scatters, windows, top-k, float8 and matmuls on a few rows.
+
+Each takes the `RandomGraph` that is being made, a random generator and a value, and returns a new value or None.
+"""
 
 import math
 
