@@ -1,5 +1,6 @@
 """What the DUMP, ENABLE and DISABLE options do in the runtime."""
 
+import errno
 import os
 import re
 import warnings
@@ -93,6 +94,17 @@ def test_line_information_names_the_file_only_if_one_is_asked_for(option, x, tmp
     named = re.findall(r'\.file\s+\d+ "([^"]+)"', compiled_with(enable=option, dump="cuda_to_file").ptx)
     assert written.read_text() == MULTIPLY_ADD and str(written) in named
     assert any(Path(name).name == "hardware.cuh" and Path(name).exists() for name in named)
+
+
+def test_a_source_file_that_cannot_be_written_leaves_nothing_behind(x, tmp_path, monkeypatch, capsys):
+    def full(*paths):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(os, "replace", full)
+    with options(dump="cuda_to_file", disable="disk_cache"):
+        assert torch.equal(adding(x.device)(x, x)[0], x + x)
+    assert "not written" in capsys.readouterr().out and list(tmp_path.iterdir()) == []
 
 
 def test_a_spill_is_counted_and_warned_about(x):

@@ -223,3 +223,14 @@ def test_ranks_that_share_a_slow_pipe_do_not_interleave():
     with subprocess.Popen([sys.executable, "-c", ranks], stdout=subprocess.PIPE, bufsize=0) as job:
         lines = b"".join(iter(lambda: job.stdout.read(512), b"")).split()
     assert sorted(lines) == [b"a" * 200_000] * 5 + [b"b" * 200_000] * 5
+
+
+def test_a_call_leaves_the_record_that_the_recorder_would_make(device):
+    """`Fusion._run` has its own copy of the case of `CallRecorder.record` that takes only float tensors."""
+    x = torch.randn(17, device=device)
+    args = x[1:9], x[9:]
+    fusion = fused(lambda g, a, b: g.add(a, b), *args)
+    fusion(*args)
+    left_by_the_call = fusion._recorder.last
+    fusion._recorder.record(left_by_the_call[0], args)
+    assert fusion._recorder.last is not left_by_the_call and fusion._recorder.last == left_by_the_call
