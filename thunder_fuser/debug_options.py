@@ -193,8 +193,9 @@ _environment: Mapping[Any, Any] = getattr(os.environ, "_data", os.environ)
 _DUMP_KEY, _ENABLE_KEY, _DISABLE_KEY, _DEBUG_KEY = (
     name if _environment is os.environ else os.environ.encodekey(name) for name in (DUMP, ENABLE, DISABLE, DEBUG)
 )
-# The last values of the three variables and of torch's deterministic mode, and the options that they gave. Entering or
-# leaving a block replaces the list, so that a thread which was still resolving the old options stores them unseen.
+# The last values of the three variables and of torch's deterministic mode, and the options that they gave.
+# Entering or leaving a block replaces the list, so that a thread which was still resolving the old options stores them
+# where nobody looks.
 _resolved: list[tuple[Any, Any, Any, bool, Options] | None] = [None]
 
 

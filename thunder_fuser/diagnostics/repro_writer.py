@@ -25,8 +25,8 @@ from .versions import versions
 
 _LONGEST_COMMENT = 200
 _MOST_SOURCE_LINES = 30
-# A script states its `device` in place of "emulator", and its `overrides` in place of "autotune". It must not wait for a
-# debugger, and the other two options change no kernel.
+# A script states its `device` in place of "emulator", and its `overrides` in place of "autotune". It must not wait
+# for a debugger, and the other two options change no kernel.
 _NOT_REPLAYED = frozenset({"emulator", "autotune", "wait_debugger", "flight_recorder", "progress"})
 
 
