@@ -1,5 +1,6 @@
 """What the planner decides: which work shares a kernel, what stays a view, and when an update is made in place."""
 
+import re
 from dataclasses import replace
 
 import pytest
@@ -220,3 +221,8 @@ def test_long_columns_are_split_unless_they_fill_the_card(rows, columns, is_one_
         return g.sub(x, g.broadcast(g.sum(x, axes=[0]), shape=x.shape, axes=[1]))
 
     assert (launches(plan(centred, (rows, columns), dtype=f32)) == 1) == is_one_kernel
+
+
+def test_the_dump_of_a_stacked_result_lists_its_parts_in_order():
+    (segment,) = plan(lambda g, x: g.apply("topk", x, axis=1, k=8, largest=True), (64, 256), dtype=f32).segments
+    assert re.findall(r"over \[a0, (\d)\]", segment.fusion_ir()) == list("01234567")

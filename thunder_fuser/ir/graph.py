@@ -105,12 +105,12 @@ def by_symbol(sizes: Iterable[int]) -> dict[str, int]:
 
 def ancestors(roots: Iterable[Node], stop: Callable[[Node], bool] = lambda node: False) -> list[Node]:
     """`roots` and all that they read, in topological order. A node for which `stop` holds is kept but not entered."""
-    seen = set(roots)
+    seen = dict.fromkeys(roots)  # Not a set: the parts of a unit share one id, and must keep their order.
     pending = list(seen)
     while pending:
         for arg in pending.pop().args:
             if arg not in seen:
-                seen.add(arg)
+                seen[arg] = None
                 if not stop(arg):
                     pending.append(arg)
     return sorted(seen, key=lambda node: node.id)
