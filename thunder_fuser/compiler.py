@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -41,7 +41,7 @@ from .scheduling.schedules import (
 from .scheduling.segments.ordering import order
 from .scheduling.segments.packing import needs_table
 from .scheduling.segments.segmenter import Group, segment, total_cost
-from .scheduling.settings import BLOCKS_PER_SM, Override, Settings
+from .scheduling.settings import BLOCKS_PER_SM, Override, Overrides, Settings
 from .scheduling.target import Target
 from .scheduling.variants import better_orders
 
@@ -71,7 +71,7 @@ def compile_graph(
     if not settings.clusters:
         target = dataclasses.replace(target, cluster_limit=1)
     candidates, variants = [], [Variant()]
-    for variant in variants:
+    for variant in variants:  # Planning one variant may show that another is worth trying, so the list grows.
         candidates.append(settled := _settled(make_problem(graph, layouts, settings, target, variant), target))
         if settled.problem.could_sum_in_chunks and not variant.sums_in_chunks:
             variants.append(dataclasses.replace(variant, sums_in_chunks=True))
@@ -84,13 +84,15 @@ def compile_graph(
 
 @dataclasses.dataclass(frozen=True)
 class _Settled:
+    """A problem with segments that all fit the card, and its plan without any override."""
+
     problem: Problem
     launches: list[list[Group]]
     plan: KernelPlan
 
 
 def _settled(problem: Problem, target: Target) -> _Settled:
-    """A scheduler only estimates what a kernel needs. Where the lowering finds that one does not fit, we cut it."""
+    """A scheduler only estimates what a kernel needs. If the lowering finds one too large, we segment again."""
     unfit: list[frozenset[Node]] = []
     while True:
         launches = order(problem, segment(problem, target, unfit), target)
@@ -106,9 +108,7 @@ def _analyses(launches: list[list[Group]]) -> list[Analysis]:
     return [group.scheduled.analysis for groups in launches for group in groups if group.scheduled]
 
 
-def _plan(
-    problem: Problem, launches: list[list[Group]], overrides: Mapping[int, Override], target: Target
-) -> KernelPlan:
+def _plan(problem: Problem, launches: list[list[Group]], overrides: Overrides, target: Target) -> KernelPlan:
     analyses = _analyses(launches)
     in_place = {update: argument for analysis in analyses for update, argument in analysis.in_place.items()}
     memory = Memory(_buffers(problem, analyses, in_place))

@@ -1,5 +1,6 @@
 """What the planner decides: which work shares a kernel, what stays a view, and when an update is made in place."""
 
+import re
 from dataclasses import replace
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 
 from thunder_fuser.compiler import ScheduleError
 from thunder_fuser.runtime.errors import FusionError
+from thunder_fuser.runtime.executable import Executable
 from thunder_fuser.scheduling.schedulers.registers import with_more_registers
 from thunder_fuser.scheduling.target import A100, H100
 
@@ -175,8 +177,6 @@ def test_the_mean_of_a_row_with_an_infinity_is_that_infinity(axis, device):
 
 @pytest.mark.parametrize("position", [-1, 9])
 def test_an_index_out_of_range_is_an_error_in_the_emulator(position):
-    from thunder_fuser.runtime.executable import Executable
-
     args = [torch.randn(9, 8), torch.tensor([3, position])]
     with pytest.raises(FusionError, match="out of range"):
         Executable(graph_of(lambda g, t, i: g.take(t, i, axis=0), args), "cpu")(*args)
@@ -221,3 +221,8 @@ def test_long_columns_are_split_unless_they_fill_the_card(rows, columns, is_one_
         return g.sub(x, g.broadcast(g.sum(x, axes=[0]), shape=x.shape, axes=[1]))
 
     assert (launches(plan(centred, (rows, columns), dtype=f32)) == 1) == is_one_kernel
+
+
+def test_the_dump_of_a_stacked_result_lists_its_parts_in_order():
+    (segment,) = plan(lambda g, x: g.apply("topk", x, axis=1, k=8, largest=True), (64, 256), dtype=f32).segments
+    assert re.findall(r"over \[a0, (\d)\]", segment.fusion_ir()) == list("01234567")

@@ -10,13 +10,13 @@ from typing import Any
 from torch import Tensor
 
 from ..indexing.strides import overlapping
+from ..runtime.layouts import LOWEST_USUAL_ADDRESS
 from ..runtime.torch_calls import TensorMatcher
 from ..scheduling.arguments import VECTOR_BYTES
 from .record import Memory, Record, is_plain, memory_of
 
 Addresses = tuple[int, ...]
 
-_LOWEST_USUAL_ADDRESS = 2**40  # Once storage is freed, a tensor's address is just its offset.
 _REMEMBERED_ADDRESSES = 16
 _misalignment = partial(and_, VECTOR_BYTES - 1)
 
@@ -34,8 +34,8 @@ class Guard:
         tensors = [args[at] for at in self.positions]
         self._matcher = TensorMatcher()
         self._matcher.learn(*tensors)
-        self._first = tuple(map(Tensor.data_ptr, tensors))
-        self._misalignments = tuple(map(_misalignment, self._first))
+        self._recorded_addresses = tuple(map(Tensor.data_ptr, tensors))
+        self._misalignments = tuple(map(_misalignment, self._recorded_addresses))
         self._sizes: list[int] = []
         self._written: set[int] = set()
         self._checked: set[Addresses] = set()
@@ -51,10 +51,10 @@ class Guard:
         }
         self._written = {at for at, memory in enumerate(inputs) if memory in written}
         repeats_written = any(record.inputs[at] in written for pair in self._repeated for at in pair)
-        return not repeats_written and not self._has_overlap(self._first)
+        return not repeats_written and not self._has_overlap(self._recorded_addresses)
 
     def number_of(self, position: int) -> int:
-        """Where an input's address stands among the `addresses`."""
+        """Where an input's address stands among those that `addresses` returns."""
         return self.positions.index(dict(self._repeated).get(position, position))
 
     def addresses(self, args: Sequence[Any]) -> Addresses | None:
@@ -75,7 +75,7 @@ class Guard:
         """The caching allocator gives a loop the same few addresses, so those that pass are remembered."""
         if tuple(map(_misalignment, addresses)) != self._misalignments or self._has_overlap(addresses):
             return False
-        if min(addresses) < _LOWEST_USUAL_ADDRESS and not all(map(is_plain, tensors)):
+        if min(addresses) < LOWEST_USUAL_ADDRESS and not all(map(is_plain, tensors)):
             return False
         if len(self._checked) >= _REMEMBERED_ADDRESSES:
             self._checked.clear()

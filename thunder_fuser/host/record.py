@@ -19,8 +19,8 @@ from ..codegen.kernel_plan import Buffer, View
 from ..fusion import Fusion, Inlined
 from ..indexing.strides import may_overlap_itself, span
 from ..ir.graph import Shape
+from ..runtime.layouts import misalignment_of
 from ..runtime.unwrapping import PLAIN_TYPES
-from ..scheduling.arguments import VECTOR_BYTES
 from .listing import Listing, Name, Step, StepKind
 
 
@@ -91,7 +91,7 @@ class Record:
     outputs: list[Operand] = field(default_factory=list)
     device: torch.device | None = None  # That of all the launches.
     viewed: set[Memory | None] = field(default_factory=set)  # The layouts of these decided what a view was.
-    repeats: bool = True  # Whether the same actions serve any call with such inputs.
+    is_repeatable: bool = True  # Whether the same actions serve any call with such inputs.
 
     @property
     def launches(self) -> list[Launched]:
@@ -148,8 +148,8 @@ class _Recorder:
         before = _whereabouts(args)
         results = list(step.function(*args))
         if _whereabouts(args) != before:  # It has resized or replaced the memory of an operand.
-            self.record.repeats = False
-        made = self._as_launches(step, args, operands, results) if isinstance(step.function, Fusion) else None
+            self.record.is_repeatable = False
+        made = self._as_launches(step.function, args, operands) if isinstance(step.function, Fusion) else None
         if made is None and step.kind is StepKind.VIEW:
             made = _as_views(args, operands, results)
             self.record.viewed.update(map(memory_of, operands[:1] if made else ()))
@@ -171,22 +171,19 @@ class _Recorder:
         self.record.actions.append(Called(step.function, operands, made, is_pure and not any(shared)))
         return made
 
-    def _as_launches(
-        self, step: Step, args: list[Any], operands: list[Operand], results: list[Any]
-    ) -> Sequence[Operand] | None:
+    def _as_launches(self, fusion: Fusion, args: list[Any], operands: list[Operand]) -> Sequence[Operand] | None:
         """None if the fusion has to be called, so that its own guards and its slower paths apply."""
-        assert isinstance(step.function, Fusion)
         tensors = [
             (arg, memory_of(operand)) for arg, operand in zip(args, operands, strict=True) if isinstance(arg, Tensor)
         ]
         if not all(memory and is_plain(arg) for arg, memory in tensors):
             return None
-        inlined = step.function.inlined(args)
+        inlined = fusion.inlined(args)
         if inlined is None or self.record.device not in (None, inlined.plan.device):
             return None
         plan, kernel_plan = inlined.plan, inlined.plan.kernel_plan
         if plan.device.type == "cuda":  # A launcher puts all its kernels on the stream that is current at its start.
-            self.record.repeats &= torch.cuda.current_stream(plan.device) == self._first_stream
+            self.record.is_repeatable &= torch.cuda.current_stream(plan.device) == self._first_stream
         self.record.device = plan.device
 
         buffers = dict(zip(kernel_plan.arguments, operands, strict=False))  # Sizes may follow the arguments.
@@ -207,8 +204,7 @@ def _can_be_copied(result: Any) -> bool:
 def _described(value: Any, origin: Origin) -> Memory | Variable:
     if not is_plain(value):
         return Variable()
-    misalignment = value.data_ptr() % VECTOR_BYTES if value.numel() else 0
-    return Memory(origin, tuple(value.shape), value.stride(), value.dtype, value.device, misalignment)
+    return Memory(origin, tuple(value.shape), value.stride(), value.dtype, value.device, misalignment_of(value))
 
 
 def _whereabouts(args: Sequence[Any]) -> list[Any]:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -104,12 +105,26 @@ def by_symbol(sizes: Iterable[int]) -> dict[str, int]:
 
 def ancestors(roots: Iterable[Node], stop: Callable[[Node], bool] = lambda node: False) -> list[Node]:
     """`roots` and all that they read, in topological order. A node for which `stop` holds is kept but not entered."""
-    seen = set(roots)
+    seen = dict.fromkeys(roots)  # Not a set: the parts of a unit share one id, and must keep their order.
     pending = list(seen)
     while pending:
         for arg in pending.pop().args:
             if arg not in seen:
-                seen.add(arg)
+                seen[arg] = None
                 if not stop(arg):
                     pending.append(arg)
     return sorted(seen, key=lambda node: node.id)
+
+
+def users_of(nodes: Iterable[Node]) -> defaultdict[Node, list[Node]]:
+    """For each node, those among `nodes` that read it, once for each time that they do."""
+    users = defaultdict(list)
+    for node in nodes:
+        for arg in node.args:
+            users[arg].append(node)
+    return users
+
+
+def with_outputs(graph: Graph, outputs: Sequence[Node]) -> Graph:
+    """The graph that computes only these of its nodes. It has the same inputs, and no updates."""
+    return Graph(tuple(ancestors([*graph.inputs, *outputs])), graph.inputs, tuple(outputs))

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import os
 import subprocess
 import tempfile
 import warnings
 from collections.abc import Callable, Iterator
-from pathlib import Path
 
 from ..codegen.kernel_plan import KernelPlan, KernelSegment
 from ..debug_options import Options
 from . import streams
+from .atomic_files import atomically
 from .cuda import nvrtc
 from .cuda.toolkit import find_tool
 from .kernels import Build, source_file
@@ -75,7 +74,6 @@ def format_launches(kernel_plan: KernelPlan) -> str:
         f"segment {position}: {launch.kernel} grid={launch.grid} block={launch.block} cluster={launch.cluster} "
         f"shared_bytes={launch.shared_bytes}"
         for position, segment in enumerate(kernel_plan.segments)
-        if isinstance(segment, KernelSegment)
         for launch in segment.launches
     ]
     return "\n".join(lines) or "no launches"
@@ -111,10 +109,9 @@ def _warn_about_spills(compiled: nvrtc.Compiled) -> None:
 
 def _write_source(source: str) -> str:
     path = source_file(source)
-    unfinished = Path(f"{path}.{os.urandom(4).hex()}")  # Other ranks may be writing the same file.
     try:
-        unfinished.write_text(source, encoding="utf-8")
-        unfinished.replace(path)
+        with atomically(path) as file:  # Other ranks may be writing the same file.
+            file.write(source.encode())
     except OSError as error:
         streams.warn_once(f"cuda_to_file cannot write to {path.parent}", error)
         return "not written"

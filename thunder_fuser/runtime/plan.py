@@ -10,18 +10,18 @@ from typing import Any
 
 import torch
 
-from ..codegen.kernel_plan import AtenSegment, KernelPlan, View
+from ..codegen.kernel_plan import AtenSegment, KernelPlan
 from ..debug_options import Options
 from ..ir.graph import Graph, Node
 from ..ir.printer import format_graph
-from ..scheduling.settings import Override
+from ..scheduling.settings import Overrides
 from ..scheduling.size_ranges import SizeRange
 from ..scheduling.target import Target
 from . import kernels, timing, torch_calls
 from .cuda import driver
 from .errors import FusionError
 from .flight.sites import recorded_scalars
-from .launcher import compile_launcher, tensors_of
+from .launcher import compile_launcher
 from .layouts import Layouts, argument_layouts, updated_positions
 from .unwrapping import plain_arguments
 
@@ -35,7 +35,7 @@ class PlanRequest:
     device: torch.device
     target: Target
     options: Options
-    overrides: Mapping[int, Override]  # The caller's. Spill remedies and autotuning leave these segments alone.
+    overrides: Overrides  # The caller's. Spill remedies and autotuning leave these segments alone.
 
     @property
     def autotunes(self) -> bool:
@@ -58,7 +58,7 @@ class PlanRequest:
         return format_graph(graph.template or graph), _shared_constants(graph), call
 
     def fits(self, made: Plan | RangePlan | Draft) -> bool:
-        """For what was made for a request of the same structure. The compiler's own guards may divide a range."""
+        """Whether `made`, which is for the same structure, serves this call. Its guards may divide a range."""
         return made.size_range is None or made.size_range.guards.hold(self.values)
 
     @property
@@ -83,7 +83,7 @@ class Draft:
 
     kernel_plan: KernelPlan
     size_range: SizeRange | None  # That of the call which it was made for, with the guards that the compiler added.
-    overrides: Mapping[int, Override] | None = None  # It is None until spills and autotuning have been seen to.
+    overrides: Overrides | None = None  # None until spills have been remedied and any autotuning is done.
 
 
 class Plan:
@@ -93,16 +93,16 @@ class Plan:
     Each call allocates its own outputs and workspaces, and each thread has its own kernel parameters.
     """
 
-    size_range = None
+    size_range = None  # `PlanRequest.fits` asks a plan of either kind for this.
 
     def __init__(
         self,
         request: PlanRequest,
         kernel_plan: KernelPlan,
-        overrides: Mapping[int, Override],
+        overrides: Overrides,
         instance_of: RangePlan | None = None,
     ) -> None:
-        self.instance_of = instance_of
+        self.instance_of = instance_of  # The plan for a range, if this is that plan at one call's sizes.
         self.graph, self.layouts = request.graph, request.layouts
         self.device, self.target, self.options = request.device, request.target, request.options
         self.kernel_plan = kernel_plan
@@ -124,9 +124,8 @@ class Plan:
         """Whether it calls no library, and makes no tensor of a scalar."""
         plan = self.kernel_plan
         scalars = {buffer for buffer, layout in zip(plan.arguments, self.layouts, strict=True) if layout is None}
-        returned = [output.base if isinstance(output, View) else output for output in plan.outputs]
         calls_library = any(isinstance(segment, AtenSegment) and segment.steps for segment in plan.segments)
-        return not calls_library and scalars.isdisjoint([*returned, *(x for s in plan.segments for x in tensors_of(s))])
+        return not calls_library and scalars.isdisjoint(plan.needed_as_tensors())
 
     def time_segments(self, args: Sequence[Any]) -> list[timing.SegmentTime]:
         """Times each segment by itself. No argument is changed."""
@@ -156,7 +155,7 @@ class RangePlan:
     """
 
     def __init__(
-        self, request: PlanRequest, size_range: SizeRange, kernel_plan: KernelPlan, overrides: Mapping[int, Override]
+        self, request: PlanRequest, size_range: SizeRange, kernel_plan: KernelPlan, overrides: Overrides
     ) -> None:
         self.request, self.size_range, self.options = request, size_range, request.options
         self.kernel_plan, self.overrides = kernel_plan, overrides

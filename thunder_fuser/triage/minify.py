@@ -20,9 +20,9 @@ import torch
 from ..diagnostics.make_inputs import make_arguments
 from ..diagnostics.saved_inputs import load_tensors, save_tensors
 from ..diagnostics.script import render
-from ..diagnostics.script_files import atomically
 from ..diagnostics.script_text import BEGIN
 from ..ir import GraphError
+from ..runtime.atomic_files import atomically
 from . import UsageError, edits, files, trials
 from .edits import Case
 
@@ -130,7 +130,7 @@ def minify(
     *,
     command: str | None = None,
     timeout: float = 300,
-    progress: Callable[[str, bool], None] = lambda message, smaller: None,
+    progress: Callable[[str, bool], None] = lambda message, stays: None,
 ) -> str:
     """Writes ever smaller repros to `output`, so that an interrupted search loses nothing. Returns a summary.
 
