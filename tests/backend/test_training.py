@@ -4,6 +4,7 @@ import copy
 import functools
 import gc
 import io
+import warnings
 import weakref
 
 import pytest
@@ -382,4 +383,42 @@ def test_a_tensor_subclass_is_fused_through_its_parts(device):
     compiled(pair).square().sum().backward()
     expected = [torch.autograd.grad(fn(x).square().sum(), x)[0] for x in parts]
     torch.testing.assert_close([pair.grad.a, pair.grad.b], expected)
+    assert launches(compiled)
+
+
+def _rounded_after_use(x):
+    y = x.sigmoid()
+    y.data[0].round_()
+    return y * 2
+
+
+def _operand_changed_after_use(x):
+    y = x + 1
+    result = y.softmax(0) * y.relu()
+    y.data.neg_()
+    return result
+
+
+@pytest.mark.parametrize("fn", [_rounded_after_use, _operand_changed_after_use])
+def test_after_a_write_through_data_a_gradient_reads_what_eagers_does(fn, device):
+    assert fusions(assert_matches_eager(fn, randn(device, 3, 4)))
+
+
+@pytest.mark.parametrize("earlier_calls", [1, 4])
+def test_a_written_argument_that_comes_to_overlap_another_is_reported(earlier_calls, device):
+    compiled, x = backend(lambda a, b: a.add_(1) * b), torch.ones(8, device=device)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", RuntimeWarning)
+        for _ in range(earlier_calls):
+            compiled(x[:4], x[4:])
+    with pytest.warns(RuntimeWarning, match="shares memory with another of its inputs"):
+        compiled(x[:4], x[:4])
+    assert launches(compiled)
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_arguments_that_interleave_from_the_start_are_not_reported(device):
+    compiled, x = backend(lambda a, b: a.add_(1) * b), torch.ones(4, 4, device=device)
+    for step in range(3):
+        torch.testing.assert_close(compiled(x[:, :2], x[:, 2:]), x.new_full((4, 2), 2 + step))
     assert launches(compiled)

@@ -4,6 +4,7 @@ A program takes the function that compiles, and returns what it has seen. Its do
 When one comes to match eager or to warn, delete it and its row.
 """
 
+import collections
 import io
 import os
 import re
@@ -30,6 +31,11 @@ PROGRAMS = []
 def row(program):
     PROGRAMS.append(program)
     return program
+
+
+def only_in_torch_2_11():
+    if torch.__version__ >= "2.12":
+        pytest.skip("the row is about torch 2.11")
 
 
 def before_and_after(compiled, change, *args):
@@ -110,8 +116,7 @@ def hook_is_added(wrap, x):
 @row
 def state_that_dynamo_does_not_guard(wrap, x):
     """An attribute of a local class"""
-    if torch.__version__ >= "2.12":
-        pytest.skip("the row is about torch 2.11")
+    only_in_torch_2_11()
 
     class Settings:
         shift = 1
@@ -128,11 +133,66 @@ def write_through_data(wrap, x):
 
 
 @row
-def later_overlap(wrap, x):
-    """An argument that is written overlaps another"""
-    compiled = wrap(lambda a, b: a.add_(1) * b)
-    compiled(x.clone(), x.clone())
-    return compiled(x[:], x[:])
+def parameter_is_unfrozen(wrap, x):
+    """A parameter is unfrozen"""
+    only_in_torch_2_11()
+    model = nn.Sequential(nn.Linear(2, 2).requires_grad_(False), nn.Tanh()).to(x.device)
+    return before_and_after(wrap(model), model.requires_grad_, x)[1].requires_grad
+
+
+@row
+def bounded_deque(wrap, x):
+    """The function appends to an outer `deque`"""
+    only_in_torch_2_11()
+    recent = collections.deque(maxlen=2)
+    compiled = wrap(lambda x: recent.append(x * 2) or torch.stack(list(recent)).mean(0))
+    return [compiled(x + step) for step in range(4)]
+
+
+@row
+def dirty_result_is_dropped(wrap, x):
+    """The function drops the result of a custom"""
+
+    class Doubling(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.mark_dirty(x.mul_(2))
+            return x
+
+        @staticmethod
+        def backward(ctx, cotangent):
+            return cotangent * 5
+
+    def fn(x):
+        Doubling.apply(y := x + 1)
+        return y * 3
+
+    return torch.autograd.grad(wrap(fn)(x.requires_grad_()).sum(), x)
+
+
+@row
+def gradient_of_a_returned_intermediate(wrap, x):
+    """One result is computed from another"""
+    hidden, loss = wrap(lambda x: (hidden := x.sin(), hidden.square().sum()))(x.requires_grad_())
+    hidden.retain_grad()
+    (loss + hidden.sum()).backward()
+    return hidden.grad
+
+
+@row
+def padded_encoder(wrap, x):
+    """`nn.TransformerEncoder` gets a padding mask"""
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 8, batch_first=True), 1).to(x.device).eval()
+    padding = torch.tensor([[False, False, True], [False, True, True]], device=x.device)
+    with torch.no_grad():
+        return wrap(encoder)(torch.randn(2, 3, 8, device=x.device), src_key_padding_mask=padding)
+
+
+@row
+def operands_in_different_orders(wrap, x):
+    """Two broadcast operands"""
+    a, b = (x.new_ones(shape).movedim(0, -1) for shape in ((5, 10, 1), (5, 1, 10)))
+    return wrap(lambda a, b: torch.copysign(a, b))(a, b).stride()
 
 
 @row

@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from tests.frontend.support import error, fake, jit, randn, traced
-from thunder_fuser import fuser_ex, fusions
+from thunder_fuser import fuser_ex, fusions, why_unfused
 
 pytestmark = pytest.mark.usefixtures("fresh_dynamo")
 WAYS_IN = {
@@ -167,3 +167,15 @@ def test_thunders_cuda_graphs():
         x = randn("cuda", 8, 16, grad=False)
         torch.testing.assert_close(step(jitted, model, x), step(model, model, x))
     assert fusions(jitted)
+
+
+def test_a_module_whose_part_thunder_compiled_in_place_is_inspected(device):
+    class Block(torch.nn.Module):
+        def forward(self, x):
+            return (x.sin() * 2).sort().values
+
+    torch._dynamo.reset()
+    model = torch.nn.Sequential(Block(), torch.nn.Tanh())
+    model[0].compile(backend=ThunderCompiler(executors=[fuser_ex]))
+    model(randn(device, 4, 8))
+    assert fusions(model) == fusions(model[0]) != [] and "sort" in " ".join(why_unfused(model))

@@ -5,6 +5,7 @@ The programs that have to match eager are in `tests/cases/python_state.py`.
 
 import collections
 import contextvars
+import copy
 import gc
 import inspect
 import itertools
@@ -62,6 +63,11 @@ def numpy_random(x):
 
 def clock(x):
     return x, time.time()  # Here.
+
+
+def own_generator(x):
+    generator = torch.Generator(x.device)  # Here.
+    return x + torch.rand(2, generator=generator.manual_seed(1), device=x.device)
 
 
 def seed(x):
@@ -129,6 +135,7 @@ def hook_if_it_requires_grad(x):
         numpy_random,
         clock,
         seed,
+        own_generator,
         iterator,
         variable_is_left_set,
         strides_of_an_intermediate,
@@ -381,3 +388,20 @@ def test_identity_by_other_spellings(is_same, device):
     jitted, x, y = jit(fn), randn(device, 3), randn(device, 3)
     for args in ((x, y), (x, x), (y, x), (y, y)):
         torch.testing.assert_close(jitted(*args), fn(*args))
+
+
+def test_each_call_draws_from_the_generator_that_it_is_given(device):
+    def fn(x, generator):
+        return x * 2 + torch.randn(6, generator=generator, device=device)
+
+    def draws(function):
+        first, second = (torch.Generator(device).manual_seed(seed) for seed in (1, 2))
+        return [function(x, generator) for generator in (first, second, first, second)]
+
+    x = randn(device, 6, grad=False)
+    torch.testing.assert_close(draws(jit(fn)), draws(fn))
+
+
+def test_copying_a_jitted_module_names_the_remedy():
+    with pytest.raises(TypeError, match="Copy the original module"):
+        copy.deepcopy(jit(torch.nn.Linear(2, 2)))

@@ -17,6 +17,7 @@ class StepKind(Enum):
     FIXED = auto()  # Its results have the same shapes and dtypes in every call.
     PURE = auto()  # It neither writes nor keeps its operands, and their shapes decide those of its results.
     VIEW = auto()  # It is pure, and reads no data if its results lie in its first operand's memory.
+    CHECK = auto()  # It has no results, and looks only for overlap, which a launcher's guard rules out.
 
 
 @dataclass(frozen=True)

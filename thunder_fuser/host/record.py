@@ -147,6 +147,8 @@ class _Recorder:
         args, operands = [self.values[name] for name in step.operands], [self.operands[name] for name in step.operands]
         before = _whereabouts(args)
         results = list(step.function(*args))
+        if step.kind is StepKind.CHECK:
+            return
         if _whereabouts(args) != before:  # It has resized or replaced the memory of an operand.
             self.record.is_repeatable = False
         made = self._as_launches(step.function, args, operands) if isinstance(step.function, Fusion) else None

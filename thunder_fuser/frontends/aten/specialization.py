@@ -26,6 +26,7 @@ from ...runtime import streams
 from .calls import Unfused
 from .direction import Direction
 from .host_code import HostCode, Step, counts_told_by, step_in_torch
+from .overlap import overlap_checks
 from .replay import Capturable, replayed
 from .saved import Saved
 from .sizes import Key
@@ -56,6 +57,7 @@ class Specialization:
         results = _detach(program, forward, self._has_backward)
         promised, symbols = translation.promised_strides, translation.symbols
         passed = [x for x in program.arguments if x not in program.formulas]  # The host computes the others.
+        forward[:0] = overlap_checks(program, passed)
         first = Direction(HostCode(program, passed, symbols, forward, (results, tensors, others), promised), debug)
         counts = [name for each in forward for name in counts_told_by(each, program)]
         self._symbols = [*symbols, *counts]  # Those that the forward hands to the backward.

@@ -32,6 +32,6 @@ def fused_parts(trace: TraceCtx) -> list[Part]:
         if dump is not None:
             dump(pass_name, program)
         if pass_name == relax_unseen_layouts.__name__:
-            warn_of_lost_gradients(program, translation.detached)
+            warn_of_lost_gradients(program, translation.detached, locate)
 
     return from_program(run_passes(gated, observe), translation, locate)

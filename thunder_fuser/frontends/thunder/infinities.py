@@ -1,12 +1,14 @@
 """Which values of a program may be infinite or NaN although its arguments are finite.
 
 It looks for poles and for `exp`, and knows the usual guards against them, such as an epsilon. It takes no sum or
-product to overflow.
+product to overflow or underflow.
 """
 
 from __future__ import annotations
 
 import math
+
+import torch
 
 from ...program import Call, Op, Scalar, Statement, Value
 from ...program.ops import COPIES, is_op, may_be_view
@@ -16,7 +18,8 @@ from .torch_symbols import Role, role_of
 _POLES_AT_ZERO = ("reciprocal", "rsqrt", "log", "log2", "log10")
 _OTHER_POLES = ("log1p", "atanh", "erfinv", "erfcinv", "ndtri", "lgamma", "digamma", "zeta")
 _EXPONENTIALS = ("exp2", "expm1", "sinh", "cosh")
-_KEEP_POSITIVE = ("sqrt", "rsqrt", "reciprocal", "mul", "div", "sum", "mean", "full")
+_KEEP_SIGN = ("sqrt", "rsqrt", "reciprocal", "add", "mul", "div", "pow", "sum", "mean", "full")
+_NEVER_NEGATIVE = ("abs", "exp", "sqrt", "var")
 
 
 class Infinities:
@@ -25,7 +28,11 @@ class Infinities:
     def __init__(self) -> None:
         self._found: set[Value] = set()
         self._positive: set[Value] = set()
-        self._differences: set[Value] = set()
+        self._not_negative: set[Value] = set()
+        # The steps of a softmax: a maximum, the values less it, and their exponentials, of which one is 1.
+        self._peaks: set[Value] = set()
+        self._shifted: set[Value] = set()
+        self._shifted_exponentials: set[Value] = set()
         self._masks: dict[object, object] = {}  # For a count, or a finite value over one, the mask that it counts.
 
     def __contains__(self, value: Value) -> bool:
@@ -34,7 +41,9 @@ class Infinities:
     def add(self, statement: Statement, *, is_gradient: bool) -> None:
         """A call of the forward counts as finite, or one division would mark all of a model behind it."""
         if isinstance(statement, Op):
-            self._note_range(statement)
+            self._note_softmax(statement)
+            self._note_count(statement)
+            self._note_sign(statement)
             is_found = self._may_be_infinite(statement)
         else:
             is_found = is_gradient and (_is_torchs_gradient(statement) or not self._found.isdisjoint(statement.inputs))
@@ -44,7 +53,7 @@ class Infinities:
     def _may_be_infinite(self, op: Op) -> bool:
         operands = op.operands
         if op.name == "exp":  # A softmax subtracts the maximum first.
-            return operands[0] not in self._differences
+            return operands[0] not in self._shifted
         if op.name == "where" and self._mask(operands[0]) is self._mask(operands[1]):
             return self._is_infinite(operands[2])  # If the count is zero, the mask selects no quotient.
         if op.name in _POLES_AT_ZERO:
@@ -55,22 +64,38 @@ class Infinities:
             return True
         return op.name in (*_OTHER_POLES, *_EXPONENTIALS) or any(map(self._is_infinite, operands))
 
-    def _note_range(self, op: Op) -> None:
+    def _note_softmax(self, op: Op) -> None:
         name, operands = op.name, op.operands
-        is_same = may_be_view(op) or is_op(op, "cast", *COPIES)
-        if name == "sub" or (is_same and operands[0] in self._differences):
-            self._differences.add(op.result)
-        if is_same or name == "sum":
-            self._masks[op.result] = self._mask(operands[0])
-        elif name == "div" and not self._is_infinite(operands[0]):
-            self._masks[op.result] = self._mask(operands[1])
-        if is_same or name == "pow":
-            operands = operands[:1]
-        keeps_sign = is_same or name in (*_KEEP_POSITIVE, "pow")
-        are_positive = list(map(self._is_positive, operands))
-        # A constant is added to a divisor to keep it from zero.
-        is_guarded = name in ("add", "maximum") and any(are_positive)
-        if name in ("exp", "sum_exp") or is_guarded or (keeps_sign and all(are_positive)):
+        passes_peak_on = _keeps_values(op) or name in ("add", "where")
+        if name == "amax" or (passes_peak_on and not self._peaks.isdisjoint(op.inputs)):
+            self._peaks.add(op.result)
+        stays_shifted = (name == "sub" or _keeps_values(op)) and operands[0] in self._shifted
+        if stays_shifted or (name == "sub" and operands[1] in self._peaks):
+            self._shifted.add(op.result)
+        if name == "exp" and operands[0] in self._shifted:
+            self._shifted_exponentials.add(op.result)
+        if name == "sum_exp" or (name == "sum" and operands[0] in self._shifted_exponentials):
+            self._positive.add(op.result)
+
+    def _note_count(self, op: Op) -> None:
+        if _keeps_values(op) or op.name == "sum":
+            self._masks[op.result] = self._mask(op.operands[0])
+        elif op.name == "div" and not self._is_infinite(op.operands[0]):
+            self._masks[op.result] = self._mask(op.operands[1])
+
+    def _note_sign(self, op: Op) -> None:
+        name, operands = op.name, op.operands
+        is_square = (name == "mul" and operands[0] is operands[1]) or (name == "pow" and _literal(operands[1]) == 2)
+        operands = operands[:1] if _keeps_values(op) or name == "pow" else operands
+        keeps_sign = (_keeps_values(op) or name in _KEEP_SIGN) and all(map(self._is_not_negative, operands))
+        is_clamped = name == "maximum" and any(map(self._is_not_negative, operands))
+        if keeps_sign or is_clamped or is_square or name in _NEVER_NEGATIVE or op.result.dtype is torch.bool:
+            self._not_negative.add(op.result)
+        if name in ("add", "maximum"):  # This is how an epsilon keeps a divisor from zero.
+            is_positive = any(map(self._is_positive, operands))
+        else:  # The reciprocal of infinity is zero.
+            is_positive = all(map(self._is_positive, operands)) and not any(map(self._is_infinite, operands))
+        if is_positive and (keeps_sign or is_clamped):
             self._positive.add(op.result)
 
     def _mask(self, x: Operand) -> object:
@@ -84,6 +109,13 @@ class Infinities:
 
     def _is_positive(self, x: Operand) -> bool:
         return _source(x) in self._positive or (_literal(x) or 0) > 0
+
+    def _is_not_negative(self, x: Operand) -> bool:
+        return self._is_positive(x) or _source(x) in self._not_negative or _literal(x) == 0
+
+
+def _keeps_values(op: Op) -> bool:
+    return may_be_view(op) or is_op(op, "cast", *COPIES)
 
 
 def _source(x: Operand) -> object:

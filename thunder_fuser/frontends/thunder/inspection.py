@@ -10,6 +10,7 @@ from thunder.common import CompileStats
 from thunder.core.symbol import BoundSymbol
 from thunder.extend import resolve_executors
 
+from ..aten.internals.contexts import backend_of, contexts_in
 from . import refusals, split_reasons
 from .executor_list import NAME, lists_us
 from .internals import callables_of
@@ -22,7 +23,7 @@ def fusions(compiled: Any) -> list[Fusion]:
     """The fusions of the last call of `compiled`: the forward's, then the backward's.
 
     `compiled` comes from `thunder.jit`, `thunder.compile` or `thunderfx`, or from `torch.compile` with a
-    `ThunderCompiler`, or is that backend.
+    `ThunderCompiler`, or is that backend, or a module that it compiled in place.
     """
     all_stats = [thunder.compile_stats(piece) for piece in _pieces(compiled)]
     traces = [stats.last_traces[-1] for stats in all_stats if stats.last_traces]
@@ -33,13 +34,14 @@ def fusions(compiled: Any) -> list[Fusion]:
 def why_unfused(compiled: Any) -> list[str]:
     """Each piece that thunderfx gave to Inductor and why, then the reason for each kind of op that others execute."""
     all_data = [thunder.compile_data(piece) for piece in _pieces(compiled)]
-    backend = _backend(compiled) if thunder.compile_stats(compiled) is None else None
-    executors = resolve_executors(backend.thunder_options.get("executors")) if backend else all_data[0].executors_list
-    if not lists_us(executors):
+    backends = _backends(compiled) if thunder.compile_stats(compiled) is None else []
+    executors = [resolve_executors(each.thunder_options.get("executors")) for each in backends]
+    if not any(map(lists_us, executors or [all_data[0].executors_list])):
         return ["fuser_ex is not among the executors"]
-    if backend and not backend.subgraph_infos:
+    graphs = [info for each in backends for info in each.subgraph_infos]
+    if backends and not graphs:
         return ["dynamo has captured no graph: the function has not been called, or all of it ran eagerly"]
-    pieces = split_reasons.pieces_left_out(backend.subgraph_infos) if backend else ()
+    pieces = split_reasons.pieces_left_out(graphs)
     return [*pieces, *dict.fromkeys(reason for data in all_data for reason in refusals.noted(data))]
 
 
@@ -61,20 +63,12 @@ def _pieces(compiled: Any) -> list[Any]:
     """The results of `thunder.jit` that make up `compiled`."""
     if thunder.compile_stats(compiled) is not None:
         return [compiled]
-    backend = _backend(compiled)
-    if backend is None:
+    if not (backends := _backends(compiled)):
         raise TypeError(f"this {type(compiled).__name__} was not compiled by Thunder")
-    return [piece for info in backend.subgraph_infos for piece in info.thunder_compiled_fns]
+    return [piece for each in backends for info in each.subgraph_infos for piece in info.thunder_compiled_fns]
 
 
-def _backend(compiled: Any) -> Any:
-    """The ThunderCompiler behind `compiled`. torch.compile keeps it under several wrappers."""
-    context = getattr(compiled, "dynamo_ctx", None)
-    for cell in getattr(compiled, "__closure__", None) or ():
-        if type(cell.cell_contents).__name__ == "OptimizeContext":
-            context = cell.cell_contents
-    candidate = context.callback if context is not None else getattr(compiled, "_backend", compiled)
-    while candidate is not None and not hasattr(candidate, "subgraph_infos"):
-        inner = ("compiler_fn", "_torchdynamo_orig_backend", "_torchdynamo_orig_callable")
-        candidate = next((vars(candidate)[name] for name in inner if name in getattr(candidate, "__dict__", ())), None)
-    return candidate
+def _backends(compiled: Any) -> list[Any]:
+    """Each ThunderCompiler behind `compiled`. The parts of a module that were compiled in place may have their own."""
+    candidates = [getattr(compiled, "_backend", compiled), *map(backend_of, contexts_in(compiled))]
+    return list({id(each): each for each in candidates if hasattr(each, "subgraph_infos")}.values())

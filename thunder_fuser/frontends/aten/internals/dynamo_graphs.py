@@ -37,6 +37,11 @@ def name_of(node: fx.Node) -> str:
     return getattr(node.target, "__name__", str(node.target))
 
 
+def is_written_data(node: fx.Node) -> bool:
+    """Whether it is some tensor's `.data`, and the graph writes it. Such a tensor counts its own writes."""
+    return name_of(node) == "_get_data_attr" and is_plain_tensor(data := example_of(node)) and data._version > 0
+
+
 def inline_nested_regions(module: fx.GraphModule) -> None:
     """AOTAutograd would cut each `nested_compile_region` in two by itself. Equal layers share their plans anyway."""
     for part in module.modules():

@@ -30,18 +30,26 @@ def substitute_calls(module: fx.GraphModule, claims: Claims) -> None:
     # A substitute has no second derivative and no batching rule, and its result's metadata is Dynamo's example's.
     if any(dynamo_graphs.transforms(node) or dynamo_graphs.changes_metadata(node) for node in nodes):
         return
+    # After a write through `.data` a gradient depends on which values it reads, so it has to read those of torch's own.
+    overwritten = list(filter(dynamo_graphs.is_written_data, nodes))
     for part in dynamo_graphs.traced_inline(module):
         for node in part.graph.nodes:
             is_attention = node.target is F.scaled_dot_product_attention
             if operand := _returned_operand(node):
                 node.replace_all_uses_with(operand)
                 part.graph.erase_node(node)
+            elif _touches(node, overwritten):
+                continue
             elif found := _attention(node, claims) if is_attention else _composite(node, claims):
                 substitute, operands = found
                 node.op, node.target = "call_function", call_substitute
                 node.args, node.kwargs = (substitute.key, *operands), {}
                 node.meta["substitute"] = substitute  # It lives for as long as the graph does.
         part.recompile()
+
+
+def _touches(node: fx.Node, tensors: Sequence[fx.Node]) -> bool:
+    return any(dynamo_graphs.shares_memory(x, tensor) for tensor in tensors for x in (node, *node.all_input_nodes))
 
 
 def _returned_operand(node: fx.Node) -> fx.Node | None:

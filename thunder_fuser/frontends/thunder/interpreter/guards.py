@@ -214,6 +214,8 @@ class Guards:
             if defaults := _defaults(value):
                 return f"{same} and {self.constant(_has_defaults)}({name}, {self.constant(defaults)})"
             return same
+        if isinstance(value, torch.Generator):  # The trace draws from this very one.
+            return f"{name} is {self.constant(value)}"
         if isinstance(value, MethodType):
             return f"{name}.__func__ is {self.constant(value.__func__)}"
         if isinstance(value, BuiltinFunctionType | MethodDescriptorType | FunctionType | ModuleType | type):

@@ -36,6 +36,7 @@ _SEED = "setting torch's random state happens only while the function is traced"
 _CLOCKS = (time.time, time.time_ns, time.perf_counter, time.perf_counter_ns, time.monotonic, time.monotonic_ns)
 _BY_ID = {
     id(os.urandom): RANDOM,
+    id(torch.Generator): "a generator is made only while the function is traced, and later calls go on drawing from it",
     id(torch.manual_seed): _SEED,
     id(torch.set_rng_state): _SEED,
     id(torch.cuda.manual_seed): _SEED,

@@ -10,11 +10,12 @@ from weakref import WeakKeyDictionary
 from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx
 
+from ...shared_memory import overlaps
 from ..aliases import bases, written_names
 from ..executor_list import is_only_fuser
 from ..inspection import fusions_in
 from ..internals import cache_info
-from ..overlap import CACHE_KEY, NO_OVERLAP, is_overlap_checked, overlaps
+from ..overlap import CACHE_KEY, NO_OVERLAP, is_overlap_checked
 from . import lookup
 from .lookup import Lookup, on_lookup
 from .registry import Hook, Patch

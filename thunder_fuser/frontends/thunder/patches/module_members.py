@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, MutableMapping
-from typing import Any
+from typing import Any, NoReturn
 
 from thunder.core import prims
 from thunder.core.compile_data import get_compile_data
@@ -69,6 +69,16 @@ def _wrap_live_module(initialize: Callable[..., None], wrapper: nn.Module, model
         _overrides_parameters=_Members(model, "_parameters", model.named_parameters),
         _overrides_buffers=_Members(model, "_buffers", model.named_buffers),
         _module_cache=_Members(model, "_modules", model.named_modules),
+    )
+    if not hasattr(model, "__deepcopy__"):
+        vars(wrapper)["__deepcopy__"] = _refuse_copy
+
+
+def _refuse_copy(memo: object) -> NoReturn:
+    """Thunder fails on it too, deep inside its symbols."""
+    raise TypeError(
+        "a module from thunder.jit cannot be copied. Copy the original module and jit the copy, "
+        'or use torch.compile(module, backend="thunder_fuser").'
     )
 
 
