@@ -50,9 +50,8 @@ class AttentionCall(Substitute):
         variants = {MaskPattern.OTHER: variant(MaskPattern.OTHER)}
         if len(examples) > _MASK and _MASK not in wanted and not self.kwargs["is_causal"]:
             is_square = hint_of(examples[0].shape[-2]) == hint_of(examples[1].shape[-2])
-            for pattern in (
-                (MaskPattern.HIDES_NOTHING, MaskPattern.CAUSAL) if is_square else (MaskPattern.HIDES_NOTHING,)
-            ):
+            simpler = [MaskPattern.HIDES_NOTHING, MaskPattern.CAUSAL] if is_square else [MaskPattern.HIDES_NOTHING]
+            for pattern in simpler:
                 with suppress(RuntimeError):  # The back ends that the user allows may not take it.
                     variants[pattern] = variant(pattern)
 

@@ -16,6 +16,7 @@ from .unfollowed import Problems
 from .wrapped import RAISED, Lookaside, real
 from .writes import Writes
 
+# The names of methods: those of a dict that go key by key, those that lengthen a list, and all other changes.
 _KEYED = frozenset(("get", "pop", "setdefault", "update", "__ior__", "__init__", "__new__", "__getattribute__"))
 _APPENDS = frozenset(("append", "extend", "__iadd__"))
 _REWRITES = {"clear", "popitem", "move_to_end", "pop", "remove", "reverse", "sort", "insert", "add", "discard"}
