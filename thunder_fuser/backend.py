@@ -7,7 +7,6 @@ from typing import Any
 
 from torch import fx
 
-from . import debug_options
 from .frontends.aten import graph_store
 from .frontends.aten.internals.dynamo_graphs import inline_nested_regions
 from .frontends.aten.options import BackendOptions
@@ -27,8 +26,7 @@ def thunder_fuser(
     """Compiles one graph of Dynamo's. A newer torch passes on the `name` of a region, which we have no use for."""
     parsed = BackendOptions(mode, options)
     with parsed.scope():
-        enabled = debug_options.current().enable
-    claims = Claims(cpu="emulator" in enabled, matmul="matmul" in enabled)
+        claims = Claims.current()
     with parsed.scope(), progress.showing("tracing a graph and its backward"):
         inline_nested_regions(module)
         # The key comes first, since the substitutes have numbers that mean nothing in another process.

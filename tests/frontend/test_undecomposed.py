@@ -18,7 +18,7 @@ from tests.frontend.support import (
     traced,
     work,
 )
-from tests.fuzz.test_programs import function_of
+from tests.fuzz.judge import function_of
 from thunder_fuser import fusions, why_unfused
 
 pytestmark = pytest.mark.filterwarnings(

@@ -8,11 +8,9 @@ import pytest
 import torch
 
 from .budget import SHARD_SIZE, shards
-from .judge import WAYS, function_of, judge
+from .judge import WAYS, judge
 from .programs import RandomProgram, seeds_of
 from .tally import FAILED, PASSED, PROPERTY
-
-__all__ = ["function_of"]  # Other tests build functions from source too.
 
 MOST_LEFT_OUT = 6  # Of one shard. By chance, at the usual 2 in 100, that is exceeded once in a million shards.
 

@@ -33,7 +33,7 @@ from thunder.core.trace import TraceCtx, tracectx
 from thunder.extend import get_always_executors
 
 from ....host import Launchers, Listing, Step, StepKind
-from ....runtime.launcher import listed
+from ....runtime.launcher_source import listed
 from ....runtime.torch_calls import call_as_traced
 from .. import internals
 from ..executor_list import NAME
