@@ -14,6 +14,7 @@ from .tracing.checkpoints import CHECKPOINT
 from .tracing.fx_graphs import bodies
 
 _KEY = "thunder_fuser_split_reason"
+_EAGER = "thunder_fuser_runs_eagerly"
 _ENCLOSING = {
     CHECKPOINT: "a checkpoint",
     torch.ops.higher_order.autograd_function_apply: "a custom autograd.Function",
@@ -22,6 +23,15 @@ _ENCLOSING = {
 
 def note(node: fx.Node, reason: str) -> None:
     node.meta[_KEY] = f"{_name(node)}{_place(node)}: {reason}"
+
+
+def note_eager(node: fx.Node) -> None:
+    node.meta[_EAGER] = True
+
+
+def is_eager(piece: fx.GraphModule) -> bool:
+    """Whether it holds a call that Inductor must not get either."""
+    return any(_EAGER in node.meta for node in piece.graph.nodes if node.op.startswith("call"))
 
 
 def note_transform(first: fx.Node) -> None:
@@ -46,8 +56,8 @@ def pieces_left_out(infos: list[Any]) -> Iterator[str]:
             compiled = info.submodule_to_compiled_functions.get(piece)
             if compiled is None or compiled.compiler.name == "THUNDER":
                 continue
-            is_eager = isinstance(compiled.compiled_fn, fx.GraphModule)
-            fate = "runs eagerly, as Inductor cannot compile it" if is_eager else "went to Inductor"
+            is_uncompiled = isinstance(compiled.compiled_fn, fx.GraphModule) or is_eager(piece)
+            fate = "runs eagerly, as Inductor cannot compile it" if is_uncompiled else "went to Inductor"
             yield f"piece {name.removeprefix('submod_')} of graph {number} {fate}: {why_left_out(piece)}"
 
 

@@ -18,12 +18,13 @@ from ..internals import TRACED_AS
 from ..tracing import fx_calls, fx_graphs, fx_values
 from ..tracing.checkpoints import CHECKPOINT
 from ..tracing.fx_transforms import transformed_nodes
-from ..tracing.fx_writes import Piece
+from ..tracing.fx_writes import refusals, with_counted_writes
 from ..tracing.rewrites import REWRITES
 from .registry import Hook, Patch
 from .splitter import (
     SPLIT_RELIES_ON,
     SUPPORT_RELIES_ON,
+    Compiler,
     IsSupported,
     Options,
     Split,
@@ -36,7 +37,8 @@ from .splitter import (
 _PLAIN = (bool, int, float, str, type(None), type(...), torch.dtype, torch.device)
 # Thunder tries each call, with its gradient, which takes half of a first step. A model's layers repeat their calls.
 _supported_calls: WeakKeyDictionary[fx.Graph, set[Hashable]] = WeakKeyDictionary()
-_pieces: WeakKeyDictionary[fx.Graph, Piece] = WeakKeyDictionary()
+# By a node's name, for those that are asked about ahead of the splitter, which may ask several times.
+_verdicts: WeakKeyDictionary[fx.Graph, dict[str, Verdict]] = WeakKeyDictionary()
 
 
 def _keep_what_we_fuse(is_supported: IsSupported, node: fx.Node, options: Options) -> Verdict:
@@ -71,7 +73,7 @@ def _ask_for_each_call(checkpoint: fx.Node, options: Options) -> Verdict:
     """Thunder would ask its unpatched function about the body."""
     splitter = sys.modules["thunder.dynamo.splitter"]
     for body in fx_graphs.bodies(checkpoint):
-        if transformed_nodes(body):
+        if transformed_nodes(body.graph):
             return _refused(checkpoint, "Thunder cannot trace the transform of torch.func in it")
         for node in (node for node in body.graph.nodes if node.op.startswith("call")):
             verdict = splitter.is_node_supported_by_thunder(node, options)
@@ -130,7 +132,7 @@ def _keep_with_sequence(is_supported: IsSupported, node: fx.Node, options: Optio
 
 def _with_transforms(find: Callable[..., set[fx.Node]], graph: fx.GraphModule) -> set[fx.Node]:
     """Thunder's own search knows only `vmap`, by names that torch has changed, and takes it never to end."""
-    nodes = transformed_nodes(graph)
+    nodes = transformed_nodes(graph.graph)
     for previous, node in zip([None, *nodes], nodes, strict=False):
         if node.prev is not previous:
             split_reasons.note_transform(node)
@@ -138,14 +140,39 @@ def _with_transforms(find: Callable[..., set[fx.Node]], graph: fx.GraphModule) -
 
 
 def _refuse_writes_from_outside(is_supported: IsSupported, node: fx.Node, options: Options) -> Verdict:
-    if (piece := _pieces.get(node.graph)) is None:
-        piece = _pieces[node.graph] = Piece(node.graph)
-    if piece.loses_gradient_at(node):
-        return _refused(node, "Thunder would lose the gradient of a write to a tensor from outside its piece")
-    verdict = is_supported(node, options)
-    if verdict[0]:
-        piece.add(node)
-    return verdict
+    if (verdicts := _verdicts.get(node.graph)) is None:
+        verdicts = _verdicts[node.graph] = _verdicts_around_writes(is_supported, node.graph, options)
+    return verdicts.get(node.name) or is_supported(node, options)
+
+
+def _verdicts_around_writes(is_supported: IsSupported, graph: fx.Graph, options: Options) -> dict[str, Verdict]:
+    """Whether a view may stay with Thunder depends on the cuts that come after it."""
+    verdicts: dict[str, Verdict] = {}
+    transformed = set(transformed_nodes(graph))
+
+    def is_taken(node: fx.Node) -> bool:
+        if node in transformed or getattr(node.target, "thunder_supported", False):  # The splitter does not ask.
+            return node not in transformed
+        verdicts[node.name] = is_supported(node, options)
+        return verdicts[node.name][0]
+
+    writes, eager = refusals(graph, is_taken)
+    for node in graph.nodes:
+        if node.name in eager:
+            split_reasons.note_eager(node)
+        if node.name in verdicts and node.name in writes:
+            reason = "Thunder would lose the gradient of a write to a tensor from outside its piece"
+            verdicts[node.name] = _refused(node, reason)
+        elif node.name in eager:
+            verdicts[node.name] = _refused(node, "a write to its operand needs a gradient across a cut")
+    return verdicts
+
+
+def _run_views_eagerly(split: Split, graph: fx.GraphModule, jit: Compiler, inductor: Compiler, *rest: Any) -> Any:
+    def compile_unless_eager(piece: fx.GraphModule, *args: Any) -> Any:
+        return with_counted_writes(piece) if split_reasons.is_eager(piece) else inductor(piece, *args)
+
+    return split(graph, jit, compile_unless_eager, *rest)
 
 
 def _note_reason(is_supported: IsSupported, node: fx.Node, options: Options) -> Verdict:
@@ -224,9 +251,9 @@ PATCHES = (
     Patch(
         "fx_writes_from_outside",
         fault="Under thunderfx, an in-place op on a tensor from an earlier piece or graph has no gradient.",
-        remedy="gives that op to Inductor",
-        hooks=(on_support(_refuse_writes_from_outside),),
-        relies_on=SUPPORT_RELIES_ON,
+        remedy="gives that op to Inductor, or has torch run it together with the tensor's earlier views and readers",
+        hooks=(on_support(_refuse_writes_from_outside), on_split(_run_views_eagerly)),
+        relies_on=(*SPLIT_RELIES_ON, *SUPPORT_RELIES_ON),
     ),
     # It comes after every other hook on the same function, and so sees their verdicts.
     Patch(

@@ -12,9 +12,9 @@ _CLOSING = ("_decrement_nesting", "_exit_dual_level", "_saved_tensors_hooks_enab
 _PREPARING = "lazy_load_decompositions"
 
 
-def transformed_nodes(module: fx.GraphModule) -> list[fx.Node]:
+def transformed_nodes(graph: fx.Graph) -> list[fx.Node]:
     found, depth = [], 0
-    for node in module.graph.nodes:
+    for node in graph.nodes:
         name = getattr(node.target, "__name__", "") if node.op == "call_function" else ""
         if name.endswith(_OPENING):
             depth += 1

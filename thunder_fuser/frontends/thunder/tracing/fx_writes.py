@@ -1,59 +1,120 @@
-"""Finds the in-place ops of dynamo's graph that write to a tensor from before their piece, and need a gradient.
+"""Finds the calls of dynamo's graph that Thunder must not get, since a write that needs a gradient lies beyond a cut.
 
 Thunder would make such a write inside its autograd function. The tensor would keep its old history, and whoever reads
-it after the piece would get no gradient through the write.
+it after the piece would get no gradient through the write. Nor does a view stay tied to its base in autograd if
+Thunder or Inductor makes it in one piece and another piece writes either. So torch has to run those calls itself.
 """
 
 from __future__ import annotations
 
 import operator
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
+import torch
 from torch import Tensor, fx
+from torch.utils._pytree import tree_leaves
+
+from .fx_graphs import recompile
+from .fx_values import is_element
 
 _OPERATOR_NAMES = ("setitem", "iadd", "isub", "imul", "itruediv", "ifloordiv", "imod", "ipow", "imatmul")
 _OPERATORS = frozenset(getattr(operator, name) for name in _OPERATOR_NAMES)
+_DATA_OF = torch._C._autograd._get_data_attr  # type: ignore[attr-defined]
 
 
-class Piece:
-    """Follows the calls of one graph in order, and knows which tensors Thunder's current piece has made.
+class Refusals(NamedTuple):
+    """It knows nodes by name, so that it does not keep the graph alive."""
 
-    It knows nodes by name, so that it does not keep the graph alive.
-    """
-
-    def __init__(self, graph: fx.Graph) -> None:
-        self._calls: set[str] = set()
-        self._verdicts: dict[str, bool] = {}
-        self._last: str | None = None
-        self._previous: dict[str, str | None] = {}
-        self._made_by: dict[int, str] = {}  # By the id of each base tensor.
-        previous = None
-        for node in graph.nodes:
-            if (base := _base(node)) is not None:
-                self._made_by.setdefault(id(base), node.name)
-            if node.op.startswith("call"):
-                self._previous[node.name], previous = previous, node.name
-
-    def loses_gradient_at(self, node: fx.Node) -> bool:
-        """In a graph that switches grad mode or autocast, torch asks about each node several times."""
-        if node.name not in self._verdicts:
-            if self._previous.get(node.name) != self._last:
-                self._calls.clear()
-            base = _base(node.all_input_nodes[0]) if node.all_input_nodes and _writes(node) else None
-            is_tracked = base is not None and base.grad_fn is not None
-            self._verdicts[node.name] = is_tracked and self._made_by.get(id(base)) not in self._calls
-        return self._verdicts[node.name]
-
-    def add(self, node: fx.Node) -> None:
-        self._calls.add(node.name)
-        self._last = node.name
+    writes: set[str]  # Those to a tensor from before their piece.
+    eager: set[str]  # The calls that view, read or write such a tensor, if torch has to run them.
 
 
-def _base(node: fx.Node) -> Tensor | None:
+def refusals(graph: fx.Graph, is_taken: Callable[[fx.Node], bool]) -> Refusals:
+    """`is_taken` says whether Thunder would otherwise get a call. It is asked only in a graph with such writes."""
+    found = Refusals(set(), set())
+    if not (written := _written_tensors(graph)):
+        return found
+    calls = [node for node in graph.nodes if node.op.startswith("call")]
+    taken = {node for node in calls if is_taken(node)}
+    while True:  # Each refusal is a new cut, which may lie between another tensor and its writes.
+        pieces, count = _pieces(calls, taken), len(found.writes)
+        for tensor in written:
+            piece = pieces.get(tensor.nodes[0])
+            if outside := [write for write in tensor.writes if piece is None or pieces.get(write) != piece]:
+                eager = tensor.eager_calls()
+                found.writes.update(node.name for node in outside)
+                found.eager.update(node.name for node in eager)
+                taken.difference_update(outside, eager)
+        if len(found.writes) == count:
+            return found
+
+
+def with_counted_writes(piece: fx.GraphModule) -> fx.GraphModule:
+    """For a piece that torch runs. A write through `.data` must fail a compiled backward that reads the tensor."""
+    for node in piece.graph.find_nodes(op="call_function", target=_DATA_OF):
+        node.target = torch.detach
+    recompile(piece)
+    return piece
+
+
+class _Written(NamedTuple):
+    """A base tensor that has a history."""
+
+    nodes: list[fx.Node]  # Those that return it or a view of it, from the one that makes it on.
+    writes: list[fx.Node]
+
+    def eager_calls(self) -> set[fx.Node]:
+        """Its uses up to the last write, unless all are plain writes, which Inductor gets right.
+
+        A compiled reader might save the tensor where eager does not, and the write would then fail the backward.
+        """
+        first, last = self.nodes[0], self.writes[-1]
+        users = {user for node in self.nodes for user in node.users if not is_element(user)}
+        calls = {user for user in users if user in self.writes or (user < last and _examples(user))}
+        if first.target is _DATA_OF and max(users) > last:
+            return {first, *calls}  # Inductor would return it without its new history.
+        is_given_twice = any(node.op == "placeholder" for node in self.nodes[1:])
+        return calls if is_given_twice or len(calls) > len(self.writes) else set()
+
+
+def _written_tensors(graph: fx.Graph) -> list[_Written]:
     """An example shows the tensor as the whole graph leaves it."""
-    example = node.meta.get("example_value")
-    if not isinstance(example, Tensor):
-        return None
-    return example if example._base is None else example._base
+    by_id: dict[int, _Written] = defaultdict(lambda: _Written([], []))
+    for node in graph.nodes:
+        for base in _tracked_bases(node):
+            by_id[base].nodes.append(node)
+        for base in {base for target in _targets(node) for base in _tracked_bases(target)}:
+            by_id[base].writes.append(node)
+    return [tensor for tensor in by_id.values() if tensor.writes]
+
+
+def _pieces(calls: list[fx.Node], taken: set[fx.Node]) -> dict[fx.Node, int]:
+    """For each call that Thunder gets, a number that only the calls of its piece share."""
+    pieces, cuts = {}, 0
+    for node in calls:
+        if node in taken and (not is_element(node) or node.args[0] in taken or node.args[0] not in calls):
+            pieces[node] = cuts
+        else:
+            cuts += 1
+    return pieces
+
+
+def _examples(node: fx.Node) -> list[Tensor]:
+    return [x for x in tree_leaves(node.meta.get("example_value")) if isinstance(x, Tensor)]
+
+
+def _tracked_bases(node: fx.Node) -> set[int]:
+    bases = (x if x._base is None else x._base for x in _examples(node))
+    return {id(base) for base in bases if base.grad_fn is not None}
+
+
+def _targets(node: fx.Node) -> Iterator[fx.Node]:
+    if node.op.startswith("call") and node.all_input_nodes and _writes(node):
+        is_list = bool(node.args) and isinstance(node.args[0], list | tuple)
+        targets = node.args[0] if is_list else node.all_input_nodes[:1]
+        yield from (x for x in targets if isinstance(x, fx.Node))  # type: ignore[union-attr]
 
 
 def _writes(node: fx.Node) -> bool:
