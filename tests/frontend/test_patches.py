@@ -198,6 +198,13 @@ def autograd_function(device):
 
 
 @needs_its_patch
+def written_results(device):
+    x = randn(device, 2, 2)
+    jit(lambda x: (x * 2).T)(x).mul_(3).sum().backward()
+    assert x.grad.tolist() == [[6, 6], [6, 6]]
+
+
+@needs_its_patch
 def forward_mode(device):
     x = torch.ones(4, device=device)
     with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward-mode"):

@@ -51,6 +51,16 @@ def returned_operands(bsym: BoundSymbol) -> list[Pair]:
     return _pairs(bsym, [alias for alias in same if alias in (_aliases(bsym, gaps=True) or ())])
 
 
+def may_make_view(bsym: BoundSymbol) -> bool:
+    """Whether a result may be a view of anything, as that of `linear` is of a product with fewer axes."""
+    if (function := _askable_function(bsym)) is None:
+        return True
+    try:
+        return any(x._base is not None for gaps in (False, True) for x in _on_fake_tensors(function, bsym, gaps)[1])
+    except Exception:  # The op reads data, or takes what only Thunder's own symbol does.
+        return True
+
+
 def _decomposes_to_shallow_copy(bsym: BoundSymbol) -> bool:
     """This alone does not make the result an alias: eager's `ceil` of an integer tensor is a copy."""
     is_unary = bool(bsym.args) and isinstance(bsym.args[0], TensorProxy) and isinstance(bsym.output, TensorProxy)
@@ -66,8 +76,7 @@ def _pairs(bsym: BoundSymbol, aliases: list[_Alias]) -> list[Pair]:
 
 def _aliases(bsym: BoundSymbol, *, gaps: bool) -> list[_Alias] | None:
     """None if torch cannot be asked. With `gaps` the operands are slices of larger tensors, and not contiguous."""
-    function, operands = _torch_function(bsym), tensors(bsym.flat_args)
-    if function is None or not operands or not all(type(x) is TensorProxy and is_static(x) for x in operands):
+    if (function := _askable_function(bsym)) is None:
         return None
     described = tree_map(lambda x: x.type_string() if isinstance(x, TensorProxy) else x, (bsym.args, bsym.kwargs))
     key = function, repr(described), gaps
@@ -76,7 +85,29 @@ def _aliases(bsym: BoundSymbol, *, gaps: bool) -> list[_Alias] | None:
     return _known[key]
 
 
+def _askable_function(bsym: BoundSymbol) -> Callable[..., Any] | None:
+    operands = tensors(bsym.flat_args)
+    return (
+        _torch_function(bsym) if operands and all(type(x) is TensorProxy and is_static(x) for x in operands) else None
+    )
+
+
 def _ask_torch(function: Callable[..., Any], bsym: BoundSymbol, gaps: bool) -> list[_Alias] | None:
+    try:
+        operands, results = _on_fake_tensors(function, bsym, gaps)
+        return [
+            _Alias(position, at, result is operand)
+            for position, result in enumerate(results[: len(tensors(bsym.flat_outs))])
+            for at, operand in enumerate(operands)
+            if result.untyped_storage() is operand.untyped_storage()
+        ]
+    except Exception:  # The op reads data, or takes what only Thunder's own symbol does. Its decomposition decides.
+        return None
+
+
+def _on_fake_tensors(function: Callable[..., Any], bsym: BoundSymbol, gaps: bool) -> list[list[torch.Tensor]]:
+    """The operands and the results."""
+
     def fake(x: object) -> object:
         if not isinstance(x, TensorProxy):
             return fake_argument(x)
@@ -84,18 +115,9 @@ def _ask_torch(function: Callable[..., Any], bsym: BoundSymbol, gaps: bool) -> l
         wide = torch.empty((*(size + gap for size in shape_of(x)), 1 + gap), dtype=dtype_of(x), device=device_of(x))
         return wide[..., 0][tuple(slice(size) for size in shape_of(x))]
 
-    try:
-        with FakeTensorMode(), torch.no_grad():
-            args, kwargs = tree_map(fake, (bsym.args, bsym.kwargs))
-            operands, results = _tensors((args, kwargs)), _tensors(function(*args, **kwargs))
-            return [
-                _Alias(position, at, result is operand)
-                for position, result in enumerate(results[: len(tensors(bsym.flat_outs))])
-                for at, operand in enumerate(operands)
-                if result.untyped_storage() is operand.untyped_storage()
-            ]
-    except Exception:  # The op reads data, or takes what only Thunder's own symbol does. Its decomposition decides.
-        return None
+    with FakeTensorMode(), torch.no_grad():
+        args, kwargs = tree_map(fake, (bsym.args, bsym.kwargs))
+        return [_tensors((args, kwargs)), _tensors(function(*args, **kwargs))]
 
 
 def _tensors(tree: object) -> list[torch.Tensor]:

@@ -8,7 +8,7 @@ from typing import Any
 import thunder
 import thunder.torch as ltorch
 import torch
-from thunder.core import jit_ext, transforms, update_aliases
+from thunder.core import compile_data, jit_ext, transforms, update_aliases
 from thunder.core.codeutils import SigInfo
 from thunder.core.prims import OpTags, PrimIDs
 from thunder.core.proxies import FutureTensorProxy, NumberProxy, Proxy, ProxyTag, TensorProxy
@@ -64,6 +64,11 @@ def torch_executors_function(symbol: Symbol) -> Callable[..., Any] | None:
 def fake_argument(value: object) -> Any:
     """An argument of a symbol that is no tensor, as torch takes it."""
     return ltorch._get_fake_arg(value)
+
+
+def compile_statistics() -> Any:
+    """What holds the traces of the function that is being compiled, or None."""
+    return compile_data._compile_data.get()[1]
 
 
 CACHE_INFO = thunder._cache_info_ctx

@@ -18,6 +18,7 @@ from . import (
     torch_ops,
     tracing,
     written_gradients,
+    written_results,
 )
 from .registry import Registry
 
@@ -41,7 +42,8 @@ REGISTRY = Registry(
         many_traces,
         observation,
         repeated_calls,
-        host_time,  # Last, so that `on_lookup` makes its lookup the innermost.
+        host_time,  # After every other `on_lookup`, so that its lookup is the innermost.
+        written_results,  # It wraps the whole launcher.
     )
     for patch in module.PATCHES
 )
