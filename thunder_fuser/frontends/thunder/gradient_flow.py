@@ -18,12 +18,20 @@ class GradientFlow:
     """`sources` has, by a tensor's name, those of the given tensors that its gradient goes to.
 
     A symbol with a rule counts as linking each result to each operand, so there may be too many, but never too few.
+    With `keeps_overwritten`, the old values of a copy's target count too, since eager gives them a gradient of zeros.
     """
 
-    def __init__(self, given: Mapping[str, int], bsyms: Iterable[BoundSymbol], executors: Sequence[Executor]) -> None:
+    def __init__(
+        self,
+        given: Mapping[str, int],
+        bsyms: Iterable[BoundSymbol],
+        executors: Sequence[Executor],
+        *,
+        keeps_overwritten: bool = False,
+    ) -> None:
         self.sources = {name: frozenset([source]) for name, source in given.items()}
         self.is_stuck = False  # Autodiff would raise at a prim that has no rule.
-        self._executors = executors
+        self._executors, self._keeps_overwritten = executors, keeps_overwritten
         for bsym in bsyms:
             self._add(bsym)
 
@@ -39,6 +47,8 @@ class GradientFlow:
         if call := call_of(bsym):
             for result, linked in zip(results, call.sources, strict=True):
                 self._link(result, [bsym.args[0][at] for at in linked])
+        elif self._keeps_overwritten and internals.is_copy(bsym):
+            self._link(bsym.output, bsym.flat_proxy_args)
         elif internals.only_renames(bsym) or internals.is_copy(bsym) or bsym.sym.id == lay_out.id:
             for result, operand in zip(results, tensors(bsym.flat_args), strict=False):
                 self._link(result, [operand])

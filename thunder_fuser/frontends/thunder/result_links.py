@@ -20,6 +20,7 @@ class ResultLinks(NamedTuple):
     constants: tuple[int, ...] = ()  # The positions of the results that do not require grad.
     # By an argument's position, the results whose cotangents make its gradient. Without any of them it is None.
     feeders: tuple[tuple[int, frozenset[int]], ...] = ()
+    has_unreached: bool = False  # An argument has no such result at all.
 
 
 def result_links(traces: Sequence[TraceCtx], executors: Sequence[Executor]) -> ResultLinks:
@@ -39,14 +40,22 @@ def result_links(traces: Sequence[TraceCtx], executors: Sequence[Executor]) -> R
         else:
             found = frozenset().union(*(made_from.get(x.name, ()) for x in bsym.flat_proxy_args))
         made_from.update((x.name, found) for x in bsym.flat_proxy_outs if found)
-    gradients = enumerate(fields["output"])
-    feeders = tuple((at, made_from[g.name]) for at, g in gradients if g is not None and g.name in made_from)
-    if len(results) < 2:  # Even one result may get no cotangent, from a later call that has no gradient for it.
-        return ResultLinks((), feeders)
+    gradients = {at: g.name for at, g in enumerate(fields["output"]) if g is not None}
+    feeders = {at: made_from[name] for at, name in gradients.items() if name in made_from}
+    # Even one result may get no cotangent, from a later call that has no gradient for it.
+    if len(results) < 2 and len(feeders) == len(gradients):
+        return ResultLinks((), tuple(feeders.items()))
 
     *body, ending = forward.bound_symbols
-    flow = GradientFlow({x.name: 0 for x in tensors(forward.args) if x.requires_grad}, body, executors)
-    fed = frozenset().union(*(found for _, found in feeders))
-    returned = enumerate(tree_flatten_with_dataclass(ending.args[0]["output"])[0])
-    constants = (at for at, x in returned if isinstance(x, TensorProxy) and at not in fed and not flow.of([x]))
-    return ResultLinks(tuple(constants), feeders)
+    sources = {x.name: number for number, x in enumerate(tensors(forward.args)) if x.requires_grad}
+    flow = GradientFlow(sources, body, executors, keeps_overwritten=True)
+    returned = tree_flatten_with_dataclass(ending.args[0]["output"])[0]
+    reached = {at: flow.of([x]) for at, x in enumerate(returned) if isinstance(x, TensorProxy)}
+    # A gradient that reads no cotangent is zero. Eager has such a one for `floor`, but Thunder also makes one for each
+    # tensor that a write gives a new name, even beyond a `detach`.
+    for at in gradients.keys() - feeders.keys():
+        if (source := sources.get(fields["flat_args"][at].name)) is not None:
+            feeders[at] = frozenset(result for result, found in reached.items() if source in found)
+    fed = frozenset().union(*feeders.values())
+    constants = tuple(at for at, found in reached.items() if at not in fed and not found)
+    return ResultLinks(constants, tuple(feeders.items()), not all(feeders.values()))

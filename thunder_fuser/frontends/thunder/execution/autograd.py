@@ -35,7 +35,7 @@ class _Call:
         returns_gradients: bool,
         links: ResultLinks,
     ) -> None:
-        self._feeders = links.feeders
+        self._links = links
         self.is_spent = False  # Its backward has run, and has freed what it saved.
         self._backward_fn, self._saved_other, self._returns_gradients = backward_fn, saved_other, returns_gradients
         self._tapes = [value for value in saved_other if isinstance(value, Tape)]
@@ -78,7 +78,8 @@ class _Call:
         gradients = self._backward_fn([saved, self._saved_other], cotangents)
         if not self._returns_gradients:  # Under FSDP's no_sync they have been stashed on the parameters.
             return [None] * len(gradients)
-        if unused and (unreached := {at for at, feeders in self._feeders if feeders <= unused}):
+        links = self._links
+        if (unused or links.has_unreached) and (unreached := {at for at, fed in links.feeders if fed <= unused}):
             # An optimizer skips a parameter without a gradient, but decays one whose gradient is zero.
             gradients = [None if at in unreached else x for at, x in enumerate(gradients)]
         return _NoDoubleBackward.apply(gradients, *sources) if sources else gradients
