@@ -151,7 +151,9 @@ def differentiate_composite(entry: Composite, *args: Any, **kwargs: Any) -> Any:
     """Records the composite's forward and its gradient, between Thunder's `get_grad` and `put_grad`."""
     trace = InTrace()
     values, pullback = entry.trace(trace.traced(args), trace.traced(kwargs))
-    results = tuple(map(trace.result, values))
+    given = set(trace.translator.proxies)
+    # Autodiff needs two names for two gradients, where a composite returns its operand, as `a[:] = b` does.
+    results = tuple(prims.shallow_copy(trace.result(x)) if x.value in given else trace.result(x) for x in values)
     trace.put_gradients(pullback([trace.cotangent(result) for result in results]))
     return results if len(results) > 1 else results[0]
 
