@@ -18,6 +18,12 @@ from .unused_cotangents import unused_cotangent
 if TYPE_CHECKING:
     from ..result_links import ResultLinks
 
+_WRITTEN_TOO_EARLY = (
+    "thunder_fuser: the backward of a compiled call reads this tensor, which was written after that call. It may read "
+    "tensors that eager's does not. Under thunderfx, a write later in the same function counts too, even through "
+    "`.data`. Write before the tensor is used or after `backward`, or change a copy, as in `y = y.clone()`."
+)
+
 
 def _may_lead_here(saved: object) -> bool:
     """Whether it is a view or has been written, so that its history may lead to the node that saves it."""
@@ -55,7 +61,12 @@ class _Call:
 
     def collect(self, ctx: Any, cotangents: Sequence[Tensor | None]) -> Tensor:
         """Takes the saved tensors from autograd, so that the backward can free each after its last use."""
-        *saved, link = ctx.saved_tensors
+        try:
+            *saved, link = ctx.saved_tensors
+        except RuntimeError as error:
+            if "modified by an inplace operation" in str(error):
+                error.args = (f"{error}\n{_WRITTEN_TOO_EARLY}",)
+            raise
         ctx.maybe_clear_saved_tensors()
         self.is_spent = not keeps_graph()
         refuse_tangents(*cotangents)
