@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves
 
 from ....runtime.torch_calls import keeps_graph
 from ...tangents import refuse_tangents
+from .spent_history import has_spent_history, without_spent_history
 from .tape import Tape
 from .unused_cotangents import unused_cotangent
 
@@ -94,37 +95,6 @@ class _Call:
             # An optimizer skips a parameter without a gradient, but decays one whose gradient is zero.
             gradients = [None if at in unreached else x for at, x in enumerate(gradients)]
         return _NoDoubleBackward.apply(gradients, *sources) if sources else gradients
-
-
-def has_spent_history(x: object) -> bool:
-    """Whether a compiled call has made or written it, or has written its base, and that call's backward is over."""
-    if not isinstance(x, Tensor) or (node := x.grad_fn) is None:
-        return False
-    if (is_spent := _is_spent(node)) or x._base is None or not x._version or (node := x._base.grad_fn) is None:
-        return is_spent
-    # Autograd records a write to a view on the base, in a node that has the written values as its last input.
-    return _is_spent(node.next_functions[-1][0] if type(node).__name__ == "CopySlices" else node)
-
-
-def _is_spent(node: object) -> bool:
-    return getattr(getattr(node, "call", None), "is_spent", False) is True
-
-
-class _Spent(Function):
-    """Stands for a spent history, which autograd would run even for no gradient, since a call is one node."""
-
-    @staticmethod
-    def forward(ctx: Any, leaf: Tensor) -> Tensor:
-        ctx.set_materialize_grads(False)
-        return leaf.detach()
-
-    @staticmethod
-    def backward(ctx: Any, cotangent: Tensor | None) -> None:
-        if cotangent is not None:
-            raise RuntimeError(
-                "Trying to backward through the graph a second time: an input comes from a compiled call whose "
-                "backward has run. Detach it, or pass retain_graph=True to that backward."
-            )
 
 
 class _NoDoubleBackward(Function):
@@ -262,7 +232,7 @@ def connect(
         tracked = {id(x) for at, x in enumerate(flat_output) if at not in links.constants}
         constants = [x for x in constants if id(x) not in tracked]
     with torch.enable_grad():  # The trace may have turned gradients on inside a caller's no_grad.
-        flat_args = [_Spent.apply(x.detach().requires_grad_()) if has_spent_history(x) else x for x in flat_args]
+        flat_args = [without_spent_history(x) if has_spent_history(x) else x for x in flat_args]
         if is_differentiable_outputs is not None:
             # Only tensors have a mark, since Thunder lists a number here only if it is not a constant of the trace.
             marked = zip((x for x in flat_output if isinstance(x, Tensor)), is_differentiable_outputs, strict=True)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from ..execution import autograd
+from ..execution import autograd, spent_history
 from ..execution.autograd import to_first_order
 from ..tracing import fx_graphs
 from .registry import Hook, Patch
@@ -65,8 +65,9 @@ def _assign_data_eagerly(split: Split, graph: fx.GraphModule, jit: Compiler, ind
 def _hide_backward_from_dynamo(split: Split, *args: Any) -> Any:
     """The mark is on the code, and holds for all that it calls. So unlike `torch.compiler.disable` it costs nothing."""
     skip = torch._dynamo.types.FrameAction.SKIP
-    for function in vars(autograd).values():
-        if isinstance(function, type) and function.__module__ == autograd.__name__ and "backward" in vars(function):
+    modules = autograd, spent_history
+    for function in (x for module in modules for x in vars(module).values() if isinstance(x, type)):
+        if function.__module__ in (module.__name__ for module in modules) and "backward" in vars(function):
             strategy = torch._dynamo.types.FrameExecStrategy(skip, skip)
             torch._dynamo.eval_frame.set_code_exec_strategy(function.backward.__code__, strategy)  # type: ignore[attr-defined]
     return split(*args)

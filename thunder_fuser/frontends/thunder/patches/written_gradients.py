@@ -17,7 +17,7 @@ from torch import Tensor
 
 from ..aliases import viewed_by, written_by
 from ..eager_aliases import returned_operands
-from ..execution.autograd import has_spent_history
+from ..execution.spent_history import has_spent_history, noting_write
 from ..executor_list import is_only_fuser
 from ..internals import is_in_place
 from ..interpreter.calls import python_call
@@ -122,9 +122,11 @@ class _NewHistory(torch.autograd.Function):
         return written
 
     @staticmethod
-    def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor | None, Tensor]:
+    def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        # A gradient for the rest of a view's base comes here as zeros. Any other fails a call whose backward is over.
+        is_idle = ctx.is_view and getattr(ctx.call, "is_spent", False) and not cotangent.any()
         # For a view, None would also stand for the gradient of the rest of its base.
-        return torch.zeros_like(cotangent) if ctx.is_view else None, cotangent
+        return torch.zeros_like(cotangent) if ctx.is_view else None, None if is_idle else cotangent
 
 
 def record_write(written: Tensor, copy: Tensor) -> None:
@@ -132,7 +134,7 @@ def record_write(written: Tensor, copy: Tensor) -> None:
     if copy.requires_grad:
         if written._base is None and has_spent_history(written):
             written.detach_()
-        with torch.enable_grad(), torch.autograd._unsafe_preserve_version_counter(written):
+        with torch.enable_grad(), torch.autograd._unsafe_preserve_version_counter(written), noting_write(written, copy):
             _NewHistory.apply(written, copy)
 
 
