@@ -59,8 +59,14 @@ def through_data(y, x):
     return alias * 2
 
 
+def through_data_under_a_view(y, x):
+    row = y[0]
+    y.data.mul_(2)
+    return row * row
+
+
 WRITES = {fn.__name__: fn for fn in (add_to_slice, replace_slice, list_then_slice, under_an_older_view, after_a_reader)}
-WRITES |= {fn.__name__: fn for fn in (also_under_no_grad, beside_chunks, through_data)}
+WRITES |= {fn.__name__: fn for fn in (also_under_no_grad, beside_chunks, through_data, through_data_under_a_view)}
 WRITES |= {
     "copy": lambda y, x: y[:2].copy_(x[1:] * 2),
     "no view": lambda y, x: (y + 1).sin() * y.add_(x),
@@ -87,7 +93,7 @@ def test_a_write_with_a_view_to_a_tensor_from_an_earlier_piece(write, device):
 
 
 @slow
-@pytest.mark.parametrize("write", [add_to_slice, list_then_slice, through_data])
+@pytest.mark.parametrize("write", [add_to_slice, list_then_slice, through_data, through_data_under_a_view])
 def test_such_a_write_beside_the_real_inductor(write, device, monkeypatch):
     monkeypatch.undo()
     assert_matches_eager(after_a_break(write), randn(device, 3, 4), wrap=fx)
@@ -173,7 +179,11 @@ def test_a_view_of_what_the_caller_holds_cannot_be_written(fn, device):
 
 
 def test_only_a_call_that_may_return_a_view_looks_for_one(device):
-    compiled, w = jit(lambda x, w: (F.linear(x.sin(), w, w[0]), x.cos().sum(-1, keepdim=True))), randn(device, 4, 4)
+    def fn(x, w):
+        product = F.linear(x.sin(), w, w[0])
+        return product.mT if x.ndim == 3 else product, x.cos().sum(-1, keepdim=True)
+
+    compiled, w = jit(fn), randn(device, 4, 4)
     for shape in ((3, 4), (2, 3, 4)):
         files = python_calls(compiled, randn(device, *shape), w)
         assert any(file.endswith("result_views.py") for file in files) == (len(shape) == 3)

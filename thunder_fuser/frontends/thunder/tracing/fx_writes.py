@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, fx
+from torch._C._functorch import is_functorch_wrapped_tensor
 from torch.utils._pytree import tree_leaves
 
 from .fx_graphs import recompile
@@ -39,7 +40,7 @@ def refusals(graph: fx.Graph, is_taken: Callable[[fx.Node], bool]) -> Refusals:
     calls = [node for node in graph.nodes if node.op.startswith("call")]
     taken = {node for node in calls if is_taken(node)}
     while True:  # Each refusal is a new cut, which may lie between another tensor and its writes.
-        pieces, count = _pieces(calls, taken), len(found.writes)
+        pieces, count = _pieces(calls, taken), len(taken)
         for tensor in written:
             piece = pieces.get(tensor.nodes[0])
             if outside := [write for write in tensor.writes if piece is None or pieces.get(write) != piece]:
@@ -47,7 +48,10 @@ def refusals(graph: fx.Graph, is_taken: Callable[[fx.Node], bool]) -> Refusals:
                 found.writes.update(node.name for node in outside)
                 found.eager.update(node.name for node in eager)
                 taken.difference_update(outside, eager)
-        if len(found.writes) == count:
+            views = tensor.views_over_detached_writes(pieces)
+            found.eager.update(node.name for node in views)
+            taken.difference_update(views)
+        if len(taken) == count:
             return found
 
 
@@ -64,6 +68,17 @@ class _Written(NamedTuple):
 
     nodes: list[fx.Node]  # Those that return it or a view of it, from the one that makes it on.
     writes: list[fx.Node]
+    detached_writes: list[fx.Node]  # Those to its memory through `.data` or `detach`.
+
+    def views_over_detached_writes(self, pieces: dict[fx.Node, int]) -> set[fx.Node]:
+        """Autograd refuses a view that comes out of a piece, once its memory has been written."""
+        views = [x for x in self.nodes[1:] if x.op.startswith("call") and x not in self.writes]
+        for write in reversed(self.detached_writes):
+            earlier = [view for view in views if view < write]
+            cut_off = (view for view in earlier if write not in pieces or pieces.get(view) != pieces[write])
+            if any(user > write for view in cut_off for user in view.users):
+                return {view for view in earlier if not is_element(view)}
+        return set()
 
     def eager_calls(self) -> set[fx.Node]:
         """Its uses up to the last write, unless all are plain writes, which Inductor gets right.
@@ -81,13 +96,24 @@ class _Written(NamedTuple):
 
 def _written_tensors(graph: fx.Graph) -> list[_Written]:
     """An example shows the tensor as the whole graph leaves it."""
-    by_id: dict[int, _Written] = defaultdict(lambda: _Written([], []))
+    by_id: dict[int, _Written] = defaultdict(lambda: _Written([], [], []))
+    by_memory: dict[torch.UntypedStorage, set[int]] = defaultdict(set)
     for node in graph.nodes:
-        for base in _tracked_bases(node):
-            by_id[base].nodes.append(node)
-        for base in {base for target in _targets(node) for base in _tracked_bases(target)}:
-            by_id[base].writes.append(node)
-    return [tensor for tensor in by_id.values() if tensor.writes]
+        for key, base in _tracked_bases(node).items():
+            by_id[key].nodes.append(node)
+            if _has_memory(base):
+                by_memory[base.untyped_storage()].add(key)
+        targets = list(_targets(node))
+        written = {key for target in targets for key in _tracked_bases(target)}
+        memories = (x.untyped_storage() for target in targets for x in _examples(target) if _has_memory(x))
+        for key in written.union(*(by_memory[memory] for memory in memories)):
+            (by_id[key].writes if key in written else by_id[key].detached_writes).append(node)
+    return [tensor for tensor in by_id.values() if tensor.writes or tensor.detached_writes]
+
+
+def _has_memory(x: Tensor) -> bool:
+    """A sparse tensor has none of its own, nor has one that a transform of `torch.func` wraps."""
+    return x.layout is torch.strided and torch._C._has_storage(x) and not is_functorch_wrapped_tensor(x)
 
 
 def _pieces(calls: list[fx.Node], taken: set[fx.Node]) -> dict[fx.Node, int]:
@@ -105,9 +131,9 @@ def _examples(node: fx.Node) -> list[Tensor]:
     return [x for x in tree_leaves(node.meta.get("example_value")) if isinstance(x, Tensor)]
 
 
-def _tracked_bases(node: fx.Node) -> set[int]:
+def _tracked_bases(node: fx.Node) -> dict[int, Tensor]:
     bases = (x if x._base is None else x._base for x in _examples(node))
-    return {id(base) for base in bases if base.grad_fn is not None}
+    return {id(base): base for base in bases if base.grad_fn is not None}
 
 
 def _targets(node: fx.Node) -> Iterator[fx.Node]:
