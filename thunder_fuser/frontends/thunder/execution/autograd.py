@@ -12,11 +12,18 @@ from torch.utils._pytree import tree_leaves
 
 from ....runtime.torch_calls import keeps_graph
 from ...tangents import refuse_tangents
+from .spent_history import has_spent_history, without_spent_history
 from .tape import Tape
 from .unused_cotangents import unused_cotangent
 
 if TYPE_CHECKING:
     from ..result_links import ResultLinks
+
+_WRITTEN_TOO_EARLY = (
+    "thunder_fuser: the backward of a compiled call reads this tensor, which was written after that call. It may read "
+    "tensors that eager's does not. Under thunderfx, a write later in the same function counts too, even through "
+    "`.data`. Write before the tensor is used or after `backward`, or change a copy, as in `y = y.clone()`."
+)
 
 
 def _may_lead_here(saved: object) -> bool:
@@ -35,7 +42,7 @@ class _Call:
         returns_gradients: bool,
         links: ResultLinks,
     ) -> None:
-        self._feeders = links.feeders
+        self._links = links
         self.is_spent = False  # Its backward has run, and has freed what it saved.
         self._backward_fn, self._saved_other, self._returns_gradients = backward_fn, saved_other, returns_gradients
         self._tapes = [value for value in saved_other if isinstance(value, Tape)]
@@ -55,7 +62,12 @@ class _Call:
 
     def collect(self, ctx: Any, cotangents: Sequence[Tensor | None]) -> Tensor:
         """Takes the saved tensors from autograd, so that the backward can free each after its last use."""
-        *saved, link = ctx.saved_tensors
+        try:
+            *saved, link = ctx.saved_tensors
+        except RuntimeError as error:
+            if "modified by an inplace operation" in str(error):
+                error.args = (f"{error}\n{_WRITTEN_TOO_EARLY}",)
+            raise
         ctx.maybe_clear_saved_tensors()
         self.is_spent = not keeps_graph()
         refuse_tangents(*cotangents)
@@ -78,41 +90,11 @@ class _Call:
         gradients = self._backward_fn([saved, self._saved_other], cotangents)
         if not self._returns_gradients:  # Under FSDP's no_sync they have been stashed on the parameters.
             return [None] * len(gradients)
-        if unused and (unreached := {at for at, feeders in self._feeders if feeders <= unused}):
+        links = self._links
+        if (unused or links.has_unreached) and (unreached := {at for at, fed in links.feeders if fed <= unused}):
             # An optimizer skips a parameter without a gradient, but decays one whose gradient is zero.
             gradients = [None if at in unreached else x for at, x in enumerate(gradients)]
         return _NoDoubleBackward.apply(gradients, *sources) if sources else gradients
-
-
-def has_spent_history(x: object) -> bool:
-    """Whether a compiled call has made or written it, or has written its base, and that call's backward is over."""
-    if not isinstance(x, Tensor) or (node := x.grad_fn) is None:
-        return False
-    if (is_spent := _is_spent(node)) or x._base is None or not x._version or (node := x._base.grad_fn) is None:
-        return is_spent
-    # Autograd records a write to a view on the base, in a node that has the written values as its last input.
-    return _is_spent(node.next_functions[-1][0] if type(node).__name__ == "CopySlices" else node)
-
-
-def _is_spent(node: object) -> bool:
-    return getattr(getattr(node, "call", None), "is_spent", False) is True
-
-
-class _Spent(Function):
-    """Stands for a spent history, which autograd would run even for no gradient, since a call is one node."""
-
-    @staticmethod
-    def forward(ctx: Any, leaf: Tensor) -> Tensor:
-        ctx.set_materialize_grads(False)
-        return leaf.detach()
-
-    @staticmethod
-    def backward(ctx: Any, cotangent: Tensor | None) -> None:
-        if cotangent is not None:
-            raise RuntimeError(
-                "Trying to backward through the graph a second time: an input comes from a compiled call whose "
-                "backward has run. Detach it, or pass retain_graph=True to that backward."
-            )
 
 
 class _NoDoubleBackward(Function):
@@ -250,7 +232,7 @@ def connect(
         tracked = {id(x) for at, x in enumerate(flat_output) if at not in links.constants}
         constants = [x for x in constants if id(x) not in tracked]
     with torch.enable_grad():  # The trace may have turned gradients on inside a caller's no_grad.
-        flat_args = [_Spent.apply(x.detach().requires_grad_()) if has_spent_history(x) else x for x in flat_args]
+        flat_args = [without_spent_history(x) if has_spent_history(x) else x for x in flat_args]
         if is_differentiable_outputs is not None:
             # Only tensors have a mark, since Thunder lists a number here only if it is not a constant of the trace.
             marked = zip((x for x in flat_output if isinstance(x, Tensor)), is_differentiable_outputs, strict=True)
