@@ -234,6 +234,14 @@ def stored_object(wrap, x):
 
 
 @row
+def overwritten_by_copy(wrap, x):
+    """`copy_` overwrites all"""
+    first, second = x.requires_grad_(), x.detach().clone().requires_grad_()
+    wrap(lambda a, b: a.sin().copy_(b) * 2)(first, second).sum().backward()
+    return first.grad is None
+
+
+@row
 def batch_norm_in_a_checkpoint(wrap, x):
     """Batch norm inside a checkpoint"""
 
