@@ -253,6 +253,9 @@ def batch_norm_in_a_checkpoint(wrap, x):
     return mean
 
 
+SLOW = (dirty_result_is_dropped, padded_encoder)
+
+
 def ways_in(program):
     return next((ways for case, ways in WAYS_IN.items() if case.startswith(program.__doc__)), [])
 
@@ -265,7 +268,7 @@ def test_each_row_has_its_program():
 @pytest.mark.parametrize(
     ("program", "way_in"),
     [
-        pytest.param(program, way, marks=[pytest.mark.slow] if position else [])
+        pytest.param(program, way, marks=[pytest.mark.slow] if position or program in SLOW else [])
         for program in PROGRAMS
         for position, way in enumerate(ways_in(program))
     ],

@@ -373,7 +373,7 @@ def test_a_permuted_bias_does_not_force_the_math_back_end(wrap, is_computed, dev
         assert attention_ops(lambda: compiled(*args)) == {"aten::_scaled_dot_product_efficient_attention"}
 
 
-@pytest.mark.parametrize("diagonal", [1, 2])
+@pytest.mark.parametrize("diagonal", [pytest.param(1, marks=pytest.mark.slow), 2])
 def test_torchs_encoder_takes_a_mask_without_a_hint(diagonal, device):
     layer = torch.nn.TransformerEncoderLayer(8, 2, 8, dropout=0.0, batch_first=True)
     encoder, x = torch.nn.TransformerEncoder(layer, 1).to(device), randn(device, 2, 4, 8, grad=False)

@@ -35,6 +35,7 @@ def assert_same_step(model, loss_of, batch):
     assert len(fusions(compiled)) > 8
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", SIZES)
 def test_nanogpt(size, device):
     config = nanogpt_model.GPTConfig(

@@ -73,7 +73,7 @@ def test_the_fault_shows_without_its_cure(cure, tmp_path):
     assert FAULTS[cure.name] in done.stderr
 
 
-@pytest.mark.parametrize(("ahead", "count"), [(0, 0), (1, 1)])
+@pytest.mark.parametrize(("ahead", "count"), [pytest.param(0, 0, marks=pytest.mark.slow), (1, 1)])
 def test_only_a_torch_newer_than_any_tested_gets_a_warning_and_only_one(ahead, count):
     major, minor = NEWEST_TESTED_TORCH
     version = f"{major}.{minor + ahead}.1.dev20270101+cu130"

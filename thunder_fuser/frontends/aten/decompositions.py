@@ -11,8 +11,7 @@ import torch
 from torch import Tensor, fx
 
 from .calls import name_of
-from .internals.aot import is_in_backward
-from .internals.tracing import decompositions
+from .internals.tracing import decompositions, is_in_backward
 
 aten = torch.ops.aten
 

@@ -15,7 +15,8 @@ from ...program import Op, Program, Value
 from ...program.sources import users_frame
 from ...program.statements import UNKNOWN_SIZE
 from .graphs import AtenGraph, Demand
-from .internals.aot import TracedGraph, checkpoint_of, is_in_backward
+from .internals.aot import TracedGraph, checkpoint_of
+from .internals.tracing import is_in_backward
 from .sizes import Sizes, is_strided
 from .translator import MaskCheck, Translator, Walk
 from .values import Claims

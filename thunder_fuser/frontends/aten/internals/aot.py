@@ -220,10 +220,6 @@ def _opaque() -> None:
     raise RuntimeError("compiled autograd cannot trace a backward of thunder_fuser's; turn compiled autograd off")
 
 
-def is_in_backward(node: fx.Node) -> bool:
-    return node.meta.get("partitioner_tag") in ("is_backward", "must_be_in_backward")
-
-
 def checkpoint_of(node: fx.Node) -> tuple[int | None, bool]:
     """The identity of the checkpoint that a forward node is in, and whether the backward may compute it again."""
     policy, identity = node.meta.get("recompute"), node.meta.get("ac_graph_id")

@@ -126,3 +126,7 @@ def schema_of(op: OpOverload) -> torch.FunctionSchema:
 def enabled_attention_backends() -> list[SDPBackend]:
     """They are in the order of their priority."""
     return _cur_sdpa_kernel_backends(with_priority=True)
+
+
+def is_in_backward(node: fx.Node) -> bool:
+    return node.meta.get("partitioner_tag") in ("is_backward", "must_be_in_backward")
