@@ -196,6 +196,12 @@ def operands_in_different_orders(wrap, x):
 
 
 @row
+def list_as_index(wrap, x):
+    """A permuted tensor is indexed"""
+    return wrap(lambda x: x[[0, 3], ...])(x.new_ones(5, 5, 5).mT).stride()
+
+
+@row
 def unused_result(wrap, x):
     """A result that the loss does not use"""
     used, _ = wrap(lambda x: (x + 1, (x - 1).sqrt()))(x.requires_grad_())

@@ -74,7 +74,7 @@ def _only_crops(a: Traced, /, pad: Sequence[int], mode: str = "constant", value:
     return is_float(a) and mode == "constant" and all(width <= 0 for width in pad)
 
 
-@composite(F.pad, applies=_only_crops)
+@composite(F.pad, torch._C._nn.pad, applies=_only_crops)  # Dynamo's graph calls the second.
 def _crop(a: Traced, /, pad: Sequence[int], *rest: Any, **options: Any) -> Differentiable:
     """In eager it is a clone of a slice, and so keeps the order of any strides."""
     cuts = pad_ends([-width for width in pad], a.ndim)

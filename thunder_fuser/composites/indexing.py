@@ -57,6 +57,7 @@ class _Key:
                 self.ranges.append(Selection.of(size, entry.start, entry.stop, entry.step))
             self.shape.append(self.ranges[-1].count)
         self.counts = tuple(each.count for each in self.ranges)
+        self._appended = next((at for at, entry in enumerate(reversed(entries)) if entry is not None), 0)
 
     def view(self, a: Traced) -> Traced:
         if not known_equal(self.counts, a.shape):
@@ -64,7 +65,7 @@ class _Key:
         return a.reshape(self.shape)
 
     def load(self, a: Traced) -> Traced:
-        return advanced_index(self.view(a), self.indices) if self.indices else self.view(a)
+        return advanced_index(self.view(a), self.indices, self._appended) if self.indices else self.view(a)
 
     def store(self, a: Traced, values: Traced) -> Traced:
         """`a` with these values, which are broadcast to the shape of the selection."""
@@ -201,10 +202,11 @@ def advanced_put(a: Traced, indices: Mapping[int, Traced], values: Traced, *, ac
     return scattered(a, rows.reshape(shape), positions, "add" if accumulate else "set", ordered=bool(accumulate))
 
 
-def advanced_index(a: Traced, indices: Mapping[int, Traced]) -> Traced:
+def advanced_index(a: Traced, indices: Mapping[int, Traced], appended: int = 0) -> Traced:
     """Flattens the indexed axes and takes from them.
 
-    If they are adjacent, the index's axes take their place in the result. Otherwise those come first.
+    If they are adjacent, the index's axes take their place in the result. Otherwise those come first. The last
+    `appended` axes are from a `None` in the key, and have no say in the result's layout.
     """
     axes = list(indices)
     others = [axis for axis in range(a.ndim) if axis not in indices]
@@ -224,7 +226,8 @@ def advanced_index(a: Traced, indices: Mapping[int, Traced]) -> Traced:
     # Eager lays the result out as an elementwise op on the axes that are not indexed and on the indices.
     stop = place + index_rank
     rest = a.slice([0] * a.ndim, [1 if axis in indices else size for axis, size in enumerate(a.shape)])
-    like = [rest.reshape((*before, *after)).broadcast_along(range(place, stop), result.shape)]
+    rest = rest.reshape((*before, *after[: len(after) - appended]))
+    like = [rest.broadcast_along((*range(place, stop), *range(result.ndim - appended, result.ndim)), result.shape)]
     like += (index.broadcast(result.shape, range(stop - index.ndim, stop)) for index in indices.values())
     return result.laid_out(PRESERVED, *like)
 
