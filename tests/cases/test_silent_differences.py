@@ -197,8 +197,8 @@ def operands_in_different_orders(wrap, x):
 
 @row
 def list_as_index(wrap, x):
-    """A permuted tensor is indexed"""
-    return wrap(lambda x: x[[0, 3], ...])(x.new_ones(5, 5, 5).mT).stride()
+    """A permuted tensor that needs a gradient is indexed"""
+    return wrap(lambda x: x[[0, 3], ...])(x.new_ones(5, 5, 5).mT.requires_grad_()).stride()
 
 
 @row
