@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 
 from .job_definitions import JOBS
 from .targets import best_peer, speed
-from .verdicts import ratio_of
+from .verdicts import by_name_and_runner, ratio_of
 
 _SERIES = {"thunder_fuser": "#1565c0", "best peer of each row": "#ef8f00", "torch.compile": "#a9adb2"}
 _WAYS_IN = {"fuser": ("Thunder executor (thunderfx)", "#1565c0"), "backend": ("backend", "#26a69a")}
@@ -32,17 +32,14 @@ def draw(rows, device, path):
                 legend = f"{label}: {statistics.geometric_mean(share for _, share in points):.0%}"
                 bars[legend] = panel.barh(places, [100 * share for _, share in own], 0.27, color=colour)
     for panel, heading in zip(panels, _PASSES.values(), strict=True):
-        panel.axvline(100, color="black", linewidth=0.8, linestyle=":")
-        panel.set(title=heading, xlabel="% of copy speed", ylim=(len(names) - 0.5, -0.5))
-        panel.set_yticks(range(len(names)), names)
-        panel.spines[["top", "right"]].set_visible(False)
+        _label(panel, names, 100, title=heading, xlabel="% of copy speed")
     heading = f"Geometric mean of {len(rows)} rows, {device}"
     figure.legend(bars.values(), bars, loc="outside upper center", ncols=3, frameon=False, title=heading)
     _save(figure, path)
 
 
 def draw_jobs(records, device, path):
-    runs = {(record["name"], record["runner"]): record for record in records}
+    runs = by_name_and_runner(records)
     names = [name for name in JOBS if (name, "inductor") in runs]
     figure = Figure(figsize=(10, 1.6 + 0.3 * len(names)), layout="constrained", facecolor="white")
     panels, bars = figure.subplots(1, len(_JOB_FIGURES), sharex=True, sharey=True), {}
@@ -53,13 +50,17 @@ def draw_jobs(records, device, path):
             )
             points = {at + (position - 0.5) * 0.38: ratio for at, ratio in enumerate(ratios) if ratio}
             bars[label] = panel.barh(list(points), list(points.values()), 0.38, color=colour)
-        panel.axvline(1, color="black", linewidth=0.8, linestyle=":")
-        panel.set(title=heading, xlabel="over torch.compile's", ylim=(len(names) - 0.5, -0.5))
-        panel.set_yticks(range(len(names)), names)
-        panel.spines[["top", "right"]].set_visible(False)
+        _label(panel, names, 1, title=heading, xlabel="over torch.compile's")
     heading = f"{len(names)} jobs, {device}. Shorter is better."
     figure.legend(bars.values(), bars, loc="outside upper center", ncols=2, frameon=False, title=heading)
     _save(figure, path)
+
+
+def _label(panel, names, baseline, **texts):
+    panel.axvline(baseline, color="black", linewidth=0.8, linestyle=":")
+    panel.set(**texts, ylim=(len(names) - 0.5, -0.5))
+    panel.set_yticks(range(len(names)), names)
+    panel.spines[["top", "right"]].set_visible(False)
 
 
 def _save(figure, path):

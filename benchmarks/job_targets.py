@@ -4,7 +4,7 @@ import math
 import statistics
 
 from .job_definitions import JOBS
-from .verdicts import for_all_rows, ratio_of, target_for
+from .verdicts import by_name_and_runner, for_all_rows, ratio_of, target_for
 
 OURS = ("fuser", "backend", "backend_graphs")
 _MANY_LENGTHS = "llama_200_lengths"  # Thunder would trace each of them.
@@ -40,7 +40,7 @@ def disagreements(records):
 
 
 def job_targets(records):
-    runs = {(record["name"], record["runner"]): record for record in records}
+    runs = by_name_and_runner(records)
 
     def figure(name, runner, key):
         return runs.get((name, runner), {}).get(key)

@@ -9,7 +9,7 @@ from pathlib import Path
 from .job_definitions import JOBS
 from .job_targets import disagreements
 from .targets import PEERS, cell, is_accurate, part_of, speed, targets, title
-from .verdicts import ratio_of
+from .verdicts import by_name_and_runner, ratio_of
 
 LABELS = {
     "eager": "eager",
@@ -125,7 +125,7 @@ def models_table(records):
 
 def jobs_table(records):
     """A row for each job, and another under CUDA graphs. A cell has a figure for each runner."""
-    runs = {(record["name"], record["runner"]): record for record in records}
+    runs = by_name_and_runner(records)
     columns = {
         "step ms": ("step_ms", ".1f"),
         "GPU busy ms": ("busy_ms", ".1f"),
@@ -154,7 +154,7 @@ def _step_in_parts(run):
 
 def gains_table(records):
     """Where the backend saves GPU time against torch.compile, and what is left of its gain without the mask."""
-    runs, body = {(record["name"], record["runner"]): record for record in records}, []
+    runs, body = by_name_and_runner(records), []
     for name in JOBS:
         ours, peer, unmasked = (runs.get((name, runner), {}) for runner in ("backend", "inductor", "inductor_no_mask"))
         if ours.get("kernels") and peer.get("kernels"):

@@ -4,7 +4,7 @@ import math
 import statistics
 
 from .job_targets import job_targets
-from .verdicts import for_all_rows, ratio_of, target_for
+from .verdicts import by_name_and_runner, for_all_rows, ratio_of, target_for
 
 PEERS = ("eager", "inductor", "inductor_tuned", "liger")
 _DECODERS = ("llama", "qwen3", "gpt2")
@@ -113,7 +113,7 @@ def _yardstick(rows):
 
 
 def _models(records):
-    steps = {(record["name"], record["runner"]): record for record in records}
+    steps = by_name_and_runner(records)
     for name in dict.fromkeys(record["name"] for record in records):
 
         def over(peer, key, name=name):

@@ -31,3 +31,7 @@ def for_all_rows(measure, verdicts, complete):
 
 def ratio_of(ours, theirs):
     return ours / theirs if ours and theirs else None
+
+
+def by_name_and_runner(records):
+    return {(record["name"], record["runner"]): record for record in records}

@@ -9,7 +9,7 @@ from typing import Any
 from ...host import StepKind
 from ...program import Program, Value
 from ...program.storage import Storage
-from ..shared_memory import overlaps
+from ..shared_memory import written_overlaps
 from .host_code import Step
 
 
@@ -26,7 +26,7 @@ class _Check:
         self._traced: list[list[int]] | None = None  # Torch has accepted these, as for views that interleave.
 
     def __call__(self, *tensors: Any) -> tuple[()]:
-        runs = [run for run in overlaps(tensors) if not self._written.isdisjoint(run)]
+        runs = written_overlaps(tensors, self._written)
         if self._traced is None:
             self._traced = runs
         elif any(run not in self._traced for run in runs):

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.autograd import Function
 
-from ....indexing.strides import span
+from ....indexing.strides import ranges_meet, span
 
 _KEY = "thunder_fuser_write"
 _Place = tuple[tuple[int, ...], tuple[int, ...], int]  # A view's shape, strides and offset.
@@ -87,18 +87,18 @@ def _meets(place: _Place, others: frozenset[_Place]) -> bool:
     """Columns interleave, so ranges of addresses settle only the usual cases."""
     if place in others:
         return True
-    start, end = place[2], _end(place)
-    near = [other for other in others if other[2] < end and start < _end(other)]
+    near = [other for other in others if ranges_meet(*_range_of(place), *_range_of(other))]
     if not near:
         return False
-    marks = torch.zeros(max(end, *map(_end, near)), dtype=torch.bool, device="cpu")
+    marks = torch.zeros(max(sum(_range_of(x)) for x in (place, *near)), dtype=torch.bool, device="cpu")
     for other in near:
         marks.as_strided(*other).fill_(True)
     return bool(marks.as_strided(*place).any())
 
 
-def _end(place: _Place) -> int:
-    return place[2] + span(place[0], place[1])
+def _range_of(place: _Place) -> tuple[int, int]:
+    shape, strides, offset = place
+    return offset, span(shape, strides)
 
 
 class _Alias(Function):

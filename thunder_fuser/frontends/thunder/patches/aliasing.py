@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary
 from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx
 
-from ...shared_memory import overlaps
+from ...shared_memory import written_overlaps
 from ..aliases import bases, written_names
 from ..executor_list import is_only_fuser
 from ..inspection import fusions_in
@@ -32,7 +32,7 @@ def _minding_overlap(look_up: Lookup) -> Lookup:
         entry, inputs, _ = found = look_up(*args, **kwargs)
         if (written := _written_inputs.get(entry.prologue_fn)) is None:
             written = _written_inputs[entry.prologue_fn] = _written_positions(entry.computation_traces)
-        if groups := written and [group for group in overlaps(inputs) if not written.isdisjoint(group)]:
+        if groups := written and written_overlaps(inputs, written):
             info[CACHE_KEY] = json.dumps(groups)
             return look_up(*args, **kwargs)
         return found
