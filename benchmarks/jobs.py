@@ -26,7 +26,7 @@ from .timing import events_of, synchronize, when_memory_allows
 
 RUNNERS = ("eager", "inductor", "inductor_no_mask", "graphs", *OURS)
 _COLD_PASSES = 3
-_TIMED_STEPS = 5
+_TIMED_PASSES = 5
 _TIMED_SECONDS = 0.3  # A short step that waits for the host varies a lot, so it gets more passes.
 _PROFILED_STEPS = 8
 _WORKER_BYTES = 7 * 2**29
@@ -110,11 +110,11 @@ class JobRun:
 
     def time_host(self):
         steps, is_gpu = self._job.steps, self._device == "cuda"
-        self._pass(steps[:_PROFILED_STEPS])
+        self._pass(steps)  # The allocator's cache is empty by now, and a whole pass fills it for every length.
         if is_gpu:
             torch.cuda.reset_peak_memory_stats()
         passes = []
-        while len(passes) * len(steps) < _TIMED_STEPS or (is_gpu and sum(passes) < _TIMED_SECONDS):
+        while len(passes) < _TIMED_PASSES or (is_gpu and sum(passes) < _TIMED_SECONDS):
             passes.append(self._pass(steps))
         seconds = statistics.median(passes)
         peak = torch.cuda.max_memory_allocated() / 2**30 if is_gpu else None
