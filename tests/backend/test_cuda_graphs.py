@@ -104,13 +104,15 @@ def test_each_replay_draws_another_mask_which_its_backward_shares(device, added)
 
 def test_a_result_may_go_unused_in_some_steps(device, added):
     def fn(x):
-        return x.sin(), x.exp()
+        return x.sin(), x.abs().sqrt()
 
     compiled = graphed(fn)
     for used in (1, 1, 1, 2, 2, 2, 1, 2):
         torch.compiler.cudagraph_mark_step_begin()
-        x = randn(device, 64)
-        torch.testing.assert_close(*(torch.autograd.grad(sum(f(x)[:used]).square().sum(), x) for f in (compiled, fn)))
+        x = (randn(device, 64, grad=False) * torch.arange(64, device=device).bool()).requires_grad_()
+        found = [torch.autograd.grad(sum(f(x)[:used]).square().sum(), x)[0] for f in (compiled, fn)]
+        torch.testing.assert_close(*found, equal_nan=True)
+        assert found[0].isfinite().all() == (used == 1)
 
 
 def test_a_write_to_an_argument_that_moves_reaches_it(device, added):

@@ -202,24 +202,6 @@ def list_as_index(wrap, x):
 
 
 @row
-def unused_result(wrap, x):
-    """A result that the loss does not use"""
-    used, _ = wrap(lambda x: (x + 1, (x - 1).sqrt()))(x.requires_grad_())
-    return torch.autograd.grad(used.sum(), x)
-
-
-@row
-def stored_statistic(wrap, x):
-    """A tensor that the function only stores"""
-
-    def forward(self, x):
-        self.statistic = (x - 1).sqrt()
-        return x + 1
-
-    return torch.autograd.grad(wrap(module_with(forward))(x.requires_grad_()).sum(), x)
-
-
-@row
 def unused_result_of_an_infinite_input(wrap, x):
     """The slope of an unused or stored result"""
     used, _ = wrap(lambda x, y: (x + 1, x * y))(x.requires_grad_(), torch.full_like(x, torch.inf))

@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
+from tests.backend.support import backend
 from tests.frontend.support import fake, fx, jit, traced, work
 from thunder_fuser import fusions
 
@@ -18,7 +19,7 @@ def gradients(fn, used, device):
     return torch.autograd.grad(sum(results[at].sum() for at in used), (x, w), allow_unused=True)
 
 
-@pytest.mark.parametrize("wrap", [jit, fx])
+@pytest.mark.parametrize("wrap", [jit, fx, backend])
 def test_a_stored_tensor_has_a_gradient_only_if_the_loss_uses_it(wrap, device):
     class Logging(torch.nn.Module):
         def forward(self, x, w):
@@ -58,14 +59,16 @@ STATISTICS = {
 
 
 @pytest.mark.parametrize("name", [pytest.param(n, marks=[slow] if at > 2 else []) for at, n in enumerate(STATISTICS)])
-def test_an_unused_result_with_an_infinite_slope(name, device):
+@pytest.mark.parametrize("wrap", [jit, backend])
+def test_an_unused_result_with_an_infinite_slope(wrap, name, device):
+    torch._dynamo.reset()
     statistics = STATISTICS[name]
 
     def fn(x, w):
         y = x @ w
         return y.sin(), *statistics(y)
 
-    compiled = jit(fn)
+    compiled = wrap(fn)
     for used in ([0], [0, 1]):
         ours, eagers = gradients(compiled, used, device), gradients(fn, used, device)
         assert all(x.isfinite().all() for x in eagers) or used != [0]
@@ -74,12 +77,61 @@ def test_an_unused_result_with_an_infinite_slope(name, device):
     assert fusions(compiled)
 
 
-def test_a_call_whose_only_result_a_later_call_leaves_unused(device):
+@pytest.mark.parametrize("way_in", [jit, backend])
+def test_a_call_whose_only_result_a_later_call_leaves_unused(way_in, device):
     def chained(wrap):
         first, second = wrap(lambda x: x.sqrt()), wrap(lambda root, w: (w.sin(), root * 2))
         return gradients(lambda x, w: second(first(x), w), [0], device)
 
-    torch.testing.assert_close(chained(jit), chained(lambda fn: fn))
+    torch.testing.assert_close(chained(way_in), chained(lambda fn: fn))
+
+
+class AuxiliaryLoss(torch.autograd.Function):
+    """As in mixtures of experts, whose balancing loss is trained although only the logs read it."""
+
+    @staticmethod
+    def forward(ctx, x, loss):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, g):
+        return g, torch.ones((), device=g.device)
+
+
+def with_auxiliary_loss(x, w):
+    loss = (x @ w).exp().sum()
+    return AuxiliaryLoss.apply(x * 2, loss), loss
+
+
+REACHES = {
+    "one argument each": lambda x, w: (x.sin(), w.cos()),
+    "through a matmul and a slice": lambda x, w: (x[0].sin(), (x @ w)[:, 1:].tanh()),
+    "a gradient of zeros": lambda x, w: (x + w.floor()[0], w.cos()),
+    "an auxiliary loss": with_auxiliary_loss,
+}
+
+
+@pytest.mark.parametrize("name", REACHES)
+@pytest.mark.parametrize("wrap", [jit, pytest.param(fx, marks=slow), backend])
+def test_a_gradient_is_none_exactly_where_eagers_is(wrap, name, device):
+    torch._dynamo.reset()
+    compiled = wrap(REACHES[name])
+    for used in ([0], [0, 1], [0], [0]):
+        torch.testing.assert_close(gradients(compiled, used, device), gradients(REACHES[name], used, device))
+    assert fusions(compiled)
+
+
+def test_the_backends_gates_serve_changing_sizes(device):
+    def fn(x):
+        return x.sin(), x.square().mean(0).sqrt()
+
+    compiled = backend(fn, dynamic=True)
+    for rows, used in ((3, 1), (5, 2), (4, 1), (4, 1), (4, 2), (4, 1), (4, 1)):
+        x = torch.arange(6.0, device=device).repeat(rows, 1).requires_grad_()
+        found = [torch.autograd.grad(sum(y.sum() for y in f(x)[:used]), x)[0] for f in (compiled, fn)]
+        torch.testing.assert_close(*found, equal_nan=True)
+        assert found[0].isfinite().all() == (used == 1)
+    assert fusions(compiled)
 
 
 def test_a_loss_beside_its_logits_and_hidden_states_needs_no_select():

@@ -6,8 +6,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from ..indexing.sizes import symbols_in
-from .ops import is_free
-from .statements import AnyStatement, Op, Program, Statement, Value
+from .ops import is_free, is_op
+from .statements import AnyStatement, Op, Operand, Program, Scalar, Statement, Value
 
 _READ_TOGETHER = {
     op: pair for pair in (("mean", "var"), ("amax", "argmax"), ("amin", "argmin"), ("topk", "argtopk")) for op in pair
@@ -55,6 +55,17 @@ def downstream(statements: Iterable[Statement], values: Iterable[Value]) -> set[
     for statement in statements:
         if not found.isdisjoint(statement.inputs):
             found.update(statement.results)
+    return found
+
+
+def zeros_of(statements: Iterable[Statement]) -> set[Operand]:
+    """The literals that are 0, and the tensors that are filled with one."""
+    found: set[Operand] = set()
+    for statement in statements:
+        literals = (x for x in statement.operands if isinstance(x, Scalar) and type(x.source) in (int, float))
+        found.update(x for x in literals if x.source == 0)
+        if is_op(statement, "full", "broadcast", "cast") and statement.operands[0] in found:
+            found.add(statement.result)
     return found
 
 

@@ -65,6 +65,11 @@ def is_aten(target: Any) -> bool:
     return isinstance(target, OpOverload) and target.namespace in ("aten", "prims")
 
 
+def is_pointwise(call: Call) -> bool:
+    target = call.function.target if isinstance(call.function, TargetCall) else None
+    return isinstance(target, OpOverload) and torch.Tag.pointwise in target.tags
+
+
 def reads_addresses(target: Any) -> bool:
     return not is_aten(target) or name_of(target).startswith(_READING_MEMORY) or target is aten.view.dtype
 

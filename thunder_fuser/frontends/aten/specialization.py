@@ -40,7 +40,7 @@ class Specialization:
         program, dumps = translation.program, debug_options.current().dump
         self.fusions: list[Fusion] = []
         self.unfused = _reasons(program)
-        self._debug, self._zeros, self._made_by = debug, translation.zeros, producers(program.flattened())
+        self._debug, self._made_by = debug, producers(program.flattened())
         self._only_saved = only_for_backward(program)
         self.translation = translation
         self._lookahead = Lookahead(program, translation.likely_strides)
@@ -77,12 +77,19 @@ class Specialization:
         return results, None if self._anchor is None else Saved(self._anchor, tensors, others), key
 
     def backward(self, saved: Saved, key: Key, cotangents: list[Any]) -> list[Any]:
-        for position, zeros in enumerate(self._zeros):
+        translation, unused, given = self.translation, set(), len(cotangents)
+        for position, zeros in enumerate(translation.zeros):
             if cotangents[position] is None and zeros:
+                unused.add(position)
                 cotangents[position] = zeros.at(dict(zip(self._symbols, key, strict=True)))
-        given = len(cotangents)
+        for group in translation.flagged:
+            cotangents.append(int(not group <= unused))
         cotangents += saved.take()
         gradients, _ = self._run("backward", self._backward, cotangents, key, islice(cotangents, given))
+        if unused:  # An optimizer skips a parameter without a gradient, but decays one whose gradient is zero.
+            gradients = [
+                None if fed and fed <= unused else x for fed, x in zip(translation.feeders, gradients, strict=True)
+            ]
         for position, constant in self._constant_gradients:
             gradients.insert(position, constant)
         return gradients

@@ -11,9 +11,11 @@ from torch import Tensor, fx
 
 from ...indexing.sizes import Formula, Guards, evaluated
 from ...ir.graph import Shape
-from ...program import Op, Program, Value
+from ...program import Call, Op, Program, Value
 from ...program.sources import users_frame
 from ...program.statements import UNKNOWN_SIZE
+from ..unused_results import feeders_of, gate_unused_results
+from .calls import is_pointwise
 from .graphs import AtenGraph, Demand
 from .internals.aot import TracedGraph, checkpoint_of
 from .internals.tracing import is_in_backward
@@ -47,6 +49,11 @@ class Translation:
     results: list[Any]
     gradients: list[Any]
     zeros: list[Zeros | None]  # One for each cotangent.
+    # After the cotangents the backward takes a flag for each of these groups, which says if any of them was given.
+    flagged: list[frozenset[int]]
+    feeders: list[
+        frozenset[int] | None
+    ]  # For each of the program's gradients, the cotangents without which it is zero.
     promised_strides: dict[Value, Shape]
     changing_strides: dict[Value, Shape]
     likely_strides: dict[Value, Shape]  # Of the tensors that no op of ours makes.
@@ -94,12 +101,17 @@ def to_program(traced: TracedGraph, graph: AtenGraph, claims: Claims, sizes: Siz
         for returned in (traced.results, traced.gradients or [])
     )
     program = builder.build(_values(results), _values(gradients))
+    feeders = _feeders(traced, gradients, program)
+    program, flags = gate_unused_results(program, _has_unknown_slope)
+    program = replace(program, cotangents=(*program.cotangents, *flags.values()))
     made_by_ops = {statement.result for statement in program.statements if isinstance(statement, Op)}
     return Translation(
         program,
         results,
         gradients,
         zeros=[_zeros(node, graph, sizes) for node in traced.cotangents],
+        flagged=list(flags),
+        feeders=feeders,
         promised_strides=t.memory.promised,
         changing_strides=t.memory.changing,
         likely_strides={value: strides for value, strides in t.memory.strides.items() if value not in made_by_ops},
@@ -107,6 +119,20 @@ def to_program(traced: TracedGraph, graph: AtenGraph, claims: Claims, sizes: Siz
         guards=sizes.guards,
         checks=t.checks,
     )
+
+
+def _feeders(traced: TracedGraph, gradients: list[Any], program: Program) -> list[frozenset[int] | None]:
+    """The graph has to say which they are, since the program no longer shows that the zeros of a `floor` had one."""
+    read = {node: frozenset([at]) for at, node in enumerate(traced.cotangents)}
+    for node in traced.module.graph.nodes:
+        if found := [read[x] for x in node.all_input_nodes if x in read]:
+            read[node] = frozenset().union(*found)
+    fed, pairs = feeders_of(program), zip(traced.gradients or [], gradients, strict=True)
+    return [read.get(node) if value in fed else None for node, value in pairs if isinstance(value, Value)]
+
+
+def _has_unknown_slope(call: Call) -> bool:
+    return call.backward and is_pointwise(call)
 
 
 def _zeros(cotangent: fx.Node, graph: AtenGraph, sizes: Sizes) -> Zeros | None:

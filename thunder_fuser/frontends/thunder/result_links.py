@@ -15,6 +15,10 @@ from .ending import Ending
 from .gradient_flow import GradientFlow
 from .proxies import tensors
 
+_JOINS = ("add", "cat")
+# It marks a sum with a term that reads no cotangent, as when an `autograd.Function` gives an auxiliary loss a gradient.
+_NO_RESULT = -1
+
 
 class ResultLinks(NamedTuple):
     constants: tuple[int, ...] = ()  # The positions of the results that do not require grad.
@@ -39,9 +43,13 @@ def result_links(traces: Sequence[TraceCtx], executors: Sequence[Executor]) -> R
             found = frozenset(at for at, x in enumerate(results) if getattr(x, "name", None) == bsym.args[0].name)
         else:
             found = frozenset().union(*(made_from.get(x.name, ()) for x in bsym.flat_proxy_args))
+            if found and bsym.sym.name in _JOINS and any(x.name not in made_from for x in tensors(bsym.args)):
+                found |= {_NO_RESULT}
         made_from.update((x.name, found) for x in bsym.flat_proxy_outs if found)
     gradients = {at: g.name for at, g in enumerate(fields["output"]) if g is not None}
     feeders = {at: made_from[name] for at, name in gradients.items() if name in made_from}
+    every = frozenset().union(*feeders.values()) - {_NO_RESULT}
+    feeders = {at: every if _NO_RESULT in found else found for at, found in feeders.items()}
     # Even one result may get no cotangent, from a later call that has no gradient for it.
     if len(results) < 2 and len(feeders) == len(gradients):
         return ResultLinks((), tuple(feeders.items()))

@@ -1,55 +1,28 @@
-"""Keeps the infinite slope of a result that the loss does not use out of the gradients.
-
-Such a result gets a cotangent of zeros, and zero times infinity is NaN. So a term that may hold that product is
-dropped where it joins the terms of other results, unless its cotangent was given.
-
-    a = div(g1, root)               used, = call are_used(g1)
-    dx = add(g0, a)         ->      a = div(g1, root)
-                                    dx = add(g0, where(used, a, 0))
-"""
+"""The gates on unused results, for a trace. Its backward takes only cotangents, so a call reads the flags off them."""
 
 from __future__ import annotations
 
-import torch
-
-from ...program import Call, Op, Program, Scalar, Statement, Value
+from ...program import Call, Program
+from .. import unused_results
 from .execution.unused_cotangents import are_used
-from .infinities import Infinities
+from .torch_symbols import Role, role_of
 
 
 def gate_unused_results(program: Program) -> Program:
-    if len(program.cotangents) < 2:
+    program, flags = unused_results.gate_unused_results(program, _is_torchs_gradient)
+    if not flags:
         return program
-    feeders = {cotangent: frozenset([at]) for at, cotangent in enumerate(program.cotangents)}
-    infinities = Infinities()
-    flags: dict[frozenset[int], Value] = {}
-    statements: list[Statement] = []
-    start = None
-    for statement in program.statements:
-        terms = [x for x in dict.fromkeys(statement.inputs) if x in feeders]
-        if terms:
-            start = len(statements) if start is None else start
-            joined = frozenset().union(*(feeders[x] for x in terms))
-            feeders.update(dict.fromkeys(statement.results, joined))
-            for term in terms:
-                if feeders[term] != joined and term in infinities and term.fusible and not statement.written:
-                    statements.append(gate := _gate(term, flags.setdefault(feeders[term], Value()), statement))
-                    statement = statement.reading({term: gate.result})
-        infinities.add(statement, is_gradient=bool(terms))
-        statements.append(statement)
-    if start is None or not flags:
-        return program
-    statements.insert(start, _question(program, flags))
-    return program.with_statements(statements)
+    statements, cotangents = program.statements, set(program.cotangents)
+    start = next(at for at, statement in enumerate(statements) if not cotangents.isdisjoint(statement.inputs))
+    return program.with_statements([*statements[:start], _question(program, flags), *statements[start:]])
 
 
-def _gate(term: Value, flag: Value, join: Statement) -> Op:
-    assert term.dtype is not None
-    operands = Scalar(flag, torch.bool), term, Scalar(0.0, term.dtype)
-    return Op(name="where", operands=operands, results=(term.like(),), backward=True, source=join.source)
+def _is_torchs_gradient(call: Call) -> bool:
+    symbol = getattr(call.origin, "sym", None)
+    return symbol is not None and role_of(symbol) is Role.BACKWARD
 
 
-def _question(program: Program, flags: dict[frozenset[int], Value]) -> Call:
+def _question(program: Program, flags: unused_results.Flags) -> Call:
     """One call answers for all gates, since each call costs the host time."""
     asked = sorted(frozenset().union(*flags))
     return Call(

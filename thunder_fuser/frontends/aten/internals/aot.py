@@ -144,10 +144,9 @@ def _outputs(module: fx.GraphModule) -> list[Any]:
 
 
 def _may_lack_cotangents(graph: TracedGraph) -> bool:
-    """Whether there are several, and we would know the shape of any that is missing."""
+    """Whether we would know the shape of any that is missing. Even the only one may be, if a later call drops it."""
     examples = [x for node in graph.cotangents if isinstance(x := node.meta.get("val"), torch.Tensor)]
-    are_known = all(x.layout == torch.strided and not free_unbacked_symbols(x) for x in examples)
-    return len(examples) > 1 and are_known
+    return bool(examples) and all(x.layout == torch.strided and not free_unbacked_symbols(x) for x in examples)
 
 
 def _is_dense(example: torch.Tensor) -> bool:

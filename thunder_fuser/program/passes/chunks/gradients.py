@@ -8,7 +8,7 @@ from dataclasses import replace
 import torch
 
 from ...builder import ProgramBuilder
-from ...dataflow import downstream, needed
+from ...dataflow import downstream, needed, zeros_of
 from ...ops import COPIES, is_op
 from ...statements import Op, Operand, Product, Program, Scalar, Statement, Value, new_statement_id
 from ...storage import Storage
@@ -81,17 +81,6 @@ def _times(builder: ProgramBuilder, gradient: Value, scale: Value) -> Value:
     return builder.where(builder.eq(gradient, 0), gradient, builder.mul(gradient, Scalar(scale, gradient.dtype)))
 
 
-def _zeros(statements: Sequence[Statement]) -> set[Operand]:
-    """The literals that are 0, and the tensors that are filled with one."""
-    found: set[Operand] = set()
-    for statement in statements:
-        literals = (x for x in statement.operands if isinstance(x, Scalar) and type(x.source) in (int, float))
-        found.update(x for x in literals if x.source == 0)
-        if is_op(statement, "full", "broadcast", "cast") and statement.operands[0] in found:
-            found.add(statement.result)
-    return found
-
-
 def _common_scale(
     backward: Sequence[Statement],
     ends: Sequence[Statement],
@@ -100,7 +89,7 @@ def _common_scale(
     device: torch.device | None,
 ) -> Value:
     """The last tensor of rank 0 through which alone the cotangents reach `ends`. They are proportional to it."""
-    zeros = _zeros(backward)
+    zeros = zeros_of(backward)
     frontier = {end.results[0] for end in ends if end.results[0] in scaled}
     for statement in reversed(backward):
         if frontier.isdisjoint(statement.results):

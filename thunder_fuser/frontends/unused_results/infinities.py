@@ -7,13 +7,13 @@ product to overflow or underflow.
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
 import torch
 
 from ...program import Call, Op, Scalar, Statement, Value
 from ...program.ops import COPIES, is_op, may_be_view
 from ...program.statements import Operand
-from .torch_symbols import Role, role_of
 
 _POLES_AT_ZERO = ("reciprocal", "rsqrt", "log", "log2", "log10")
 _OTHER_POLES = ("log1p", "atanh", "erfinv", "erfcinv", "ndtri", "lgamma", "digamma", "zeta")
@@ -25,7 +25,8 @@ _NEVER_NEGATIVE = ("abs", "exp", "sqrt", "var")
 class Infinities:
     """The set of those values. `add` is given the statements in their order."""
 
-    def __init__(self) -> None:
+    def __init__(self, has_unknown_slope: Callable[[Call], bool]) -> None:
+        self._has_unknown_slope = has_unknown_slope
         self._found: set[Value] = set()
         self._positive: set[Value] = set()
         self._not_negative: set[Value] = set()
@@ -46,7 +47,8 @@ class Infinities:
             self._note_sign(statement)
             is_found = self._may_be_infinite(statement)
         else:
-            is_found = is_gradient and (_is_torchs_gradient(statement) or not self._found.isdisjoint(statement.inputs))
+            is_unknown = isinstance(statement, Call) and self._has_unknown_slope(statement)
+            is_found = is_unknown or (is_gradient and not self._found.isdisjoint(statement.inputs))
         if is_found:
             self._found.update(x for x in statement.results if x.is_float)
 
@@ -128,9 +130,3 @@ def _literal(x: Operand) -> float | None:
 
 def _is_natural(x: Operand) -> bool:
     return (number := _literal(x)) is not None and number >= 0 and float(number).is_integer()
-
-
-def _is_torchs_gradient(statement: Statement) -> bool:
-    """Nothing is known of its slope."""
-    symbol = getattr(statement.origin, "sym", None) if isinstance(statement, Call) else None
-    return symbol is not None and role_of(symbol) is Role.BACKWARD
