@@ -9,6 +9,7 @@ from torch import fx
 
 from .frontends.aten import graph_store
 from .frontends.aten.internals.dynamo_graphs import inline_nested_regions
+from .frontends.aten.internals.merged_arguments import guard_of_merged_arguments
 from .frontends.aten.options import BackendOptions
 from .frontends.aten.substitutes.rewrite import substitute_calls
 from .frontends.aten.values import Claims
@@ -28,8 +29,9 @@ def thunder_fuser(
     with parsed.scope():
         claims = Claims.current()
     with parsed.scope(), progress.showing("tracing a graph and its backward"):
+        guarded = guard_of_merged_arguments(module, example_inputs)
         inline_nested_regions(module)
         # The key comes first, since the substitutes have numbers that mean nothing in another process.
         key = graph_store.key_for(module, example_inputs, parsed)
         substitute_calls(module, claims)
-        return graph_store.load_or_trace(key, module, example_inputs, claims, parsed)
+        return guarded(graph_store.load_or_trace(key, module, example_inputs, claims, parsed))

@@ -422,3 +422,27 @@ def test_arguments_that_interleave_from_the_start_are_not_reported(device):
     for step in range(3):
         torch.testing.assert_close(compiled(x[:, :2], x[:, 2:]), x.new_full((4, 2), 2 + step))
     assert launches(compiled)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_written_view_that_interleaves_with_another_may_move(dynamic, device):
+    def step(current, following):
+        following.copy_(current * 2 + 1)
+
+    def fill(function):
+        tokens = torch.zeros(2, 6, device=device)
+        for at in range(5):
+            function(tokens[:, at], tokens[:, at + 1])
+        function(tokens[:, 5], apart := torch.zeros_like(tokens)[:, 1])
+        return tokens, apart
+
+    with pytest.warns(UserWarning, match="runs a graph in eager"):
+        torch.testing.assert_close(fill(compiled := backend(step, dynamic=dynamic)), fill(step))
+    assert launches(compiled)
+
+
+@pytest.mark.filterwarnings("error:thunder_fuser runs a graph in eager")
+def test_written_views_that_lie_apart_may_move_and_stay_compiled(device):
+    compiled, cache = backend(lambda k, v: k.add_(1) * v.add_(2)), torch.zeros(3, 2, 8, device=device)
+    assert [compiled(*layer)[0].item() for layer in cache] == [2] * 3 and cache.mean().item() == 1.5
+    assert launches(compiled)

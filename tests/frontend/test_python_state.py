@@ -402,6 +402,21 @@ def test_each_call_draws_from_the_generator_that_it_is_given(device):
     torch.testing.assert_close(draws(jit(fn)), draws(fn))
 
 
+@pytest.mark.parametrize("grad", [False, True])
+def test_a_draw_that_nothing_reads_still_advances_its_generator(grad, device):
+    def fn(x, generator):
+        _, second, _ = [torch.rand(6, generator=generator, device=device) for _ in range(3)]
+        return x * second
+
+    def draws(function):
+        generator = torch.Generator(device).manual_seed(1)
+        return [function(x, generator) for _ in range(4)]
+
+    x = randn(device, 6, grad=grad)
+    torch.testing.assert_close(draws(compiled := jit(fn)), draws(fn))
+    assert fusions(compiled)
+
+
 def test_copying_a_jitted_module_names_the_remedy():
     with pytest.raises(TypeError, match="Copy the original module"):
         copy.deepcopy(jit(torch.nn.Linear(2, 2)))

@@ -51,9 +51,8 @@ class Translation:
     zeros: list[Zeros | None]  # One for each cotangent.
     # After the cotangents the backward takes a flag for each of these groups, which says if any of them was given.
     flagged: list[frozenset[int]]
-    feeders: list[
-        frozenset[int] | None
-    ]  # For each of the program's gradients, the cotangents without which it is zero.
+    # For each of the program's gradients, the cotangents without which it is None. Some are never None.
+    feeders: list[frozenset[int]]
     promised_strides: dict[Value, Shape]
     changing_strides: dict[Value, Shape]
     likely_strides: dict[Value, Shape]  # Of the tensors that no op of ours makes.
@@ -101,7 +100,8 @@ def to_program(traced: TracedGraph, graph: AtenGraph, claims: Claims, sizes: Siz
         for returned in (traced.results, traced.gradients or [])
     )
     program = builder.build(_values(results), _values(gradients))
-    feeders = _feeders(traced, gradients, program)
+    fed, pairs = feeders_of(program), zip(gradients, traced.cotangents_read, strict=True)
+    feeders = [read if value in fed else frozenset() for value, read in pairs if isinstance(value, Value)]
     program, flags = gate_unused_results(program, _has_unknown_slope)
     program = replace(program, cotangents=(*program.cotangents, *flags.values()))
     made_by_ops = {statement.result for statement in program.statements if isinstance(statement, Op)}
@@ -119,16 +119,6 @@ def to_program(traced: TracedGraph, graph: AtenGraph, claims: Claims, sizes: Siz
         guards=sizes.guards,
         checks=t.checks,
     )
-
-
-def _feeders(traced: TracedGraph, gradients: list[Any], program: Program) -> list[frozenset[int] | None]:
-    """The graph has to say which they are, since the program no longer shows that the zeros of a `floor` had one."""
-    read = {node: frozenset([at]) for at, node in enumerate(traced.cotangents)}
-    for node in traced.module.graph.nodes:
-        if found := [read[x] for x in node.all_input_nodes if x in read]:
-            read[node] = frozenset().union(*found)
-    fed, pairs = feeders_of(program), zip(traced.gradients or [], gradients, strict=True)
-    return [read.get(node) if value in fed else None for node, value in pairs if isinstance(value, Value)]
 
 
 def _has_unknown_slope(call: Call) -> bool:

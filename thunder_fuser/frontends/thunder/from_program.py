@@ -130,9 +130,9 @@ def _with_pinned_forward(program: Program) -> tuple[Program, list[Value]]:
         if isinstance(statement, Region) and statement.written and not stays:
             last_write = [op.result for op in statement.ops if op.written][-1]
             statement = Region.of(statement.ops, dict.fromkeys((*statement.results, last_write)))
-        must_stay = isinstance(statement, Region) or statement.written or not statement.recomputable
+        must_stay = isinstance(statement, Region) or statement.has_effects or not statement.recomputable
         if must_stay and not stays and not statement.backward:
-            pinned += tensors(result for result in statement.results if result in read or statement.written)[-1:]
+            pinned += tensors(result for result in statement.results if result in read or statement.has_effects)[-1:]
             stays = True
         if stays:
             in_forward.update(statement.inputs)

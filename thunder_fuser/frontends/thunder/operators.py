@@ -7,6 +7,7 @@ from functools import cache, partial
 from typing import Any
 
 import torch
+from thunder.core.prims import OpTags
 from thunder.core.proxies import Proxy
 from thunder.core.symbol import BoundSymbol, Symbol
 from thunder.extend import OperatorExecutor
@@ -22,9 +23,11 @@ _OWNER = OperatorExecutor("thunder_fuser_operators")
 _op_names: dict[object, str] = {}  # By the id of the op's symbol.
 
 
-def operator(name: str, meta: Callable[..., Any], run: Callable[..., Any]) -> Symbol:
+def operator(name: str, meta: Callable[..., Any], run: Callable[..., Any], *, is_effect: bool = False) -> Symbol:
     # The name becomes a global of the trace's code, where the user's variables are locals.
-    return _OWNER.register_operator(f"thunder_fuser_{name}", meta=meta, fn=run)
+    return _OWNER.register_operator(
+        f"thunder_fuser_{name}", meta=meta, fn=run, tags=[OpTags.DONT_DCE] if is_effect else None
+    )
 
 
 def is_own_symbol(bsym: BoundSymbol) -> bool:

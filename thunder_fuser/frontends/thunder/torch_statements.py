@@ -106,7 +106,7 @@ class TorchStatements:
             fields["aliases"] = tuple((at, 1) for at in range(len(results))) if len(operands) == 2 else ()
         else:
             fields["aliases"] = tuple(forward.bases.items())
-            fields["reads_addresses"] = forward.reads_addresses
+            fields["reads_addresses"], fields["is_effect"] = forward.reads_addresses, forward.advances_generator
         # Each tape serves one backward.
         is_pure = forward is not None and not forward.is_random and role_of(bsym.sym) is Role.PLAIN
         if not is_pure:

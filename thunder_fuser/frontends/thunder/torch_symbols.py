@@ -86,17 +86,18 @@ def _backward(tape: CallTape, call: str, cotangents: Sequence[Tensor | None], wa
 
 
 def symbol_for(call: TorchCall, role: Role) -> Symbol:
-    return _symbol(call.name, role)
+    return _symbol(call.name, role, call.advances_generator and role is not Role.BACKWARD)
 
 
 @cache
-def _symbol(name: str, role: Role) -> Symbol:
+def _symbol(name: str, role: Role, is_effect: bool) -> Symbol:
     meta, run = {
         Role.PLAIN: (_plain_meta, _plain),
         Role.FORWARD: (_forward_meta, _forward),
         Role.BACKWARD: (_backward_meta, _backward),
     }[role]
-    symbol = operator(f"torch_{name}" + ("" if role is Role.PLAIN else f"_{role.name.lower()}_pass"), meta, run)  # type: ignore[arg-type]
+    name += "_from_generator" * is_effect + ("" if role is Role.PLAIN else f"_{role.name.lower()}_pass")
+    symbol = operator(f"torch_{name}", meta, run, is_effect=is_effect)  # type: ignore[arg-type]
     _roles[symbol.id] = role
     return symbol
 

@@ -74,8 +74,10 @@ class TorchCall:
         autocast: Mapping[str, torch.dtype],
         *,
         may_guess: bool,
+        advances_generator: bool = False,
     ) -> None:
         self.name, self.operands = name, tuple(operands)
+        self.advances_generator = advances_generator  # One of the user's, so it has to run even if nothing reads it.
         self._function, self._autocast = function, autocast
         self._sample: Make | None = None
         try:

@@ -42,6 +42,8 @@ class TracedGraph:
     gradients: list[Any] | None = None  # None without a backward.
     differentiable: frozenset[fx.Node] = frozenset()  # The arguments that get a gradient.
     overwritten_later: frozenset[fx.Node] = frozenset()  # Those that AOTAutograd writes to after the forward.
+    # By position, the cotangents that each gradient reads. Before any rewrite, even the zeros of a `floor` read one.
+    cotangents_read: list[frozenset[int]] = field(default_factory=list)
     static: frozenset[int] = frozenset()  # The positions of the arguments that keep their address between calls.
 
 
@@ -186,7 +188,16 @@ def _joint_graph(module: fx.GraphModule, argument_count: int, result_count: int)
         outputs[result_count:],
         frozenset(node for node in arguments if _base(node.meta["desc"]) in differentiated),
         frozenset(node for node in arguments if _base(node.meta["desc"]) in written),
+        _cotangents_read(module.graph, inputs[argument_count:], outputs[result_count:]),
     )
+
+
+def _cotangents_read(graph: fx.Graph, cotangents: Sequence[fx.Node], gradients: Sequence[Any]) -> list[frozenset[int]]:
+    read = {node: frozenset([at]) for at, node in enumerate(cotangents)}
+    for node in graph.nodes:
+        if found := [read[x] for x in node.all_input_nodes if x in read]:
+            read[node] = frozenset().union(*found)
+    return [read.get(gradient, frozenset()) for gradient in gradients]
 
 
 def _base(description: Any) -> Any:

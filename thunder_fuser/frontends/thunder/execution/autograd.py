@@ -213,6 +213,12 @@ class CompiledOutputs(Function):
         return None, None, None, None, link.detach(), *[None] * (len(ctx.needs_input_grad) - 5)
 
 
+def _always_gets_gradient(x: Tensor, position: int, links: ResultLinks) -> bool:
+    """Then eager too leads to its history, and a user may ask for that gradient. A view has a history of its own."""
+    feeders = dict(links.feeders)
+    return x._base is None and bool(fed := feeders.get(position)) and fed == frozenset().union(*feeders.values())
+
+
 def connect(
     *,
     backward_fn: Callable[..., Any],
@@ -232,7 +238,10 @@ def connect(
         tracked = {id(x) for at, x in enumerate(flat_output) if at not in links.constants}
         constants = [x for x in constants if id(x) not in tracked]
     with torch.enable_grad():  # The trace may have turned gradients on inside a caller's no_grad.
-        flat_args = [without_spent_history(x) if has_spent_history(x) else x for x in flat_args]
+        flat_args = [
+            without_spent_history(x) if has_spent_history(x) and not _always_gets_gradient(x, at, links) else x
+            for at, x in enumerate(flat_args)
+        ]
         if is_differentiable_outputs is not None:
             # Only tensors have a mark, since Thunder lists a number here only if it is not a constant of the trace.
             marked = zip((x for x in flat_output if isinstance(x, Tensor)), is_differentiable_outputs, strict=True)

@@ -63,6 +63,7 @@ class CallSite:
         self.function, self.name = function, _name_of(function)
         self.operands: list[Proxy] = []
         self.is_plain = True  # Torch can be given each argument.
+        self._has_generator = False
         self._data = data = get_compile_data()
         self._is_symbolic = data is not None and data.cache_option is CACHE_OPTIONS.SYMBOLIC_VALUES
         self._arguments = mapped((args, kwargs), self._slot)
@@ -89,6 +90,7 @@ class CallSite:
         if hasattr(x, "dtype") and getattr(x, "shape", None) == () and not isinstance(x, Tensor | Proxy):
             return x.item()  # One of NumPy's numbers.
         self.is_plain &= isinstance(x, _LITERALS)
+        self._has_generator |= isinstance(x, torch.Generator)
         return x
 
     @property
@@ -101,7 +103,14 @@ class CallSite:
             raise Untraceable(f"{self.name} has an argument that thunder.jit cannot trace")
         if self._key not in _definitions:
             function = partial(_called, self.function, self._arguments)
-            _definitions[self._key] = TorchCall(self.name, function, self._types, self._autocast, may_guess=may_guess)
+            _definitions[self._key] = TorchCall(
+                self.name,
+                function,
+                self._types,
+                self._autocast,
+                may_guess=may_guess,
+                advances_generator=self._has_generator,
+            )
         return _definitions[self._key]
 
     def as_in_torch(self) -> Any:
