@@ -12,7 +12,7 @@ from .host_code import HostCode, host_function, listing_at
 from .sizes import Key
 
 # A launcher costs as much host time as it saves in about a hundred calls. So where sizes change, a set of them has to
-# have come this often, and in this share of all calls.
+# have come this often, and in this share of the calls that found none.
 _CALLS_BEFORE_LAUNCHER = 3
 _LEAST_SHARE = 1 / 24
 _MAX_LAUNCHED_KEYS = 16
