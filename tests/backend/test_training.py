@@ -436,8 +436,32 @@ def test_a_written_view_that_interleaves_with_another_may_move(dynamic, device):
         function(tokens[:, 5], apart := torch.zeros_like(tokens)[:, 1])
         return tokens, apart
 
-    with pytest.warns(UserWarning, match="runs a graph in eager"):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
         torch.testing.assert_close(fill(compiled := backend(step, dynamic=dynamic)), fill(step))
+    assert launches(compiled) and (dynamic or any("runs a graph in eager" in str(x.message) for x in caught))
+
+
+@pytest.mark.filterwarnings("ignore:thunder_fuser runs a graph in eager")
+def test_a_view_beside_two_that_overlap_may_move(device):
+    def fn(a, b, other):
+        a.add_(1)
+        return b + other
+
+    compiled = backend(fn)
+    for start in (8, 12):
+        pair = [torch.arange(20.0, device=device) for _ in range(2)]
+        found = [f(x[:4], x[2:6], x[start : start + 4]) for f, x in zip((compiled, fn), pair, strict=True)]
+        torch.testing.assert_close((found[0], pair[0]), (found[1], pair[1]))
+    assert launches(compiled)
+
+
+@pytest.mark.filterwarnings("error:thunder_fuser runs a graph in eager")
+@torch.inference_mode()
+def test_views_that_overlap_and_are_only_read_may_move_and_stay_compiled(device):
+    compiled = backend(lambda a, b: a * b)
+    for row in torch.rand(2, 8, device=device):
+        torch.testing.assert_close(compiled(row[:4], row[2:6]), row[:4] * row[2:6])
     assert launches(compiled)
 
 

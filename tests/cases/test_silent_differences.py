@@ -202,6 +202,48 @@ def list_as_index(wrap, x):
 
 
 @row
+def parameter_of_an_unused_result(wrap, x):
+    """Only results that the loss does not use depend on a tensor"""
+    y = x.clone().requires_grad_()
+    wrap(lambda x, y: (x.sin(), y.cos()))(x.requires_grad_(), y)[0].sum().backward()
+    return y.grad is None
+
+
+@row
+def hooked_parameter_of_an_unused_result(wrap, x):
+    """Only such results depend on a parameter that has a hook"""
+    y, calls = x.clone().requires_grad_(), []
+    y.register_hook(calls.append)
+    wrap(lambda x, y: (x.sin(), y.cos()))(x.requires_grad_(), y)[0].sum().backward()
+    return len(calls)
+
+
+@row
+def own_term_behind_an_unused_result(wrap, x):
+    """A custom backward adds a term of its own"""
+
+    class Decay(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x * 2
+
+        @staticmethod
+        def backward(ctx, g):
+            return g + 0.1
+
+    used, _ = wrap(lambda x: (x.sin(), Decay.apply(x)))(x.requires_grad_())
+    return torch.autograd.grad(used.sum(), x)
+
+
+@row
+def gradient_for_a_spent_result(wrap, x):
+    """`autograd.grad` with `allow_unused=True`"""
+    y = wrap(lambda x: x.sin())(x.requires_grad_())
+    y.sum().backward()
+    return torch.autograd.grad(wrap(lambda y: (y * y).sum())(y), y, allow_unused=True)[0] is None
+
+
+@row
 def unused_result_of_an_infinite_input(wrap, x):
     """The slope of an unused or stored result"""
     used, _ = wrap(lambda x, y: (x + 1, x * y))(x.requires_grad_(), torch.full_like(x, torch.inf))

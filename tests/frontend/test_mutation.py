@@ -489,14 +489,6 @@ def test_a_gradient_for_a_call_whose_backward_is_over_raises(device):
         compiled(w, state).sum().backward()
 
 
-def test_a_result_whose_backward_is_over_can_still_be_asked_for_its_own_gradient(device):
-    first, second = jit(torch.sin), jit(lambda y: (y * y).sum())
-    y = first(randn(device, 4))
-    y.sum().backward()
-    torch.testing.assert_close(torch.autograd.grad(second(y), y)[0], 2 * y)
-    assert fusions(second)
-
-
 def test_a_hook_on_the_jitted_module_may_read_its_own_numbers(device):
     model, x, factor = torch.nn.Tanh(), randn(device, 4), 2.0
     model.register_forward_hook(lambda module, args, result: result * factor)

@@ -86,10 +86,6 @@ class Specialization:
             cotangents.append(int(not group <= unused))
         cotangents += saved.take()
         gradients, _ = self._run("backward", self._backward, cotangents, key, islice(cotangents, given))
-        if unused:  # An optimizer skips a parameter without a gradient, but decays one whose gradient is zero.
-            gradients = [
-                None if fed and fed <= unused else x for fed, x in zip(translation.feeders, gradients, strict=True)
-            ]
         for position, constant in self._constant_gradients:
             gradients.insert(position, constant)
         return gradients

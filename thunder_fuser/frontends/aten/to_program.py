@@ -14,7 +14,7 @@ from ...ir.graph import Shape
 from ...program import Call, Op, Program, Value
 from ...program.sources import users_frame
 from ...program.statements import UNKNOWN_SIZE
-from ..unused_results import feeders_of, gate_unused_results
+from ..unused_results import gate_unused_results
 from .calls import is_pointwise
 from .graphs import AtenGraph, Demand
 from .internals.aot import TracedGraph, checkpoint_of
@@ -51,8 +51,6 @@ class Translation:
     zeros: list[Zeros | None]  # One for each cotangent.
     # After the cotangents the backward takes a flag for each of these groups, which says if any of them was given.
     flagged: list[frozenset[int]]
-    # For each of the program's gradients, the cotangents without which it is None. Some are never None.
-    feeders: list[frozenset[int]]
     promised_strides: dict[Value, Shape]
     changing_strides: dict[Value, Shape]
     likely_strides: dict[Value, Shape]  # Of the tensors that no op of ours makes.
@@ -100,9 +98,7 @@ def to_program(traced: TracedGraph, graph: AtenGraph, claims: Claims, sizes: Siz
         for returned in (traced.results, traced.gradients or [])
     )
     program = builder.build(_values(results), _values(gradients))
-    fed, pairs = feeders_of(program), zip(gradients, traced.cotangents_read, strict=True)
-    feeders = [read if value in fed else frozenset() for value, read in pairs if isinstance(value, Value)]
-    program, flags = gate_unused_results(program, _has_unknown_slope)
+    program, flags = gate_unused_results(program, _has_unknown_slope, _is_sum)
     program = replace(program, cotangents=(*program.cotangents, *flags.values()))
     made_by_ops = {statement.result for statement in program.statements if isinstance(statement, Op)}
     return Translation(
@@ -111,7 +107,6 @@ def to_program(traced: TracedGraph, graph: AtenGraph, claims: Claims, sizes: Siz
         gradients,
         zeros=[_zeros(node, graph, sizes) for node in traced.cotangents],
         flagged=list(flags),
-        feeders=feeders,
         promised_strides=t.memory.promised,
         changing_strides=t.memory.changing,
         likely_strides={value: strides for value, strides in t.memory.strides.items() if value not in made_by_ops},
@@ -123,6 +118,10 @@ def to_program(traced: TracedGraph, graph: AtenGraph, claims: Claims, sizes: Siz
 
 def _has_unknown_slope(call: Call) -> bool:
     return call.backward and is_pointwise(call)
+
+
+def _is_sum(call: Call) -> bool:
+    return "scatter" in call.name
 
 
 def _zeros(cotangent: fx.Node, graph: AtenGraph, sizes: Sizes) -> Zeros | None:

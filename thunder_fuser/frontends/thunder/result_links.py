@@ -14,8 +14,8 @@ from thunder.extend import Executor
 from .ending import Ending
 from .gradient_flow import GradientFlow
 from .proxies import tensors
+from .torch_symbols import Role, role_of
 
-_JOINS = ("add", "cat")
 # It marks a sum with a term that reads no cotangent, as when an `autograd.Function` gives an auxiliary loss a gradient.
 _NO_RESULT = -1
 
@@ -43,7 +43,8 @@ def result_links(traces: Sequence[TraceCtx], executors: Sequence[Executor]) -> R
             found = frozenset(at for at, x in enumerate(results) if getattr(x, "name", None) == bsym.args[0].name)
         else:
             found = frozenset().union(*(made_from.get(x.name, ()) for x in bsym.flat_proxy_args))
-            if found and bsym.sym.name in _JOINS and any(x.name not in made_from for x in tensors(bsym.args)):
+            is_sum = bsym.sym.name in ("add", "cat") or role_of(bsym.sym) is Role.BACKWARD
+            if found and is_sum and any(x.name not in made_from for x in tensors(bsym.flat_args)):
                 found |= {_NO_RESULT}
         made_from.update((x.name, found) for x in bsym.flat_proxy_outs if found)
     gradients = {at: g.name for at, g in enumerate(fields["output"]) if g is not None}

@@ -9,7 +9,7 @@ from .torch_symbols import Role, role_of
 
 
 def gate_unused_results(program: Program) -> Program:
-    program, flags = unused_results.gate_unused_results(program, _is_torchs_gradient)
+    program, flags = unused_results.gate_unused_results(program, _is_torchs_gradient, is_sum=_is_torchs_gradient)
     if not flags:
         return program
     statements, cotangents = program.statements, set(program.cotangents)

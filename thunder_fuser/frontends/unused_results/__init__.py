@@ -3,7 +3,6 @@
 Eager would not run that result's part of the backward at all. These modules make up for the difference.
 """
 
-from .feeders import feeders_of
 from .gates import Flags, gate_unused_results
 
-__all__ = ["Flags", "feeders_of", "gate_unused_results"]
+__all__ = ["Flags", "gate_unused_results"]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from ...ir import Kind
 from ...program import Call, Program, Scalar, Statement, Value
@@ -10,10 +10,11 @@ from ...program.dataflow import zeros_of
 from ...program.ops import has_kind, is_op
 from ...program.statements import Operand
 
+_SUMS = ("add", "sub", "cat", "stack")
 _KEEP_ZERO = ("mul", "cast", "clone", "neg")
 
 
-def feeders_of(program: Program) -> dict[Value, frozenset[int]]:
+def feeders_of(program: Program, is_sum: Callable[[Call], bool]) -> dict[Value, frozenset[int]]:
     """It leaves out what need not be zero. An `autograd.Function` may give an auxiliary loss a gradient of 1, say."""
     feeders = {cotangent: frozenset([at]) for at, cotangent in enumerate(program.cotangents)}
     zeros = zeros_of(program.statements)
@@ -21,18 +22,17 @@ def feeders_of(program: Program) -> dict[Value, frozenset[int]]:
         terms = [feeders[x] for x in statement.inputs if x in feeders]
         if not terms or (isinstance(statement, Call) and statement.is_effect):  # Another rank may add to it.
             continue
-        # Autograd adds the gradients of a tensor's uses, and one of zeros may be that of a result which is used.
-        others = (x for x in _parts(statement) if (x.source if isinstance(x, Scalar) else x) not in feeders)
-        if all(x in zeros and not is_op(statement, "add") for x in others):
+        parts = _parts(statement, is_sum)
+        if all(x in zeros or (x.source if isinstance(x, Scalar) else x) in feeders for x in parts):
             feeders.update(dict.fromkeys(statement.results, frozenset().union(*terms)))
     return feeders
 
 
-def _parts(statement: Statement) -> Sequence[Operand]:
+def _parts(statement: Statement, is_sum: Callable[[Call], bool]) -> Sequence[Operand]:
     """The operands that all have to be zero for the result to be. Where there is none, any operand is a factor."""
     operands = statement.operands
     if isinstance(statement, Call):
-        return operands if statement.name in ("add", "sub", "cat", "stack") else ()
+        return [x for x in statement.inputs if x.is_float] if statement.name in _SUMS or is_sum(statement) else ()
     if is_op(statement, "where"):
         return operands[1:]
     if is_op(statement, "div"):

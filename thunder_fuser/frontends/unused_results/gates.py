@@ -21,12 +21,14 @@ from .infinities import Infinities
 Flags = dict[frozenset[int], Value]
 
 
-def gate_unused_results(program: Program, has_unknown_slope: Callable[[Call], bool]) -> tuple[Program, Flags]:
-    """The frontend has to define the flags."""
+def gate_unused_results(
+    program: Program, has_unknown_slope: Callable[[Call], bool], is_sum: Callable[[Call], bool]
+) -> tuple[Program, Flags]:
+    """The frontend has to define the flags. `is_sum` says that a call adds up what each of its tensors gives."""
     flags: Flags = {}
     if len(program.cotangents) < 2:
         return program, flags
-    feeders, infinities = feeders_of(program), Infinities(has_unknown_slope)
+    feeders, infinities = feeders_of(program, is_sum), Infinities(has_unknown_slope)
     statements: list[Statement] = []
     for statement in program.statements:
         terms = [x for x in dict.fromkeys(statement.inputs) if x in feeders]

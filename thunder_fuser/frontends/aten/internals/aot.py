@@ -42,8 +42,6 @@ class TracedGraph:
     gradients: list[Any] | None = None  # None without a backward.
     differentiable: frozenset[fx.Node] = frozenset()  # The arguments that get a gradient.
     overwritten_later: frozenset[fx.Node] = frozenset()  # Those that AOTAutograd writes to after the forward.
-    # By position, the cotangents that each gradient reads. Before any rewrite, even the zeros of a `floor` read one.
-    cotangents_read: list[frozenset[int]] = field(default_factory=list)
     static: frozenset[int] = frozenset()  # The positions of the arguments that keep their address between calls.
 
 
@@ -146,9 +144,10 @@ def _outputs(module: fx.GraphModule) -> list[Any]:
 
 
 def _may_lack_cotangents(graph: TracedGraph) -> bool:
-    """Whether we would know the shape of any that is missing. Even the only one may be, if a later call drops it."""
+    """Whether there are several, and we would know the shape of any that is missing."""
     examples = [x for node in graph.cotangents if isinstance(x := node.meta.get("val"), torch.Tensor)]
-    return bool(examples) and all(x.layout == torch.strided and not free_unbacked_symbols(x) for x in examples)
+    are_known = all(x.layout == torch.strided and not free_unbacked_symbols(x) for x in examples)
+    return len(examples) > 1 and are_known
 
 
 def _is_dense(example: torch.Tensor) -> bool:
@@ -188,16 +187,7 @@ def _joint_graph(module: fx.GraphModule, argument_count: int, result_count: int)
         outputs[result_count:],
         frozenset(node for node in arguments if _base(node.meta["desc"]) in differentiated),
         frozenset(node for node in arguments if _base(node.meta["desc"]) in written),
-        _cotangents_read(module.graph, inputs[argument_count:], outputs[result_count:]),
     )
-
-
-def _cotangents_read(graph: fx.Graph, cotangents: Sequence[fx.Node], gradients: Sequence[Any]) -> list[frozenset[int]]:
-    read = {node: frozenset([at]) for at, node in enumerate(cotangents)}
-    for node in graph.nodes:
-        if found := [read[x] for x in node.all_input_nodes if x in read]:
-            read[node] = frozenset().union(*found)
-    return [read.get(gradient, frozenset()) for gradient in gradients]
 
 
 def _base(description: Any) -> Any:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -23,7 +23,7 @@ def guard_of_merged_arguments(module: fx.GraphModule, inputs: Sequence[Any]) -> 
     examples = list(map(example_of, module.graph.find_nodes(op="placeholder")))
     if not (merged := _merged(examples, inputs)):
         return lambda compiled: compiled
-    places = partial(_places, merged, is_static=not any(examples[at]._has_symbolic_sizes_strides for at in merged))
+    places = partial(_places, {at: examples[at] for at in merged})
     eager, traced = copy.deepcopy(module), places(inputs)
 
     def guarded(compiled: Function) -> Function:
@@ -47,15 +47,22 @@ def _merged(examples: Sequence[Any], inputs: Sequence[Any]) -> list[int]:
     for position, (x, example) in enumerate(zip(inputs, examples, strict=False)):
         if type(x) in PLAIN_TYPES and is_plain_tensor(example):
             sharing[x.untyped_storage()].append(position)
-    written = (group for group in sharing.values() if len(group) > 1 and any(examples[at]._version for at in group))
-    return [group[at] for group in written for at in compute_overlapping_tensors([inputs[x] for x in group], False)]
+    return [at for group in sharing.values() if _is_merged(group, examples, inputs) for at in group]
 
 
-def _places(positions: Sequence[int], args: Sequence[Any], *, is_static: bool) -> list[tuple[int, int, int]]:
-    """For each, the first of them that has its storage, its offset, and that storage's size unless sizes may change."""
+def _is_merged(group: Sequence[int], examples: Sequence[Any], inputs: Sequence[Any]) -> bool:
+    """If any two of them may overlap, all of them are. The example of an inference tensor starts at version 1."""
+    is_written = any(examples[at]._version > inputs[at].is_inference() for at in group)
+    return len(group) > 1 and is_written and bool(compute_overlapping_tensors([inputs[at] for at in group], False))
+
+
+def _places(examples: Mapping[int, Any], args: Sequence[Any]) -> list[tuple[int, int, int]]:
+    """For each, the first that has its storage, and its offset and that storage's size unless these are symbolic."""
     first: dict[object, int] = {}
     places = []
-    for at in positions:
+    for at, example in examples.items():
         storage = args[at].untyped_storage()
-        places.append((first.setdefault(storage, at), args[at].storage_offset(), storage.nbytes() if is_static else 0))
+        offset = args[at].storage_offset() if type(example.storage_offset()) is int else 0
+        size = 0 if example._has_symbolic_sizes_strides else storage.nbytes()
+        places.append((first.setdefault(storage, at), offset, size))
     return places

@@ -31,6 +31,14 @@ def _may_lead_here(saved: object) -> bool:
     return isinstance(saved, Tensor) and (saved._base is not None or (type(saved) is Tensor and saved._version > 0))
 
 
+def _hooked_leaves(ctx: Any, count: int) -> dict[int, Tensor]:
+    """By their positions among the node's last `count` inputs, which are the only ones that need a gradient."""
+    positions = (at for at, is_needed in enumerate(ctx.needs_input_grad[-count:]) if is_needed)
+    nodes = (node for node, _ in ctx.next_functions if node is not None)
+    leaves = {at: node.variable for at, node in zip(positions, nodes, strict=True) if hasattr(node, "variable")}
+    return {at: x for at, x in leaves.items() if x._backward_hooks or x._post_accumulate_grad_hooks}
+
+
 class _Call:
     """What the backward of one call needs, other than tensors. Those go through autograd, whose hooks see them."""
 
@@ -74,7 +82,7 @@ class _Call:
         self.pending = [*saved, link], list(cotangents)
         return link
 
-    def gradients(self) -> Sequence[Tensor | None]:
+    def gradients(self, ctx: Any) -> Sequence[Tensor | None]:
         saved, cotangents = self.pending
         del self.pending
         # The link leads to every input of the call, so any second derivative that needs this backward passes it.
@@ -93,7 +101,12 @@ class _Call:
         links = self._links
         if (unused or links.has_unreached) and (unreached := {at for at, fed in links.feeders if fed <= unused}):
             # An optimizer skips a parameter without a gradient, but decays one whose gradient is zero.
-            gradients = [None if at in unreached else x for at, x in enumerate(gradients)]
+            # A hook, though, is called in any case, and expects a tensor.
+            hooked = _hooked_leaves(ctx, len(gradients))
+            gradients = [
+                x if at not in unreached else torch.zeros_like(hooked[at]) if at in hooked else None
+                for at, x in enumerate(gradients)
+            ]
         return _NoDoubleBackward.apply(gradients, *sources) if sources else gradients
 
 
@@ -170,7 +183,7 @@ class CompiledCall(Function):
         if ctx.call.is_spent and all(x is None for x in cotangents):
             return (None,) * len(ctx.needs_input_grad)
         ctx.call.collect(ctx, cotangents[:-1])
-        return None, None, None, None, *ctx.call.gradients()
+        return None, None, None, None, *ctx.call.gradients(ctx)
 
 
 class CompiledInputs(Function):
@@ -185,7 +198,7 @@ class CompiledInputs(Function):
     def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, ...]:
         if not hasattr(ctx.call, "pending"):  # The second node had nothing to hand on.
             return (None,) * len(ctx.needs_input_grad)
-        return None, None, *ctx.call.gradients()
+        return None, None, *ctx.call.gradients(ctx)
 
 
 class CompiledOutputs(Function):
@@ -213,12 +226,6 @@ class CompiledOutputs(Function):
         return None, None, None, None, link.detach(), *[None] * (len(ctx.needs_input_grad) - 5)
 
 
-def _always_gets_gradient(x: Tensor, position: int, links: ResultLinks) -> bool:
-    """Then eager too leads to its history, and a user may ask for that gradient. A view has a history of its own."""
-    feeders = dict(links.feeders)
-    return x._base is None and bool(fed := feeders.get(position)) and fed == frozenset().union(*feeders.values())
-
-
 def connect(
     *,
     backward_fn: Callable[..., Any],
@@ -238,10 +245,7 @@ def connect(
         tracked = {id(x) for at, x in enumerate(flat_output) if at not in links.constants}
         constants = [x for x in constants if id(x) not in tracked]
     with torch.enable_grad():  # The trace may have turned gradients on inside a caller's no_grad.
-        flat_args = [
-            without_spent_history(x) if has_spent_history(x) and not _always_gets_gradient(x, at, links) else x
-            for at, x in enumerate(flat_args)
-        ]
+        flat_args = [without_spent_history(x) if has_spent_history(x) else x for x in flat_args]
         if is_differentiable_outputs is not None:
             # Only tensors have a mark, since Thunder lists a number here only if it is not a constant of the trace.
             marked = zip((x for x in flat_output if isinstance(x, Tensor)), is_differentiable_outputs, strict=True)
