@@ -1,6 +1,7 @@
 """The Python examples that a release's docs showed run unchanged on every later release.
 
 Each file of released_examples/ has the examples of one page, and is never edited. A new release adds its own files.
+Of the recipes they hold only the choice of a backend, since the rest calls other libraries alone.
 """
 
 import hashlib
@@ -16,7 +17,7 @@ from .test_docs import PAGES, examples, run_examples
 from .test_extending import register
 
 FOLDER = Path(__file__).with_name("released_examples")
-CHECKSUMS = {"0.1.0": "412359c6e503f22e"}
+CHECKSUMS = {"0.1.0": "412359c6e503f22e", "0.2.0": "ceb2fcd7545fadf1"}
 TODAYS = {code for page in PAGES for code in examples(page.read_text())}
 
 
@@ -40,7 +41,7 @@ def test_released_examples_run(page, device, tmp_path, monkeypatch):
     run_examples(page, device, tmp_path, monkeypatch)
 
 
-@pytest.mark.parametrize("page", [unless_still_in_the_docs(FOLDER / "0.1.0-extending.md")])
+@pytest.mark.parametrize("page", [unless_still_in_the_docs(page) for page in sorted(FOLDER.glob("*-extending.md"))])
 def test_the_released_scheduler_still_schedules(page, device, monkeypatch):
     """Running that example only defines the function, so this test calls it."""
     register(*examples(page.read_text()), monkeypatch)
