@@ -107,6 +107,10 @@ def keeps_graph() -> bool:
     return torch._C._autograd._get_current_graph_task_keep_graph()
 
 
+def has_gradient_hooks(leaf: Tensor) -> bool:
+    return bool(leaf._backward_hooks or leaf._post_accumulate_grad_hooks)
+
+
 def cotangent_count(node: Any) -> int:
     """The number of cotangents that a node of autograd's graph takes."""
     return len(node._input_metadata)

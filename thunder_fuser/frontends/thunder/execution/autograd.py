@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.autograd import Function
 from torch.utils._pytree import tree_leaves
 
-from ....runtime.torch_calls import keeps_graph
+from ....runtime.torch_calls import has_gradient_hooks, keeps_graph
 from ...tangents import refuse_tangents
 from .spent_history import has_spent_history, without_spent_history
 from .tape import Tape
@@ -36,7 +36,7 @@ def _hooked_leaves(ctx: Any, count: int) -> dict[int, Tensor]:
     positions = (at for at, is_needed in enumerate(ctx.needs_input_grad[-count:]) if is_needed)
     nodes = (node for node, _ in ctx.next_functions if node is not None)
     leaves = {at: node.variable for at, node in zip(positions, nodes, strict=True) if hasattr(node, "variable")}
-    return {at: x for at, x in leaves.items() if x._backward_hooks or x._post_accumulate_grad_hooks}
+    return {at: x for at, x in leaves.items() if has_gradient_hooks(x)}
 
 
 class _Call:
