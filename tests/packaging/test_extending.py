@@ -84,7 +84,7 @@ def test_one_entry_adds_a_composite_with_its_gradient(device, tmp_path):
     with (package / "composites/arithmetic.py").open("a") as file:
         file.write(entry)
     command = [sys.executable, "-c", WITH_A_NEW_COMPOSITE, str(device)]
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join((str(tmp_path), str(ROOT)))}
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join((str(tmp_path), str(ROOT), *sys.path))}
     done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
 
