@@ -470,3 +470,10 @@ def test_written_views_that_lie_apart_may_move_and_stay_compiled(device):
     compiled, cache = backend(lambda k, v: k.add_(1) * v.add_(2)), torch.zeros(3, 2, 8, device=device)
     assert [compiled(*layer)[0].item() for layer in cache] == [2] * 3 and cache.mean().item() == 1.5
     assert launches(compiled)
+
+
+def test_an_expanded_result_whose_dynamic_sizes_turn_out_to_be_fixed(device):
+    def fn(x):
+        return x.sigmoid().expand(2, -1, -1)[:, :, ::2], x.reshape(24).cos(), x[:, :1] + x.new_ones(4, 3)
+
+    assert_matches_eager(fn, randn(device, 4, 6), options={"dynamic": True})

@@ -190,7 +190,7 @@ def padded_encoder(wrap, x):
 
 @row
 def operands_in_different_orders(wrap, x):
-    """Two broadcast operands"""
+    """Torch's meta kernel gives other strides"""
     a, b = (x.new_ones(shape).movedim(0, -1) for shape in ((5, 10, 1), (5, 1, 10)))
     return wrap(lambda a, b: torch.copysign(a, b))(a, b).stride()
 

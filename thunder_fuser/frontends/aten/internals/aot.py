@@ -151,10 +151,13 @@ def _may_lack_cotangents(graph: TracedGraph) -> bool:
 
 
 def _is_dense(example: torch.Tensor) -> bool:
-    """Symbolic strides are never guessed, and to ask about them would add guards."""
-    if example.layout != torch.strided or example.is_nested:
+    """Symbolic sizes may yet be fixed, and to ask about them would add guards. So it goes by this call's."""
+    if example.layout != torch.strided or example.is_nested or free_unbacked_symbols(example):
         return False
-    return example._has_symbolic_sizes_strides or torch.ops.aten.is_non_overlapping_and_dense(example)
+    shape, strides = (
+        [x.node.hint if isinstance(x, torch.SymInt) else x for x in xs] for xs in (example.shape, example.stride())
+    )
+    return torch.ops.aten.is_non_overlapping_and_dense(torch.empty_strided(shape, strides, device="meta"))
 
 
 def _without_zero_cotangents(compiled: Callable[..., Any], owner: object) -> Callable[..., Any]:
