@@ -201,3 +201,11 @@ def test_a_group_norm_over_no_positions_gives_its_weight_no_gradient(device):
     compiled = jit(lambda x, weight: F.group_norm(x, 3, weight).sum() + (weight * 2).sum())
     compiled(x, weight).backward()
     assert torch.equal(weight.grad, torch.full_like(weight, 2)) and fusions(compiled)
+
+
+@pytest.mark.parametrize("mode", ["trunc", "floor"])
+def test_a_rounded_quotient_has_no_slope_even_where_the_divisor_is_zero(mode, device):
+    def fn(a, b):
+        return a.div(b, rounding_mode=mode).clamp(-9, 9), a.clone().div_(b, rounding_mode=mode).clamp(-9, 9)
+
+    assert_matches_eager(fn, *(torch.tensor(x, device=device, requires_grad=True) for x in ([-1.0, 5.0], [0.0, 2.0])))

@@ -56,6 +56,10 @@ def _has_two_diagonals(einsum: BoundSymbol) -> bool:
     return any(len({x for x in letters if x.isalpha() and letters.count(x) > 1}) > 1 for letters in subscripts)
 
 
+def _rounds_floats(div: BoundSymbol) -> bool:
+    return div.kwargs.get("rounding_mode") is not None and is_inexact(div.output)
+
+
 def _scales_integers_by_float(addcmul: BoundSymbol) -> bool:
     return isinstance(addcmul.kwargs.get("value"), float) and not is_inexact(addcmul.output)
 
@@ -72,6 +76,7 @@ _KEPT_WHOLE = {
     "log_softmax": ("on integers, its decomposition keeps the operand's strides", _has_integer_operand),
     "einsum": ("its decomposition takes two diagonals of one operand for one", _has_two_diagonals),
     "addcmul": ("on integers, its decomposition rounds the product and not `value`", _scales_integers_by_float),
+    "div": ("with a rounding mode, its gradient is not zero where the divisor is", _rounds_floats),
     "ldexp": ("its decomposition overflows before it multiplies", lambda bsym: True),
     "polygamma": ("its decomposition is NaN where zeta is negative", lambda bsym: bsym.args[0] != 0),
     "instance_norm": ("its decomposition updates copies of the running statistics", _has_running_statistics),
