@@ -26,6 +26,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import CheckpointPolicy
 
 from .idle_wrappers import IdleWrappers
+from .tracing import hint_of
 
 if TYPE_CHECKING:
     from .aot_cache import Exchange
@@ -154,9 +155,8 @@ def _is_dense(example: torch.Tensor) -> bool:
     """Symbolic sizes may yet be fixed, and to ask about them would add guards. So it goes by this call's."""
     if example.layout != torch.strided or example.is_nested or free_unbacked_symbols(example):
         return False
-    shape, strides = (
-        [x.node.hint if isinstance(x, torch.SymInt) else x for x in xs] for xs in (example.shape, example.stride())
-    )
+    shape: Any = list(map(hint_of, example.shape))
+    strides: Any = list(map(hint_of, example.stride()))
     return torch.ops.aten.is_non_overlapping_and_dense(torch.empty_strided(shape, strides, device="meta"))
 
 
