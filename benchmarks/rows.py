@@ -59,9 +59,9 @@ class Row:
     def __init__(self, part, name, mode, wanted, device):
         self.record = {"part": part, "name": name, "mode": mode}
         self._device, self._compiled = device, {}
-        peers = runners.PEERS if part == "yardstick" else ("eager", "inductor")
+        others = ("ranges", *runners.PEERS) if part == "yardstick" else ("eager", "inductor")
         # Eager always runs, since its error is the measure of the others'.
-        self._runners = [r for r in ("fuser", "backend", "ranges", *peers) if r == "eager" or r in wanted]
+        self._runners = [r for r in ("fuser", "backend", *others) if r == "eager" or r in wanted]
         if not self._workload.liger and "liger" in self._runners:
             self._runners.remove("liger")
 

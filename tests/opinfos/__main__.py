@@ -38,6 +38,10 @@ def main():
     parser.add_argument("--worker", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.worker:
+        # The thread that first imports this, as a reset of Dynamo does, takes the GIL even after it has been joined.
+        # That crashes a process that is exiting by then.
+        import torch._inductor.cudagraph_trees  # noqa: F401
+
         # Each trace reads the source of every frame on the stack, which is slow for those of `python -m`.
         return ThreadPoolExecutor(1).submit(work, options).result()
     (options.folder / "jobs").mkdir(parents=True, exist_ok=True)
