@@ -118,6 +118,12 @@ class ProgramBuilder:
         """Has the last statement define `value`, in place of the result that it was given."""
         self.statements[-1] = replace(self.statements[-1], results=(value,))
 
+    def in_place_of(self, old: Statement) -> list[Statement]:
+        """The statements, as a pass puts them where `old` was. The last defines its result."""
+        self.name_last(old.results[0])
+        traits = {name: getattr(old, name) for name in ("backward", "source", "recomputable", "checkpoint")}
+        return [replace(statement, **traits) for statement in self.statements]
+
     def _operand(self, given: Operand | Number, name: str, operands: tuple[Operand | Number, ...]) -> Operand:
         if isinstance(given, Value):
             return given

@@ -6,9 +6,12 @@ import math
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from ..indexing.sizes import is_static, known_equal
+import torch
+from torch import Tensor
+
+from ..indexing.sizes import is_count, is_static, known_equal
 from ..ir.graph import FLOATS, Shape
-from .statements import Call, Product, Value
+from .statements import UNKNOWN_SIZE, Call, Product, Value
 
 _MAX_ROWS = 8
 # With more rows than this, our arithmetic takes longer than reading the weight does on an H200. cuBLAS's does not.
@@ -39,3 +42,15 @@ def product_maker(name: str, operands: Sequence[Value], results: Sequence[Value]
     if not (has_one_dtype and has_matrices and has_plain_bias):
         return Call
     return partial(Product, has_bias_first=name == "addmm", is_transposed=name == "linear")
+
+
+def has_known_sizes(product: Product) -> bool:
+    """Whether our kernels can take all its tensors, and no size of theirs depends on data."""
+    values = (*product.inputs, *product.results)
+    is_known = not any(is_count(n) or (type(n) is int and n == UNKNOWN_SIZE) for x in values for n in x.shape)
+    return is_known and all(x.fusible for x in values)
+
+
+def matrix_product(a: Tensor, b: Tensor, bias: Tensor | None = None) -> tuple[Tensor]:
+    """The function of a product that a pass makes."""
+    return (torch.mm(a, b) if bias is None else torch.addmm(bias, a, b),)

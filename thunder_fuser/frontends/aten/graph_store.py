@@ -22,6 +22,7 @@ from ... import debug_options
 from ...composites import COMPOSITES
 from ...program.passes.chunks import calls as chunks
 from ...program.passes.draws import draw_seed
+from ...program.products import matrix_product
 from ...runtime import activity, disk_cache, fingerprint, serialization
 from ...runtime.serialization import OURS, Unstorable, Vocabulary
 from .compiled_graph import FreshGraph, NotStored, StoredGraph
@@ -162,4 +163,5 @@ def _vocabulary() -> Vocabulary:
 
     arithmetic = [getattr(home, name) for home, names in _ARITHMETIC.items() for name in names.split()]
     packages = (*(f"{OURS}.{module}" for module in _MODULES.split()), *WRAPPER_PACKAGES)
-    return Vocabulary(packages, (cloned, constant_result, draw_seed, *chunks.FUNCTIONS, *arithmetic, *WRAPPER_TYPES))
+    of_passes: tuple[Any, ...] = draw_seed, matrix_product, *chunks.FUNCTIONS
+    return Vocabulary(packages, (cloned, constant_result, *of_passes, *arithmetic, *WRAPPER_TYPES))

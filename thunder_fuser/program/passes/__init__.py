@@ -26,6 +26,7 @@ from .functionalize import functionalize_writes
 from .in_place import scatter_in_place
 from .layouts import relax_unseen_layouts
 from .outer_products import multiply_outer_products
+from .padded_products import pad_products
 from .partition import form_regions
 from .permutations import gather_through_permutations
 from .rematerialize import rematerialize
@@ -38,6 +39,7 @@ PASSES: tuple[Pass, ...] = (
     recompute_checkpoints,  # First, while each statement still has the direction that the frontend gave it.
     split_directions,
     multiply_outer_products,
+    pad_products,
     seed_draws,
     reuse_attention_with_dropout,
     relax_unseen_layouts,  # Before the writes, so that a read only for strides does not keep one.

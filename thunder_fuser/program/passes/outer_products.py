@@ -7,8 +7,6 @@ Such are the angles of a rotary embedding, and a weight's gradient for one row.
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 from ...indexing.sizes import known_equal
 from ...ir.graph import FLOATS
 from ..builder import ProgramBuilder
@@ -33,8 +31,7 @@ def _rewritten(call: Statement) -> list[Statement]:
     if not _is_outer_product(call):
         return [call]
     b, (result,) = ProgramBuilder(), call.results
-    b.backward, b.source, rank = call.backward, call.source, len(result.shape)
+    rank = len(result.shape)
     factors = (b.broadcast(x, shape=result.shape, axes=tuple(range(rank - len(x.shape), rank))) for x in call.inputs)
     b.lay_out(b.mul(*factors), layout=CONTIGUOUS)
-    b.name_last(result)
-    return [replace(op, recomputable=call.recomputable, checkpoint=call.checkpoint) for op in b.statements]
+    return b.in_place_of(call)

@@ -17,6 +17,7 @@ from contextlib import suppress
 from .... import debug_options
 from ...dataflow import downstream
 from ...statements import Product, Program
+from ..cse import eliminate_common_subexpressions
 from ..dead_code import remove_dead_code
 from .gradients import with_early_gradients, with_logits_again
 from .logits import LogitsFlow, Readers
@@ -47,6 +48,7 @@ def _chunked(program: Program, flow: LogitsFlow) -> Program:
     if all(statement.backward == product.backward for statement in flow.statements):
         return in_chunks(program, product, bounds)
     with suppress(NotRowwise):
-        return in_chunks(with_early_gradients(program, flow), product, bounds)
+        # Both directions may have prepared the weight alike, as by padding it, and one copy is enough.
+        return in_chunks(eliminate_common_subexpressions(with_early_gradients(program, flow)), product, bounds)
     program, again = with_logits_again(program, flow)
     return in_chunks(in_chunks(program, product, bounds), again, bounds)

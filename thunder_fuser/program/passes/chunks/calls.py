@@ -25,10 +25,6 @@ def join_chunks(*parts: Tensor) -> tuple[Tensor]:
     return (torch.cat(parts),)
 
 
-def chunk_product(a: Tensor, b: Tensor, bias: Tensor | None = None) -> tuple[Tensor]:
-    return (torch.mm(a, b) if bias is None else torch.addmm(bias, a, b),)
-
-
 def unrounded_product(a: Tensor, b: Tensor) -> tuple[Tensor]:
     """The result has at least 32 bits."""
     if a.dtype not in NARROW_FLOATS:
@@ -48,4 +44,4 @@ def sum_over_rows(a: Tensor, b: Tensor, total: Tensor | None = None) -> tuple[Te
 
 
 # A program in the disk cache may call only the functions that are listed for it.
-FUNCTIONS = chunk_inputs, chunk_results, join_chunks, chunk_product, unrounded_product, sum_over_rows
+FUNCTIONS = chunk_inputs, chunk_results, join_chunks, unrounded_product, sum_over_rows

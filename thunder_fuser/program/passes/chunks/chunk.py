@@ -13,6 +13,7 @@ from ....ir import Kind
 from ....ir.graph import NARROW_FLOATS
 from ...builder import ProgramBuilder
 from ...ops import COPIES, has_kind
+from ...products import matrix_product
 from ...statements import Call, Op, Operand, Product, Statement, Value
 from . import calls
 from .logits import End
@@ -39,7 +40,7 @@ class Chunk:
         x, weight = self._slice(around.as_matrix(product.left)), around.weight()
         logits = replace(self._flow.logits.like(), shape=(self._length, weight.shape[1]))
         bias = [around.given(product.bias)] if product.bias else []
-        self._call(calls.chunk_product, [x, weight, *bias], [logits])
+        self._call(matrix_product, [x, weight, *bias], [logits])
         self._logits = logits
         if self._ends(End.ROW_PRODUCT, End.CLASS_PRODUCT):
             self._reduce_ahead()
@@ -97,7 +98,7 @@ class Chunk:
     def _row_product(self, product: Product, wide: Value) -> Value:
         (whole,) = product.results
         part = replace(whole.like(), shape=(self._length, whole.shape[-1]))
-        function = calls.chunk_product if whole.dtype == wide.dtype else calls.unrounded_product
+        function = matrix_product if whole.dtype == wide.dtype else calls.unrounded_product
         self._call(function, [wide, self._around.given(product.right)], [part])
         return part
 

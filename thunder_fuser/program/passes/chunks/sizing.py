@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from ....indexing.integers import ceil_div
-from ....indexing.sizes import is_count, upper
-from ...statements import UNKNOWN_SIZE, Product, Value
+from ....indexing.sizes import upper
+from ...products import has_known_sizes
+from ...statements import Product, Value
 from .logits import End, LogitsFlow
 from .rows import require
 
@@ -24,9 +25,7 @@ _MAX_CHUNKS = 32  # The loop is unrolled, and each chunk adds to the time of the
 
 def may_be_large(product: Product) -> bool:
     """Asking this adds no guard on sizes. A size that depends on data can have no guard, and so gets no chunks."""
-    values = (*product.inputs, *product.results)
-    is_known = not any(is_count(n) or (type(n) is int and n == UNKNOWN_SIZE) for x in values for n in x.shape)
-    return is_known and all(x.fusible for x in values) and upper(product.results[0].nbytes) >= 2 * _MIN_BYTES
+    return has_known_sizes(product) and upper(product.results[0].nbytes) >= 2 * _MIN_BYTES
 
 
 def chunk_bounds(flow: LogitsFlow) -> Bounds:
