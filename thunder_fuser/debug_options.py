@@ -58,8 +58,8 @@ COMPILER_OPTIONS: dict[str, dict[str, str]] = {
         "`torch.use_deterministic_algorithms` implies this.",
         "chunked_loss": "Running a linear layer and its loss in chunks of rows. It has to be in force when the "
         "function is traced.",
-        "padded_matmul": "Padding a large 16-bit matmul whose rows are no multiple of 8 long. It has to be in force "
-        "when the function is traced.",
+        "padded_matmul": "Padding a large 16-bit matmul whose row length is not a multiple of 8. It has to be in "
+        "force when the function is traced.",
         "size_ranges": "Kernels for ranges of sizes. Each set of sizes is then planned and compiled by itself.",
         "whole_launcher": "One launcher for a whole forward or backward. Each fusion is then called by itself.",
         "kernel_reuse": "Reusing a kernel that was compiled before.",

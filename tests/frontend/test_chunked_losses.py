@@ -359,6 +359,14 @@ def test_chunks_are_used_where_they_save_memory(rows, width, classes, chunks):
     assert work(traced_head(losses.shifted_labels, rows, width, classes)).count("sum_over_rows") == chunks
 
 
+def test_heads_that_share_their_operands_all_run_in_chunks():
+    def three_heads(x, w, b, labels):
+        heads = F.linear(x, w), x.sin() @ w.T, F.linear(x.flatten(0, 1), w * 2)
+        return sum(losses.flat_loss(logits, labels) for logits in heads)
+
+    assert work(traced_head(three_heads, 8192, 768, 50304)).count("sum_over_rows") == 3 * 4
+
+
 def test_on_an_h100_one_kernel_turns_a_chunks_logits_into_their_gradient():
     jitted = traced_head(losses.shifted_labels, 8192, 2048, 128256)
     chunk = 2048, 128256

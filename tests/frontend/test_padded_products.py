@@ -1,4 +1,4 @@
-"""16-bit products with rows that are no multiple of 8 long, through each way in."""
+"""16-bit products whose row length is not a multiple of 8, through each way in."""
 
 import copy
 
@@ -120,12 +120,12 @@ def checkpointed(x, w, b, labels):
         losses.everything,
     ),
 )
-def test_no_product_has_the_odd_length(wrap, fn, arguments):
+def test_no_product_has_the_unaligned_length(wrap, fn, arguments):
     assert_padded(wrap(fn), fn, arguments())
 
 
 @pytest.mark.parametrize(("wrap", "fn"), cases({}, transposed_left, gram_matrix))
-def test_a_count_of_rows_may_stay_odd(wrap, fn, arguments):
+def test_a_count_of_rows_may_stay_unaligned(wrap, fn, arguments):
     assert_padded(compiled := wrap(fn), fn, args := arguments(), lengths=())
     assert any(104 in shape for shape in observe_products(compiled, args)[1])
 
@@ -257,9 +257,11 @@ def test_on_an_h100_the_gradient_of_the_logits_is_stored_once_and_they_are_saved
     assert [shape for shape in buffers if len(shape) == 2 and shape[0] == 16384] == [(16384, 50264)]
 
 
-def test_a_loss_in_chunks_pads_its_weight_once():
-    jitted = traced_head(losses.plain, 16384, 768, 50257)
-    assert sum(any(x.shape == (50257, 768) for x in fusion.graph.inputs) for fusion in fusions(jitted)) == 1
+@pytest.mark.parametrize(("fn", "directions"), [(losses.plain, 1), (losses.two_losses, 2)])
+def test_a_loss_in_chunks_pads_its_weight_once_in_each_direction_and_saves_no_copy(fn, directions):
+    jitted = traced_head(fn, 16384, 768, 50257)
+    assert sum(any(x.shape == (50257, 768) for x in fusion.graph.inputs) for fusion in fusions(jitted)) == directions
+    assert not any(50264 in shape and dtype == torch.bfloat16 and len(shape) == 2 for shape, dtype in saved(jitted))
 
 
 @pytest.mark.gpu

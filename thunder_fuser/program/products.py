@@ -44,7 +44,7 @@ def product_maker(name: str, operands: Sequence[Value], results: Sequence[Value]
     return partial(Product, has_bias_first=name == "addmm", is_transposed=name == "linear")
 
 
-def has_known_sizes(product: Product) -> bool:
+def can_be_rewritten(product: Product) -> bool:
     """Whether our kernels can take all its tensors, and no size of theirs depends on data."""
     values = (*product.inputs, *product.results)
     is_known = not any(is_count(n) or (type(n) is int and n == UNKNOWN_SIZE) for x in values for n in x.shape)

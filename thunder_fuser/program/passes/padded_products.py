@@ -19,12 +19,12 @@ from ...ir.graph import NARROW_FLOATS, Shape
 from ..builder import ProgramBuilder
 from ..dataflow import producers
 from ..ops import is_op
-from ..products import has_known_sizes, matrix_product
+from ..products import can_be_rewritten, matrix_product
 from ..statements import Op, Product, Program, Statement, Value
 from ..storage import Storage
 
 _MULTIPLE = 8
-# On an H100, cuBLAS reaches 750 TFLOP/s with aligned rows and 250 with rows of an even length, and a copy 2.5 TB/s.
+# On an H100, cuBLAS reaches 750 TFLOP/s with aligned rows and 250 with rows of 30,522, and a copy 2.5 TB/s.
 # So copying a byte costs what aligning this many operations saves.
 _MIN_FLOPS_PER_BYTE = 150
 _MIN_FLOPS = 10**10  # An estimate for the H100: a smaller product would gain less than the further launches cost.
@@ -39,16 +39,14 @@ class _Matrix:
 
     @property
     def shape(self) -> Shape:
-        return self._oriented((math.prod(self.tensor.shape[:-1]), self.tensor.shape[-1]))
+        return self.oriented((math.prod(self.tensor.shape[:-1]), self.tensor.shape[-1]))
 
-    def padded(self, b: ProgramBuilder, more: Shape) -> Value:
-        matrix = (
-            self.tensor if len(self.tensor.shape) == 2 else b.reshape(self.tensor, shape=self._oriented(self.shape))
-        )
-        matrix = _padded(b, matrix, self._oriented(more))
+    def padded(self, b: ProgramBuilder, padding: Shape) -> Value:
+        matrix = self.tensor if len(self.tensor.shape) == 2 else b.reshape(self.tensor, shape=self.oriented(self.shape))
+        matrix = _padded(b, matrix, self.oriented(padding))
         return b.permute(matrix, order=(1, 0)) if self.is_transposed else matrix
 
-    def _oriented(self, pair: Shape) -> Shape:
+    def oriented(self, pair: Shape) -> Shape:
         return pair[::-1] if self.is_transposed else pair
 
 
@@ -62,7 +60,7 @@ def pad_products(program: Program) -> Program:
 
 
 def _is_large(call: Statement) -> TypeGuard[Product]:
-    if not (isinstance(call, Product) and call.left.dtype in NARROW_FLOATS and has_known_sizes(call)):
+    if not (isinstance(call, Product) and call.left.dtype in NARROW_FLOATS and can_be_rewritten(call)):
         return False
     return 2 * typical(call.results[0].numel * call.left.shape[-1]) >= _MIN_FLOPS
 
@@ -72,7 +70,7 @@ class _Padder:
 
     def __init__(self, program: Program) -> None:
         self._made_by, self._storage = producers(program.statements), Storage(program)
-        self._with_longer_rows: set[Value] = set()  # What the backward's products read with only its rows padded.
+        self._with_longer_rows: set[Value] = set()  # The backward's tensors that are padded along each row alone.
 
     def product(self, call: Product) -> list[Statement]:
         left, right = self._matrix(call.left), self._matrix(call.right, call.is_transposed)
@@ -85,9 +83,10 @@ class _Padder:
             return [call]
 
         b, (result,), operands = ProgramBuilder(), call.results, []
-        for matrix, more in (left, (more_rows, more_inner)), (right, (more_inner, more_columns)):
-            operands.append(matrix.padded(b, more))
-            if call.backward and sum(more) == _shortfall(matrix.tensor.shape[-1]) > 0:
+        for matrix, padding in (left, (more_rows, more_inner)), (right, (more_inner, more_columns)):
+            operands.append(matrix.padded(b, padding))
+            more_stored_rows, more_in_each_row = matrix.oriented(padding)
+            if call.backward and more_in_each_row and not more_stored_rows:
                 self._with_longer_rows.add(matrix.tensor)
         operands += [_padded(b, call.bias, (more_columns,))] if call.bias else []
         wide = replace(result.like(), shape=(rows + more_rows, columns + more_columns))
@@ -131,13 +130,13 @@ def _shortfall(size: int) -> int:
     return -size % _MULTIPLE if is_static(size) else 0
 
 
-def _pays(sizes: Shape, more: Shape) -> bool:
+def _pays(sizes: Shape, padding: Shape) -> bool:
     """It assumes the worst: that each matrix with a padded size is read and written once more."""
-    volume = typical(math.prod(sizes))
-    # Each of the three matrices lacks one of the three sizes.
-    copied = sum(volume // typical(size) for size, own in zip(sizes, more, strict=True) if sum(more) > own)
-    return copied > 0 and 2 * volume >= _MIN_FLOPS_PER_BYTE * 4 * copied
+    (m, k, n), (more_m, more_k, more_n) = map(typical, sizes), padding
+    matrices = (m * k, more_m + more_k), (k * n, more_k + more_n), (m * n, more_m + more_n)
+    moved_bytes = sum(4 * elements for elements, grows in matrices if grows)
+    return moved_bytes > 0 and 2 * m * k * n >= _MIN_FLOPS_PER_BYTE * moved_bytes
 
 
-def _padded(b: ProgramBuilder, x: Value, more: Shape) -> Value:
-    return b.pad(x, 0, widths=tuple((0, count, 0) for count in more)) if any(more) else x
+def _padded(b: ProgramBuilder, x: Value, padding: Shape) -> Value:
+    return b.pad(x, 0, widths=tuple((0, count, 0) for count in padding)) if any(padding) else x

@@ -23,7 +23,7 @@ from .gradients import with_early_gradients, with_logits_again
 from .logits import LogitsFlow, Readers
 from .loop import in_chunks
 from .rows import NotRowwise
-from .sizing import chunk_bounds, may_be_large
+from .sizing import Bounds, chunk_bounds, may_be_large
 
 
 def chunk_losses(program: Program) -> Program:
@@ -35,9 +35,9 @@ def chunk_losses(program: Program) -> Program:
     if not (candidates := list(filter(may_be_large, layers))):
         return program
     readers, layer_ids = Readers(program), {layer.id for layer in layers}
-    for product in candidates:
+    for candidate in candidates:
         with suppress(NotRowwise):
-            if product in readers.position and (flow := LogitsFlow(product, readers, layer_ids)).is_loss:
+            if (flow := LogitsFlow(_as_it_is_now(candidate, program), readers, layer_ids)).is_loss:
                 program = remove_dead_code(_chunked(program, flow))
                 readers = Readers(program)
     return program
@@ -48,7 +48,20 @@ def _chunked(program: Program, flow: LogitsFlow) -> Program:
     if all(statement.backward == product.backward for statement in flow.statements):
         return in_chunks(program, product, bounds)
     with suppress(NotRowwise):
-        # Both directions may have prepared the weight alike, as by padding it, and one copy is enough.
-        return in_chunks(eliminate_common_subexpressions(with_early_gradients(program, flow)), product, bounds)
+        return _merged_in_chunks(with_early_gradients(program, flow), product, bounds)
     program, again = with_logits_again(program, flow)
-    return in_chunks(in_chunks(program, product, bounds), again, bounds)
+    return _merged_in_chunks(in_chunks(program, product, bounds), again, bounds)
+
+
+def _merged_in_chunks(program: Program, product: Product, bounds: Bounds) -> Program:
+    """Work has moved to the product's direction, which may then pad the weight twice."""
+    program = eliminate_common_subexpressions(program)
+    return in_chunks(program, _as_it_is_now(product, program), bounds)
+
+
+def _as_it_is_now(product: Product, program: Program) -> Product:
+    """A merge of its operands with others has replaced it by a statement with the same id."""
+    for statement in program.statements:
+        if statement.id == product.id and isinstance(statement, Product):
+            return statement
+    raise NotRowwise("the product is gone")

@@ -8,7 +8,7 @@ from dataclasses import replace
 import torch
 
 from ...builder import ProgramBuilder
-from ...dataflow import downstream, needed, zeros_of
+from ...dataflow import downstream, needed, producers, zeros_of
 from ...ops import COPIES, is_op
 from ...statements import Op, Operand, Product, Program, Scalar, Statement, Value, new_statement_id
 from ...storage import Storage
@@ -58,7 +58,10 @@ def with_logits_again(program: Program, flow: LogitsFlow) -> tuple[Program, Prod
     """The backward repeats the product, which is also returned. It still reads each row's numbers from the forward."""
     readers = [statement for statement in flow.statements if statement.backward]
     wide_makers = [flow.product, *(s for s in flow.statements if not s.backward and s not in flow.ends)]
-    originals = needed(wide_makers, (value for reader in readers for value in reader.inputs))
+    originals = needed(
+        [*_padding_of_weight(program, flow.product), *wide_makers],
+        (value for reader in readers for value in reader.inputs),
+    )
     again = {statement.results[0]: statement.results[0].like() for statement in originals}
     copies = [_copy(statement, again, backward=True) for statement in originals]
     statements = list(program.forward)
@@ -66,8 +69,16 @@ def with_logits_again(program: Program, flow: LogitsFlow) -> tuple[Program, Prod
         if statement is readers[0]:
             statements += copies
         statements.append(statement.reading(again))
-    assert isinstance(copies[0], Product)
-    return program.with_statements(statements), copies[0]
+    return program.with_statements(statements), next(copy for copy in copies if isinstance(copy, Product))
+
+
+def _padding_of_weight(program: Program, product: Product) -> list[Statement]:
+    """The backward pads the weight for its own products anyway, so it need not save the forward's padded copy."""
+    made_by = producers(program.forward)
+    views = [view] if is_op(view := made_by.get(product.right), "permute") else []
+    pad = made_by.get(views[0].inputs[0] if views else product.right)
+    can_repeat = is_op(pad, "pad") and pad.recomputable and not Storage(program).is_written(pad.inputs[0])
+    return [pad, *views] if pad and can_repeat else []
 
 
 def _copy(statement: Statement, new: dict[Value, Value], *, backward: bool) -> Statement:

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from ....indexing.integers import ceil_div
 from ....indexing.sizes import upper
-from ...products import has_known_sizes
+from ...products import can_be_rewritten
 from ...statements import Product, Value
 from .logits import End, LogitsFlow
 from .rows import require
@@ -25,7 +25,7 @@ _MAX_CHUNKS = 32  # The loop is unrolled, and each chunk adds to the time of the
 
 def may_be_large(product: Product) -> bool:
     """Asking this adds no guard on sizes. A size that depends on data can have no guard, and so gets no chunks."""
-    return has_known_sizes(product) and upper(product.results[0].nbytes) >= 2 * _MIN_BYTES
+    return can_be_rewritten(product) and upper(product.results[0].nbytes) >= 2 * _MIN_BYTES
 
 
 def chunk_bounds(flow: LogitsFlow) -> Bounds:
