@@ -59,9 +59,9 @@ class Row:
     def __init__(self, part, name, mode, wanted, device):
         self.record = {"part": part, "name": name, "mode": mode}
         self._device, self._compiled = device, {}
-        others = ("ranges", *runners.PEERS) if part == "yardstick" else ("eager", "inductor")
+        peers = runners.PEERS if part == "yardstick" else ("eager", "inductor")
         # Eager always runs, since its error is the measure of the others'.
-        self._runners = [r for r in ("fuser", "backend", *others) if r == "eager" or r in wanted]
+        self._runners = [r for r in ("fuser", "backend", "ranges", *peers) if r == "eager" or r in wanted]
         if not self._workload.liger and "liger" in self._runners:
             self._runners.remove("liger")
 
@@ -98,7 +98,10 @@ class Row:
         if "fuser" in self._compiled:
             cells["fuser"]["segments"] = runners.our_segments(self._compiled["fuser"])
         if "ranges" in self._compiled and not runners.has_only_range_plans(self._compiled["ranges"]):
-            cells["ranges"]["failed"] = "Dynamo has made its sizes static"
+            if math.prod(args[0].shape[:-1]) > 1:
+                cells["ranges"]["failed"] = "Dynamo has made its sizes static"
+            else:  # A single row has no outer axis that could change.
+                del cells["ranges"], self._compiled["ranges"]
         return {"shapes": [list(arg.shape) for arg in args], "bytes": moved, "runners": cells}
 
     def _first_call(self, runner, args, cotangents):
