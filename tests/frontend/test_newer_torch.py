@@ -1,4 +1,4 @@
-"""Thunder's cures for a newer torch. Each test runs in a process of its own, since they are made at import."""
+"""Thunder's cures for a newer torch. They are made at import, so their tests run in processes of their own."""
 
 import os
 import subprocess
@@ -6,9 +6,14 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
+from torch.utils.checkpoint import checkpoint
 
 from _thunder_fuser_compat import CURES
+from thunder_fuser import why_unfused
 from thunder_fuser.diagnostics.versions import NEWEST_TESTED_TORCH
+
+from .support import assert_matches_eager, fx, randn
 
 ROOT = Path(__file__).parents[2]
 # Without our executor, which would hide the lazy graph modules.
@@ -88,3 +93,16 @@ for size in (2, 3):
 """)
     assert done.returncode == 0, done.stderr
     assert done.stderr.count(f"tested with torch up to {major}.{minor}, and this is torch {version}") == count
+
+
+@pytest.mark.parametrize("name", ["T", "mT", "H", "mH"])
+def test_thunderfx_cuts_at_no_transpose(name, device):
+    """A newer Dynamo records these attributes as ATen ops."""
+
+    def layer(x):
+        return getattr(x.sin(), name) * x
+
+    def fn(x):
+        return checkpoint(layer, layer(x), use_reentrant=False) + torch.ops.aten.numpy_T(x)
+
+    assert not why_unfused(assert_matches_eager(fn, randn(device, 8, 8), wrap=fx))

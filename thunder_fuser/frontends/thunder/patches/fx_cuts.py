@@ -115,6 +115,11 @@ def _refuse_custom_functions(is_supported: IsSupported, node: fx.Node, options: 
     return is_supported(node, options)
 
 
+def _spell_transposes_as_attributes(split: Split, graph: fx.GraphModule, *rest: Any) -> Any:
+    fx_graphs.transposes_to_attributes(graph)
+    return split(graph, *rest)
+
+
 def _assume_our_executors(split: Split, *args: Any) -> Any:
     with assuming(executors_in(args[-1])):
         return split(*args)
@@ -200,8 +205,9 @@ PATCHES = (
         fault="thunderfx cuts a graph at `addmm`, `enable_gqa`, `nll_loss`, a `linear` under autocast, and each op "
         "that Thunder cannot decompose.",
         remedy="keeps the ops that we trace in the graph",
-        hooks=(on_support(_ask_our_lookasides),),
+        hooks=(on_support(_ask_our_lookasides), on_split(_spell_transposes_as_attributes)),
         relies_on=(
+            *SPLIT_RELIES_ON,
             *SUPPORT_RELIES_ON,
             "dynamo/utils.py:try_execute_thunder_symbol",
             "dynamo/utils.py:get_proxy_inputs_from_node",

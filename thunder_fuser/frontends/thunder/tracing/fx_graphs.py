@@ -18,6 +18,8 @@ from .checkpoints import CHECKPOINT
 from .lookasides import lookasides
 
 _set_grad_enabled = torch._C._set_grad_enabled
+_aten = torch.ops.aten
+_TRANSPOSES = {_aten.numpy_T: "T", _aten.mT: "mT", _aten.matrix_H: "H", _aten.mH: "mH"}
 
 
 def function_of(node: fx.Node) -> Any:
@@ -35,6 +37,20 @@ def bodies(node: fx.Node) -> Iterator[fx.GraphModule]:
             value = getattr(node.graph.owning_module, str(operand.target), None)
             if isinstance(value, fx.GraphModule):
                 yield value
+
+
+def transposes_to_attributes(module: fx.GraphModule) -> None:
+    """A newer Dynamo records `x.T` as the ATen op behind it, but Thunder knows only the attribute."""
+    transposes = []
+    for node in module.graph.nodes:
+        for body in bodies(node):
+            transposes_to_attributes(body)
+        if node.op == "call_function" and node.target in _TRANSPOSES and not node.kwargs:
+            transposes.append(node)
+    for node in transposes:
+        node.target, node.args = getattr, (*node.args, _TRANSPOSES[node.target])
+    if transposes:
+        recompile(module)
 
 
 def trace_checkpoints(module: fx.GraphModule) -> None:
