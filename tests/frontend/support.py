@@ -1,5 +1,6 @@
 from contextlib import contextmanager
 
+import pytest
 import thunder
 import torch
 from thunder.core.proxies import TensorProxy
@@ -23,6 +24,17 @@ def fx(fn, **options):
 
 
 WAYS = {"jit": jit, "fx": fx, "backend": backend, "dynamic": lambda fn: backend(fn, dynamic=True)}
+
+
+def through_each_way(quick, *others, ways=WAYS, left_out=()):
+    """The parameters `wrap` and `fn` for each function and way in. Only the pairs in `quick` run by default."""
+    slow = pytest.mark.slow
+    return [
+        pytest.param(WAYS[way], fn, id=f"{fn.__name__}-{way}", marks=() if way in quick.get(fn, ()) else slow)
+        for fn in (*quick, *others)
+        for way in ways
+        if (fn, way) not in left_out
+    ]
 
 
 @contextmanager
@@ -94,14 +106,17 @@ def error(value, reference):
     return ((value.double() - reference.double()).norm() / reference.double().norm().clamp_min(1e-300)).item()
 
 
+def assert_as_accurate(seen, fn, args, floor=2e-6):
+    """`seen` is what `observe` gave. An error of up to `floor` passes, however small eager's is."""
+    exact, eager = observe(fn, copies(args, torch.float64)), observe(fn, copies(args))
+    for position, (ours, theirs, reference) in enumerate(zip(seen, eager, exact, strict=True)):
+        assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape)
+        assert error(ours, reference) <= max(1.5 * error(theirs, reference), floor), f"tensor {position}"
+
+
 def assert_as_accurate_as_eager(fn, *args):
     compiled = jit(fn)
-    exact, eager = observe(fn, copies(args, torch.float64)), observe(fn, copies(args))
-    for position, (ours, theirs, reference) in enumerate(
-        zip(observe(compiled, copies(args)), eager, exact, strict=True)
-    ):
-        assert ours.dtype == theirs.dtype
-        assert error(ours, reference) <= max(1.5 * error(theirs, reference), 1e-6), f"tensor {position}"
+    assert_as_accurate(observe(compiled, copies(args)), fn, args, floor=1e-6)
     assert fusions(compiled), "nothing was fused"
     return compiled
 

@@ -1,6 +1,7 @@
 """A linear layer and its loss in chunks of rows, through each way in."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -18,7 +19,21 @@ from thunder_fuser.runtime.errors import FusionError
 from thunder_fuser.scheduling.arguments import ArgumentLayout
 
 from . import chunked_losses as losses
-from .support import WAYS, copies, error, fake, fx, jit, observe, randn, saved, traced, work
+from .support import (
+    WAYS,
+    assert_as_accurate,
+    copies,
+    error,
+    fake,
+    fx,
+    jit,
+    observe,
+    randn,
+    saved,
+    through_each_way,
+    traced,
+    work,
+)
 
 CUT_BY_THUNDERFX = (losses.log_softmax_and_nll, losses.clipped_gradient)  # Their logits pass between two pieces.
 WIDTH, CLASSES = 16, 200
@@ -51,14 +66,7 @@ def wrap(request):
     return WAYS[request.param]
 
 
-def cases(quick, *others):
-    """Each function through each way in. Only the pairs in `quick` run by default."""
-    return [
-        pytest.param(WAYS[way], fn, id=f"{fn.__name__}-{way}", marks=() if way in quick.get(fn, ()) else slow)
-        for fn in (*quick, *others)
-        for way in WAYS
-        if not (way == "fx" and fn in CUT_BY_THUNDERFX)
-    ]
+cases = partial(through_each_way, left_out=[(fn, "fx") for fn in CUT_BY_THUNDERFX])
 
 
 class Step:
@@ -73,13 +81,6 @@ class Step:
         self.products = sum(event.name() in ("aten::mm", "aten::addmm", "aten::addmm_") for event in events)
         largest = max(event.nbytes() for event in events if event.name() == "[memory]")
         self.share_of_logits = largest / (args[0].nbytes // WIDTH * CLASSES)
-
-
-def assert_as_accurate(seen, fn, args):
-    exact, eager = observe(fn, copies(args, torch.float64)), observe(fn, copies(args))
-    for position, (ours, theirs, reference) in enumerate(zip(seen, eager, exact, strict=True)):
-        assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape)
-        assert error(ours, reference) <= max(1.5 * error(theirs, reference), 2e-6), f"tensor {position}"
 
 
 def assert_chunked(compiled, fn, args, products=12):

@@ -1,6 +1,7 @@
 """16-bit products whose row length is not a multiple of 8, through each way in."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -17,7 +18,20 @@ from thunder_fuser.program.passes.chunks import sizing
 from thunder_fuser.scheduling.arguments import ArgumentLayout
 
 from . import chunked_losses as losses
-from .support import WAYS, copies, error, fake, jit, observe, randn, saved, traced, work
+from .support import (
+    WAYS,
+    assert_as_accurate,
+    copies,
+    error,
+    fake,
+    jit,
+    observe,
+    randn,
+    saved,
+    through_each_way,
+    traced,
+    work,
+)
 
 ROWS, WIDTH, CLASSES = (3, 16), 24, 101
 slow = pytest.mark.slow
@@ -40,13 +54,7 @@ def arguments(device, any_size_pays):
     return make
 
 
-def cases(quick, *others):
-    """Each function through each way in. Only the pairs in `quick` run by default."""
-    return [
-        pytest.param(WAYS[way], fn, id=f"{fn.__name__}-{way}", marks=() if way in quick.get(fn, ()) else slow)
-        for fn in (*quick, *others)
-        for way in ("jit", "fx", "backend")
-    ]
+cases = partial(through_each_way, ways=("jit", "fx", "backend"))
 
 
 def observe_products(compiled, args):
@@ -61,10 +69,7 @@ def observe_products(compiled, args):
 def assert_padded(compiled, fn, args, lengths=(CLASSES,)):
     seen, shapes = observe_products(compiled, args)
     assert fusions(compiled) and shapes and not {size for shape in shapes for size in shape} & set(lengths), shapes
-    exact, eager = observe(fn, copies(args, torch.float64)), observe(fn, copies(args))
-    for position, (ours, theirs, reference) in enumerate(zip(seen, eager, exact, strict=True)):
-        assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape)
-        assert error(ours, reference) <= max(1.5 * error(theirs, reference), 4e-3), f"tensor {position}"
+    assert_as_accurate(seen, fn, args, floor=4e-3)
 
 
 def linear(x, w, b, labels):

@@ -24,8 +24,8 @@ from ..statements import Op, Product, Program, Statement, Value
 from ..storage import Storage
 
 _MULTIPLE = 8
-# On an H100, cuBLAS reaches 750 TFLOP/s with aligned rows and 250 with rows of 30,522, and a copy 2.5 TB/s.
-# So copying a byte costs what aligning this many operations saves.
+# On an H100, cuBLAS reaches about 750 TFLOP/s with aligned rows, and 250 with rows of 30,522. At an estimated 2.5 TB/s,
+# copying a byte costs what aligning this many operations saves.
 _MIN_FLOPS_PER_BYTE = 150
 _MIN_FLOPS = 10**10  # An estimate for the H100: a smaller product would gain less than the further launches cost.
 

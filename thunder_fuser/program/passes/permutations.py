@@ -100,14 +100,12 @@ class _Rewriter:
         if op.attrs["combine"] != "add":
             return None
         b = ProgramBuilder()
-        b.backward, b.source = op.backward, op.source
         gathered = b.take(values, self._inverse(b, positions.order), axis=axis)
         if not known_equal(values.shape, base.shape):
             shape, summed = groups
             gathered = b.sum(b.reshape(gathered, shape=shape), axes=(summed,))
         b.lay_out(b.add(base, gathered), layout=CONTIGUOUS)
-        b.name_last(op.result)
-        return [replace(new, recomputable=op.recomputable) for new in b.statements]
+        return b.in_place_of(op)
 
     def _inverse(self, b: ProgramBuilder, order: Value) -> Value:
         if order not in self._inverses:

@@ -41,15 +41,14 @@ def bodies(node: fx.Node) -> Iterator[fx.GraphModule]:
 
 def transposes_to_attributes(module: fx.GraphModule) -> None:
     """A newer Dynamo records `x.T` as the ATen op behind it, but Thunder knows only the attribute."""
-    transposes = []
+    is_changed = False
     for node in module.graph.nodes:
         for body in bodies(node):
             transposes_to_attributes(body)
         if node.op == "call_function" and node.target in _TRANSPOSES and not node.kwargs:
-            transposes.append(node)
-    for node in transposes:
-        node.target, node.args = getattr, (*node.args, _TRANSPOSES[node.target])
-    if transposes:
+            node.target, node.args = getattr, (*node.args, _TRANSPOSES[node.target])
+            is_changed = True
+    if is_changed:
         recompile(module)
 
 

@@ -37,7 +37,7 @@ def chunk_losses(program: Program) -> Program:
     readers, layer_ids = Readers(program), {layer.id for layer in layers}
     for candidate in candidates:
         with suppress(NotRowwise):
-            if (flow := LogitsFlow(_as_it_is_now(candidate, program), readers, layer_ids)).is_loss:
+            if (flow := LogitsFlow(readers.current(candidate), readers, layer_ids)).is_loss:
                 program = remove_dead_code(_chunked(program, flow))
                 readers = Readers(program)
     return program
@@ -56,12 +56,4 @@ def _chunked(program: Program, flow: LogitsFlow) -> Program:
 def _merged_in_chunks(program: Program, product: Product, bounds: Bounds) -> Program:
     """Work has moved to the product's direction, which may then pad the weight twice."""
     program = eliminate_common_subexpressions(program)
-    return in_chunks(program, _as_it_is_now(product, program), bounds)
-
-
-def _as_it_is_now(product: Product, program: Program) -> Product:
-    """A merge of its operands with others has replaced it by a statement with the same id."""
-    for statement in program.statements:
-        if statement.id == product.id and isinstance(statement, Product):
-            return statement
-    raise NotRowwise("the product is gone")
+    return in_chunks(program, Readers(program).current(product), bounds)

@@ -24,6 +24,12 @@ class Readers:
         for at, statement in enumerate(program.statements):
             for value in statement.inputs:
                 self.positions_reading[value].append(at)
+        self._products = {s.id: s for s in program.statements if isinstance(s, Product)}
+
+    def current(self, product: Product) -> Product:
+        """A merge of its operands with others replaces a product by a statement with the same id."""
+        require(product.id in self._products, "the product is gone")
+        return self._products[product.id]
 
 
 class End(Enum):
